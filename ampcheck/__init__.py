@@ -1,0 +1,21 @@
+"""Checks whether a PyTorch model trains correctly in mixed precision."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ampcheck.cases.case import Case
+    from ampcheck.training.keep import keep_fp32
+    from ampcheck.virtual.gpu import virtual_gpu
+
+__all__ = ["Case", "keep_fp32", "virtual_gpu"]
+__version__ = "0.1.0"
+
+# pytest imports this package in every run, so torch waits until one of these is used.
+_HOMES = {"Case": "cases.case", "keep_fp32": "training.keep", "virtual_gpu": "virtual.gpu"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ampcheck' has no attribute {name!r}")
+    return getattr(import_module(f"ampcheck.{_HOMES[name]}"), name)

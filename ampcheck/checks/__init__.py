@@ -1,0 +1,1 @@
+"""One file a check: runs in, a verdict out."""

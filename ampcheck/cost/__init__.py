@@ -1,0 +1,1 @@
+"""From an op trace to time, memory and Tensor Core use."""

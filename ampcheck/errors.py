@@ -1,0 +1,23 @@
+"""Mistakes in what the user gave us, told in one message."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(Exception):
+    """Bad input. Its message is complete, so it is shown without a traceback."""
+
+
+def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lowercase = {option.lower(): option for option in valid}
+    matches = get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)
+    return by_lowercase[matches[0]] if matches else None
+
+
+def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> InputError:
+    """The error for a name that is not one of `valid`."""
+    options = list(valid)
+    guess = nearest(name, options, cutoff=0.4)
+    place = f" in {where}" if where else ""
+    hint = f" Did you mean {guess!r}?" if guess else ""
+    return InputError(f"Unknown {kind} {name!r}{place}.{hint} Choose from: {', '.join(options)}.")

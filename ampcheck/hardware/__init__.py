@@ -1,0 +1,1 @@
+"""Profiles, modes, detection, and what each GPU supports. No torch at import."""

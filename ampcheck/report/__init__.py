@@ -1,0 +1,1 @@
+"""Terminal, JSON, HTML and GitHub reports, from verdicts as plain data."""

@@ -1,0 +1,1 @@
+"""Seeded runs on any device, each made once and shared."""

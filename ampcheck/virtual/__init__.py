@@ -1,0 +1,1 @@
+"""The virtual GPU: CUDA's behaviour on CPU tensors."""
