@@ -1,0 +1,97 @@
+"""Finds the GPU at hand, through torch's public queries alone."""
+
+import re
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from ampcheck.hardware.catalog import all_profiles, spelling
+from ampcheck.hardware.derive import derive_profile
+from ampcheck.hardware.profile import Profile
+
+
+def detect_gpu() -> Profile | None:
+    """The usable GPU with most free memory."""
+    import torch
+
+    free, _ = _survey()
+    if not free:
+        return None
+    index = max(free, key=free.__getitem__)
+    card = torch.cuda.get_device_properties(index)
+    capability = torch.cuda.get_device_capability(index)
+    profile = _known_profile(card, capability) or derive_profile(card, capability)
+    return replace(
+        profile,
+        device_name=card.name,
+        memory_bytes=card.total_memory,
+        cudnn=_cudnn_version(torch.backends.cudnn.version()),
+        real=True,
+        device_index=index,
+    )
+
+
+def why_no_gpu() -> str:
+    """Why `detect_gpu` finds none; empty where it finds one."""
+    free, problems = _survey()
+    return "" if free else " ".join(problems)
+
+
+def _survey() -> tuple[dict[int, int], list[str]]:
+    """The free bytes of each usable GPU, and what is wrong with the others."""
+    import torch
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not count:
+        if torch.version.cuda is None:
+            return {}, [f"torch {torch.__version__} is built without CUDA."]
+        return {}, ["torch finds no CUDA device or driver.", *(str(w.message) for w in caught)]
+    free, problems = {}, []
+    for index in range(count):
+        try:
+            _require_kernels(index)
+            free[index] = torch.cuda.mem_get_info(index)[0]
+        except RuntimeError as error:
+            problems.append(f"GPU {index} cannot be used: {error}")
+    return free, problems
+
+
+def _require_kernels(index: int) -> None:
+    import torch
+
+    capability = torch.cuda.get_device_capability(index)
+    built = torch.cuda.get_arch_list()
+    if built and not any(_runs_on(architecture, capability) for architecture in built):
+        raise RuntimeError(
+            f"the {torch.cuda.get_device_properties(index).name} has compute capability "
+            f"{capability[0]}.{capability[1]}, and torch {torch.__version__} is built for "
+            f"{', '.join(built)}. Install a build of torch that includes it."
+        )
+
+
+def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
+    """Machine code runs within its major version; PTX compiles for any later card."""
+    match = re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", architecture)
+    if not match:
+        return True
+    built = (int(match[2]), int(match[3]))
+    return built <= capability and (match[1] == "compute" or built[0] == capability[0])
+
+
+def _known_profile(card: Any, capability: tuple[int, int]) -> Profile | None:
+    for profile in all_profiles():
+        same_chip = (profile.capability, profile.multiprocessors) == (
+            capability,
+            card.multi_processor_count,
+        )
+        if same_chip and spelling(profile.device_name) == spelling(card.name):
+            return profile
+    return None
+
+
+def _cudnn_version(number: int | None) -> tuple[int, int, int]:
+    """cuDNN 8.9.2 calls itself 8902, and 9.10.2 calls itself 91002."""
+    major, rest = divmod(number or 0, 10_000 if (number or 0) >= 90_000 else 1000)
+    return major, rest // 100, rest % 100

@@ -1,0 +1,54 @@
+"""What ampcheck knows about one device."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    name: str
+    device_name: str
+    """As `torch.cuda.get_device_name` gives it."""
+    device: Literal["cuda", "cpu"] = "cuda"
+    capability: tuple[int, int] = (0, 0)
+    memory_bytes: int = 0
+    multiprocessors: int = 0
+    cudnn: tuple[int, int, int] = (9, 20, 0)
+    cublas: int = 12
+
+    bandwidth_gb_s: float = 0.0
+    fp32_tflops: float = 0.0
+    tensor_tflops: float = 0.0
+    """Dense 16-bit inputs with FP32 accumulation. Zero on a card without Tensor Cores."""
+    tf32_tflops: float = 0.0
+    sustained_clock: float = 1.0
+    """The share of the quoted boost clock that the power limit leaves under full load."""
+    bandwidth_efficiency: float = 0.85
+    """The share of the quoted bandwidth that a large copy reaches."""
+    host_us_per_op: float = 12.0
+    """What the host spends on one op: Python, dispatch, autograd and the launch."""
+
+    sources: tuple[str, ...] = ()
+    real: bool = False
+    """Whether this is the device at hand: `cpu`, or the detected GPU."""
+    device_index: int = 0
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.device == "cpu"
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.tensor_tflops > 0
+
+    @property
+    def has_bf16_and_tf32(self) -> bool:
+        return self.capability >= (8, 0)
+
+    @property
+    def capability_text(self) -> str:
+        return "{}.{}".format(*self.capability)
+
+    @property
+    def cudnn_text(self) -> str:
+        return "{}.{}.{}".format(*self.cudnn)
