@@ -1,0 +1,144 @@
+"""Finds the files that the user named, without importing any of them."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from ampcheck.cases.source import ScriptSource
+from ampcheck.errors import InputError, nearest
+
+_MODEL_WORDS = re.compile(rb"\bmake_(model|data)\b|\bCase\s*\(")
+_NOT_MODELS = re.compile(r"test_.*|.*_test|conftest|noxfile|setup|__main__")
+_NOT_SEARCHED = re.compile(r"\..*|__pycache__|node_modules|site-packages|build|dist")
+
+
+def locate(name: str, folders: Sequence[Path]) -> Path:
+    """The file or folder that a path or a dotted name means, looked for from each folder."""
+    if not name.strip():
+        raise InputError("The model module's name is empty. Give a dotted name, file or folder.")
+    for folder in folders:
+        path = folder / os.path.expanduser(name)
+        with_suffix = Path(f"{path}.py")
+        # As in an import, model.py wins over a plain folder called model, which may hold weights.
+        is_module = os.path.isfile(with_suffix) and not os.path.isfile(path / "__init__.py")
+        if is_module and not name.endswith(("/", os.sep)):
+            path = with_suffix
+        if os.path.exists(path):
+            return Path(os.path.abspath(path))
+    found = _importable(name, folders)
+    if found is None:
+        raise _missing("model module", name, folders[0])
+    return found
+
+
+def model_files(folder: Path) -> Iterator[Path]:
+    """The files under `folder` that may be model modules, in a stable order."""
+    for parent, children, files in os.walk(folder):
+        children[:] = sorted(child for child in children if _is_searched(Path(parent, child)))
+        for path in (Path(parent, file) for file in sorted(files)):
+            is_candidate = path.suffix == ".py" and not _NOT_MODELS.fullmatch(path.stem)
+            if is_candidate and not path.name.startswith(".") and mentions_a_model(path):
+                yield path
+
+
+def mentions_a_model(path: Path) -> bool:
+    """Judged by the text, because importing a training script would start its training."""
+    try:
+        return bool(_MODEL_WORDS.search(path.read_bytes()))
+    except OSError:
+        return True  # Loading it tells the user why it cannot be read.
+
+
+def locate_script(command: str, folder: Path) -> ScriptSource:
+    """The script of "train.py --lr 3e-4" or "-m package.train", with or without "python"."""
+    words = split_command(command)
+    if words and re.fullmatch(r"python[\d.]*(\.exe)?", Path(words[0]).name):
+        words = words[1:]
+    if not words or words == ["-m"]:
+        raise InputError(f'{command!r} names no script. Write it like "train.py --lr 3e-4".')
+    if words[0] == "-m":
+        return _module_script(words[1], tuple(words[2:]), folder)
+    path = folder / os.path.expanduser(words[0])
+    if os.path.isfile(path):
+        return ScriptSource(path=Path(os.path.abspath(path)), arguments=tuple(words[1:]))
+    if os.path.isfile(folder / command):  # A path with spaces, quoted only for the shell.
+        return ScriptSource(path=Path(os.path.abspath(folder / command)))
+    raise _missing("script", words[0], folder)
+
+
+def split_command(command: str) -> list[str]:
+    try:
+        return shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
+    except ValueError as error:
+        raise InputError(f"Cannot read the script's command {command!r}: {error}.") from None
+
+
+def _module_script(module: str, arguments: tuple[str, ...], folder: Path) -> ScriptSource:
+    path = _importable(module, [folder])
+    if path is None:
+        raise _missing("script", module, folder)
+    if path.is_dir():
+        path /= "__main__.py"
+        if not path.is_file():
+            raise InputError(f"{module} is a package with no __main__.py. Name one of its modules.")
+    return ScriptSource(path=path, arguments=arguments, module=module)
+
+
+def _importable(name: str, folders: Sequence[Path]) -> Path | None:
+    """importlib.util.find_spec would import the parent packages, so walk their folders."""
+    first, *rest = name.split(".")
+    if not all(re.fullmatch(r"[\w-]+", part) for part in (first, *rest)):
+        return None
+    tops = [folder / first for folder in (*folders, *map(Path, sys.path))]
+    for top in (*tops, *_installed(first)):
+        path = Path(os.path.abspath(top.joinpath(*rest)))
+        if os.path.isfile(path / "__init__.py"):
+            return path
+        for candidate in (Path(f"{path}.py"), path):
+            if os.path.exists(candidate):
+                return candidate
+    return None
+
+
+def _installed(name: str) -> Iterator[Path]:
+    """Editable installs are found by an import hook, not on sys.path."""
+    for finder in sys.meta_path:
+        spec: ModuleSpec | None = getattr(finder, "find_spec", lambda *_: None)(name, None)
+        if spec and spec.submodule_search_locations:
+            yield from map(Path, spec.submodule_search_locations)
+        elif spec and spec.origin and spec.origin.endswith(".py"):
+            yield Path(spec.origin).with_suffix("")
+
+
+def _is_searched(folder: Path) -> bool:
+    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    return not is_environment and not _NOT_SEARCHED.fullmatch(folder.name)
+
+
+def _missing(kind: str, name: str, folder: Path) -> InputError:
+    is_path = name.endswith(".py") or "/" in name or os.sep in name
+    parts = Path(name).parts if is_path else tuple(name.split("."))
+    guess = _nearest_parts(parts, folder, keep_suffix=name.endswith(".py"))
+    spelled = guess and (str(Path(*guess)) if is_path else ".".join(guess))
+    hint = f" Did you mean {spelled!r}?" if spelled and spelled != name else ""
+    places = f"in {folder}" if is_path else f"in {folder} or on sys.path"
+    return InputError(f"Cannot find the {kind} {name!r} {places}.{hint}")
+
+
+def _nearest_parts(parts: Sequence[str], folder: Path, keep_suffix: bool) -> list[str] | None:
+    found = []
+    for part in parts:
+        if not os.path.exists(folder / part):
+            entries = os.listdir(folder) if os.path.isdir(folder) else []
+            stems = {e.removesuffix(".py"): e for e in entries if e.endswith(".py") or "." not in e}
+            stem = nearest(part.removesuffix(".py"), stems)
+            if stem is None:
+                return None
+            part = stems[stem] if keep_suffix else stem
+        found.append(part)
+        folder /= part
+    return found

@@ -1,0 +1,125 @@
+"""A case's settings, checked where the user gives them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ampcheck.cases import values
+from ampcheck.cases.ignore import Ignore, read_ignores
+from ampcheck.errors import InputError, unknown
+from ampcheck.hardware.modes import find_mode
+from ampcheck.hardware.target import Target
+from ampcheck.verdict import Finding
+
+CHECKS = ("runs", "parity", "gradients", "scaler", "memory", "speed", "tensor_cores")
+
+MAX_STEPS = 10_000
+MAX_SEED = 2**32 - 1  # NumPy takes no larger one.
+MAX_BATCH_SIZE = 2**24
+MAX_DEVICES = 16
+MAX_TIMEOUT = 86_400
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    steps: int = 30
+    seed: int = 0
+    profiles: tuple[str, ...] | None = None
+    modes: tuple[str, ...] = ("fp16", "bf16")
+    checks: tuple[str, ...] = CHECKS
+    batch_size: int | None = None
+    min_speedup: float = 1.0
+    max_memory_mib: float | None = None
+    max_memory_ratio: float | None = None
+    min_tensor_core_share: float = 0.5
+    loss_tolerance: float | None = None
+    gradient_tolerance: float | None = None
+    ignore: tuple[Ignore, ...] = ()
+    world_size: int = 1
+    gpus: int = 1
+    loss_scale: str | float = "dynamic"
+    input_range: tuple[float, float] | None = None
+    timeout: float = 300.0
+    """Seconds that a script or a rank may go without progress."""
+    given: frozenset[str] = frozenset()
+    """The names that the user set, also where the value equals the default."""
+
+    def is_set(self, name: str) -> bool:
+        return name in self.given or getattr(self, name) != getattr(_DEFAULTS, name)
+
+    def ignored(self, finding: Finding, target: Target) -> str | None:
+        """The user's reason for accepting this finding, if there is one."""
+        return next((rule.reason for rule in self.ignore if rule.covers(finding, target)), None)
+
+
+_DEFAULTS = Settings()
+
+
+def _modes(value: Any) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(find_mode(name).name for name in values.names(value)))
+
+
+def _checks(value: Any) -> tuple[str, ...]:
+    chosen = {values.one_of("check", name, CHECKS) for name in values.names(value)}
+    return tuple(check for check in CHECKS if check in chosen)
+
+
+_READERS: dict[str, values.Reader] = {
+    "steps": values.whole_number(1, MAX_STEPS),
+    "seed": values.whole_number(0, MAX_SEED),
+    "profiles": values.names,
+    "modes": _modes,
+    "checks": _checks,
+    "batch_size": values.whole_number(1, MAX_BATCH_SIZE),
+    "min_speedup": values.between(0),
+    "max_memory_mib": values.positive,
+    "max_memory_ratio": values.positive,
+    "min_tensor_core_share": values.between(0, 1),
+    "loss_tolerance": values.between(0),
+    "gradient_tolerance": values.between(0),
+    "ignore": read_ignores,
+    "world_size": values.whole_number(1, MAX_DEVICES),
+    "gpus": values.whole_number(1, MAX_DEVICES),
+    "loss_scale": values.loss_scale,
+    "input_range": values.interval,
+    "timeout": values.between(0.1, MAX_TIMEOUT),
+}
+SETTING_NAMES = tuple(_READERS)
+
+
+def read_layer(raw: object, where: str, folder: Path = Path(), prefix: str = "") -> dict[str, Any]:
+    """The checked settings of one place. Paths of profile files start from `folder`."""
+    if not isinstance(raw, Mapping):
+        raise InputError(f"{where} must be a dict of settings, not {type(raw).__name__}.")
+    layer: dict[str, Any] = {}
+    for key, value in raw.items():
+        name = values.spelling(key).removeprefix(prefix)
+        if name not in _READERS:
+            raise unknown("setting", str(key), [prefix + known for known in _READERS], where)
+        if name in layer:
+            raise InputError(f"{prefix}{name} is set twice in {where}. Keep one.")
+        if value is not None:
+            layer[name] = values.read_value(prefix + name, value, _READERS[name], where)
+    if "profiles" in layer:
+        layer["profiles"] = tuple(_anchored(name, folder) for name in layer["profiles"])
+    return layer
+
+
+def combine(*layers: Mapping[str, Any]) -> Settings:
+    """Later layers win, except that what any of them ignores stays ignored."""
+    merged = {name: value for layer in layers for name, value in layer.items()}
+    given = frozenset(merged)
+    merged["ignore"] = tuple(rule for layer in layers[::-1] for rule in layer.get("ignore", ()))
+    return Settings(**merged, given=given)
+
+
+def make_settings(**raw: Any) -> Settings:
+    """Settings from values as a user writes them in `AMPCHECK`."""
+    return combine(read_layer(raw, "the settings"))
+
+
+def _anchored(profile: str, folder: Path) -> str:
+    return (
+        str(folder / Path(profile).expanduser()) if profile.lower().endswith(".toml") else profile
+    )

@@ -1,0 +1,115 @@
+"""Reads one setting's value, given as Python or as the text of an ini file or a command line."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+from ampcheck.errors import InputError, unknown
+
+Reader = Callable[[Any], Any]
+
+
+class WrongValue(Exception):
+    """Says what the value must be. The caller knows the setting's name and where it was set."""
+
+
+def spelling(name: object) -> str:
+    """One spelling for "Min Speedup", "min-speedup" and "min_speedup"."""
+    return re.sub(r"[\s-]+", "_", trimmed(str(name)).lower())
+
+
+def trimmed(text: str) -> str:
+    """Without the byte-order mark, spaces and quotes that editors and habit put around a value."""
+    text = text.replace("\ufeff", "").strip()
+    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    return text[1:-1].strip() if quoted and text[0] not in text[1:-1] else text
+
+
+def one_of(kind: str, name: object, valid: Iterable[str]) -> str:
+    by_spelling = {spelling(option): option for option in valid}
+    if spelling(name) not in by_spelling:
+        raise unknown(kind, trimmed(str(name)), by_spelling.values())
+    return by_spelling[spelling(name)]
+
+
+def number(value: Any) -> float:
+    """NaN for what is no number, so that every range refuses it."""
+    if isinstance(value, bool) or not isinstance(value, str | Real):
+        return math.nan
+    try:
+        return float(trimmed(value) if isinstance(value, str) else value)
+    except (ValueError, OverflowError):
+        return math.nan
+
+
+def whole_number(low: int, high: int) -> Reader:
+    def read(value: Any) -> int:
+        if not (low <= number(value) <= high and number(value).is_integer()):
+            raise WrongValue(f"a whole number from {low:,} to {high:,}")
+        return int(number(value))
+
+    return read
+
+
+def between(low: float, high: float = math.inf) -> Reader:
+    def read(value: Any) -> float:
+        if not (low <= number(value) <= high and math.isfinite(number(value))):
+            span = f"from {low:,g} to {high:,g}" if math.isfinite(high) else f"of {low:g} or more"
+            raise WrongValue(f"a number {span}")
+        return number(value)
+
+    return read
+
+
+def positive(value: Any) -> float:
+    if not 0 < number(value) < math.inf:
+        raise WrongValue("a number above 0")
+    return number(value)
+
+
+def loss_scale(value: Any) -> str | float:
+    if spelling(value) == "dynamic":
+        return "dynamic"
+    if not 0 < number(value) < math.inf:
+        raise WrongValue('"dynamic" or a number above 0')
+    return number(value)
+
+
+def interval(value: Any) -> tuple[float, float]:
+    if isinstance(value, str):
+        value = re.split(r"\s*,\s*|\s+", trimmed(value).strip("()[] "))
+    ends = [number(end) for end in value] if isinstance(value, list | tuple) else []
+    if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
+        raise WrongValue("two finite numbers, low then high, such as (0, 255)")
+    return ends[0], ends[1]
+
+
+def names(value: Any) -> tuple[str, ...]:
+    """Names in a list, or separated by commas or lines. A name may hold spaces: "RTX 3090"."""
+    if isinstance(value, set | frozenset):
+        value = sorted(value, key=str)  # xdist's workers must all collect in one order.
+    if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
+        value = [value]
+    parts = [part for entry in value for part in _split(entry)]
+    if not parts:
+        raise WrongValue("at least one name")
+    return tuple(dict.fromkeys(parts))
+
+
+def _split(entry: Any) -> list[str]:
+    if isinstance(entry, Real | Mapping | None):
+        raise WrongValue("a name or a list of names")
+    text = trimmed(str(entry))
+    text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    return [name for part in re.split(r"[,\n]", text) if (name := trimmed(part))]
+
+
+def read_value(name: str, value: Any, reader: Reader, where: str) -> Any:
+    try:
+        return reader(value)
+    except WrongValue as wanted:
+        raise InputError(f"{name} in {where} must be {wanted}, not {value!r:.80}.") from None
+    except InputError as error:
+        raise InputError(f"{name} in {where}: {error}") from None
