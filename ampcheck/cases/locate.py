@@ -11,7 +11,7 @@ from pathlib import Path
 from ampcheck.cases.source import ScriptSource
 from ampcheck.errors import InputError, nearest
 
-_MODEL_WORDS = re.compile(rb"\bmake_(model|data)\b|\bCase\s*\(")
+_MODEL_WORDS = re.compile(rb"\b(make_model|make_data|AMPCHECK)\b|\bCase\s*\(")
 _NOT_MODELS = re.compile(r"test_.*|.*_test|conftest|noxfile|setup|__main__")
 _NOT_SEARCHED = re.compile(r"\..*|__pycache__|node_modules|site-packages|build|dist")
 

@@ -1,0 +1,55 @@
+"""Test ids: `model.py::check[profile-mode]`, or `model.py::name::check[profile-mode]`."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import quote, unquote
+
+from ampcheck.cases.settings import CHECKS
+from ampcheck.report.result import LOAD
+
+_LAST_PART = re.compile(r"(\w+)\[(.+)-(\w+)\]")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TestId:
+    """An id or the start of one. What is None selects everything."""
+
+    file: str
+    name: str | None = None
+    check: str | None = None
+    profile: str | None = None
+    mode: str | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        file, *parts = text.split("::")
+        check = profile = mode = None
+        if parts and (match := _LAST_PART.fullmatch(parts[-1])):
+            check, profile, mode = match.groups()
+            parts.pop()
+        elif parts and parts[-1] in (*CHECKS, LOAD):
+            check = parts.pop()
+        name = unquote("::".join(parts)) or None
+        check = None if check == LOAD else check
+        return cls(file=file, name=name, check=check, profile=profile, mode=mode)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.check in CHECKS and self.profile is not None
+
+
+def file_id(path: Path, root: Path) -> str:
+    """With "../" for a file outside the root, so that two files never share an id."""
+    try:
+        return Path(os.path.relpath(path, root)).as_posix()
+    except ValueError:  # On another Windows drive.
+        return path.as_posix()
+
+
+def name_id(name: str) -> str:
+    """Brackets and "::" have a meaning in an id, and control characters in a terminal."""
+    special = r"[\[\]\x00-\x1f\x7f]|::|:$|^:|%(?=[0-9A-Fa-f]{2})"
+    return re.sub(special, lambda match: quote(match[0]), name)

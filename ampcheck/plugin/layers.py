@@ -1,0 +1,102 @@
+"""The settings of the ini file and the command line, between which a module's own go."""
+
+import ast
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import pytest
+from iniconfig import IniConfig
+
+from ampcheck.cases.settings import Settings, combine, read_layer
+from ampcheck.cases.values import spelling, trimmed
+from ampcheck.errors import InputError
+from ampcheck.hardware.modes import find_mode
+from ampcheck.hardware.selection import select_profiles
+from ampcheck.hardware.target import Target
+from ampcheck.plugin.options import INI_PREFIX, given
+
+_FLAGS = {
+    "profiles": "--ampcheck-profile",
+    "modes": "--ampcheck-mode",
+    "steps": "--ampcheck-steps",
+    "seed": "--ampcheck-seed",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layers:
+    ini: Mapping[str, Any]
+    command_line: Mapping[str, Any]
+    require_gpu: bool
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> Self:
+        return cls(
+            ini=_ini_layer(config),
+            command_line=_command_line_layer(config),
+            require_gpu=config.getoption("--ampcheck-require-gpu"),
+        )
+
+    def settings(self, own: Mapping[str, Any]) -> Settings:
+        return combine(self.ini, own, self.command_line)
+
+    def targets(self, settings: Settings) -> list[Target]:
+        mode_named = settings.is_set("modes")
+        return [
+            Target(
+                profile=profile, mode=find_mode(mode), profile_named=named, mode_named=mode_named
+            )
+            for profile, named in select_profiles(settings.profiles, self.require_gpu)
+            for mode in settings.modes
+        ]
+
+
+def _command_line_layer(config: pytest.Config) -> dict[str, Any]:
+    layer: dict[str, Any] = {}
+    for name, flag in _FLAGS.items():
+        if values := given(config, flag):
+            value = ",".join(values) if name in ("profiles", "modes") else values[-1]
+            layer |= read_layer({name: value}, flag, config.invocation_params.dir)
+    return layer
+
+
+def _ini_layer(config: pytest.Config) -> dict[str, Any]:
+    path = config.inipath
+    overrides = dict(text.partition("=")[::2] for text in config.getoption("override_ini") or ())
+    from_file = _our_layer(_ini_file(path), path.name, path.parent) if path else {}
+    return from_file | _our_layer(overrides, "-o", config.invocation_params.dir)
+
+
+def _our_layer(options: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]:
+    ours = {k: _literal(v) for k, v in options.items() if spelling(k).startswith("ampcheck")}
+    return read_layer(ours, where, folder, INI_PREFIX)
+
+
+def _ini_file(path: Path) -> Mapping[str, Any]:
+    """Read again here: `getini` hides misspelt names, and takes no TOML table or mixed types."""
+    text = path.read_text(encoding="utf-8-sig")
+    if path.suffix != ".toml":
+        sections = IniConfig(path, data=text).sections
+        return sections.get("tool:pytest" if path.suffix == ".cfg" else "pytest", {})
+    document = tomllib.loads(text)
+    if "ampcheck" in document.get("tool", {}):
+        raise InputError(
+            f"[tool.ampcheck] in {path.name} is not read. Put the settings among pytest's own, "
+            f"with the prefix {INI_PREFIX}."
+        )
+    table = document.get("pytest") or document.get("tool", {}).get("pytest", {})
+    return table.get("ini_options", table)
+
+
+def _literal(value: Any) -> Any:
+    """An empty option is unset, and a dict or a list may be pasted from a module."""
+    if not isinstance(value, str):
+        return value
+    text = trimmed(value)
+    try:
+        return ast.literal_eval(text) if text.startswith(("{", "[")) else text or None
+    except (ValueError, SyntaxError, TypeError):
+        return text

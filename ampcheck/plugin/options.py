@@ -1,0 +1,82 @@
+"""The command line's options and the ini file's."""
+
+import pytest
+
+_OPTIONS = (
+    ("--ampcheck", "MODULE", "Check a dotted name, file, folder or printed test id. Repeatable."),
+    ("--ampcheck-script", "COMMAND", 'Check a script, such as "train.py --lr 3e-4". Repeatable.'),
+    (
+        "--ampcheck-profile",
+        "NAMES",
+        "Profiles, comma-separated or repeated: names, detected, all, or a TOML file. "
+        "Default: the detected GPU; with none, cpu plus gtx1080ti, t4 and a100, simulated.",
+    ),
+    (
+        "--ampcheck-mode",
+        "NAMES",
+        "Of fp32, tf32, fp16, bf16, fp16_master, fp16_true and bf16_true. Default: fp16,bf16.",
+    ),
+    ("--ampcheck-steps", "N", "Steps compared with FP32. Default: 30."),
+    ("--ampcheck-seed", "N", "The seed. Default: 0."),
+    ("--ampcheck-json", "PATH", "Write a JSON report."),
+    ("--ampcheck-html", "PATH", "Write a self-contained HTML report."),
+    ("--ampcheck-baseline", "PATH", "An earlier JSON report. A regression against it fails."),
+)
+
+INI_PREFIX = "ampcheck_"
+INI_HELP = {
+    "steps": "Steps compared with FP32",
+    "seed": "The seed",
+    "profiles": "The GPU profiles",
+    "modes": "The precision modes",
+    "checks": "The checks to run",
+    "batch_size": "The batch size at which memory and speed are estimated",
+    "min_speedup": "The least speed-up over FP32",
+    "max_memory_mib": "The most peak memory, in MiB",
+    "max_memory_ratio": "The most peak memory, as a share of FP32's",
+    "min_tensor_core_share": "The least share of matmul and convolution work on Tensor Cores",
+    "loss_tolerance": "Replaces the calibrated limit on the loss",
+    "gradient_tolerance": "Replaces the calibrated limit on gradients",
+    "ignore": "Accepted findings, one a line, as 'code: reason'",
+    "world_size": "The number of ranks under DistributedDataParallel",
+    "gpus": "The number of virtual GPUs",
+    "loss_scale": "fp16_master's loss scale: dynamic or a number",
+    "input_range": "'low, high': search these inputs for one that breaks mixed precision",
+    "timeout": "Seconds that a script or a rank may go without progress",
+}
+
+# Without a module to check these would do nothing, and a gate would pass having checked nothing.
+_NEED_A_CASE = ("--ampcheck-json", "--ampcheck-html", "--ampcheck-baseline")
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("ampcheck", "mixed-precision checks for PyTorch")
+    for flag, metavar, text in _OPTIONS:
+        group.addoption(flag, action="append", metavar=metavar, help=text)
+    group.addoption(
+        "--ampcheck-require-gpu",
+        action="store_true",
+        help="With no usable GPU, fail instead of falling back to the CPU and simulated GPUs.",
+    )
+    for name, text in INI_HELP.items():
+        parser.addini(INI_PREFIX + name, f"ampcheck: {text}.")
+
+
+def asks_for_checks(config: pytest.Config) -> bool:
+    if config.getoption("--ampcheck") or config.getoption("--ampcheck-script"):
+        return True
+    for flag in _NEED_A_CASE:
+        if typed(config, flag):
+            raise pytest.UsageError(f"{flag} needs --ampcheck or --ampcheck-script beside it.")
+    return False
+
+
+def given(config: pytest.Config, flag: str) -> list[str]:
+    """An option's values. Those that were typed replace those from addopts."""
+    return typed(config, flag) or config.getoption(flag) or []
+
+
+def typed(config: pytest.Config, flag: str) -> list[str]:
+    """pytest puts addopts before the command line, so the typed values are the last ones."""
+    count = sum(str(word).partition("=")[0] == flag for word in config.invocation_params.args)
+    return (config.getoption(flag) or [])[-count:] if count else []

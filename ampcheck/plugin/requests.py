@@ -1,0 +1,103 @@
+"""From what the user asked to check to the files that hold it. Imports none of them."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from ampcheck.cases.locate import (
+    locate,
+    locate_script,
+    mentions_a_model,
+    model_files,
+    split_command,
+)
+from ampcheck.cases.source import ScriptSource
+from ampcheck.errors import InputError
+from ampcheck.plugin.ids import TestId
+from ampcheck.plugin.options import typed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    path: Path
+    selection: TestId
+    script: ScriptSource | None = None
+    scanned: Path | None = None
+    """The folder in which the file was found, where the user did not name the file itself."""
+    error: str | None = None
+
+
+def take_requests(config: pytest.Config) -> list[Request]:
+    """Also takes from pytest's arguments what it must not collect as usual tests."""
+    modules, scripts = typed(config, "--ampcheck"), typed(config, "--ampcheck-script")
+    has_paths = config.args_source == pytest.Config.ArgsSource.ARGS
+    # An editor reruns one test by giving its id as a path.
+    ids = [arg for arg in config.args if has_paths and TestId.parse(arg).is_whole]
+    config.args[:] = [arg for arg in config.args if arg not in ids]
+    if (modules or scripts) and not has_paths:
+        config.args.clear()
+    if config.args:
+        modules = config.getoption("--ampcheck") or []
+        scripts = config.getoption("--ampcheck-script") or []
+    folders = [config.invocation_params.dir, config.rootpath]
+    return [
+        *(request for text in (*modules, *ids) for request in _module_requests(text, folders)),
+        *(_script_request(text, folders) for text in scripts),
+    ]
+
+
+def _module_requests(text: str, folders: list[Path]) -> Iterator[Request]:
+    selection = TestId.parse(text)
+    try:
+        path = locate(selection.file, folders)
+        if path.is_dir():
+            files = list(model_files(path))
+            if not files:
+                raise InputError(no_models_in(path))
+            yield from (Request(path=file, selection=selection, scanned=path) for file in files)
+        elif "::" in text and not mentions_a_model(path):
+            script = ScriptSource(path=path, arguments=tuple(split_command(selection.name or "")))
+            yield Request(path=path, selection=selection, script=script)
+        else:
+            yield Request(path=path, selection=selection)
+    except InputError as error:
+        yield _broken(selection, folders[0], error)
+
+
+def _script_request(text: str, folders: list[Path]) -> Request:
+    selection = TestId.parse(text)
+    is_id = selection.is_whole and selection.file.endswith(".py")
+    if not is_id:
+        selection = TestId(file=text)
+    try:
+        if is_id:
+            arguments = tuple(split_command(selection.name or ""))
+            script = ScriptSource(path=locate(selection.file, folders), arguments=arguments)
+        else:
+            script = _script_in(text, folders)
+        return Request(path=script.path, selection=selection, script=script)
+    except InputError as error:
+        return _broken(selection, folders[0], error)
+
+
+def _script_in(command: str, folders: list[Path]) -> ScriptSource:
+    """A script in addopts is relative to the root, wherever pytest is started."""
+    try:
+        return locate_script(command, folders[0])
+    except InputError as error:
+        try:
+            return locate_script(command, folders[1])
+        except InputError:
+            raise error from None
+
+
+def _broken(selection: TestId, folder: Path, error: InputError) -> Request:
+    path = Path(os.path.abspath(folder / (selection.file.strip() or "unnamed")))
+    return Request(path=path, selection=selection, error=str(error))
+
+
+def no_models_in(folder: Path) -> str:
+    return f"No model module in {folder}: no file there defines make_model or an ampcheck.Case."

@@ -1,0 +1,87 @@
+"""Groups what went wrong by its cause, so that each is told once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ampcheck.report.result import Result, by_case
+from ampcheck.verdict import Finding
+
+Kind = Literal["error", "failed", "warning", "note"]
+_KINDS: tuple[Kind, ...] = ("error", "failed", "warning", "note")
+
+
+@dataclass(kw_only=True)
+class Cause:
+    kind: Kind
+    finding: Finding | None
+    """None for a failure or an error that has only a reason."""
+    results: list[Result] = field(default_factory=list)
+
+    @property
+    def first(self) -> Result:
+        return self.results[0]
+
+    @property
+    def message(self) -> str:
+        return self.finding.message if self.finding else self.first.verdict.reason
+
+    @property
+    def affected(self) -> str:
+        """Such as "runs, parity on t4-fp16, a100-fp16; speed on t4-fp16"."""
+        targets_of: dict[str, list[str]] = {}
+        for result in self.results:
+            if result.profile:
+                targets_of.setdefault(result.check, []).append(result.target)
+        checks_of: dict[str, list[str]] = {}
+        for check, targets in targets_of.items():
+            checks_of.setdefault(", ".join(targets), []).append(check)
+        return "; ".join(f"{', '.join(checks)} on {on}" for on, checks in checks_of.items())
+
+
+def find_causes(results: list[Result]) -> list[Cause]:
+    """Every case's causes, the gravest first. Each red result is in exactly one red cause."""
+    causes = [cause for own in by_case(results).values() for cause in _of_one_case(own)]
+    return sorted(causes, key=lambda cause: _KINDS.index(cause.kind))
+
+
+def _of_one_case(results: list[Result]) -> list[Cause]:
+    causes: list[Cause] = []
+    for result in results:
+        for kind, finding in _told_by(result):
+            cause = next((c for c in causes if _is_same(c, kind, finding, result)), None)
+            if cause is None:
+                causes.append(cause := Cause(kind=kind, finding=finding))
+            if not cause.results or cause.results[-1] is not result:
+                cause.results.append(result)
+    red = [cause.finding for cause in causes if cause.kind == "failed" and cause.finding]
+    return [
+        cause
+        for cause in causes
+        if cause.kind != "warning" or not any(_is_alike(cause.finding, other) for other in red)
+    ]
+
+
+def _told_by(result: Result) -> Iterator[tuple[Kind, Finding | None]]:
+    findings = list(result.verdict.findings)
+    if result.is_red:
+        kind: Kind = "error" if result.verdict.outcome == "error" else "failed"
+        yield kind, findings.pop(0) if findings else None
+    for finding in findings:
+        yield "note" if finding.severity == "info" else "warning", finding
+
+
+def _is_same(cause: Cause, kind: Kind, finding: Finding | None, result: Result) -> bool:
+    if cause.kind != kind:
+        return False
+    if cause.finding is None and finding is None:
+        return cause.first.verdict.reason == result.verdict.reason
+    return _is_alike(cause.finding, finding)
+
+
+def _is_alike(one: Finding | None, other: Finding | None) -> bool:
+    """One faulty line often fails several checks, each with its own code but the same fix."""
+    if one is None or other is None:
+        return False
+    same_place = (one.file, one.line, one.module) == (other.file, other.line, other.module)
+    return same_place and (one.code == other.code or bool(one.line and one.fix == other.fix))

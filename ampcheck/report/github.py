@@ -1,0 +1,84 @@
+"""Annotations and the job summary on GitHub Actions."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ampcheck.report.causes import Cause, find_causes
+from ampcheck.report.matrix import ESTIMATE_MARK, Matrix, matrix_of
+from ampcheck.report.places import place, relative
+from ampcheck.report.result import Result, by_case
+from ampcheck.report.text import first_line, printable
+
+MAX_SUMMARY_BYTES = 900_000
+"""GitHub drops a step's summary that is over 1 MiB."""
+
+
+def annotations(results: list[Result], root: Path, workspace: Path) -> Iterator[str]:
+    """One workflow command for each cause, on the faulty line."""
+    for cause in find_causes(results):
+        if cause.kind == "note":
+            continue
+        finding = cause.finding
+        file = finding.file if finding and finding.file else cause.first.id.partition("::")[0]
+        properties = {
+            "file": relative(str(root / file), workspace),
+            "line": finding.line if finding else None,
+            "title": f"ampcheck: {finding.code if finding else cause.first.check}",
+        }
+        listed = ",".join(f"{key}={_property(str(v))}" for key, v in properties.items() if v)
+        level = "warning" if cause.kind == "warning" else "error"
+        yield f"::{level} {listed}::{_data(chr(10).join(_sentences(cause)))}"
+
+
+def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:
+    blocks = ["## ampcheck", *(f"**{_markdown(notice)}**" for notice in notices)]
+    for case, own in by_case(results).items():
+        blocks += [f"### {_markdown(case)}", "\n".join(_table(matrix_of(own)))]
+        blocks += [_bullet(cause, root) for cause in find_causes(own) if cause.kind != "note"]
+    blocks.append(_markdown(f"{ESTIMATE_MARK} marks an estimate from the cost model."))
+    text = "\n\n".join(filter(None, blocks)) + "\n"
+    if len(text.encode()) > MAX_SUMMARY_BYTES:
+        kept = text.encode()[:MAX_SUMMARY_BYTES].rpartition(b"\n")[0].decode()
+        return f"{kept}\n\nThe rest is left out for its size: see the log.\n"
+    return text
+
+
+def _table(matrix: Matrix) -> Iterator[str]:
+    if not matrix.rows:
+        return
+    yield _table_line(["profile", "mode", "evidence", *matrix.checks])
+    yield "|" + "---|" * (3 + len(matrix.checks))
+    for row in matrix.rows:
+        cells = [row.cells[check].text if check in row.cells else "" for check in matrix.checks]
+        evidence = row.evidence or f"skipped: {first_line(row.skip_reason)}"
+        yield _table_line([row.profile, row.mode, evidence, *cells])
+
+
+def _table_line(texts: list[str]) -> str:
+    return "| " + " | ".join(map(_markdown, texts)) + " |"
+
+
+def _bullet(cause: Cause, root: Path) -> str:
+    title = f"{cause.finding.code} {place(cause.finding, root)}" if cause.finding else ""
+    lines = [f"**{cause.kind}** {_markdown(title)}", *map(_markdown, _sentences(cause))]
+    return "- " + "<br>".join(lines)
+
+
+def _sentences(cause: Cause) -> list[str]:
+    fix = cause.finding.fix if cause.finding else ""
+    sentences = (cause.message, fix and f"Fix: {fix}", cause.affected and f"In {cause.affected}")
+    return [sentence for sentence in sentences if sentence]
+
+
+def _markdown(text: str) -> str:
+    """A backslash makes any ASCII punctuation literal. These are the ones with a meaning."""
+    return re.sub(r"([\\`*_\[\]<>|~&#$@!:])", r"\\\1", printable(text)).replace("\n", "<br>")
+
+
+def _data(text: str) -> str:
+    return printable(text).replace("%", "%25").replace("\n", "%0A")
+
+
+def _property(text: str) -> str:
+    return _data(text).replace(":", "%3A").replace(",", "%2C")

@@ -1,0 +1,89 @@
+"""A verdict with the test that gave it: what every report reads."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from numbers import Integral
+from typing import Any, Self
+
+from ampcheck.verdict import Finding, Verdict
+
+LOAD = "load"
+"""Stands for the check in the result of a module that could not be loaded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    id: str
+    case: str
+    check: str
+    profile: str = ""
+    mode: str = ""
+    device: str = ""
+    """The device's own name, which tells two processors behind the profile `cpu` apart."""
+    verdict: Verdict
+    position: int = 0
+    """Its place in the collection, since xdist's results arrive in any order."""
+
+    @property
+    def case_id(self) -> str:
+        """Unique where `case` is not: two files may share a name."""
+        return self.id.rpartition("::")[0]
+
+    @property
+    def name(self) -> str:
+        return self.id.rpartition("::")[2]
+
+    @property
+    def target(self) -> str:
+        return f"{self.profile}-{self.mode}"
+
+    @property
+    def is_red(self) -> bool:
+        return self.verdict.outcome in ("failed", "error")
+
+    def metric(self, name: str) -> float | None:
+        value = self.verdict.metrics.get(name)
+        return value if isinstance(value, int | float) and math.isfinite(value) else None
+
+    def pack(self) -> dict[str, Any]:
+        return plain(asdict(self))
+
+    @classmethod
+    def unpack(cls, packed: Mapping[str, Any]) -> Self:
+        findings = tuple(Finding(**finding) for finding in packed["verdict"]["findings"])
+        return cls(**{**packed, "verdict": Verdict(**{**packed["verdict"], "findings": findings})})
+
+
+def plain(value: Any) -> Any:
+    """Only what JSON and xdist can carry. NaN and the infinities become None."""
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str):
+        # An undecodable file name holds lone surrogates, which no encoder takes.
+        return value.encode("utf-8", "backslashreplace").decode()
+    if isinstance(value, Mapping):
+        return {str(key): plain(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(entry) for entry in value]
+    if isinstance(value, Integral):
+        return int(value)
+    if hasattr(value, "__float__"):
+        return float(value) if math.isfinite(value) else None
+    return str(value)
+
+
+def by_case(results: list[Result]) -> dict[str, list[Result]]:
+    cases: dict[str, list[Result]] = {}
+    for result in results:
+        cases.setdefault(result.case_id, []).append(result)
+    return cases
+
+
+def unchecked_cases(results: list[Result]) -> list[str]:
+    """The cases whose selected checks were all skipped."""
+    return [
+        case
+        for case, own in by_case(results).items()
+        if all(result.verdict.outcome == "skipped" for result in own)
+    ]
