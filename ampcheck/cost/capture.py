@@ -1,0 +1,90 @@
+"""Sets up the recorder on the device that is open, with or without hollow tensors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _python_dispatch
+
+from ampcheck.cost.fused import fused_kernels
+from ampcheck.cost.hollow import HollowTensors
+from ampcheck.cost.recorder import Recorder
+from ampcheck.cost.shapes import Layout
+from ampcheck.cost.trace import Attention, Place
+from ampcheck.virtual.gpu import active_gpu
+from ampcheck.virtual.patching import Patches
+from ampcheck.virtual.placement import CPU, place_of
+
+
+@dataclass(frozen=True)
+class Capture:
+    recorder: Recorder
+    attention: dict[Attention, bool]
+    """Each kind of attention that ran, and whether it was fused."""
+
+
+@contextmanager
+def capture(
+    device: torch.device,
+    locate: Callable[[bool], Place] = lambda with_line: Place(),
+    hollow: HollowTensors | None = None,
+) -> Iterator[Capture]:
+    """Records what runs on `device`: the CPU, or the virtual GPU that is open."""
+    gpu = active_gpu() if device.type == "cuda" else None
+    recorder = Recorder(lambda tensor: gpu is None or place_of(tensor) != CPU, locate)
+    with Patches() as patches:
+        attention = {}
+        if hollow:
+            patches.enter_context(_beneath_other_modes(hollow))
+            _watch_reads(hollow, patches)
+        if gpu:
+            patches.set(gpu, "rounds", hollow is None)
+            attention = patches.enter_context(fused_kernels(gpu, recorder, hollow is not None))
+        patches.enter_context(recorder)
+        yield Capture(recorder, attention)
+
+
+def state_of(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
+
+
+def hollow_out_meta(model: nn.Module, hollow: HollowTensors) -> nn.Module:
+    """Replaces a model's meta tensors with hollow ones, and keeps tied weights tied."""
+    made: dict[int, tuple[Tensor, Tensor]] = {}
+    for module in model.modules():
+        for table in (module._parameters, module._buffers, vars(module)):
+            for name, old in list(table.items()):
+                if isinstance(old, Tensor) and old.is_meta:
+                    new: Any = hollow.empty(Layout.of(old))
+                    if isinstance(old, nn.Parameter):
+                        new = nn.Parameter(new, old.requires_grad)
+                    table[name] = made.setdefault(id(old), (old, new))[1]  # type: ignore[index]
+    return model
+
+
+@contextmanager
+def _beneath_other_modes(mode: HollowTensors) -> Iterator[None]:
+    """The virtual GPU must still see each op, to say where its results are."""
+    with _python_dispatch._disable_current_modes() as others, mode:
+        for other in reversed(others):
+            _python_dispatch._push_mode(other)
+        try:
+            yield
+        finally:
+            for _ in others:
+                _python_dispatch._pop_mode()
+
+
+def _watch_reads(hollow: HollowTensors, patches: Patches) -> None:
+    """These read memory without an op."""
+
+    def around(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if hollow.is_unknown(tensor):
+            hollow.read(tensor)
+        return original(tensor, *args, **kwargs)
+
+    for name in ("tolist", "numpy"):
+        patches.wrap(Tensor, name, around)

@@ -1,0 +1,43 @@
+"""The cost model's constants. They hold for every GPU and every model."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _fitted(value: float, lowest: float, highest: float) -> Any:
+    """A constant that `benchmarks/fit.py` may move, within what is physically possible."""
+    return field(default=value, metadata={"bounds": (lowest, highest)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constants:
+    overlap_loss: float = _fitted(0.3, 0.0, 1.0)
+    """The part of the shorter of arithmetic and memory traffic that the longer does not hide."""
+    tile_bytes_per_cycle: float = _fitted(40.0, 16.0, 64.0)
+    """What the L2 cache delivers to one multiprocessor."""
+    indexed_per_cycle: float = _fitted(2.5, 1.0, 8.0)
+    """Elements that one multiprocessor gets through where it works out each one's address."""
+    convolution_efficiency: float = _fitted(0.85, 0.5, 1.0)
+    """Of an implicit product on Tensor Cores, against a plain matmul of the same size."""
+    winograd_gain: float = _fitted(1.6, 1.0, 2.25)
+    """For 3 x 3 filters off the Tensor Cores. F(2x2, 3x3) saves at most a factor of 2.25."""
+    transposed_share: float = _fitted(0.8, 0.3, 1.0)
+    """Of NCHW Tensor Core convolutions' operands, the part that cuDNN copies to NHWC and back."""
+
+    kernel_us: float = 3.0
+    """The least that a kernel occupies the GPU."""
+    fp32_efficiency: float = 0.92
+    shared_pipe_efficiency: float = 0.72
+    """From compute capability 8.6 half of the FP32 lanes also do the integer work."""
+    flash_efficiency: float = 0.55
+    efficient_attention_efficiency: float = 0.35
+    depthwise_efficiency: float = 0.15
+    unaligned_efficiency: float = 0.5
+    """Of a matmul whose rows do not start on 16 bytes, so that it loads them in small pieces."""
+    bookkeeping_share: float = 0.2
+    """The host's time for a view, or for one tensor of a list, against that for a launch."""
+    bus_gb_s: float = 12.0
+    """What PCIe 3.0 x16 delivers."""
+
+
+CONSTANTS = Constants()

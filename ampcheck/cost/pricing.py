@@ -1,0 +1,129 @@
+"""How long one kernel occupies one GPU."""
+
+from math import ceil, prod
+
+from ampcheck.cost.constants import CONSTANTS, Constants
+from ampcheck.cost.trace import HALF
+from ampcheck.cost.units import obstacle
+from ampcheck.cost.work import Product, Stream
+from ampcheck.hardware.modes import Mode
+from ampcheck.hardware.profile import Profile
+
+_TILES = ((256, 128), (128, 128), (256, 64), (128, 64), (64, 64), (128, 32), (64, 16))
+_PIPELINE_DEPTH = 32
+"""Steps along k that a tile spends filling its pipeline and writing its result."""
+_SHORTEST_SPLIT = 256
+"""A product with too few tiles for the GPU is split along k, into parts no shorter than this."""
+
+
+def fp32_lanes(capability: tuple[int, int]) -> int:
+    """In one multiprocessor, from the CUDA programming guide's throughput table."""
+    if capability < (5, 0):
+        return 192
+    return 64 if capability == (6, 0) or (7, 0) <= capability <= (8, 0) else 128
+
+
+class Pricer:
+    def __init__(self, profile: Profile, mode: Mode, constants: Constants = CONSTANTS) -> None:
+        self.profile, self.mode, self.constants = profile, mode, constants
+        self._bandwidth = profile.bandwidth_gb_s * 1e9 * profile.bandwidth_efficiency
+        self._fp32 = profile.fp32_tflops * 1e12 * profile.sustained_clock
+        # Cycles in a second, summed over the multiprocessors.
+        self._cycles = self._fp32 / (2 * fp32_lanes(profile.capability))
+
+    def seconds(self, kernel: Stream | Product) -> float:
+        least = self.constants.kernel_us * 1e-6
+        if isinstance(kernel, Stream):
+            return kernel.launches * least + self._stream(kernel.bytes, kernel.indexed)
+        return kernel.launches * (least + self._product(kernel))
+
+    def transposes(self, product: Product) -> bool:
+        """Tensor Core convolutions work in NHWC, so cuDNN copies NCHW operands."""
+        if product.convolution is None or product.convolution.channels_last:
+            return False
+        return obstacle(product, self.profile, self.mode) is None
+
+    def _stream(self, moved: float, indexed: float) -> float:
+        issuing = indexed / (self._cycles * self.constants.indexed_per_cycle)
+        return self._overlapped(moved / self._bandwidth, issuing)
+
+    def _overlapped(self, first: float, second: float) -> float:
+        return max(first, second) + self.constants.overlap_loss * min(first, second)
+
+    def _product(self, product: Product) -> float:
+        on_tensor_cores = obstacle(product, self.profile, self.mode) is None
+        rate = self._tensor_rate(product) if on_tensor_cores else self._plain_rate(product)
+        if product.attention:
+            arithmetic = product.flops / self._attention_rate(product, rate)
+        elif product.convolution and product.convolution.depthwise:
+            arithmetic = product.flops / (rate * self.constants.depthwise_efficiency)
+        else:
+            arithmetic = self._tiled(product, rate) * self._penalty(product, on_tensor_cores)
+        seconds = self._overlapped(arithmetic, product.bytes / self._bandwidth)
+        if self.transposes(product):
+            copied = self.constants.transposed_share * product.bytes
+            seconds += self.seconds(Stream(bytes=2 * copied, launches=3))
+        return seconds
+
+    def _tensor_rate(self, product: Product) -> float:
+        profile = self.profile
+        tflops = profile.tensor_tflops if product.dtype in HALF else profile.tf32_tflops
+        return tflops * 1e12 * profile.sustained_clock
+
+    def _plain_rate(self, product: Product) -> float:
+        """Without Tensor Cores PyTorch computes 16-bit products in FP32 as well."""
+        capability, constants = self.profile.capability, self.constants
+        # Kepler cannot feed a third of its lanes either.
+        shares_pipe = capability >= (8, 6) or capability < (5, 0)
+        efficiency = constants.shared_pipe_efficiency if shares_pipe else constants.fp32_efficiency
+        if product.dtype == "float64":
+            has_fp64 = capability[1] == 0 and 6 <= capability[0] <= 10
+            efficiency /= 2 if has_fp64 else 32
+        return self._fp32 * efficiency
+
+    def _attention_rate(self, product: Product, rate: float) -> float:
+        assert product.attention is not None
+        profile, constants = self.profile, self.constants
+        if product.attention.backend(profile) != "efficient":
+            return rate * constants.flash_efficiency
+        if product.dtype == "float32" and profile.tf32_tflops:
+            # It splits each FP32 product into three in TF32, whatever the TF32 switch says.
+            rate = self._tensor_rate(product) / 3
+        elif obstacle(product, profile, self.mode):
+            return rate * constants.flash_efficiency
+        return rate * constants.efficient_attention_efficiency
+
+    def _tiled(self, product: Product, rate: float) -> float:
+        """With the best tile: large ones reuse what they load, small ones waste less at edges."""
+        processors = self.profile.multiprocessors
+        feed = self._cycles * self.constants.tile_bytes_per_cycle
+        long, short = max(product.m, product.n), min(product.m, product.n)
+        best = float("inf")
+        for rows, columns in _TILES:
+            tiles = max(1, product.count * ceil(long / rows) * ceil(short / columns))
+            splits = max(1, min(processors // tiles, product.k // _SHORTEST_SPLIT))
+            waves = ceil(tiles * splits / processors)
+            step = self._overlapped(
+                2 * rows * columns / rate, (rows + columns) * product.itemsize / feed
+            )
+            best = min(best, waves * processors * step * (product.k / splits + _PIPELINE_DEPTH))
+        return best
+
+    def _penalty(self, product: Product, on_tensor_cores: bool) -> float:
+        constants, convolution = self.constants, product.convolution
+        if convolution is None:
+            unaligned = on_tensor_cores and product.unaligned_sizes
+            return 1 / constants.unaligned_efficiency if unaligned else 1.0
+        if on_tensor_cores:
+            return _padding(product) / constants.convolution_efficiency
+        winograd = convolution.filter == (3, 3) and not convolution.strided
+        return 1 / constants.winograd_gain if winograd and not convolution.channels_last else 1.0
+
+
+def _padding(product: Product) -> float:
+    """cuDNN pads channels to a multiple of 16 bytes, or to 4 for an image."""
+    multiple = 16 // product.itemsize
+    return prod(
+        (4 if size <= 4 else ceil(size / multiple) * multiple) / size
+        for size in product.unaligned_sizes
+    )

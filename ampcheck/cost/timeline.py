@@ -1,0 +1,74 @@
+"""A step's time: the host queues kernels, the GPU works through them, and either may wait."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ampcheck.cost.constants import CONSTANTS, Constants
+from ampcheck.cost.pricing import Pricer
+from ampcheck.cost.rules import work_of
+from ampcheck.cost.trace import Call, Trace
+from ampcheck.cost.work import Work
+from ampcheck.hardware.modes import Mode
+from ampcheck.hardware.profile import Profile
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepTime:
+    step_ms: float
+    gpu_ms: float
+    """How long the GPU is at work, without the least time that each kernel takes."""
+    host_ms: float
+
+    @property
+    def too_small(self) -> bool:
+        """Whether launching takes so much of the step that faster kernels cannot show."""
+        return self.gpu_ms < 0.5 * self.step_ms or self.host_ms > self.gpu_ms
+
+
+def step_time(
+    trace: Trace,
+    profile: Profile,
+    mode: Mode,
+    *,
+    work: Callable[[Call], Work] = work_of,
+    constants: Constants = CONSTANTS,
+) -> StepTime:
+    pricer, ops = Pricer(profile, mode, constants), trace.steady_ops
+    prices = {number: _price(work(trace.calls[number]), pricer) for number in set(ops)}
+    costs = [prices[number] for number in ops]
+    # The first round fills the queue as the step before would have.
+    host, gpu = _run(costs, 0.0, 0.0)
+    _, later = _run(costs, host, gpu)
+    per_step = 1e3 / trace.steps
+    host_seconds = sum(cost[0] for cost in costs)
+    return StepTime(
+        step_ms=max(later - gpu, host_seconds) * per_step,
+        gpu_ms=sum(cost[3] for cost in costs) * per_step,
+        host_ms=host_seconds * per_step,
+    )
+
+
+_Cost = tuple[float, float, bool, float]
+"""The host's seconds, the GPU's, whether the host then waits, and the GPU's useful seconds."""
+
+
+def _price(work: Work, pricer: Pricer) -> _Cost:
+    constants = pricer.constants
+    launches = sum(kernel.launches for kernel in work.kernels)
+    share = constants.bookkeeping_share
+    # A library's further kernels skip Python, the dispatcher and autograd.
+    first = 1.0 if work.host == "launch" else 0.0
+    units = first + share * (work.tensors + max(launches - 1, 0) if first else work.tensors or 1)
+    gpu = sum(map(pricer.seconds, work.kernels)) + work.transferred / (constants.bus_gb_s * 1e9)
+    useful = gpu - launches * constants.kernel_us * 1e-6
+    return units * pricer.profile.host_us_per_op * 1e-6, gpu, work.waits, useful
+
+
+def _run(costs: list[_Cost], host: float, gpu: float) -> tuple[float, float]:
+    for host_seconds, gpu_seconds, waits, _ in costs:
+        host += host_seconds
+        if gpu_seconds:
+            gpu = (gpu if gpu > host else host) + gpu_seconds
+        if waits and gpu > host:
+            host = gpu
+    return host, gpu

@@ -1,0 +1,64 @@
+"""Whether a product can run on Tensor Cores, by NVIDIA's guides and cuDNN's release notes."""
+
+from enum import Enum
+
+from ampcheck.cost.trace import HALF
+from ampcheck.cost.work import Convolution, Product
+from ampcheck.hardware.modes import Mode
+from ampcheck.hardware.profile import Profile
+
+
+class Obstacle(Enum):
+    NO_TENSOR_CORES = "the GPU has none"
+    FULL_PRECISION = "it runs in full precision"
+    UNALIGNED = "a size is no multiple of 8"
+    CONV3D = "this cuDNN has no such kernel for Conv3d"
+    DEPTHWISE = "a depthwise convolution is no matrix product"
+
+    @property
+    def fixable(self) -> bool:
+        return self in (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)
+
+
+def obstacle(product: Product, profile: Profile, mode: Mode) -> Obstacle | None:
+    """What keeps the product off the Tensor Cores. What the user cannot change comes first."""
+    if not profile.has_tensor_cores:
+        return Obstacle.NO_TENSOR_CORES
+    convolution = product.convolution
+    if convolution and convolution.depthwise:
+        return Obstacle.DEPTHWISE
+    if convolution and len(convolution.filter) == 3 and not _has_conv3d(profile):
+        return Obstacle.CONV3D
+    if product.dtype not in HALF and not _uses_tf32(product, profile, mode):
+        return Obstacle.FULL_PRECISION
+    if required_multiples(product, profile):
+        return Obstacle.UNALIGNED
+    return None
+
+
+def required_multiples(product: Product, profile: Profile) -> tuple[int, ...]:
+    """The sizes that this GPU's libraries refuse. Later ones pad them or take a slower kernel."""
+    if product.attention:
+        return ()
+    if product.convolution:
+        sizes = _strict_convolution_sizes(product, product.convolution, profile)
+    else:
+        sizes = (product.m, product.n, product.k) if profile.cublas < 11 else ()
+    return tuple(size for size in sizes if size % 8)
+
+
+def _strict_convolution_sizes(
+    product: Product, convolution: Convolution, profile: Profile
+) -> tuple[int, ...]:
+    if profile.cudnn < (7, 3, 0):
+        return (*product.sizes, convolution.batch)
+    return product.sizes if len(convolution.filter) == 3 and profile.cudnn < (8, 0, 0) else ()
+
+
+def _has_conv3d(profile: Profile) -> bool:
+    return profile.cudnn >= ((7, 6, 3) if profile.capability < (7, 5) else (8, 0, 3))
+
+
+def _uses_tf32(product: Product, profile: Profile, mode: Mode) -> bool:
+    allowed = mode.tf32_convolution if product.convolution else mode.tf32_matmul
+    return product.dtype == "float32" and profile.tf32_tflops > 0 and allowed
