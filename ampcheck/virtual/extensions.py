@@ -1,0 +1,61 @@
+"""Autocast rules that other libraries register for their own ops, such as torchvision's."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ampcheck.virtual.ops import Op, OpMode, mapped, outputs_of, tensors_in
+
+
+@cache
+def has_autocast_rule(op: Any) -> bool:
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return any(has_autocast_rule(getattr(op, name)) for name in op.overloads())
+    return (
+        op.namespace != "aten"
+        and torch._C._dispatch_has_kernel(op.name())
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutocastCUDA")
+    )
+
+
+class _Probe(OpMode):
+    """Notes the dtypes with which a library's op arrives below autocast."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: list[torch.dtype] = []
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.namespace not in ("aten", "prim") and not self.dtypes:
+            self.dtypes = [tensor.dtype for tensor in tensors_in([*args, *kwargs.values()])]
+        return op(*args, **kwargs)
+
+
+def _ask_the_rule(op: Any, args: Any, kwargs: Any) -> tuple[list[torch.dtype], list[torch.dtype]]:
+    """The rule acts only on CUDA tensors, so it is shown fake ones."""
+
+    def fake(tensor: Tensor) -> Tensor:
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
+
+    probe = _Probe()
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), FakeTensorMode(), probe:
+        try:
+            results = outputs_of(op(*mapped(fake, args), **mapped(fake, kwargs)))
+        except Exception:
+            # The op has no fake kernel, or a data-dependent shape. Its inputs were seen first.
+            results = []
+    return probe.dtypes, [result.dtype for result in results]
+
+
+def run_with_its_rule(op: Any, args: Any, kwargs: Any) -> Any:
+    input_dtypes, output_dtypes = _ask_the_rule(op, args, kwargs)
+    if len(input_dtypes) != len(tensors_in([*args, *kwargs.values()])):
+        return op(*args, **kwargs)
+    args, kwargs = mapped(lambda tensor: tensor.to(input_dtypes.pop(0)), (args, kwargs))
+    with torch._C._DisableAutocast():
+        result = op(*args, **kwargs)
+    return mapped(lambda out: out.to(output_dtypes.pop(0)) if output_dtypes else out, result)

@@ -1,0 +1,130 @@
+"""The virtual GPU's upper half: Python sees `cuda` where torch itself sees the CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _device
+
+from ampcheck.virtual import extensions, spectral
+from ampcheck.virtual.ops import tensors_in
+from ampcheck.virtual.placement import CPU, place_of
+from ampcheck.virtual.state import VirtualGpu
+from ampcheck.virtual.tensor_methods import METHODS
+
+_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
+_CONSTRUCTORS = _device._device_constructors()
+_MAY_SHARE_MEMORY = {torch.as_tensor, torch.asarray}
+_FROM_DATA = _MAY_SHARE_MEMORY | {torch.tensor, torch.sparse_coo_tensor}
+_GETTER = type(Tensor.shape.__get__)  # type: ignore[attr-defined]
+_LIBRARY_OP = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+# These move their small arguments to the right device themselves.
+_UNCHECKED = {
+    torch.nn.functional.ctc_loss,
+    torch.ctc_loss,
+    torch.tensor_split,
+    Tensor.tensor_split,
+    Tensor.backward,
+    torch.autograd.backward,
+    torch.autograd.grad,
+}
+
+
+class Functions(TorchFunctionMode):
+    def __init__(self, gpu: VirtualGpu) -> None:
+        super().__init__()
+        self.gpu = gpu
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        gpu = self.gpu
+        if not gpu.is_open:
+            return func(*args, **kwargs)
+        if func in METHODS:
+            with torch._C.DisableTorchFunction():
+                result = METHODS[func](gpu, *args, **kwargs)
+            if result is not NotImplemented:
+                return _as_subclass(result, args, types)
+        if type(func) is _GETTER:
+            return func(*args, **kwargs)
+        if kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
+        device = kwargs.get("device")
+        if device is None and func in _CONSTRUCTORS:
+            device = _device.CURRENT_DEVICE
+        if device is not None and (place := gpu.place_named(device)) is not None:
+            return self._make(func, args, {**kwargs, "device": "cpu"}, place)
+        return self._call(func, args, kwargs)
+
+    def _make(self, func: Any, args: Any, kwargs: Any, place: int) -> Any:
+        if func in _MAY_SHARE_MEMORY:
+            return self.gpu.moved(self._call(func, args, kwargs), place)
+        with self.gpu.making_at(place):
+            result = func(*args, **kwargs)
+        if func in _FROM_DATA:
+            self.gpu.put(result, place)
+        return result
+
+    def _call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        context = self.gpu.context
+        if context.forced:
+            return func(*args, **kwargs)
+        before = context.call, context.checked
+        context.call = place = _place_of_call(func, args, kwargs)
+        context.checked = func not in _UNCHECKED
+        try:
+            if place == CPU:
+                return func(*args, **kwargs)
+            if torch.is_autocast_enabled("cpu"):
+                with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST):
+                    return self._call_on_gpu(func, args, kwargs, place)
+            return self._call_on_gpu(func, args, kwargs, place)
+        finally:
+            context.call, context.checked = before
+
+    def _call_on_gpu(self, func: Any, args: Any, kwargs: Any, place: int) -> Any:
+        if func in spectral.TRANSFORMS and args and spectral.is_half(args[0]):
+            return spectral.half_transform(func, *args, **kwargs)
+        if (
+            isinstance(func, _LIBRARY_OP)
+            and torch.is_autocast_enabled("cuda")
+            and extensions.has_autocast_rule(func)
+        ):
+            return extensions.run_with_its_rule(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if func is Tensor.__deepcopy__:
+            self.gpu.put(result, place)
+        return result
+
+    def during_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Hooks and custom backwards are user code, but `backward` itself left this mode."""
+        context = self.gpu.context
+        before = context.call, context.checked
+        context.call, context.checked = None, False
+        try:
+            with self:
+                return run(*args, **kwargs)
+        finally:
+            context.call, context.checked = before
+
+
+def _place_of_call(func: Any, args: Any, kwargs: Any) -> int:
+    if func in _CONSTRUCTORS and not (func in _FROM_DATA and args and isinstance(args[0], Tensor)):
+        return CPU
+    with torch._C.DisableTorchFunction():
+        for tensor in tensors_in(args) or tensors_in(kwargs.values()):
+            if (place := place_of(tensor)) != CPU:
+                return place
+    return CPU
+
+
+def _as_subclass(result: Any, args: Any, types: Any) -> Any:
+    """A tensor subclass keeps its class and attributes when it is moved."""
+    if not types or type(result) is not Tensor or type(args[0]) not in types:
+        return result
+    with torch._C.DisableTorchFunction():
+        converted = result.as_subclass(type(args[0]))
+    vars(converted).update(vars(args[0]))
+    return converted

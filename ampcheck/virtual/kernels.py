@@ -1,0 +1,98 @@
+"""The virtual GPU's lower half: every aten op runs here, on the place of its inputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.virtual import arithmetic, fused
+from ampcheck.virtual.ops import (
+    HALF,
+    Op,
+    OpMode,
+    aten,
+    in_backward,
+    is_composite,
+    mutates,
+    outputs_of,
+    tensors_in,
+)
+from ampcheck.virtual.placement import CPU, check_mix, place_of
+from ampcheck.virtual.state import VirtualGpu
+
+_CPU_DEVICE = torch.device("cpu")
+_TF32_OPS = arithmetic.MATMULS | arithmetic.CONVOLUTIONS
+_LIFT = aten.lift_fresh.default
+_PACK = aten._pack_padded_sequence.default
+_DROPOUT = aten.native_dropout.default
+
+
+class Kernels(OpMode):
+    def __init__(self, gpu: VirtualGpu) -> None:
+        super().__init__()
+        self.gpu = gpu
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        gpu = self.gpu
+        if not gpu.is_open:
+            return op(*args, **kwargs)
+        if is_composite(op):
+            with self:
+                return fused.run_composite(gpu, op, *args, **kwargs)
+        tensors = tensors_in(args) + tensors_in(kwargs.values()) if kwargs else tensors_in(args)
+        place = self._place(op, args, tensors)
+        device = kwargs.get("device")
+        if device is not None and device.type != "cpu":
+            if device.type != "cuda":
+                return op(*args, **kwargs)
+            place, kwargs = gpu.place_named(device) or 0, {**kwargs, "device": _CPU_DEVICE}
+        if place == CPU:
+            return op(*args, **kwargs)
+        result = self._compute(op, args, kwargs, tensors)
+        if not mutates(op):
+            self._put_results(op, args, result, place)
+        elif op is aten.rrelu_with_noise.default:
+            gpu.put(result, place)
+        return result
+
+    def _place(self, op: Op, args: tuple[Any, ...], tensors: list[Tensor]) -> int:
+        context = self.gpu.context
+        if context.call is not None and (context.forced or not tensors or op is _LIFT):
+            return context.call
+        if not tensors:
+            return context.last if in_backward() else CPU
+        places = {place_of(tensor) for tensor in tensors}
+        context.last = place = max(places)
+        if len(places) > 1 and context.checked:
+            check_mix(op, args, tensors, place)
+        return place
+
+    def _compute(self, op: Op, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        if not self.gpu.rounds:
+            return op(*args, **kwargs)
+        if op is _DROPOUT:
+            return fused.native_dropout(*args, **kwargs)
+        if op in arithmetic.HAS_16_BIT_RULE and tensors:
+            dtype = tensors[0].dtype
+            if dtype in HALF:
+                return arithmetic.run_as_cuda(op, args, kwargs, tensors)
+            if (
+                op in _TF32_OPS
+                and all(tensor.dtype == torch.float32 for tensor in tensors)
+                and arithmetic.asks_for_tf32(op)
+                and self.gpu.consult("has_tf32")
+            ):
+                return arithmetic.run_in_tf32(op, args, kwargs)
+        return op(*args, **kwargs)
+
+    def _put_results(self, op: Op, args: Any, result: Any, place: int) -> None:
+        outputs = outputs_of(result)
+        if op is _PACK:
+            del outputs[1]  # Batch sizes stay on the CPU.
+        if len(outputs) > 1 and op.__name__.startswith("_foreach"):
+            sources = next(value for value in args if isinstance(value, list))
+            for source, output in zip(sources, outputs, strict=True):
+                self.gpu.put(output, place_of(source))
+            return
+        for output in outputs:
+            self.gpu.put(output, place)

@@ -1,0 +1,97 @@
+"""Which virtual device each tensor is on, and what CUDA allows between devices."""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.virtual.ops import Op, mutates, overloads, storage_of
+
+CPU = -1
+"""A place is CPU or a GPU's index, as `Tensor.get_device` has it."""
+
+_CROSS_DEVICE = overloads(
+    "copy_ set_ is_set_to is_same_size resize_as_ fill_.Tensor bernoulli_.Tensor "
+    "_has_compatible_shallow_copy_type _pack_padded_sequence _ctc_loss _ctc_loss_backward"
+)
+_INDEXING = overloads("index.Tensor index_put index_put_ _index_put_impl_ _unsafe_index")
+_WITHOUT_CPU_SCALARS = overloads("cat stack")
+
+
+class Memory:
+    """The bytes that live on one virtual GPU."""
+
+    def __init__(self) -> None:
+        self.current = 0
+        self.peak = 0
+
+
+class Allocation:
+    """Kept on a storage, so views share it and it ends with the memory."""
+
+    __slots__ = ("memory", "place", "size")
+
+    def __init__(self, place: int, memory: Memory, size: int) -> None:
+        self.place, self.memory, self.size = place, memory, size
+        memory.current += size
+        memory.peak = max(memory.peak, memory.current)
+
+    def __del__(self) -> None:
+        self.memory.current -= self.size
+
+
+class Context(threading.local):
+    """What this thread is doing, for ops whose arguments do not say where they run."""
+
+    current = 0
+    """As `torch.cuda.current_device`."""
+    call: int | None = None
+    """The place of the torch function that is running. Its temporaries go there too."""
+    forced = False
+    """Whether that function was told its device, so that its inputs have no say."""
+    checked = False
+    last = CPU
+    """The place of the latest op. Backward formulas make their temporaries there."""
+
+
+def place_of(tensor: Tensor) -> int:
+    allocation = getattr(storage_of(tensor), "_ampcheck_allocation", None)
+    return CPU if allocation is None else int(allocation.place)
+
+
+def put(storage: Any, place: int, memories: list[Memory]) -> None:
+    before = getattr(storage, "_ampcheck_allocation", None)
+    if place == (CPU if before is None else before.place):
+        return
+    size = 0 if isinstance(storage, Tensor) else storage.nbytes()
+    storage._ampcheck_allocation = (
+        None if place == CPU else Allocation(place, memories[place], size)
+    )
+
+
+def device_at(place: int) -> torch.device:
+    return torch.device("cpu") if place == CPU else torch.device("cuda", place)
+
+
+def check_mix(op: Op, args: tuple[Any, ...], tensors: list[Tensor], place: int) -> None:
+    """Raises as CUDA does for an op whose tensors are not all at `place`."""
+    if op in _CROSS_DEVICE or op.namespace != "aten" or op.__name__.startswith("_foreach"):
+        return
+    if op in _INDEXING:
+        place = place_of(args[0])
+        if any(place_of(index) not in (CPU, place) for index in args[1] if index is not None):
+            raise RuntimeError(
+                "indices should be either on cpu or on the same device as the indexed tensor "
+                f"({device_at(place)})"
+            )
+        tensors = [value for value in args[2:3] if isinstance(value, Tensor)]
+    for tensor in tensors:
+        other = place_of(tensor)
+        is_output = mutates(op) and tensor is args[0]
+        is_scalar = other == CPU and tensor.dim() == 0 and op not in _WITHOUT_CPU_SCALARS
+        if other != place and (is_output or not is_scalar):
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{device_at(max(place, other))} and {device_at(min(place, other))}!"
+            )

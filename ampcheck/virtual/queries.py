@@ -1,0 +1,228 @@
+"""`torch.cuda` and `torch.accelerator`, answered from the profile."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from ampcheck.virtual import streams
+from ampcheck.virtual.limits import NotSimulated
+from ampcheck.virtual.patching import Patches
+from ampcheck.virtual.placement import Memory
+from ampcheck.virtual.state import VirtualGpu
+
+_LEGACY_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _always(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+class Properties:
+    """As `torch.cuda.get_device_properties`. Facts are consulted only when they are read."""
+
+    warp_size = 32
+    max_threads_per_multi_processor = 2048
+    is_integrated = is_multi_gpu_board = 0
+
+    def __init__(self, gpu: VirtualGpu, index: int) -> None:
+        self._gpu = gpu
+        self.uuid = f"00000000-0000-0000-0000-{index:012}"
+
+    name = gcnArchName = property(lambda self: self._gpu.consult("device_name"))
+    major = property(lambda self: self._gpu.consult("capability")[0])
+    minor = property(lambda self: self._gpu.consult("capability")[1])
+    total_memory = property(lambda self: self._gpu.consult("memory_bytes"))
+    multi_processor_count = property(lambda self: self._gpu.consult("multiprocessors"))
+
+    def __repr__(self) -> str:
+        return f"_CudaDeviceProperties(name={self.name!r}, major={self.major}, minor={self.minor})"
+
+
+class Queries:
+    def __init__(self, gpu: VirtualGpu) -> None:
+        self.gpu = gpu
+
+    def install(self, patches: Patches) -> None:
+        for owners, answers in (
+            ([torch.cuda], self._devices() | self._streams() | self._legacy_types()),
+            ([torch.cuda, torch.cuda.random], _random()),
+            ([torch.cuda, torch.cuda.memory], self._memory()),
+            ([torch.cuda, torch.cuda.graphs], _graphs()),
+            ([torch.accelerator], self._accelerator()),
+            ([torch.accelerator, torch.accelerator.memory], self._memory()),
+            ([torch._C], self._bindings()),
+            ([torch.cuda.nvtx], dict.fromkeys(["range_push", "range_pop", "mark"], _nothing)),
+            ([torch.cuda.amp.common], {"amp_definitely_not_available": _always(False)}),
+            ([torch.backends.cuda], {"is_built": _always(True)}),
+            ([torch.backends.cudnn], self._cudnn()),
+            ([torch], {"Generator": streams.Generator}),
+        ):
+            for owner in owners:
+                for name, answer in answers.items():
+                    patches.set(owner, name, answer)
+
+    def index(self, device: Any = None) -> int:
+        place = self.gpu.place_named("cuda" if device is None else getattr(device, "idx", device))
+        if place is None or place < 0:
+            raise ValueError(f"Expected a cuda device, but got: {device}")
+        return place
+
+    def exchange(self, device: Any) -> int:
+        before = self.gpu.context.current
+        if device == -1:
+            return -1
+        self.gpu.context.current = self.index(device)
+        return before
+
+    def _devices(self) -> dict[str, Any]:
+        gpu = self.gpu
+        return {
+            "is_available": _always(True),
+            "is_initialized": _always(True),
+            "_initialized": True,
+            "init": _nothing,
+            "_lazy_init": _nothing,
+            "synchronize": _nothing,
+            "ipc_collect": _nothing,
+            "device_count": lambda: gpu.count,
+            "current_device": self.index,
+            "set_device": lambda device: _nothing(self.exchange(device)),
+            "_exchange_device": self.exchange,
+            "_maybe_exchange_device": self.exchange,
+            "can_device_access_peer": _always(True),
+            "get_device_properties": lambda device=None: Properties(gpu, self.index(device)),
+            "get_arch_list": lambda: ["sm_{}{}".format(*gpu.consult("capability"))],
+            "is_bf16_supported": lambda including_emulation=True: (
+                including_emulation or gpu.consult("has_tf32")
+            ),
+            "is_tf32_supported": lambda: gpu.consult("has_tf32"),
+            "default_generators": (torch.default_generator,) * gpu.count,
+        }
+
+    def _streams(self) -> dict[str, Any]:
+        return {
+            "Stream": streams.Stream,
+            "Event": streams.Event,
+            "current_stream": streams.Stream,
+            "default_stream": streams.Stream,
+            "set_stream": _nothing,
+            "stream": nullcontext,
+        }
+
+    def _memory_of(self, device: Any = None) -> Memory:
+        return self.gpu.memories[self.index(device)]
+
+    def _memory(self) -> dict[str, Any]:
+        """Live tensors' bytes. The `memory` check adds what CUDA's kernels and allocator need."""
+
+        def statistics(device: Any = None) -> dict[str, int]:
+            memory = self._memory_of(device)
+            figures = {
+                f"{kind}_bytes.all.{when}": getattr(memory, when)
+                for kind in ("allocated", "reserved", "active", "requested")
+                for when in ("current", "peak")
+            }
+            return defaultdict(int, figures)
+
+        def reset_peak(device: Any = None) -> None:
+            self._memory_of(device).peak = self._memory_of(device).current
+
+        def free_and_total(device: Any = None) -> tuple[int, int]:
+            total = self.gpu.consult("memory_bytes")
+            return max(0, total - self._memory_of(device).current), total
+
+        return {
+            "memory_stats": statistics,
+            "memory_summary": lambda device=None, **_: str(dict(statistics(device))),
+            "reset_peak_memory_stats": reset_peak,
+            "mem_get_info": free_and_total,
+            "get_memory_info": free_and_total,
+            "reset_accumulated_memory_stats": _nothing,
+            "set_per_process_memory_fraction": _nothing,
+            "empty_cache": _nothing,
+        }
+
+    def _accelerator(self) -> dict[str, Any]:
+        return {
+            "is_available": _always(True),
+            "device_count": lambda: self.gpu.count,
+            "current_accelerator": _always(torch.device("cuda")),
+            "current_stream": streams.Stream,
+            "set_stream": _nothing,
+        }
+
+    def _bindings(self) -> dict[str, Any]:
+        """What torch's Python code calls directly."""
+        return {
+            "_get_accelerator": _always(torch.device("cuda")),
+            "_accelerator_getDeviceIndex": self.index,
+            "_accelerator_setDeviceIndex": self.exchange,
+            "_accelerator_exchangeDevice": self.exchange,
+            "_accelerator_maybeExchangeDevice": self.exchange,
+            "_accelerator_synchronizeDevice": _nothing,
+            "_cuda_clearCublasWorkspaces": _nothing,
+        }
+
+    def _cudnn(self) -> dict[str, Any]:
+        def version() -> int:
+            major, minor, patch = self.gpu.consult("cudnn")
+            return int(major * (10000 if major >= 9 else 1000) + minor * 100 + patch)
+
+        # RNNs ask is_acceptable before they hand their weights to cuDNN for flattening.
+        return {"version": version, "is_available": _always(True), "is_acceptable": _always(False)}
+
+    def _legacy_types(self) -> dict[str, Any]:
+        return {f"{name}Tensor": _legacy_type(f"{name}Tensor") for name in _LEGACY_TYPES.split()}
+
+
+def _legacy_type(name: str) -> type:
+    on_cpu = getattr(torch, name)
+
+    class OnGpu(type):
+        def __call__(cls, *args: Any, device: Any = None) -> Any:
+            return on_cpu(*args).cuda(device)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, on_cpu) and bool(instance.is_cuda)
+
+    return OnGpu(name, (), {"__module__": "torch.cuda", "dtype": on_cpu.dtype, "is_cuda": True})
+
+
+def _random() -> dict[str, Any]:
+    """The virtual GPU draws from the CPU's generator."""
+    generator = torch.default_generator
+
+    def set_state(state: torch.Tensor, device: Any = None) -> None:
+        if state.numel() == generator.get_state().numel():
+            generator.set_state(state)
+        else:
+            warnings.warn("The virtual GPU cannot use a real GPU's random state.", stacklevel=2)
+
+    def manual_seed(seed: int) -> None:
+        generator.manual_seed(int(seed))
+
+    return {
+        "get_rng_state": lambda device=None: generator.get_state(),
+        "set_rng_state": set_state,
+        "manual_seed": manual_seed,
+        "manual_seed_all": manual_seed,
+        "seed": _nothing,
+        "seed_all": _nothing,
+        "initial_seed": generator.initial_seed,
+    }
+
+
+def _graphs() -> dict[str, Any]:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NotSimulated("CUDA graphs")
+
+    refused = dict.fromkeys(["CUDAGraph", "graph", "make_graphed_callables"], refuse)
+    return refused | {"is_current_stream_capturing": _always(False)}

@@ -1,0 +1,93 @@
+"""The state that the parts of one virtual GPU share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.hardware.profile import Profile
+from ampcheck.virtual.ops import Op, storage_of
+from ampcheck.virtual.placement import CPU, Context, Memory, place_of, put
+
+
+def _fact(profile: Profile, name: str) -> Any:
+    return profile.capability >= (8, 0) if name == "has_tf32" else getattr(profile, name)
+
+
+def behave_alike(one: Profile, other: Profile, consulted: Iterable[str]) -> bool:
+    """Whether code that consulted only these facts cannot tell the two GPUs apart."""
+    return all(_fact(one, name) == _fact(other, name) for name in consulted)
+
+
+class VirtualGpu:
+    def __init__(self, profile: Profile, count: int) -> None:
+        self.profile = profile
+        self.is_open = True
+        self.rounds = True
+        """Off while a step is traced on tensors that have no values to round."""
+        self.context = Context()
+        self.memories: list[Memory] = []
+        self.resize(count)
+        self.consulted: set[str] = set()
+        self.fused: dict[Op, Callable[..., Any]] = {}
+        """What runs in place of the ops for which CUDA has a single kernel."""
+
+    def resize(self, count: int) -> None:
+        self.count = count
+        self.memories += [Memory() for _ in range(count - len(self.memories))]
+
+    def consult(self, name: str) -> Any:
+        """A fact of the profile. Runs are shared between profiles that agree on those consulted."""
+        self.consulted.add(name)
+        return _fact(self.profile, name)
+
+    def put(self, tensor: Tensor, place: int) -> None:
+        put(storage_of(tensor), place, self.memories)
+
+    def place_named(self, device: Any) -> int | None:
+        """The place that a `device` argument means, or None for a device such as meta."""
+        if isinstance(device, int):
+            index: int | None = device
+        else:
+            parsed = torch.device(device)
+            if parsed.type != "cuda":
+                return CPU if parsed.type == "cpu" else None
+            index = parsed.index
+        if index is None:
+            return self.context.current
+        if not 0 <= index < self.count:
+            raise RuntimeError(
+                f"CUDA error: invalid device ordinal: cuda:{index}, with {self.count} virtual "
+                "GPU(s). The `gpus` setting gives more."
+            )
+        return index
+
+    @contextmanager
+    def making_at(self, place: int) -> Iterator[None]:
+        """Everything made inside lands at `place`, wherever its inputs are."""
+        context = self.context
+        before = context.call, context.forced
+        context.call, context.forced = place, True
+        try:
+            yield
+        finally:
+            context.call, context.forced = before
+
+    def moved(self, tensor: Tensor, place: int, **conversion: Any) -> Tensor:
+        """`tensor.to(place, ...)`. The gradient comes back to where the tensor was."""
+        origin = place_of(tensor)
+        if origin == place and not tensor.is_meta:
+            return tensor.to(**conversion)
+        with self.making_at(place):
+            copy: Tensor = tensor.to(**{**conversion, "device": "cpu", "copy": True})
+        if copy.grad_fn is not None:
+            copy.grad_fn.register_hook(lambda gradients, _: self._returned(gradients, origin))
+        return copy
+
+    def _returned(self, gradients: Any, place: int) -> Any:
+        if not self.is_open or gradients[0] is None:
+            return None
+        with torch._C.DisableTorchFunction():
+            return (self.moved(gradients[0], place),)

@@ -1,0 +1,74 @@
+"""Streams, events and generators. The virtual GPU runs every op at once, so none has to wait."""
+
+import time
+from typing import Any
+
+import torch
+
+_Generator = torch.Generator
+_Stream = torch.Stream
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._time: float | None = None
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: "Event") -> float:
+        """The CPU's time for the simulation, which says nothing about the GPU's."""
+        if self._time is None or end._time is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end._time - self._time) * 1000
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Any = None) -> None: ...
+    def synchronize(self) -> None: ...
+
+
+class Stream:
+    cuda_stream = stream_id = priority = 0
+
+    def __init__(self, device: Any = None, *args: Any, **kwargs: Any) -> None:
+        self.device_index = torch.cuda._get_device_index(device, optional=True)
+        self.device = torch.device("cuda", self.device_index)
+
+    def __enter__(self) -> "Stream":
+        return self
+
+    def record_event(self, event: Event | None = None) -> Event:
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def __exit__(self, *exception: object) -> None: ...
+    def wait_event(self, event: Event) -> None: ...
+    def wait_stream(self, stream: "Stream") -> None: ...
+    def synchronize(self) -> None: ...
+
+
+class _CudaGenerator(_Generator):
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device("cuda", 0)
+
+
+class _MakesGenerators(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, _Generator)
+
+    def __call__(cls, device: Any = "cpu") -> Any:
+        return _CudaGenerator() if torch.device(device).type == "cuda" else _Generator(device)
+
+
+class Generator(metaclass=_MakesGenerators):
+    """Stands for `torch.Generator`, whose CUDA form needs a driver."""

@@ -1,0 +1,89 @@
+"""Code in torch that works on devices below the level of ops: files, collectives, grouping."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import comm
+
+from ampcheck.virtual import streams
+from ampcheck.virtual.patching import Patches
+from ampcheck.virtual.placement import CPU, device_at, place_of, put
+from ampcheck.virtual.state import VirtualGpu
+
+
+def install(gpu: VirtualGpu, patches: Patches) -> None:
+    entry = (0, _saved_location, partial(_restored, gpu))
+    patches.set(
+        torch.serialization, "_package_registry", [entry, *torch.serialization._package_registry]
+    )
+    patches.wrap(torch.UntypedStorage, "cuda", lambda _, *a, **k: _storage_cuda(gpu, *a, **k))
+    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _grouped)
+    patches.set(comm, "broadcast_coalesced", _broadcast)
+    patches.set(comm, "scatter", _scatter)
+    patches.set(comm, "gather", _gather)
+    patches.set(comm, "reduce_add_coalesced", _reduce_add)
+    patches.set(torch.nn.parallel._functions, "_get_stream", streams.Stream)
+    if torch.distributed.is_available():
+        patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
+        patches.set(torch.distributed, "is_nccl_available", lambda: True)
+
+
+def _saved_location(storage: Any) -> str | None:
+    allocation = getattr(storage, "_ampcheck_allocation", None)
+    return None if allocation is None else f"cuda:{allocation.place}"
+
+
+def _restored(gpu: VirtualGpu, storage: Any, location: str) -> Any:
+    if not location.startswith("cuda"):
+        return None
+    put(storage, gpu.place_named(location) or 0, gpu.memories)
+    return storage
+
+
+def _storage_cuda(gpu: VirtualGpu, storage: Any, device: Any = None, **kwargs: Any) -> Any:
+    return _restored(gpu, storage.clone(), f"cuda:{gpu.place_named(device or 'cuda')}")
+
+
+def _grouped(original: Any, lists: Sequence[Sequence[Any]], with_indices: bool = False) -> Any:
+    """Optimizers and gradient clipping batch their tensors by device."""
+    groups = {}
+    with torch._C.DisableTorchFunction():
+        places = [place_of(tensor) for tensor in lists[0]]
+        for place in dict.fromkeys(places):
+            rows = [row for row, each in enumerate(places) if each == place]
+            chosen = [[column[row] for row in rows] if column else [] for column in lists]
+            for (device, dtype), (tensors, indices) in original(chosen, with_indices).items():
+                key = device if place == CPU else device_at(place), dtype
+                groups[key] = tensors, [rows[index] for index in indices]
+    return groups or original(lists, with_indices)
+
+
+def _broadcast(tensors: Sequence[Tensor], devices: Sequence[Any], *_: Any) -> list[list[Tensor]]:
+    return [[tensor.to(device) for tensor in tensors] for device in devices]
+
+
+def _scatter(
+    tensor: Tensor, devices: Any, chunk_sizes: Any = None, dim: int = 0, streams: Any = None
+) -> tuple[Tensor, ...]:
+    parts = tensor.split(list(chunk_sizes), dim) if chunk_sizes else tensor.chunk(len(devices), dim)
+    return tuple(part.to(device) for part, device in zip(parts, devices, strict=False))
+
+
+def _gather(tensors: Sequence[Tensor], dim: int = 0, destination: Any = None) -> Tensor:
+    target = "cpu" if destination == -1 else "cuda" if destination is None else destination
+    return torch.cat([tensor.to(target) for tensor in tensors], dim)
+
+
+def _reduce_add(inputs: Sequence[Sequence[Tensor]], destination: Any = 0, *_: Any) -> Any:
+    return tuple(
+        sum((copy.to(destination) for copy in copies[1:]), copies[0].to(destination))
+        for copies in zip(*inputs, strict=True)
+    )
+
+
+def _gloo_for_nccl(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+    kwargs.pop("device_id", None)
+    return original("gloo" if backend is None or "nccl" in backend else backend, *args, **kwargs)
