@@ -1,0 +1,149 @@
+"""The case's batches: drawn once, and the same in every run."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ampcheck.cases.case import Case
+from ampcheck.errors import InputError
+from ampcheck.training.isolation import derived_seed, save_random_state, seed_everything
+from ampcheck.training.sites import call_user
+
+HELD_BYTES = 128 * 2**20
+"""Batches beyond this total wait on disk."""
+
+
+def map_batch(change: Callable[[Any], Any], batch: Any, leaf: type = Tensor) -> Any:
+    """A copy of the batch with `change` applied to each tensor, however it is nested."""
+
+    def inner(value: Any) -> Any:
+        return map_batch(change, value, leaf)
+
+    if isinstance(batch, leaf):
+        return change(batch)
+    if isinstance(batch, PackedSequence):  # Its batch sizes must stay on the CPU.
+        return tuple.__new__(PackedSequence, (inner(batch[0]), batch[1], *map(inner, batch[2:])))
+    if isinstance(batch, MutableMapping):
+        copied = copy.copy(batch)
+        for key, value in batch.items():
+            copied[key] = inner(value)
+        return copied
+    if isinstance(batch, Mapping):
+        return {key: inner(value) for key, value in batch.items()}
+    if isinstance(batch, (list, tuple)):
+        return getattr(batch, "_make", type(batch))([inner(value) for value in batch])
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(record, field.name, inner(getattr(batch, field.name)))
+        return record
+    return batch
+
+
+def tensors_of(batch: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_batch(lambda tensor: found.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
+    return found
+
+
+def cycled(case: Case) -> Iterator[Any]:
+    """The batches of `make_data()`, without end."""
+    data = call_user(case.make_data)
+    if not isinstance(data, Iterable) or isinstance(data, (Mapping, str)):
+        raise InputError(
+            f"make_data() returned {type(data).__name__}, which is no iterable of batches. "
+            "For a single batch, return [batch]."
+        )
+    while True:
+        is_empty = True
+        for batch in data:
+            is_empty = False
+            yield batch
+        if is_empty:
+            raise InputError("make_data() gave no batches. It must give at least one.")
+        if isinstance(data, Iterator):
+            data = call_user(case.make_data)
+
+
+@dataclasses.dataclass
+class _Kept:
+    """A tensor of a batch, in memory or in a file."""
+
+    where: Tensor | Path
+    requires_grad: bool
+
+    def copy(self) -> Tensor:
+        held = self.where
+        tensor = held.clone() if isinstance(held, Tensor) else torch.load(held)
+        return tensor.requires_grad_(self.requires_grad)
+
+
+class Batches:
+    def __init__(self, seed: int, folder: Path) -> None:
+        self._seed, self._folder = derived_seed(seed, "data"), folder
+        self._drawn: list[Any] = []
+        self._source: Iterator[Any] | None = None
+        self._resume_random: Callable[[], None] = lambda: seed_everything(self._seed)
+        self._bytes = self._files = 0
+        self._sets_globals = False
+
+    def prepare(self, case: Case) -> None:
+        """Starts the data. A `make_data` that sets globals does so again in each new module."""
+        if self._drawn and self._sets_globals:
+            seed_everything(self._seed)
+            next(cycled(case))
+        elif not self._drawn:
+            names = getattr(case.make_data, "__globals__", {})
+            before = _fingerprint(names)
+            self._source = cycled(case)
+            self._draw()
+            self._sets_globals = before != _fingerprint(names)
+
+    def get(self, index: int) -> Any:
+        """A fresh copy on the CPU, which the step is free to change."""
+        while len(self._drawn) <= index:
+            self._draw()
+        return map_batch(_Kept.copy, self._drawn[index], _Kept)
+
+    def _draw(self) -> None:
+        assert self._source is not None
+        restore = save_random_state()
+        self._resume_random()
+        try:
+            batch = call_user(next, self._source)
+            self._resume_random = save_random_state()
+        except BaseException:
+            self._restart()
+            raise
+        finally:
+            restore()
+        self._drawn.append(map_batch(self._keep, batch))
+
+    def _restart(self) -> None:
+        """A generator that raised is finished, so the next run must begin again."""
+        self._drawn.clear()
+        self._resume_random = lambda: seed_everything(self._seed)
+
+    def _keep(self, tensor: Tensor) -> _Kept:
+        kept = tensor.detach().to("cpu", copy=True)
+        self._bytes += kept.numel() * kept.element_size()
+        if self._bytes <= HELD_BYTES:
+            return _Kept(kept, tensor.requires_grad)
+        self._files += 1
+        path = self._folder / f"batch{self._files}.pt"
+        torch.save(kept, path)
+        return _Kept(path, tensor.requires_grad)
+
+
+def _fingerprint(names: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    return {
+        name: (id(value), len(value) if isinstance(value, (list, dict, set)) else 0)
+        for name, value in names.items()
+        if not name.startswith("__")
+    }

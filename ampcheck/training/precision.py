@@ -1,0 +1,128 @@
+"""Makes the user's autocast regions, scalers and TF32 switches follow a mode."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+
+from ampcheck.hardware.modes import BASELINE, Mode
+from ampcheck.training.sites import Site, user_site
+from ampcheck.virtual.limits import unsimulated_feature
+from ampcheck.virtual.ops import HALF, in_backward
+from ampcheck.virtual.patching import Patches
+from ampcheck.virtual.switches import restoring_tf32, set_tf32
+from ampcheck.virtual.widening import keep_everything_fp32
+
+
+class WrittenForCuda(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("The step is written for CUDA.")
+
+
+def written_for_cuda(error: BaseException) -> bool:
+    """Whether an error on the `cpu` profile only shows that the code wants a GPU."""
+    mixes_devices = "cuda:" in str(error) or "torch.cuda." in str(error)
+    return isinstance(error, WrittenForCuda) or mixes_devices or bool(unsimulated_feature(error))
+
+
+def dtype_of(mode: Mode) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, mode.dtype)
+    return dtype
+
+
+@dataclass(frozen=True, kw_only=True)
+class Region:
+    """An autocast region as the user wrote it."""
+
+    device_type: str
+    dtype: str
+    enabled: bool
+    in_thread: bool
+    outermost: bool
+
+
+@dataclass
+class Regions:
+    mode: Mode
+    device_type: str
+    seen: dict[Region, Site] = field(default_factory=dict)
+    open: dict[int, list[bool]] = field(default_factory=dict)
+    """For each thread, whether each of its open regions is an enabled 16-bit one."""
+    main_thread: int = field(default_factory=threading.get_ident)
+
+    @property
+    def main_thread_is_inside(self) -> bool:
+        return any(self.open.get(self.main_thread, ())[-1:])
+
+    def create(self, original: Any, region: Any, device_type: Any, *args: Any, **kw: Any) -> None:
+        enabled = args[1] if len(args) > 1 else kw.get("enabled", True)
+        if device_type == "cuda" and self.device_type == "cpu" and enabled:
+            raise WrittenForCuda
+        original(region, device_type, *args, **kw)
+
+    def enter(self, original: Any, region: Any) -> Any:
+        stack = self.open.setdefault(threading.get_ident(), [])
+        written = region.fast_dtype, region._enabled
+        is_16_bit = region._enabled and region.fast_dtype in HALF
+        is_ours = is_16_bit and region.device == self.device_type
+        in_thread = threading.get_ident() != self.main_thread
+        # Backward and DataParallel's threads reopen a region, which is therefore a nested one.
+        outermost = not any(stack) and not in_backward() and not in_thread
+        if not in_backward():
+            self._note(region, in_thread, outermost)
+        if is_16_bit and not self.mode.autocast:
+            region._enabled = False
+        elif is_ours and outermost:
+            region.fast_dtype = dtype_of(self.mode)
+        stack.append(is_ours and region._enabled)
+        try:
+            return original(region)
+        finally:
+            region.fast_dtype, region._enabled = written
+
+    def exit(self, original: Any, region: Any, *exception: Any) -> Any:
+        if stack := self.open.get(threading.get_ident()):
+            stack.pop()
+        return original(region, *exception)
+
+    def _note(self, region: Any, in_thread: bool, outermost: bool) -> None:
+        described = Region(
+            device_type=region.device,
+            dtype=str(region.fast_dtype).removeprefix("torch."),
+            enabled=bool(region._enabled),
+            in_thread=in_thread,
+            outermost=outermost,
+        )
+        if described not in self.seen:
+            self.seen[described] = user_site()
+
+
+def _made_disabled(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+    original(scaler, *args, **kwargs)
+    scaler._enabled = False
+
+
+def apply_tf32(mode: Mode) -> None:
+    """`fp32` and `tf32` overrule the user's own switches. The other modes only set the defaults."""
+    if not mode.is_16_bit and mode != BASELINE:
+        set_tf32(mode.tf32_matmul, mode.tf32_convolution)
+
+
+@contextmanager
+def precision(mode: Mode, device_type: str) -> Iterator[Regions]:
+    regions = Regions(mode, device_type)
+    with Patches() as patches:
+        patches.enter_context(restoring_tf32())
+        set_tf32(mode.tf32_matmul, mode.tf32_convolution)
+        patches.wrap(torch.autocast, "__init__", regions.create)
+        patches.wrap(torch.autocast, "__enter__", regions.enter)
+        patches.wrap(torch.autocast, "__exit__", regions.exit)
+        if not mode.scales_loss:
+            patches.wrap(GradScaler, "__init__", _made_disabled)
+        if not mode.is_16_bit and mode != BASELINE:
+            keep_everything_fp32(patches)
+        yield regions

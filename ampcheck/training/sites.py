@@ -1,0 +1,91 @@
+"""Where in the user's code something happens."""
+
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+_OURS = (Path(__file__).parents[1], Path(torch.__file__).parent)
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_MODULE_CALL = nn.Module._call_impl.__code__
+_RUNNERS = {"_pytest", "pluggy", "pytest", "xdist", "execnet", "hypothesis", "pytest_benchmark"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    file: str | None = None
+    line: int | None = None
+    library_file: str | None = None
+    library_line: int | None = None
+    module: str | None = None
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}" if self.file else "an unknown line"
+
+
+@cache
+def _owner(filename: str) -> Literal["user", "library", "machinery", "runner"]:
+    path = Path(filename)
+    if filename.startswith("<") or any(path.is_relative_to(folder) for folder in _OURS):
+        return "machinery"
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return "runner" if _RUNNERS & set(path.parts) else "library"
+    return "machinery" if path.is_relative_to(_STANDARD_LIBRARY) else "user"
+
+
+def call_user(function: Any, *args: Any) -> Any:
+    """Marks where a case's code begins, so that no site is sought among its callers."""
+    return function(*args)
+
+
+def _site(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> Site:
+    """The innermost user's line, library line and module among frames given from the inside out."""
+    found: dict[str, Any] = {}
+    for frame, line in frames:
+        code = frame.f_code
+        owner = _owner(code.co_filename)
+        if code is call_user.__code__ or owner == "runner":
+            break
+        if code is _MODULE_CALL and "module" not in found:
+            if (name := names.get(id(frame.f_locals["self"]))) is not None:
+                found["module"] = name
+        elif owner == "user" and "file" not in found:
+            found |= {"file": code.co_filename, "line": line}
+        elif owner == "library" and not {"file", "library_file"} & found.keys():
+            found |= {"library_file": code.co_filename, "library_line": line}
+        if "file" in found and ("module" in found or not names):
+            break
+    return Site(**found)
+
+
+def _stack() -> Iterator[tuple[FrameType, int]]:
+    return traceback.walk_stack(sys._getframe(1))
+
+
+def module_names(model: nn.Module) -> dict[int, str]:
+    return {id(module): name for name, module in model.named_modules()}
+
+
+def user_site(names: Mapping[int, str] | None = None) -> Site:
+    """The site of what is running now. `names` comes from `module_names`."""
+    return _site(_stack(), names or {})
+
+
+def site_of_error(error: BaseException, names: Mapping[int, str] | None = None) -> Site:
+    return _site(reversed(list(traceback.walk_tb(error.__traceback__))), names or {})
+
+
+def site_of_function(function: Any) -> Site:
+    """Where a function is defined."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    if code is None or _owner(code.co_filename) != "user":
+        return Site()
+    return Site(file=code.co_filename, line=code.co_firstlineno)

@@ -1,0 +1,71 @@
+"""torch's global switches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils import _device
+
+_C: Any = torch._C
+_PRECISIONS = [("generic", "all")] + [
+    (backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")
+]
+_FLAGS = """
+    cudnn_enabled cudnn_benchmark cudnn_deterministic cublas_allow_fp16_accumulation
+"""
+
+
+def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
+    cuda = torch.backends.cuda
+    return [
+        (torch.get_default_dtype, torch.set_default_dtype),
+        (torch.get_num_threads, torch.set_num_threads),
+        (torch.is_grad_enabled, _C._set_grad_enabled),
+        (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+        (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+        (lambda: _device.CURRENT_DEVICE, torch.set_default_device),
+        (cuda.math_sdp_enabled, cuda.enable_math_sdp),
+        (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
+        (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
+        (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
+        *((getattr(_C, f"_get_{flag}"), getattr(_C, f"_set_{flag}")) for flag in _FLAGS.split()),
+    ]
+
+
+def _restore(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -> None:
+    if read() != value:
+        write(value)
+
+
+@contextmanager
+def restoring_tf32() -> Iterator[None]:
+    """torch has an old and a new set of TF32 switches. Writing an old one also writes the new."""
+    with ExitStack() as stack:
+        for key in reversed(_PRECISIONS):
+            read = partial(_C._get_fp32_precision_getter, *key)
+            stack.callback(_restore, read, partial(_C._set_fp32_precision_setter, *key), read())
+        for read_old, write_old in (
+            (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+            (_C._get_cudnn_allow_tf32, _C._set_cudnn_allow_tf32),
+        ):
+            try:
+                stack.callback(write_old, read_old())
+            except RuntimeError:
+                continue  # torch refuses to read an old switch that disagrees with the new one.
+        yield
+
+
+def set_tf32(matmul: bool, convolution: bool) -> None:
+    torch.set_float32_matmul_precision("highest")
+    _C._set_cublas_allow_tf32(matmul)
+    _C._set_cudnn_allow_tf32(convolution)
+
+
+@contextmanager
+def restoring_switches() -> Iterator[None]:
+    with restoring_tf32(), ExitStack() as stack:
+        for read, write in _switches():
+            stack.callback(_restore, read, write, read())
+        yield
