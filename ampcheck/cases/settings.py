@@ -57,11 +57,11 @@ _DEFAULTS = Settings()
 
 
 def _modes(value: Any) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(find_mode(name).name for name in values.names(value)))
+    return tuple(dict.fromkeys(mode.name for mode in values.each(value, find_mode)))
 
 
 def _checks(value: Any) -> tuple[str, ...]:
-    chosen = {values.one_of("check", name, CHECKS) for name in values.names(value)}
+    chosen = values.each(value, lambda name: values.one_of("check", name, CHECKS))
     return tuple(check for check in CHECKS if check in chosen)
 
 

@@ -4,11 +4,12 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from ampcheck.errors import InputError, unknown
 
 Reader = Callable[[Any], Any]
+T = TypeVar("T")
 
 
 class WrongValue(Exception):
@@ -96,6 +97,17 @@ def names(value: Any) -> tuple[str, ...]:
     if not parts:
         raise WrongValue("at least one name")
     return tuple(dict.fromkeys(parts))
+
+
+def each(value: Any, find: Callable[[str], T]) -> list[T]:
+    """Finds every name. Spaces separate too, as in pytest's options, where no name has them."""
+    found = []
+    for name in names(value):
+        try:
+            found.append(find(name))
+        except InputError:
+            found += [find(word) for word in name.split()]
+    return found
 
 
 def _split(entry: Any) -> list[str]:

@@ -45,5 +45,5 @@ def ampcheck_target(request: pytest.FixtureRequest) -> Iterator["AmpTarget"]:
     """Runs the test on each GPU profile in each precision mode, and says which is current."""
     from ampcheck.plugin.marker import entered
 
-    with entered(request.param) as target:
+    with entered(*request.param) as target:
         yield target

@@ -47,15 +47,16 @@ _WATCHED = {
 
 class Baseline:
     def __init__(self, results: list[Result]) -> None:
-        self._by_id = {result.id: result for result in results}
+        self._by_id = {_key(r.id): r for r in results} | {r.id: r for r in results}
         self._by_case: dict[str, list[Result]] = {}
         for result in results:
-            self._by_case.setdefault(result.case, []).append(result)
+            self._by_case.setdefault(_key(result.case), []).append(result)
 
     def entry(self, result: Result) -> Result | None:
         """The same test's earlier result, also after its file or pytest's rootdir has moved."""
-        alike = [old for old in self._by_case.get(result.case, []) if old.name == result.name]
-        return self._by_id.get(result.id) or (alike[0] if len(alike) == 1 else None)
+        alike = [old for old in self._of_case(result) if _key(old.name) == _key(result.name)]
+        same = self._by_id.get(result.id) or self._by_id.get(_key(result.id))
+        return same or (alike[0] if len(alike) == 1 else None)
 
     def judge(self, result: Result, ignored: Callable[[Finding], str | None]) -> Verdict:
         """The result's verdict, failed where it is worse than the baseline."""
@@ -84,22 +85,30 @@ class Baseline:
         if not (earlier.verdict.metrics and result.verdict.metrics):
             return None
         then, now = earlier.verdict.evidence, result.verdict.evidence
-        if then == now and (now != "measured" or earlier.device == result.device):
+        if then == now and (now != "measured" or _key(earlier.device) == _key(result.device)):
             return None
         return (
             f"Refused to compare speed and memory from different devices: the baseline's were "
             f"{_origin(earlier)}, and these were {_origin(result)}."
         )
 
+    def _of_case(self, result: Result) -> list[Result]:
+        return self._by_case.get(_key(result.case), [])
+
     def _new_findings(self, earlier: Result | None, result: Result) -> list[Finding]:
         if result.check == "speed" and result.verdict.evidence == "measured":
             return []  # These warnings come and go with the machine's load.
         looked = earlier is not None and earlier.verdict.outcome not in ("skipped", "error")
-        before = [earlier] if earlier and looked else self._by_case.get(result.case, [])
+        before = [earlier] if earlier and looked else self._of_case(result)
         # Not by line: an edit above a finding does not make it new.
-        known = {(f.code, f.module) for old in before for f in old.verdict.findings}
+        known = {(_key(f.code), f.module) for old in before for f in old.verdict.findings}
         findings = result.verdict.findings
         return [f for f in findings if f.severity != "info" and (f.code, f.module) not in known]
+
+
+def _key(name: str) -> str:
+    """Forgives the letter case, spaces and backslashes of a baseline that was edited by hand."""
+    return "".join(name.lower().replace("\\", "/").split())
 
 
 def _origin(result: Result) -> str:
@@ -146,6 +155,8 @@ def _results(document: Any) -> list[Result]:
         raise ValueError('it has no "schema", so it is not a report of ampcheck')
     if document["schema"] != SCHEMA:
         raise ValueError(f"its schema is {document['schema']!r}, and this version reads {SCHEMA}")
+    if document.get("complete") is False:
+        raise ValueError("the run that wrote it was stopped early")
     entries = _field(document, "results", list, "the report")
     if not entries:
         raise ValueError("it holds no results")

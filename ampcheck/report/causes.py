@@ -27,6 +27,14 @@ class Cause:
         return self.finding.message if self.finding else self.first.verdict.reason
 
     @property
+    def account(self) -> list[str]:
+        """What the check saw and what caused it, without saying the same twice."""
+        seen = self.first.verdict.reason if self.kind in ("failed", "error") else ""
+        if seen in self.message:
+            return [self.message]
+        return [seen] if self.message in seen else [seen, self.message]
+
+    @property
     def affected(self) -> str:
         """Such as "runs, parity on t4-fp16, a100-fp16; speed on t4-fp16"."""
         targets_of: dict[str, list[str]] = {}

@@ -1,0 +1,49 @@
+"""The project's sessions. `nox -l` lists them."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+# nox may live in an environment of its own, where ampcheck is not installed.
+sys.path.insert(0, str(Path(__file__).parent))
+from ampcheck.gpu_session import check_on_gpu, users_python
+
+nox.options.sessions = ["lint", "tests"]
+nox.options.default_venv_backend = "virtualenv"
+
+TORCH = "torch==2.13.0"
+HEALTHY_EXAMPLES = ["examples/digits.py", "examples/style_fixed.py", "examples/bert_sentiment.py"]
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the test suite. Arguments after -- go to pytest."""
+    session.install(TORCH, "-e", ".[test]")
+    # One thread a worker: the tests' models are too small to gain from more.
+    arguments = session.posargs or ["-n", "auto", "--maxprocesses", "4"]
+    session.run("pytest", *arguments, env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style with ruff, and the source's types with mypy."""
+    session.install(TORCH, "-e", ".", "mypy", "nox", "ruff")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+
+
+@nox.session
+def cpu(session: nox.Session) -> None:
+    """Check the healthy examples on the CPU and on simulated GPUs."""
+    session.install(TORCH, "-e", ".[examples]")
+    modules = [f"--ampcheck={example}" for example in HEALTHY_EXAMPLES]
+    session.run("pytest", *modules, *session.posargs, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+@nox.session(venv_backend="none")
+def gpu(session: nox.Session) -> None:
+    """Check models on the detected GPU, then compare the virtual GPU with it."""
+    check_on_gpu(session, session.posargs or HEALTHY_EXAMPLES)
+    session.run(users_python(), "-m", "pytest", "tests/gpu", external=True)

@@ -1,0 +1,157 @@
+import json
+import math
+import os
+
+import pytest
+
+from ampcheck.errors import InputError
+from ampcheck.report import github
+from ampcheck.report.causes import find_causes
+from ampcheck.report.files import check_writable, write_atomically
+from ampcheck.report.json_report import render_json
+from ampcheck.report.result import Result
+from ampcheck.report.terminal import summary_lines
+from ampcheck.report.text import failure_text
+
+HOSTILE = "a|b <img src=x> [c](d) 100%\r\n::error::forged\x1b[2J ##[error]forged"
+
+
+def summary(results, root):
+    return "\n".join(summary_lines(results, root, 80, lambda text, state: text))
+
+
+def test_a_failure_tells_all_that_the_user_needs(result, finding, tmp_path):
+    failure = result("runs", "t4", finding(), reason="The loss is NaN from step 0.")
+    assert failure_text(failure, tmp_path, "Also in: runs on a100-fp16").splitlines() == [
+        "The loss is NaN from step 0 (simulated).",
+        "",
+        "model.py:2 in head",
+        "    return x.exp() < 1",
+        "exp gave 91,204.",
+        "",
+        "Fix: Use float32.",
+        "Also in: runs on a100-fp16",
+        'To accept it: AMPCHECK = {"ignore": {"forward-overflow": "your reason"}}',
+        "More: ampcheck's docs/findings.md#forward-overflow",
+    ]
+
+
+def test_a_fault_in_a_library_gives_both_lines(result, finding, tmp_path):
+    inside = finding(library_file="/env/site-packages/lib/layer.py", library_line=7)
+    text = failure_text(result("runs", "t4", inside), tmp_path)
+    assert "    return x.exp() < 1\nwhich leads to lib/layer.py:7" in text
+
+
+def test_one_faulty_line_is_one_cause_across_checks_and_profiles(result, finding):
+    results = [
+        result(check, profile, finding(f"{check}-code"))
+        for profile in ("t4", "a100")
+        for check in ("parity", "gradients")
+    ]
+    results.append(result("scaler", "t4", finding("third", fix="Unscale first.")))
+    results.append(result("parity", "t4", finding("parity-code"), file="other/model.py"))
+    assert [cause.affected for cause in find_causes(results)] == [
+        "parity, gradients on t4-fp16, a100-fp16",
+        "scaler on t4-fp16",
+        "parity on t4-fp16",
+    ]
+
+
+def test_the_matrix_gives_each_row_its_evidence_and_marks_estimates(result, finding, tmp_path):
+    warning = finding("slow", severity="warning")
+    results = [
+        result("runs", "cpu", evidence="measured"),
+        result("speed", "cpu", evidence="measured", metrics={"speedup": 1.5}),
+        result("runs", "t4"),
+        result("speed", "t4", warning, evidence="estimated", metrics={"speedup": 0.9}),
+        result("runs", "k80", outcome="skipped", reason="It lacks the mode."),
+    ]
+    assert summary(results, tmp_path).splitlines()[:9] == [
+        "model.py",
+        "  profile  mode  evidence   runs  speed",
+        "  cpu      fp16  measured   ok    ok 1.50x",
+        "  t4       fp16  simulated  ok    warn ~0.90x",
+        "  k80      fp16  skipped: It lacks the mode.",
+        "  warning: slow model.py:2 in head",
+        "    exp gave 91,204.",
+        "    Fix: Use float32.",
+        "    In speed on t4-fp16",
+    ]
+
+
+def test_users_text_cannot_drive_the_terminal_or_the_runner(result, finding, tmp_path):
+    warning = finding("other", message=HOSTILE, severity="warning", line=1)
+    results = [result("runs", "t4", finding(message=HOSTILE, module=HOSTILE), warning)]
+    for text in (summary(results, tmp_path), failure_text(results[0], tmp_path)):
+        assert "forged" in text
+        assert not {"\x1b", "\r"} & set(text)
+        assert "##[" not in text
+        assert not any(line.lstrip().startswith("::") for line in text.splitlines())
+
+
+def test_an_annotation_is_one_line_on_the_faulty_line(result, finding, tmp_path):
+    fault = finding(message="50%\nnext", file=str(tmp_path / "a,b:c.py"))
+    results = [result("runs", profile, fault) for profile in ("t4", "a100")]
+    assert list(github.annotations(results, tmp_path, tmp_path.parent)) == [
+        f"::error file={tmp_path.name}/a%2Cb%3Ac.py,line=2,title=ampcheck%3A forward-overflow"
+        "::50%25%0Anext%0AFix: Use float32.%0AIn runs on t4-fp16, a100-fp16"
+    ]
+
+
+def test_users_text_stays_text_in_the_job_summary(result, finding, tmp_path):
+    text = github.job_summary([result("runs", "a|b", finding(message=HOSTILE))], tmp_path, [])
+    assert r"| a\|b | fp16 | simulated | FAIL |" in text
+    assert r"\<img src=x\> \[c\](d)" in text
+
+
+def test_a_job_summary_stays_within_githubs_limit(result, finding, tmp_path):
+    results = [result("runs", "t4", finding(message="é" * 9000), file=f"{n}.py") for n in range(70)]
+    text = github.job_summary(results, tmp_path, [])
+    assert len(text.encode()) < 2**20
+    assert "left out" in text
+
+
+def test_json_is_valid_with_nan_and_undecodable_names(result, finding, tmp_path):
+    metrics = {"a": math.nan, "b": -math.inf, "c": 2}
+    text = render_json(
+        [result("runs", "t4", finding(module="\udcff"), metrics=metrics)], tmp_path, True
+    )
+    (entry,) = json.loads(text.encode(), parse_constant=pytest.fail)["results"]
+    assert entry["metrics"] == {"a": None, "b": None, "c": 2}
+    assert entry["findings"][0]["file"] == "model.py"
+
+
+def test_a_result_survives_the_trip_from_a_worker(result, finding):
+    sent = result("parity", "t4", finding(), series={"loss": [1.0]}, metrics={"drift": 0.5})
+    assert Result.unpack(json.loads(json.dumps(sent.pack()))) == sent
+
+
+def test_a_failed_write_keeps_the_old_report(tmp_path):
+    path = tmp_path / "report.json"
+    write_atomically(path, "old")
+    with pytest.raises(UnicodeEncodeError):
+        write_atomically(path, "new \udcff")
+    assert path.read_text() == "old"
+    assert os.listdir(tmp_path) == ["report.json"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Links need privileges on Windows.")
+def test_a_link_to_the_report_stays_a_link(tmp_path):
+    (tmp_path / "link").symlink_to("report.json")
+    write_atomically(tmp_path / "link", "new")
+    assert (tmp_path / "report.json").read_text() == "new"
+
+
+def test_checking_a_path_leaves_nothing_behind(tmp_path):
+    check_writable(tmp_path / "new/folder/report.json", "--ampcheck-json")
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [(".", "is a folder"), ("file/report.json", "cannot write"), ("model.py", "Python file")],
+)
+def test_unwritable_paths(tmp_path, path, message):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match=message):
+        check_writable(tmp_path / path, "--ampcheck-json")
