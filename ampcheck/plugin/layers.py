@@ -1,6 +1,7 @@
 """The settings of the ini file and the command line, between which a module's own go."""
 
 import ast
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ def _ini_layer(config: pytest.Config) -> dict[str, Any]:
 
 
 def _our_layer(options: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]:
-    ours = {k: _literal(v) for k, v in options.items() if spelling(k).startswith("ampcheck")}
+    ours = {k: _value(k, v) for k, v in options.items() if spelling(k).startswith("ampcheck")}
     return read_layer(ours, where, folder, INI_PREFIX)
 
 
@@ -91,11 +92,12 @@ def _ini_file(path: Path) -> Mapping[str, Any]:
     return table.get("ini_options", table)
 
 
-def _literal(value: Any) -> Any:
+def _value(key: str, value: Any) -> Any:
     """An empty option is unset, and a dict or a list may be pasted from a module."""
     if not isinstance(value, str):
         return value
-    text = trimmed(value)
+    is_prose = spelling(key).endswith("ignore")  # A reason may well say "see bug #12".
+    text = trimmed(value if is_prose else re.sub(r"(^|\s)[#;].*", "", value))
     try:
         return ast.literal_eval(text) if text.startswith(("{", "[")) else text or None
     except (ValueError, SyntaxError, TypeError):

@@ -1,7 +1,7 @@
 """The `ampcheck` marker and the `ampcheck_target` fixture, for users' own tests."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -86,7 +86,7 @@ def _device(profile: Profile, gpus: int) -> AbstractContextManager[object]:
 
     if not profile.real:
         return virtual_gpu(profile, gpus)
-    return torch.cuda.device(-1 if profile.is_cpu else profile.device_index)  # -1 selects nothing.
+    return nullcontext() if profile.is_cpu else torch.cuda.device(profile.device_index)
 
 
 def _marked_settings(metafunc: pytest.Metafunc) -> dict[str, Any]:
