@@ -20,6 +20,8 @@ from ampcheck.cost.shapes import Layout, map_layouts, result_layouts
 from ampcheck.virtual.ops import Op, OpMode, aten, mutates, storage_of, tensors_in, written
 
 LARGEST_COMPUTED = 8 * 2**20
+_INITIALISERS = (aten.normal_.default, aten.uniform_.default)
+_FEW = 2**16
 MOST_READS = 20_000
 """Past this many placeholder values, a loop is probably waiting for one of them to change."""
 
@@ -41,11 +43,14 @@ class HollowTensors(OpMode):
         self._largest_computed = float("inf")
         self._mapping = mmap.mmap(-1, 1)
         self._made = self._reads = 0
+        self.skips_initialisation = False
+        """Drawing a large model's weights takes longer than tracing it."""
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
         """From here on these are neither read nor written, and large results are hollow."""
         self._unknown.update(map(storage_of, tensors))
         self._largest_computed = LARGEST_COMPUTED
+        self.skips_initialisation = False
 
     def is_unknown(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._unknown
@@ -80,6 +85,8 @@ class HollowTensors(OpMode):
             return op(*args, **kwargs)
         if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
             return None  # The step to price is one that does not overflow.
+        if self.skips_initialisation and op in _INITIALISERS and args[0].numel() > _FEW:
+            return self._skip(op, args, kwargs)
         unknown = any(map(self.is_unknown, tensors_in((*args, *kwargs.values()))))
         if unknown or self._is_large(op, args, kwargs):
             return self._skip(op, args, kwargs)

@@ -34,7 +34,7 @@ def step_memory(trace: Trace, profile: Profile, mode: Mode) -> StepMemory:
     if profile.is_cpu:
         return StepMemory(peak_mib=live / MIB, device_mib=live / MIB, needed_mib=live / MIB)
     context, workspaces = context_bytes(profile), _cudnn_workspaces(trace, profile, mode)
-    allocator = Allocator(profile.memory_bytes - context)
+    allocator = Allocator(capacity_bytes(profile) - context)
     for _ in "forward", "backward":  # Each thread has its own handle.
         allocator.allocate(_cublas_workspace(profile))
     pieces: dict[int, Piece] = {}
@@ -66,7 +66,7 @@ def max_batch(scalable: ScalableTrace, profile: Profile) -> int | None:
     """The largest batch that fits: 0 if none does, None where it cannot be told."""
     if not scalable.scalable or not profile.memory_bytes:
         return None
-    room = profile.memory_bytes * (1 - FRAGMENTATION) - _fixed_bytes(profile)
+    room = capacity_bytes(profile) * (1 - FRAGMENTATION) - _fixed_bytes(profile)
 
     def peak(batch: int) -> int:
         return live_peak(scalable.trace, scalable.sizes_at(batch))
@@ -87,9 +87,16 @@ def max_batch(scalable: ScalableTrace, profile: Profile) -> int | None:
     return low
 
 
+def capacity_bytes(profile: Profile) -> float:
+    return profile.memory_bytes * profile.usable_memory
+
+
 def context_bytes(profile: Profile) -> int:
-    """Kernels and per-thread stacks, with lazy loading. Hopper's and later libraries are larger."""
-    return (800 if profile.capability[0] in (9, 10) else 400) * MIB
+    """What is in use before the first tensor: the context, and the driver's own reservation."""
+    context = 800 if profile.capability[0] in (9, 10) else 400
+    # A real card reports its memory without the part that the driver's firmware keeps.
+    driver = 450 if profile.capability >= (7, 5) and not profile.real else 0
+    return (context + driver) * MIB
 
 
 def _cublas_workspace(profile: Profile) -> int:

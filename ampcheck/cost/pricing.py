@@ -38,7 +38,7 @@ class Pricer:
         return kernel.launches * (least + self._product(kernel))
 
     def transposes(self, product: Product) -> bool:
-        """Tensor Core convolutions work in NHWC, so cuDNN copies NCHW operands."""
+        """Whether cuDNN copies the operands to NHWC for the Tensor Cores."""
         if product.convolution is None or product.convolution.channels_last:
             return False
         return obstacle(product, self.profile, self.mode) is None
@@ -51,16 +51,26 @@ class Pricer:
         return max(first, second) + self.constants.overlap_loss * min(first, second)
 
     def _product(self, product: Product) -> float:
-        on_tensor_cores = obstacle(product, self.profile, self.mode) is None
-        rate = self._tensor_rate(product) if on_tensor_cores else self._plain_rate(product)
+        if obstacle(product, self.profile, self.mode):
+            return self._on_unit(product, on_tensor_cores=False)
+        seconds = self._on_unit(product, on_tensor_cores=True)
         if product.attention:
-            arithmetic = product.flops / self._attention_rate(product, rate)
-        elif product.convolution and product.convolution.depthwise:
-            arithmetic = product.flops / (rate * self.constants.depthwise_efficiency)
-        else:
-            arithmetic = self._tiled(product, rate) * self._penalty(product, on_tensor_cores)
-        seconds = self._overlapped(arithmetic, product.bytes / self._bandwidth)
-        if self.transposes(product):
+            return seconds
+        # The libraries keep a plain kernel where that is the faster one.
+        return min(seconds, self._on_unit(product, on_tensor_cores=False))
+
+    def _on_unit(self, product: Product, on_tensor_cores: bool) -> float:
+        rate = self._tensor_rate(product) if on_tensor_cores else self._plain_rate(product)
+        convolution, moving = product.convolution, product.bytes / self._bandwidth
+        if product.attention:
+            return self._overlapped(product.flops / self._attention_rate(product, rate), moving)
+        if convolution and convolution.depthwise:
+            efficiency = self.constants.depthwise_efficiency
+            return self._overlapped(product.flops / (rate * efficiency), moving)
+        arithmetic = self._tiled(product, rate) * self._penalty(product, on_tensor_cores)
+        seconds = self._overlapped(arithmetic, moving)
+        # Tensor Core kernels work in NHWC and the others in NCHW; cuDNN copies what is not.
+        if convolution and convolution.channels_last != on_tensor_cores:
             copied = self.constants.transposed_share * product.bytes
             seconds += self.seconds(Stream(bytes=2 * copied, launches=3))
         return seconds
@@ -74,7 +84,7 @@ class Pricer:
         """Without Tensor Cores PyTorch computes 16-bit products in FP32 as well."""
         capability, constants = self.profile.capability, self.constants
         # Kepler cannot feed a third of its lanes either.
-        shares_pipe = capability >= (8, 6) or capability < (5, 0)
+        shares_pipe = (capability >= (8, 6) and capability[0] not in (9, 10)) or capability < (5, 0)
         efficiency = constants.shared_pipe_efficiency if shares_pipe else constants.fp32_efficiency
         if product.dtype == "float64":
             has_fp64 = capability[1] == 0 and 6 <= capability[0] <= 10
@@ -117,7 +127,9 @@ class Pricer:
         if on_tensor_cores:
             return _padding(product) / constants.convolution_efficiency
         winograd = convolution.filter == (3, 3) and not convolution.strided
-        return 1 / constants.winograd_gain if winograd and not convolution.channels_last else 1.0
+        gain = constants.winograd_gain if winograd else 1.0
+        widening = constants.widening_efficiency if product.dtype in HALF else 1.0
+        return 1 / (gain * widening * constants.convolution_efficiency)
 
 
 def _padding(product: Product) -> float:

@@ -53,7 +53,7 @@ def _convolution_passes(
             filter=weight.shape[2:],
             strided=max(call.option("stride")) > 1,
             depthwise=groups > 1 and inputs == 1,
-            channels_last=image.channels_last or weight.channels_last or image.shape[1] == 1,
+            channels_last=image.channels_last or weight.channels_last,
             batch=image.shape[0],
         ),
     }

@@ -129,7 +129,7 @@ def _window(call: Call) -> Kernels:
 @_rule("native_batch_norm _native_batch_norm_legit _batch_norm_with_update native_group_norm")
 def _statistics_then_scale(call: Call) -> Kernels:
     data = call.inputs[0]
-    return [Stream(bytes=3 * data.bytes, indexed=2 * data.elements, launches=2)]
+    return [Stream(bytes=3 * data.bytes, indexed=2 * _by_plane(data), launches=2)]
 
 
 @_rule("""native_batch_norm_backward batch_norm_backward native_group_norm_backward
@@ -137,7 +137,12 @@ def _statistics_then_scale(call: Call) -> Kernels:
 def _sums_then_gradient(call: Call) -> Kernels:
     """Reads the input and its gradient twice, and writes once."""
     data = call.inputs[0]
-    return [Stream(bytes=5 * data.bytes, indexed=3 * data.elements, launches=2)]
+    return [Stream(bytes=5 * data.bytes, indexed=3 * _by_plane(data), launches=2)]
+
+
+def _by_plane(data: Operand) -> int:
+    """With channels last, neighbouring channels are handled together as vectors."""
+    return 0 if data.channels_last else data.elements
 
 
 @_rule("embedding index index_select gather take _unsafe_index _embedding_bag")

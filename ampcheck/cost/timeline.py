@@ -7,7 +7,7 @@ from ampcheck.cost.constants import CONSTANTS, Constants
 from ampcheck.cost.pricing import Pricer
 from ampcheck.cost.rules import work_of
 from ampcheck.cost.trace import Call, Trace
-from ampcheck.cost.work import Work
+from ampcheck.cost.work import Product, Work
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 
@@ -54,14 +54,21 @@ _Cost = tuple[float, float, bool, float]
 
 def _price(work: Work, pricer: Pricer) -> _Cost:
     constants = pricer.constants
-    launches = sum(kernel.launches for kernel in work.kernels)
-    share = constants.bookkeeping_share
-    # A library's further kernels skip Python, the dispatcher and autograd.
-    first = 1.0 if work.host == "launch" else 0.0
-    units = first + share * (work.tensors + max(launches - 1, 0) if first else work.tensors or 1)
     gpu = sum(map(pricer.seconds, work.kernels)) + work.transferred / (constants.bus_gb_s * 1e9)
-    useful = gpu - launches * constants.kernel_us * 1e-6
-    return units * pricer.profile.host_us_per_op * 1e-6, gpu, work.waits, useful
+    useful = gpu - sum(kernel.launches for kernel in work.kernels) * constants.kernel_us * 1e-6
+    host_us = pricer.profile.host_us_per_op or constants.host_us_per_op
+    return _host_ops(work, constants) * host_us * 1e-6, gpu, work.waits, useful
+
+
+def _host_ops(work: Work, constants: Constants) -> float:
+    """The host's work, in units of one plain op."""
+    if work.host == "bookkeeping":
+        return constants.bookkeeping_share * max(work.tensors, 1)
+    # A library's further kernels skip Python, the dispatcher and autograd.
+    further = max(sum(kernel.launches for kernel in work.kernels) - 1, 0)
+    convolutions = sum(isinstance(k, Product) and bool(k.convolution) for k in work.kernels)
+    small_jobs = constants.bookkeeping_share * (work.tensors + further)
+    return 1 + small_jobs + constants.cudnn_host_ops * convolutions
 
 
 def _run(costs: list[_Cost], host: float, gpu: float) -> tuple[float, float]:

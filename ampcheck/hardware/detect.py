@@ -1,4 +1,4 @@
-"""Finds the GPU at hand, through torch's public queries alone."""
+"""Finds the GPU at hand, through the public queries of `torch.cuda` alone."""
 
 import re
 import warnings
@@ -25,6 +25,7 @@ def detect_gpu() -> Profile | None:
         profile,
         device_name=card.name,
         memory_bytes=card.total_memory,
+        usable_memory=1.0,
         cudnn=_cudnn_version(torch.backends.cudnn.version()),
         real=True,
         device_index=index,
@@ -35,6 +36,13 @@ def why_no_gpu() -> str:
     """Why `detect_gpu` finds none; empty where it finds one."""
     free, problems = _survey()
     return "" if free else " ".join(problems)
+
+
+def cpu_has_bf16() -> bool:
+    """Without these instructions, bfloat16 matmuls are many times slower than FP32."""
+    import torch
+
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 
 def _survey() -> tuple[dict[int, int], list[str]]:

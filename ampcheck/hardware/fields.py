@@ -71,6 +71,7 @@ FIELDS = {
     "tf32_tflops": _number(0, 1e6),
     "sustained_clock": _number(0.01, 1.5),
     "bandwidth_efficiency": _number(0.01, 1),
+    "usable_memory": _number(0.01, 1),
     "host_us_per_op": _number(0.01, 1e4),
     "sources": Field("a list of texts", _texts),
 }

@@ -25,8 +25,11 @@ class Profile:
     """The share of the quoted boost clock that the power limit leaves under full load."""
     bandwidth_efficiency: float = 0.85
     """The share of the quoted bandwidth that a large copy reaches."""
-    host_us_per_op: float = 12.0
-    """What the host spends on one op: Python, dispatch, autograd and the launch."""
+    host_us_per_op: float | None = None
+    """What the host spends on one op: Python, dispatch, autograd and the launch. None leaves
+    it to the cost model, which assumes a typical server."""
+    usable_memory: float = 1.0
+    """The share of `memory_bytes` that ECC leaves."""
 
     sources: tuple[str, ...] = ()
     real: bool = False

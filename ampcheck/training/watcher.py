@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ampcheck.errors import InputError
+from ampcheck.hardware.detect import cpu_has_bf16
 from ampcheck.training import randomness, threads, weights
 from ampcheck.training.isolation import derived_seed, seed_everything
 from ampcheck.training.keep import keep_fp32
@@ -70,7 +71,7 @@ class Watcher:
         patches = self.patches
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         patches.wrap(torch, "compile", self._compile)
-        if self.device.type == "cpu" and self.plan.mode.is_16_bit and not _cpu_has_bf16():
+        if self.device.type == "cpu" and self.plan.mode.is_16_bit and not cpu_has_bf16():
             patches.enter_context(FastCpuHalf())
         regions = patches.enter_context(precision(self.plan.mode, self.device.type))
         self.run.regions = regions.seen
@@ -243,7 +244,3 @@ class Watcher:
         self.tensors = {}
         self.__dict__.pop("_model", None)
         self.updates.forget_optimizers()
-
-
-def _cpu_has_bf16() -> bool:
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())

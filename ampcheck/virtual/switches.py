@@ -63,6 +63,13 @@ def set_tf32(matmul: bool, convolution: bool) -> None:
     _C._set_cudnn_allow_tf32(convolution)
 
 
+def tf32_switches() -> tuple[bool, bool]:
+    """Whether matmul and convolution may use TF32 now, as `set_tf32` takes them."""
+    backends: Any = torch.backends
+    libraries = backends.cuda.matmul, backends.cudnn.conv
+    return libraries[0].fp32_precision == "tf32", libraries[1].fp32_precision == "tf32"
+
+
 @contextmanager
 def restoring_switches() -> Iterator[None]:
     with restoring_tf32(), ExitStack() as stack:
