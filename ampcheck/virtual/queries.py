@@ -224,5 +224,7 @@ def _graphs() -> dict[str, Any]:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise NotSimulated("CUDA graphs")
 
-    refused = dict.fromkeys(["CUDAGraph", "graph", "make_graphed_callables"], refuse)
+    # Classes, because libraries name them in annotations such as `CUDAGraph | None`.
+    refused = {name: type(name, (), {"__init__": refuse}) for name in ("CUDAGraph", "graph")}
+    refused["make_graphed_callables"] = refused["graph"]
     return refused | {"is_current_stream_capturing": _always(False)}
