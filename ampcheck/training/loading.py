@@ -139,7 +139,10 @@ def _module_as_case(names: dict[str, Any], path: Path) -> Case:
 def _misspelling_of(name: str, names: dict[str, Any], known: list[str]) -> str | None:
     """A near miss that nothing in the file uses: a helper with a similar name is no mistake."""
     used = {
-        word for value in names.values() if inspect.isfunction(value) for word in _words(value.__code__)
+        word
+        for value in names.values()
+        if inspect.isfunction(value)
+        for word in _words(value.__code__)
     }
     candidates = [
         each

@@ -148,6 +148,12 @@ class Run:
         return next((u.scale for u in reversed(self.updates) if u.scaler is not None), None)
 
     @property
+    def scale_fell(self) -> bool:
+        scales = [update.scale for update in self.updates if update.scaler is not None]
+        is_as_planned = bool(scales) and scales[0] == (self.plan.initial_scale or scales[0])
+        return is_as_planned and (self.final_scale or 0.0) < scales[0]
+
+    @property
     def first_updates(self) -> list[Update]:
         """Each optimizer's first attempt."""
         return list({update.optimizer: update for update in reversed(self.updates)}.values())[::-1]

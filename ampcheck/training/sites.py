@@ -1,10 +1,11 @@
 """Where in the user's code something happens."""
 
+import inspect
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -89,3 +90,12 @@ def site_of_function(function: Any) -> Site:
     if code is None or _owner(code.co_filename) != "user":
         return Site()
     return Site(file=code.co_filename, line=code.co_firstlineno)
+
+
+def last_line_of(function: Any) -> Site:
+    """Where a function returns, in the user's code or in a library."""
+    code = inspect.unwrap(function).__code__
+    line = max(line for _, _, line in code.co_lines() if line is not None)
+    if _owner(code.co_filename) == "user":
+        return Site(file=code.co_filename, line=line)
+    return replace(user_site(), library_file=code.co_filename, library_line=line)

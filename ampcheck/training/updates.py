@@ -39,7 +39,14 @@ class Updates:
         patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
         patches.enter_context(register_optimizer_step_post_hook(self._after_step))
         patches.wrap(Optimizer, "__init__", self._create)
+        patches.wrap(Optimizer, "zero_grad", self._clear)
+        patches.wrap(torch.nn.Module, "zero_grad", self._clear)
         patches.wrap(LRScheduler, "step", self._schedule)
+
+    @property
+    def is_stepping(self) -> bool:
+        """Inside an optimizer's own arithmetic, which a closure's forward and backward are not."""
+        return self._depth > 0 and self.current is not None and self._was_called
 
     def number(self, optimizer: Any) -> int:
         if not any(optimizer is known for known in self._optimizers):
@@ -53,6 +60,11 @@ class Updates:
     def _create(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self.watcher.note("optimizer")
         original(optimizer, *args, **kwargs)
+
+    def _clear(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.watcher.run.updates:
+            self.watcher.note("zero_grad")
+        return original(*args, **kwargs)
 
     def _schedule(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self.watcher.idle_weights:
@@ -154,7 +166,9 @@ class Updates:
             update.gradients = sketches
         if kept == 0:
             update.zero_shares = {name: zero_share(g) for name, g in gradients.items()}
-            run.epsilons += [g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float]
+            run.epsilons += [
+                g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float
+            ]
 
     def _is_planted(self, gradients: dict[str, Tensor]) -> bool:
         # `!= 0` also holds for NaN. A gradient that was zeroed has lost its poison.

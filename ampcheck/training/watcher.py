@@ -97,6 +97,9 @@ class Watcher:
         if event not in self.run.sites:
             self.run.sites[event] = self.site()
 
+    def known_name(self, tensor: Tensor) -> str | None:
+        return self._names.get(id(tensor))
+
     def name_of(self, tensor: Tensor) -> str:
         """Also names what an optimizer trains outside the model."""
         if id(tensor) not in self._names:
@@ -211,7 +214,7 @@ class Watcher:
             return True
         latest = {update.optimizer: update for update in run.updates}.values()
         has_updated = bool(latest) and all(update.taken for update in latest)
-        is_settling = plan.is_subject and run.began_with_a_skip
+        is_settling = plan.is_subject and run.began_with_a_skip and run.scale_fell
         return has_updated and (plan.until_first_update or is_settling)
 
     def _describe(self, error: Exception) -> Crash:

@@ -1,0 +1,107 @@
+"""`gradients`: at equal weights, each gradient is FP32's, within what rounding explains."""
+
+from statistics import median
+
+from ampcheck.checks.outcomes import broken_in_fp32, verdict
+from ampcheck.diagnosis.causes import explain_collapse, explain_gradient
+from ampcheck.diagnosis.findings import percent
+from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
+from ampcheck.training.differences import (
+    WHOLE,
+    differences,
+    first_gradients,
+    gradients_at_equal_weights,
+    joint_error,
+    learning_parameters,
+    relative,
+)
+from ampcheck.training.run import Run
+from ampcheck.training.runs import Comparison, Errors, Excess, Runs, worst_of
+from ampcheck.training.sketch import norm
+from ampcheck.verdict import Finding, Verdict
+
+WHOLE_FLOOR = 8.0
+"""In epsilons of the mode."""
+PARAMETER_FLOOR = 16.0
+SMALL_GRADIENT = 0.25
+"""A gradient below this share of the model's median is judged as if it were that large, because
+it is mostly what is left of larger terms that cancel, and their rounding does not shrink with it."""
+MOSTLY_LOST = 0.5
+MOST_WARNINGS = 5
+
+
+def gradients(runs: Runs) -> Verdict:
+    if runs.mixed.began_with_a_skip and runs.mixed.scale_fell or not first_gradients(runs.mixed):
+        reason = "A gradient is not finite at step 0, whatever the loss scale."
+        return verdict(runs, "failed", reason, explain_collapse(runs))
+    if runs.main.reference.is_broken:
+        return broken_in_fp32(runs, runs.main.reference)
+    first = _judge(runs, runs.main, "At step {}")
+    snapshot_after = runs.main.reference.plan.snapshot_after
+    if first.outcome != "passed" or runs.main.reference.snapshot is None:
+        return first
+    if runs.later.mixed.is_broken or not first_gradients(runs.later.mixed):
+        return first  # `runs` and `scaler` judge what is not finite.
+    later = _judge(runs, runs.later, f"At FP32's weights of step {snapshot_after}")
+    return first if later.outcome == "passed" else later
+
+
+def _judge(runs: Runs, comparison: Comparison, moment: str) -> Verdict:
+    update = first_gradients(comparison.mixed)
+    assert update is not None
+    moment = moment.format(update.step)
+    expected = gradients_at_equal_weights(comparison.reference)
+    learning = [name for name in learning_parameters(runs.main.reference) if name in expected]
+    excess = _excess(runs, comparison, learning or list(expected), update.step + 1)
+    whole = joint_error(gradients_at_equal_weights(comparison.mixed), expected, learning)
+    metrics = {"gradient_error": whole, "worst_error": excess.seen, "allowed_error": excess.allowed}
+    lost = lost_shares(comparison.mixed, comparison.reference)
+    lost = dict(sorted(lost.items(), key=lambda item: -item[1])) if _can_underflow(runs) else {}
+    harmful = [
+        name for name in lost if name in learning and (excess.fails or lost[name] > MOSTLY_LOST)
+    ]
+    causes = (explain_underflow(runs, comparison, name, "error") for name in harmful[:1])
+    if cause := next(causes, None):
+        reason = (
+            f"{moment}, {percent(lost[harmful[0]])} of the gradient of {harmful[0]} underflows."
+        )
+        others = _underflow_warnings(runs, comparison, [n for n in lost if n != harmful[0]])
+        return verdict(runs, "failed", reason, cause, *others, metrics=metrics)
+    if excess.fails:
+        reason = (
+            f"{moment}, the gradient of {excess.name} differs from FP32's by "
+            f"{percent(excess.seen)}, and {percent(excess.allowed)} is allowed."
+        )
+        cause = explain_gradient(runs, comparison, excess.name)
+        return verdict(runs, "failed", reason, cause, metrics=metrics)
+    warnings = _underflow_warnings(runs, comparison, list(lost)) if comparison is runs.main else []
+    return verdict(runs, "passed", "", *warnings, metrics=metrics)
+
+
+def _can_underflow(runs: Runs) -> bool:
+    return "float16" in runs.mixed.dtypes
+
+
+def _underflow_warnings(runs: Runs, comparison: Comparison, names: list[str]) -> list[Finding]:
+    most = 1 if runs.is_large else MOST_WARNINGS  # Each takes a search of several steps.
+    found = (explain_underflow(runs, comparison, name, "warning") for name in names[:most])
+    return [finding for finding in found if finding is not None]
+
+
+def _excess(runs: Runs, comparison: Comparison, names: list[str], steps: int) -> Excess:
+    reference, epsilon = comparison.reference, runs.target.mode.epsilon
+    expected = gradients_at_equal_weights(reference)
+    roots = {name: reference.sizes[name] ** 0.5 for name in names}
+    typical = median([norm(expected[name]) / max(roots[name], 1) for name in names] or [0.0])
+    sizes = {n: max(norm(expected[n]), SMALL_GRADIENT * typical * roots[n]) for n in names}
+
+    def errors(run: Run) -> Errors:
+        seen = gradients_at_equal_weights(run)
+        apart = differences(seen, expected, names)
+        each = {name: relative(norm(apart[name]), sizes[name]) for name in names if sizes[name]}
+        return each | {WHOLE: joint_error(seen, expected, names)}
+
+    if (tolerance := runs.settings.gradient_tolerance) is not None:
+        return worst_of(errors(comparison.mixed), dict.fromkeys([*names, WHOLE], tolerance))
+    floors = dict.fromkeys(names, PARAMETER_FLOOR * epsilon) | {WHOLE: WHOLE_FLOOR * epsilon}
+    return comparison.excess(errors, floors, steps)

@@ -1,0 +1,133 @@
+"""`parity`: the loss curve, the weights and the buffers stay as close to FP32 as rounding explains."""
+
+from collections.abc import Iterator
+
+from ampcheck.checks.outcomes import broken_in_fp32, verdict
+from ampcheck.diagnosis.causes import explain_collapse, explain_drift
+from ampcheck.diagnosis.findings import number, percent
+from ampcheck.training.differences import (
+    WHOLE,
+    differences,
+    joint_error,
+    joint_norm,
+    learning_parameters,
+    loss_drifts,
+    loss_sizes,
+    movement,
+    relative,
+    without_true_gradient,
+)
+from ampcheck.training.run import Run
+from ampcheck.training.runs import Comparison, Errors, Excess, Runs
+from ampcheck.training.sketch import norm
+from ampcheck.verdict import Verdict
+
+LOSS_FLOOR = 8.0
+"""In epsilons of the mode."""
+BUFFER_FLOOR = 16.0
+PATH_FLOOR = 2.0
+"""In square roots of epsilon: Adam turns a share of flipped signs into the root of that share."""
+DISTANCE_FLOOR = 0.2
+PARAMETER_FLOOR = 0.6
+FEWEST_ELEMENTS = 16
+"""A smaller parameter wanders too much to be judged by itself. `gradients` still does so."""
+
+
+def parity(runs: Runs) -> Verdict:
+    main = runs.main
+    if not any(update.taken for update in main.mixed.updates):
+        reason = "The scaler skipped every update, so the model did not train."
+        return verdict(runs, "failed", reason, explain_collapse(runs))
+    if main.reference.is_broken:
+        return broken_in_fp32(runs, main.reference)
+    drifts = loss_drifts(main.mixed, main.reference)
+    loss = _loss_excess(runs, max(drifts))
+    data = {
+        "metrics": {"loss_drift": loss.seen, "allowed_loss_drift": loss.allowed},
+        "series": {
+            "loss": main.mixed.losses,
+            "reference_loss": main.reference.losses,
+            "allowed": [loss.allowed * size for size in loss_sizes(main.reference)],
+        },
+    }
+    if loss.fails:
+        step = next(step for step, drift in enumerate(drifts) if drift > loss.allowed)
+        reason = (
+            f"The loss leaves FP32's curve at step {step}: {number(main.mixed.losses[step])} "
+            f"against {number(main.reference.losses[step])}. It drifts by up to "
+            f"{percent(loss.seen)}, and {percent(loss.allowed)} is allowed."
+        )
+        return verdict(runs, "failed", reason, explain_drift(runs, WHOLE, step), **data)
+    for excess, seen in _weight_excesses(main):
+        if excess.fails:
+            reason = (
+                f"After step {len(drifts) - 1}, {excess.name} {seen} {percent(excess.seen)}, "
+                f"and {percent(excess.allowed)} is allowed."
+            )
+            return verdict(runs, "failed", reason, explain_drift(runs, excess.name, 0), **data)
+    return verdict(runs, "passed", "", **data)
+
+
+def _loss_excess(runs: Runs, drift: float) -> Excess:
+    if runs.settings.loss_tolerance is not None:
+        return Excess(name="loss", seen=drift, allowed=runs.settings.loss_tolerance)
+    reference = runs.main.reference
+    floor = LOSS_FLOOR * runs.target.mode.epsilon
+    return runs.main.excess(lambda run: {"loss": max(loss_drifts(run, reference))}, {"loss": floor})
+
+
+def _weight_excesses(main: Comparison) -> Iterator[tuple[Excess, str]]:
+    reference, epsilon = main.reference, main.runs.target.mode.epsilon
+    expected = movement(reference)
+    learning = [name for name in learning_parameters(reference) if name in main.mixed.sizes]
+    groups = {name: [name] for name in learning if reference.sizes[name] >= FEWEST_ELEMENTS}
+    floors = dict.fromkeys(groups, PARAMETER_FLOOR)
+    groups[WHOLE] = learning
+
+    def distances(run: Run) -> Errors:
+        moved = movement(run)
+        lengths = {n: (joint_norm(moved, g), joint_norm(expected, g)) for n, g in groups.items()}
+        return {name: relative(abs(a - b), max(a, b)) for name, (a, b) in lengths.items()}
+
+    def paths(run: Run) -> Errors:
+        moved = movement(run)
+        return {name: joint_error(moved, expected, group) for name, group in groups.items()}
+
+    yield (
+        main.excess(distances, floors | {WHOLE: DISTANCE_FLOOR}),
+        "has moved a distance that differs from FP32's by",
+    )
+    yield (
+        main.excess(paths, floors | {WHOLE: PATH_FLOOR * epsilon**0.5}),
+        "has changed in a way that differs from FP32's change by",
+    )
+    yield _buffer_excess(main), "differs from FP32's by"
+
+
+def _buffer_excess(main: Comparison) -> Excess:
+    reference, epsilon = main.reference, main.runs.target.mode.epsilon
+    expected, seen = movement(reference), movement(main.mixed)
+    names = [
+        name
+        for name in sorted(reference.buffers & expected.keys() & seen.keys())
+        if norm(expected[name]) > 0 and seen[name].shape == expected[name].shape
+    ]
+    sizes = {name: max(norm(expected[name]), norm(reference.end[name])) for name in names}
+    # A bias with no true gradient wanders under Adam, and the running mean behind it follows.
+    wander = max(
+        (
+            norm(seen[name] - expected[name]) / reference.sizes[name] ** 0.5
+            for name in without_true_gradient(reference) & seen.keys()
+        ),
+        default=0.0,
+    )
+
+    def errors(run: Run) -> Errors:
+        apart = differences(movement(run), expected, names)
+        return {name: norm(apart[name]) / sizes[name] for name in names}
+
+    floors = {
+        name: BUFFER_FLOOR * epsilon + 2 * wander * reference.sizes[name] ** 0.5 / sizes[name]
+        for name in names
+    }
+    return main.excess(errors, floors)

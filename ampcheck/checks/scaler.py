@@ -1,0 +1,184 @@
+"""`scaler`: overflows are skipped cleanly, the scale adapts, and no update depends on it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, partial
+from math import isclose
+
+from ampcheck.checks.outcomes import broken_in_fp32, verdict
+from ampcheck.diagnosis.causes import explain_collapse
+from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
+from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
+from ampcheck.training.invariance import (
+    GROWTH_INTERVAL,
+    HIGH_SCALE,
+    beyond_noise,
+    scale_dependence,
+    scaled_run,
+    update_period,
+    weight_errors,
+)
+from ampcheck.training.run import Run
+from ampcheck.training.runs import Runs
+from ampcheck.training.schedules import Schedule, one_for_each_optimizer, plan_for, schedules
+from ampcheck.training.search import smallest_failing
+from ampcheck.verdict import Finding, Verdict
+
+Fault = tuple[str, Finding]
+
+UNSETTLED_SHARE = 1 / 3
+UNSETTLED_SKIPS = 4
+_LEAK = 0.02
+"""A step may rightly treat a real overflow a little differently from a feigned one."""
+
+
+def scaler(runs: Runs) -> Verdict:
+    clean = scaled_run(runs, HIGH_SCALE)
+    if clean.crash is not None:
+        return broken_in_fp32(runs, clean)
+    mixed = runs.mixed
+    data = {
+        "metrics": {
+            "skipped_steps": len({update.step for update in mixed.skipped}),
+            "warm_up_skips": sum(len(run.skipped) for run in runs.main.attempts[:-1]),
+            "final_scale": mixed.final_scale,
+        },
+        "series": {"scale": _scales(mixed), "skipped": sorted({u.step for u in mixed.skipped})},
+    }
+    accepted: list[Finding] = []
+    for reason, cause in _faults(runs, clean):
+        if runs.settings.ignored(cause, runs.target) is None:
+            return verdict(runs, "failed", reason, cause, *accepted, **data)
+        accepted.append(cause)
+    planted = [_planted(runs, schedule, clean) for schedule in one_for_each_optimizer(clean)]
+    warnings = {found.code: found for run in planted for found in overflow_warnings(run)}
+    return verdict(runs, "passed", "", *warnings.values(), *accepted, **data)
+
+
+def _faults(runs: Runs, clean: Run) -> Iterator[Fault]:
+    if clean.uses_scaler and (dependence := scale_dependence(runs)):
+        excess = dependence.excess
+        yield (
+            f"The update depends on the loss scale. In FP32, {excess.name} differs by "
+            f"{percent(excess.seen)} between scales 1 and {number(HIGH_SCALE)}, and "
+            f"{percent(excess.allowed)} is allowed.",
+            explain_scale_dependence(runs, dependence.low, dependence.high),
+        )
+    yield from _overflow_fault(runs, clean)
+    yield from _growth_fault(clean)
+    yield from _settling_fault(runs)
+    if clean.can_resume:
+        yield from _resume_fault(runs, clean)
+
+
+def _planted(runs: Runs, schedule: Schedule, clean: Run) -> Run:
+    return runs.run(plan_for(schedule, clean), "planted overflow")
+
+
+def _overflow_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
+    fault_of = cache(partial(_fault_of, runs, clean))
+    rounds, examples = (2, 1) if runs.is_large else (3, 3 if runs.is_slow_to_start else 10)
+    found = smallest_failing(schedules(clean, rounds), lambda s: bool(fault_of(s)), examples)
+    found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
+    if found and (cause := fault_of(found)):
+        planted = "; ".join(map(str, found))
+        yield f"An overflow is not handled cleanly. Planted: {planted}.", cause
+
+
+def _fault_of(runs: Runs, clean: Run, schedule: Schedule) -> Finding | None:
+    run = _planted(runs, schedule, clean)
+    if cause := next(overflow_faults(runs, run, clean), None):
+        return cause
+    attempted = {update.step for update in run.updates}
+    has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < len(run.losses))
+    if has_own_guard or not run.skipped or any(update.scaler is None for update in run.skipped):
+        return None
+    without = replace(
+        run.plan,
+        overflows=(),
+        feigned_skips=tuple((update.step, update.optimizer) for update in run.skipped),
+        learning_rates=tuple(update.learning_rates for update in run.updates),
+    )
+    excess = beyond_noise(runs, run, runs.run(without, "feigned skip"), weight_errors, _LEAK)
+    message = f"The weights end {percent(excess.seen)} away from a run without those updates."
+    return leak(run, message) if excess.fails else None
+
+
+def _growth_fault(clean: Run) -> Iterator[Fault]:
+    if not clean.uses_scaler or clean.scalers[0].is_static or len(clean.losses) < clean.plan.steps:
+        return
+    changes = clean.scale_changes
+    if not any(isclose(c.after, c.before * clean.scalers[c.scaler].growth_factor) for c in changes):
+        cause = finding(
+            clean,
+            "no-growth",
+            changes[-1].site if changes else clean.updates[0].site,
+            "The scale never grows back, so each overflow lowers it for good.",
+            "Keep one scaler, and call scaler.update() with no argument once for each update.",
+        )
+        yield f"With a growth interval of {GROWTH_INTERVAL}, the scale did not grow.", cause
+
+
+def _settling_fault(runs: Runs) -> Iterator[Fault]:
+    run = runs.mixed
+    skipped, steps = {u.step for u in run.skipped}, {u.step for u in run.updates}
+    if skipped != steps and (
+        len(skipped) < UNSETTLED_SKIPS or len(skipped) <= UNSETTLED_SHARE * len(steps)
+    ):
+        return
+    reason = (
+        f"{len(skipped)} of {len(steps)} updates were skipped, from step {min(skipped)}, and "
+        f"{percent(UNSETTLED_SHARE)} are allowed."
+    )
+    grew = any(change.after > change.before for change in run.scale_changes)
+    if run.uses_scaler and (grew or run.scalers[0].is_static):
+        yield (
+            reason,
+            finding(
+                run,
+                "scale-never-settles",
+                run.scalers[0].site,
+                "The scale keeps returning to a value at which the gradients overflow.",
+                "Use a longer growth_interval (the default is 2000), or a lower static loss_scale.",
+            ),
+        )
+    else:
+        yield f"The scale collapses: {reason}", explain_collapse(runs)
+
+
+def _resume_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
+    schedule, period = next(one_for_each_optimizer(clean)), update_period(clean)
+    plan = plan_for(schedule, clean)
+    plan = replace(plan, steps=plan.steps + period)
+    unbroken = runs.run(plan, "unbroken run")
+    resumed = runs.run(replace(plan, resume_after=2 * period), "resumed run")
+    reason = f"A run saved after the overflow at step {schedule[0].step} does not resume as it was."
+    site = resumed.sites["save_state"]
+    if resumed.crash is not None:
+        message, fix = f"Resuming raises {resumed.crash.kind}: {resumed.crash.message}", _SAVE_ALL
+        yield reason, finding(resumed, "resume-differs", resumed.crash.site, message, fix)
+    elif resumed.final_scale != unbroken.final_scale:
+        message = (
+            f"The scaler is forgotten: the resumed run ends at scale {number(resumed.final_scale or 1)}, "
+            f"and the unbroken run at {number(unbroken.final_scale or 1)}."
+        )
+        fix = "Save scaler.state_dict(), and restore it with scaler.load_state_dict()."
+        yield reason, finding(resumed, "scaler-not-saved", site, message, fix)
+    elif (excess := beyond_noise(runs, resumed, unbroken, weight_errors, 0.0)).fails:
+        message = (
+            f"The weights differ by {percent(excess.seen)} of their change, and the device's own "
+            f"noise allows {percent(excess.allowed)}."
+        )
+        yield reason, finding(resumed, "resume-differs", site, message, _SAVE_ALL)
+
+
+_SAVE_ALL = "Save and restore the state_dict() of the model, every optimizer and every scheduler."
+
+
+def _scales(run: Run) -> list[float]:
+    by_step = {update.step: update.scale for update in run.updates}
+    scales, scale = [], run.updates[0].scale
+    for step in range(len(run.losses)):
+        scales.append(scale := by_step.get(step, scale))
+    return scales

@@ -1,0 +1,23 @@
+"""Every finding's code. Codes are stable, and each has a section in docs/findings.md."""
+
+_BY_CHECK = {
+    "runs": """
+        forward-overflow flushed-to-zero not-finite banned-op constant-overflow missing-kernel
+        dtype-mismatch device-mismatch half-parameters scaler-order step-raises epsilon-vanishes
+        wrong-device-type autocast-unused autocast-lost-in-thread rank-failed low-headroom
+        batchnorm-in-half ran-eagerly""",
+    "parity and gradients": """
+        precision-loss gradient-underflow backward-overflow lost-updates stale-weight-cache
+        differs-from-fp32""",
+    "scaler": """
+        no-scaler direct-step unscaled-loss backward-ignores-scale scaled-gradients-changed
+        scale-dependent overflow-hidden overflow-not-skipped overflow-leaks raises-on-overflow
+        gradients-not-cleared scaler-rebuilt no-backoff no-growth scale-collapse
+        scale-never-settles scaler-not-saved resume-differs ranks-diverge scheduler-on-skip
+        ema-on-skip""",
+    "memory, speed and tensor_cores": """
+        out-of-memory memory-limit memory-ratio no-speedup small-batch slow-data-loader
+        channels-first unaligned-dimension full-precision-matmul no-tensor-core-kernel unpriced-op
+        data-dependent-step""",
+}
+CODES = tuple(code for codes in _BY_CHECK.values() for code in codes.split())

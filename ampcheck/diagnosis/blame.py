@@ -1,0 +1,60 @@
+"""What a closer look at a step finds, and where in the user's code each op belongs."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from ampcheck.training.sites import Site
+from ampcheck.training.watcher import Watcher
+from ampcheck.virtual.ops import current_node, last_node_number, node_number
+
+Kind = Literal["overflow", "underflow", "flush", "rounding"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blame:
+    kind: Kind
+    op: str
+    site: Site
+    dtype: str
+    in_backward: bool
+    value: float = 0.0
+    """The FP32 magnitude that did not fit."""
+    error: float = 0.0
+    magnified_by: str | None = None
+
+
+@dataclass
+class Analysis:
+    loss: Blame | None = None
+    gradients: dict[str, Blame] = field(default_factory=dict)
+    tensors: dict[str, Blame] = field(default_factory=dict)
+    overflows: list[Blame] = field(default_factory=list)
+    stale: tuple[str, Site] | None = None
+    """A weight whose cached 16-bit copy was used after an update, and where."""
+    raised_at: Site | None = None
+
+
+class Locator:
+    """An op in backward belongs to the line that ran its forward."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._forward_sites: dict[int, Site] = {}
+
+    def note_forward(self) -> None:
+        if (number := last_node_number()) not in self._forward_sites:
+            self._forward_sites[number] = self._watcher.site()
+
+    def site(self) -> Site:
+        node = current_node()
+        is_recomputing = torch.is_grad_enabled()
+        if node is None or is_recomputing or is_custom(node):
+            return self._watcher.site()
+        return self._forward_sites.get(node_number(node)) or self._watcher.site()
+
+
+def is_custom(node: object) -> bool:
+    """Whether the node is a `torch.autograd.Function`, whose backward is Python code."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)

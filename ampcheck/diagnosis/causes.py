@@ -1,0 +1,96 @@
+"""Picks the explanation for a failed comparison, most specific first."""
+
+from dataclasses import replace
+
+from ampcheck.diagnosis.findings import finding, number
+from ampcheck.diagnosis.numerics import (
+    analysis_of,
+    analysis_of_step,
+    explain_blame,
+    explain_difference,
+    lost_updates,
+)
+from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
+from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
+from ampcheck.training.differences import WHOLE, first_gradients, learning_parameters, owner
+from ampcheck.training.invariance import scale_dependence
+from ampcheck.training.run import Run
+from ampcheck.training.runs import Comparison, Runs
+from ampcheck.training.sites import Site
+from ampcheck.verdict import Finding
+
+
+def explain_drift(runs: Runs, name: str, step: int) -> Finding:
+    """`name` is the weight or buffer that differs, and `step` is where the loss does."""
+    run = runs.mixed
+    if cause := _scale_dependence(runs):
+        return cause
+    if name in run.half_tensors:
+        return lost_updates(run, name)
+    learning = learning_parameters(runs.main.reference)
+    lost = lost_shares(run, runs.main.reference) if "float16" in run.dtypes else {}
+    for each in [each for each in lost if each in learning and name in (each, WHOLE)][:1]:
+        if cause := explain_underflow(runs, runs.main, each, "error"):
+            return cause
+    for analysed in dict.fromkeys([step, _first_update_step(run) + 1]):
+        plan = replace(run.plan, steps=analysed + 1)
+        analysis = analysis_of(runs, plan, max(analysed - 1, 0))
+        if cause := explain_difference(runs, run, analysis, name):
+            return cause
+    stored = [each for each in [*learning, *sorted(run.buffers)] if each in run.half_tensors]
+    return lost_updates(run, stored[0]) if stored else _unexplained(run, name)
+
+
+def explain_gradient(runs: Runs, comparison: Comparison, name: str) -> Finding:
+    run = comparison.mixed
+    if cause := _scale_dependence(runs):
+        return cause
+    analysis = analysis_of(runs, replace(run.plan, steps=_first_update_step(run) + 1), 0)
+    if cause := explain_difference(runs, run, analysis, name):
+        return cause
+    rounded = sorted(run.buffers & run.half_tensors.keys())
+    if rounded and "half" in run.sites:
+        message = f"This cast rounds {rounded[0]} to {run.half_tensors[rounded[0]]} for good."
+        site = replace(run.sites["half"], module=owner(rounded[0]))
+        return finding(run, "precision-loss", site, message, "Keep that buffer in float32.")
+    return _unexplained(run, name)
+
+
+def explain_collapse(runs: Runs) -> Finding:
+    """For a run whose updates were skipped however low the scale fell."""
+    run = runs.mixed
+    step = run.skipped[0].step if run.began_with_a_skip else run.skipped[-1].step
+    blames = analysis_of_step(runs, run, step).gradients.values()
+    if blame := max(blames, key=lambda each: each.error + (each.kind == "overflow"), default=None):
+        return explain_blame(runs, run, blame)
+    return finding(
+        run,
+        "scale-collapse",
+        run.skipped[0].site,
+        f"The scale fell to {number(run.final_scale or 1.0)} and updates were still skipped.",
+        "Clear the gradients after a skipped update too, and look for an op whose backward is not "
+        "finite, such as sqrt or a division at zero.",
+    )
+
+
+def _first_update_step(run: Run) -> int:
+    update = first_gradients(run)
+    return update.step if update else 0
+
+
+def _scale_dependence(runs: Runs) -> Finding | None:
+    dependence = scale_dependence(runs) if runs.mixed.uses_scaler else None
+    return explain_scale_dependence(runs, dependence.low, dependence.high) if dependence else None
+
+
+def _unexplained(run: Run, name: str) -> Finding:
+    site = replace(run.sites.get("forward", Site()), module=None if name == WHOLE else owner(name))
+    return finding(
+        run,
+        "differs-from-fp32",
+        site,
+        "No single op disagrees with FP32. Code that depends on the dtype, or a choice such as "
+        "argmax between nearly equal values, can do this.",
+        "Run parts of the model in float32 with ampcheck.keep_fp32 to narrow it down. If the "
+        "difference is harmless, set loss_tolerance or gradient_tolerance.",
+    )

@@ -1,0 +1,106 @@
+"""What an exception under AMP means, and what to do about it."""
+
+import re
+from dataclasses import replace
+
+from ampcheck.diagnosis.findings import finding
+from ampcheck.diagnosis.numerics import analysis_of
+from ampcheck.training.run import Crash, Run
+from ampcheck.training.runs import Runs
+from ampcheck.verdict import Finding
+
+_DEVICE_MISMATCH = (
+    r"same device|can't convert cuda|1D CPU int64 tensor|is on cpu|Input type \(torch\.\w+\)"
+)
+
+# The first pattern that matches the message wins.
+_KNOWN = [
+    (
+        r"unsafe to autocast",
+        "banned-op",
+        "Give the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss, and drop the "
+        "sigmoid before it.",
+    ),
+    (
+        _DEVICE_MISMATCH,
+        "device-mismatch",
+        "Make the tensor on the device of the others (device=x.device), register it as a buffer, "
+        "or move it where the op expects it.",
+    ),
+    (
+        r"cannot be converted to type \S+ without overflow",
+        "constant-overflow",
+        "Take the constant from the tensor's dtype: torch.finfo(x.dtype).min or .max.",
+    ),
+    (
+        r"unscale FP16 gradients|unscale\w*\" not implemented",
+        "half-parameters",
+        "Keep the parameters in float32 and let autocast cast them: remove .half() from the "
+        "model, or call .float() on the parameters that train.",
+    ),
+    (
+        r"has already been called .*since the last update|being called after step",
+        "scaler-order",
+        "For each update call scale(loss).backward(), then unscale_() at most once, then step(), "
+        "and after the last optimizer's step call scaler.update().",
+    ),
+    (
+        r"_scale is None|No inf checks were recorded|Closure use is not currently supported",
+        "scaler-order",
+        "Call scaler.scale(loss).backward() before scaler.step(optimizer), without a closure, and "
+        "call scaler.update() only after a scaler.step() whose optimizer had gradients.",
+    ),
+    (
+        r"non-finite, so it cannot be clipped",
+        "raises-on-overflow",
+        "Remove error_if_nonfinite=True. Overflows are routine under a scaler, which skips them.",
+    ),
+    (
+        r"cuFFT only|Unsupported dtype|not implemented for '|[Ll]ow precision dtypes|"
+        r"unsupported ScalarType|No available kernel|Expected a floating point or complex tensor",
+        "missing-kernel",
+        "This op has no kernel for the dtype or size. Call .float() on its input, inside "
+        "torch.autocast(device_type, enabled=False) if autocast would cast it back.",
+    ),
+    (
+        r"Half|BFloat16|float16|same (?:d|scalar )?type|dtypes? match",
+        "dtype-mismatch",
+        "Autocast does not cast this op's inputs. Cast one to the other's dtype: y.to(x.dtype). "
+        "In a custom autograd function, use torch.amp.custom_fwd and custom_bwd.",
+    ),
+]
+_UNKNOWN = (
+    "step-raises",
+    "The step works in FP32, so look at the dtypes that reach this line. Call .float() on its "
+    "inputs, or run it inside torch.autocast(device_type, enabled=False).",
+)
+
+
+def is_device_mismatch(crash: Crash) -> bool:
+    return re.search(_DEVICE_MISMATCH, crash.message) is not None
+
+
+def headline(crash: Crash) -> str:
+    lines = [line for line in crash.message.splitlines() if line.strip()] or [""]
+    text = lines[-1] if lines[0].startswith("Caught ") else lines[0]
+    return f"{crash.kind}: {text}"
+
+
+def explain_crash(runs: Runs, run: Run) -> Finding:
+    crash = run.crash
+    assert crash is not None
+    site = crash.site
+    if crash.node is not None and crash.step is not None:
+        site = (
+            analysis_of(runs, replace(run.plan, steps=crash.step + 1), crash.step).raised_at or site
+        )
+    known = ((code, fix) for pattern, code, fix in _KNOWN if re.search(pattern, crash.message))
+    code, fix = next(known, _UNKNOWN)
+    if crash.is_hang:
+        code, fix = (
+            "rank-failed",
+            "Every rank must reach the same collectives, also in a step that it skips.",
+        )
+    elif crash.is_out_of_memory:
+        code, fix = "out-of-memory", "Give make_data() smaller batches, and set `batch_size`."
+    return finding(run, code, site, headline(crash), fix, crash.op)

@@ -1,0 +1,84 @@
+"""How close a passing run comes to float16's largest value."""
+
+from math import log
+from typing import Any
+
+import torch
+
+from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.training.precision import dtype_of
+from ampcheck.training.run import Range, Run
+from ampcheck.verdict import Finding
+
+_CLOSE = 0.25
+_WORTH_PROJECTING = 0.01
+_SOON = 1000
+_MOST_WARNINGS = 3
+_MOST_CHARTED = 60
+
+
+def _peak(seen: Range) -> float:
+    return max(seen.largest.values())
+
+
+def _in_range(run: Run) -> list[Range]:
+    """Largest first. What is infinite in a passing run is so on purpose."""
+    finite = [seen for seen in run.ranges if 0 < _peak(seen) < float("inf")]
+    return sorted(finite, key=_peak, reverse=True)
+
+
+def headroom(run: Run) -> float | None:
+    """The factor by which the largest value could grow."""
+    ranges = _in_range(run)
+    return torch.finfo(dtype_of(run.plan.mode)).max / _peak(ranges[0]) if ranges else None
+
+
+def _steps_left(seen: Range, limit: float) -> float | None:
+    """At the growth of the run's second half, if the value grew throughout."""
+    points = sorted(seen.largest.items())
+    values = [value for _, value in points]
+    if len(points) < 2 or not all(0 < a < b for a, b in zip(values, values[1:], strict=False)):
+        return None
+    (earlier, before), (latest, now) = points[-2:]
+    return log(limit / now) / log(now / before) * (latest - earlier)
+
+
+def headroom_warnings(run: Run) -> list[Finding]:
+    limit = torch.finfo(dtype_of(run.plan.mode)).max
+    warnings = []
+    for seen in _in_range(run):
+        share, left = _peak(seen) / limit, _steps_left(seen, limit)
+        if share >= _CLOSE or (share >= _WORTH_PROJECTING and left is not None and left < _SOON):
+            trend = (
+                "It did not grow steadily over the compared steps."
+                if left is None
+                else f"At its present growth it overflows in about {left:,.0f} steps (estimated)."
+            )
+            message = (
+                f"{seen.op} reaches {number(_peak(seen))}, which is {percent(share)} of "
+                f"{run.plan.mode.dtype}'s largest value. {trend}"
+            )
+            fix = "Normalise its inputs, keep it in float32 with ampcheck.keep_fp32, or use bf16."
+            warnings.append(
+                finding(run, "low-headroom", seen.site, message, fix, seen.op, "warning")
+            )
+    return warnings[:_MOST_WARNINGS]
+
+
+def range_series(run: Run) -> dict[str, Any]:
+    """Each module's op that came closest to the limit."""
+    closest = {seen.site.module: seen for seen in reversed(_in_range(run))}
+    charted = sorted(closest.values(), key=_peak, reverse=True)[:_MOST_CHARTED]
+    info = torch.finfo(dtype_of(run.plan.mode))
+    return {
+        "ranges": [
+            {
+                "module": seen.site.module or str(seen.site),
+                "op": seen.op,
+                "smallest": min(seen.smallest, _peak(seen)),
+                "largest": _peak(seen),
+            }
+            for seen in sorted(charted, key=run.ranges.index)
+        ],
+        "limits": {"smallest": info.smallest_normal * info.eps, "largest": info.max},
+    }

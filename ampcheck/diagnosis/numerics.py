@@ -1,0 +1,178 @@
+"""Why a run's numbers differ from FP32's."""
+
+from dataclasses import replace
+
+import torch
+
+from ampcheck.diagnosis.blame import Analysis, Blame
+from ampcheck.diagnosis.findings import finding, listed, number, percent
+from ampcheck.diagnosis.shadow import Shadows
+from ampcheck.hardware.modes import MODES
+from ampcheck.hardware.support import unsupported
+from ampcheck.training.differences import owner
+from ampcheck.training.inspection import Inspection
+from ampcheck.training.plan import Plan
+from ampcheck.training.run import Run
+from ampcheck.training.runs import Runs
+from ampcheck.training.sites import Site
+from ampcheck.verdict import Finding
+
+_FLOAT16_SMALLEST = 2.0**-24
+_IN_FP32 = (
+    "Compute this in float32: call .float() on its inputs, inside "
+    "torch.autocast(device_type, enabled=False) if it is a matmul or a convolution"
+)
+
+
+def analysis_of(runs: Runs, plan: Plan, step: int) -> Analysis:
+    """Runs the plan again, with FP32 shadows from `step` on."""
+    inspection = Inspection(inspector=Shadows, first_step=step)
+    plan = replace(plan, inspection=inspection, watch_ranges=False, is_subject=False)
+    analysis: Analysis | None = runs.run(plan, "diagnosis").inspection
+    return analysis or Analysis()
+
+
+def analysis_of_step(runs: Runs, run: Run, step: int) -> Analysis:
+    return analysis_of(runs, replace(run.plan, steps=step + 1), step)
+
+
+def explain_not_finite(runs: Runs, run: Run) -> Finding:
+    assert run.not_finite is not None
+    step, what = run.not_finite.step, run.not_finite.what
+    if what != "loss" and what not in run.buffers and (update := _spoilt_update(run, what)):
+        return update
+    analysis = analysis_of_step(runs, run, step)
+    blame = analysis.tensors.get(what) or analysis.gradients.get(what) or analysis.loss
+    if blame := blame or next(iter(analysis.overflows), None):
+        return explain_blame(runs, run, blame)
+    return finding(
+        run,
+        "not-finite",
+        run.sites.get("backward" if what == "loss" else "optimizer"),
+        "No single op of that step disagrees with FP32, so earlier updates led here.",
+        "Look at the `gradients` check with fewer steps, or lower the learning rate.",
+    )
+
+
+def _spoilt_update(run: Run, name: str) -> Finding | None:
+    update = next((u for u in reversed(run.updates) if name in u.parameters), None)
+    if update is None:
+        return None
+    if update.overflowed and run.uses_scaler and update.scaler is None:
+        return direct_step(run, update.site)
+    if update.overflowed or run.half_tensors.get(name) != "float16":
+        return None
+    vanishing = [epsilon for epsilon in run.epsilons if epsilon < _FLOAT16_SMALLEST / 2]
+    cause = f"eps={vanishing[0]:g} rounds to zero there" if vanishing else "small values vanish"
+    return finding(
+        run,
+        "epsilon-vanishes",
+        run.sites.get("optimizer"),
+        f"The optimizer keeps its moments in float16, like the weights, and {cause}. "
+        f"Its update of {name} divides by zero although the gradient is finite.",
+        "Keep FP32 weights (mode fp16 or fp16_master), or train in bf16. eps=1e-4 avoids the "
+        "division, but changes the optimizer.",
+    )
+
+
+def direct_step(run: Run, site: Site) -> Finding:
+    return finding(
+        run,
+        "direct-step",
+        site,
+        "The optimizer is stepped directly, so nothing unscales its gradients or skips an update "
+        "whose gradients overflowed.",
+        "Call scaler.step(optimizer) in place of optimizer.step().",
+    )
+
+
+def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
+    op = "A cast" if blame.op == "_to_copy" else blame.op
+    where = " in backward" if blame.in_backward else ""
+    bf16 = _or_bf16(runs) if blame.dtype == "float16" else ""
+    if blame.kind == "overflow":
+        limit = number(torch.finfo(getattr(torch, blame.dtype)).max)
+        code = "backward-overflow" if blame.in_backward else "forward-overflow"
+        message = f"{op} produced {number(blame.value)}{where}, and {blame.dtype} ends at {limit}."
+        if not blame.in_backward:
+            message += " Loss scaling cannot help a forward pass."
+        fix = f"{_IN_FP32}, or divide its inputs before the op rather than its result after{bf16}."
+    elif blame.kind == "flush":
+        code = "flushed-to-zero"
+        message = (
+            f"{op} gives 0 in {blame.dtype} where FP32 gives {number(blame.value)}, and "
+            f"{blame.magnified_by} then makes that infinite or NaN."
+        )
+        fix = f"{_IN_FP32}, or use an epsilon that {blame.dtype} can hold{bf16}."
+    elif blame.kind == "underflow":
+        code = "gradient-underflow" if blame.in_backward else "flushed-to-zero"
+        message = f"{op} gives at most {number(blame.value)}{where}: too small for {blame.dtype}."
+        fix = f"{_IN_FP32}{bf16}."
+    else:
+        code = "precision-loss"
+        size = f"an error of {percent(blame.error)}" if blame.error < 100 else "a non-finite value"
+        if blame.magnified_by:
+            message = f"{op} rounds to {blame.dtype}{where}, and {blame.magnified_by} magnifies that into {size}."
+        else:
+            message = (
+                f"{op} on 16-bit values{where} gives {size}, from inputs that agree with FP32."
+            )
+        fix = f"{_IN_FP32}."
+    return finding(run, code, blame.site, message, fix, blame.op)
+
+
+def _or_bf16(runs: Runs) -> str:
+    profile = runs.target.profile
+    lacking = f" (not on {profile.name})" if unsupported(profile, MODES["bf16"]) else ""
+    return f"; or train in bf16{lacking}"
+
+
+def explain_difference(runs: Runs, run: Run, analysis: Analysis, name: str) -> Finding | None:
+    """`name` is the weight or buffer that differs most."""
+    if analysis.stale:
+        weight, site = analysis.stale
+        return finding(
+            run,
+            "stale-weight-cache",
+            site,
+            f"This forward pass uses a 16-bit copy of {weight} that autocast cached before the "
+            "last update. The cache lasts until the outermost autocast region ends.",
+            "Close the autocast region before backward and the optimizer's step, or pass "
+            "cache_enabled=False.",
+        )
+    blame = analysis.tensors.get(name) or analysis.gradients.get(name)
+    blame = blame or analysis.loss or _commonest(list(analysis.gradients.values()))
+    return explain_blame(runs, run, blame) if blame else None
+
+
+def _commonest(blames: list[Blame]) -> Blame | None:
+    return max(blames, key=blames.count, default=None)
+
+
+def lost_updates(run: Run, name: str) -> Finding:
+    """For a weight or buffer that is stored in 16 bits and did not move as in FP32."""
+    dtype = run.half_tensors[name]
+    site = replace(run.sites.get("half", Site()), module=owner(name))
+    if owner(name) in run.half_batch_norms:
+        return replace(batch_norm_in_half(run), severity="error", module=owner(name))
+    return finding(
+        run,
+        "lost-updates",
+        site,
+        f"{name} is stored in {dtype}, which drops any change smaller than "
+        f"{percent(torch.finfo(getattr(torch, dtype)).eps / 2)} of the value.",
+        "Keep it in float32 and let autocast make the 16-bit copies, or use an optimizer with "
+        "master weights or stochastic rounding.",
+    )
+
+
+def batch_norm_in_half(run: Run) -> Finding:
+    return finding(
+        run,
+        "batchnorm-in-half",
+        replace(run.sites.get("half", Site()), module=run.half_batch_norms[0]),
+        f"BatchNorm keeps its running statistics in 16 bits ({listed(run.half_batch_norms)}), "
+        "where their small changes are lost and a variance can overflow.",
+        "Call .float() on the BatchNorm layers. They accept 16-bit inputs.",
+        severity="warning",
+    )

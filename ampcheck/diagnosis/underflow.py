@@ -1,0 +1,89 @@
+"""Gradients that float16 flushes to zero, and the scale that would keep them."""
+
+from dataclasses import replace
+
+from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.training.differences import first_gradients, owner, without_true_gradient
+from ampcheck.training.run import Run
+from ampcheck.training.runs import Comparison, Runs
+from ampcheck.training.sites import Site
+from ampcheck.verdict import Finding, Severity
+
+NOTABLE = 0.1
+"""The share of a gradient's non-zero elements that must be lost before it is reported."""
+_LARGEST_BOOST = 40
+
+
+def lost_shares(run: Run, reference: Run) -> dict[str, float]:
+    """For each parameter, the share of FP32's non-zero gradient elements that are zero."""
+    zeros, expected = (_zero_shares(each) for each in (run, reference))
+    noise = without_true_gradient(reference)
+    return {
+        name: (zeros[name] - share) / (1 - share)
+        for name, share in expected.items()
+        if name in zeros and name not in noise and (zeros[name] - share) > NOTABLE * (1 - share)
+    }
+
+
+def _zero_shares(run: Run) -> dict[str, float]:
+    return {name: share for update in run.updates for name, share in update.zero_shares.items()}
+
+
+def explain_underflow(
+    runs: Runs, comparison: Comparison, name: str, severity: Severity
+) -> Finding | None:
+    """None where no scale brings the gradient back, so that its zeros have another cause."""
+    run = comparison.mixed
+    update = first_gradients(run)
+    assert update is not None
+    boost, overflows = _smallest_boost(runs, comparison, name)
+    if boost is None:
+        return None
+    needed = number(update.scale * boost)
+    if overflows:
+        fix = (
+            "No single scale holds both these and the largest gradients. Keep "
+            f"{owner(name) or 'this part'} in float32, or train in bf16."
+        )
+    elif run.uses_scaler:
+        fix = f"Start at that scale: GradScaler(init_scale={update.scale * boost:g})."
+    else:
+        fix = "Use a GradScaler: scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()."
+    smallest = (
+        f"It needs {needed} or more" if overflows else f"The smallest that avoids it is {needed}"
+    )
+    message = (
+        f"{percent(lost_shares(run, comparison.reference)[name])} of the gradient of {name} "
+        f"underflows to zero at a loss scale of {number(update.scale)}. {smallest}."
+    )
+    site = replace(run.sites.get("backward", Site()), module=owner(name))
+    return finding(run, "gradient-underflow", site, message, fix, severity=severity)
+
+
+def _smallest_boost(runs: Runs, comparison: Comparison, name: str) -> tuple[float | None, bool]:
+    """Bisects on the exponent. Also says whether other gradients overflow before this one is safe."""
+    update = first_gradients(comparison.mixed)
+    assert update is not None
+    plan = replace(
+        comparison.mixed.plan,
+        steps=update.step + 1,
+        until_first_update=False,
+        is_subject=False,
+        watch_ranges=False,
+    )
+
+    def boosted(exponent: int) -> Run:
+        return runs.run(replace(plan, boost=2.0**exponent), "search for a scale")
+
+    def overflows(run: Run) -> bool:
+        return run.is_broken or any(each.overflowed for each in run.updates)
+
+    low, high = 0, _LARGEST_BOOST
+    while high - low > 1:
+        middle = (low + high) // 2
+        run = boosted(middle)
+        is_enough = overflows(run) or name not in lost_shares(run, comparison.reference)
+        low, high = (low, middle) if is_enough else (middle, high)
+    if not overflows(boosted(high)):
+        return (2.0**high if high < _LARGEST_BOOST else None), False
+    return 2.0**high, True

@@ -1,0 +1,49 @@
+"""Why a model did not run in the mode's precision."""
+
+from ampcheck.diagnosis.findings import finding
+from ampcheck.training.run import Run
+from ampcheck.verdict import Finding, Severity
+
+
+def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
+    dtype = run.plan.mode.dtype
+    if site := run.sites.get("thread in another dtype"):
+        return finding(
+            run,
+            "autocast-lost-in-thread",
+            site,
+            f"The threads started here run in autocast's default dtype, not in {dtype}. "
+            "DataParallel passes on whether autocast is on, but not its dtype.",
+            f'Open torch.autocast("cuda", dtype=torch.{dtype}) inside the model\'s forward, or use '
+            "DistributedDataParallel.",
+        )
+    if site := run.sites.get("thread without autocast"):
+        return finding(
+            run,
+            "autocast-lost-in-thread",
+            site,
+            "The thread started here runs a module outside autocast, whose state is per thread.",
+            "Open torch.autocast again inside the function that the thread runs.",
+            severity=severity,
+        )
+    return None
+
+
+def explain_unused_precision(run: Run, device_type: str) -> Finding:
+    if threads := explain_threads(run):
+        return threads
+    wrap = f'Run the forward pass and the loss inside torch.autocast("{device_type}").'
+    regions = run.regions.items()
+    if not any(region.enabled and region.device_type == device_type for region, _ in regions):
+        for region, site in regions:
+            if region.enabled:
+                message = (
+                    f"Autocast is opened for {region.device_type!r}, but the model is on "
+                    f"{device_type!r}, so it casts nothing."
+                )
+                return finding(run, "wrong-device-type", site, message, wrap)
+        for _, site in regions:
+            fix = "Enable it in this mode. It must not depend on whether the scaler is enabled."
+            return finding(run, "autocast-unused", site, "This autocast region is disabled.", fix)
+    message = "No op that autocast lowers ran on float32 tensors inside an enabled region."
+    return finding(run, "autocast-unused", run.sites.get("forward"), message, wrap)

@@ -1,0 +1,88 @@
+"""Scaling by a power of two is exact in FP32, so a correct step cannot tell two scales apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from ampcheck.training.differences import differences, joint_norm, movement, relative
+from ampcheck.training.plan import Plan
+from ampcheck.training.run import Run
+from ampcheck.training.runs import CONTROL_MULTIPLE, SCALED_FP32, Errors, Excess, Runs, worst_of
+from ampcheck.training.sketch import Sketches, norm
+
+HIGH_SCALE = 2.0**14
+GROWTH_INTERVAL = 2
+_EXACT = 1e-3
+"""Not 0, for code that adds a tiny epsilon to a scaled norm and is right all the same."""
+_NEGLIGIBLE = 1e-3
+"""The share of the whole below which a tensor's own size no longer counts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dependence:
+    low: Run
+    high: Run
+    excess: Excess
+
+
+def update_period(run: Run) -> int:
+    """How many steps it takes for every optimizer to update."""
+    steps = sorted({update.step for update in run.updates if update.optimizer == 0})
+    first_round = max(update.step for update in run.first_updates) + 1
+    return max(
+        [first_round, *(later - earlier for earlier, later in zip(steps, steps[1:2], strict=False))]
+    )
+
+
+def scaled_run(runs: Runs, scale: float) -> Run:
+    """Two rounds of updates, after which the scale is due to grow."""
+    plan = Plan(
+        mode=SCALED_FP32,
+        steps=GROWTH_INTERVAL * update_period(runs.mixed),
+        initial_scale=scale,
+        growth_interval=GROWTH_INTERVAL,
+    )
+    return runs.run(plan, "scale invariance")
+
+
+def scale_dependence(runs: Runs) -> Dependence | None:
+    low, high = scaled_run(runs, 1.0), scaled_run(runs, HIGH_SCALE)
+    if low.crash is not None or high.crash is not None:
+        return None
+    excess = beyond_noise(runs, high, low, _gradients_and_changes, _EXACT)
+    return Dependence(low=low, high=high, excess=excess) if excess.fails else None
+
+
+def _gradients_and_changes(run: Run, expected: Run) -> Errors:
+    errors = {"the change in the weights": weight_errors(run, expected)["the weights"] / 10}
+    for update, other in zip(run.updates, expected.updates, strict=False):
+        for name, error in _errors(update.gradients or {}, other.gradients or {}).items():
+            errors[f"the gradient of {name} at step {update.step}"] = error
+    return errors
+
+
+def weight_errors(run: Run, expected: Run) -> Errors:
+    moved, wanted = movement(run), movement(expected)
+    names = [name for name in wanted if name not in expected.buffers]
+    apart = joint_norm(differences(moved, wanted, names), names)
+    return {"the weights": relative(apart, joint_norm(wanted, names))}
+
+
+def _errors(sketches: Sketches, expected: Sketches) -> Errors:
+    least = _NEGLIGIBLE * joint_norm(expected, expected)
+    apart = differences(sketches, expected, expected)
+    return {name: relative(norm(apart[name]), max(norm(expected[name]), least)) for name in apart}
+
+
+def beyond_noise(
+    runs: Runs, run: Run, expected: Run, errors: Callable[[Run, Run], Errors], floor: float
+) -> Excess:
+    """Demands equality only as far as repeats of one run are equal. Real GPUs' are not."""
+    seen = errors(run, expected)
+    allowed = floor
+    for repeat in (1, 2):
+        if worst_of(seen, dict.fromkeys(seen, allowed)).fails:
+            again = runs.run(replace(expected.plan, repeat=repeat), "repeat, to see the noise")
+            allowed = max(
+                [allowed, *(CONTROL_MULTIPLE * e for e in errors(again, expected).values())]
+            )
+    return worst_of(seen, dict.fromkeys(seen, allowed))
