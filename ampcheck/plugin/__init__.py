@@ -40,6 +40,14 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         parametrize(metafunc)
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    parameters = getattr(getattr(item, "callspec", None), "params", ())
+    if isinstance(item, pytest.Function) and "ampcheck_target" in parameters:
+        from ampcheck.plugin.marker import enter_first
+
+        enter_first(item)
+
+
 @pytest.fixture
 def ampcheck_target(request: pytest.FixtureRequest) -> Iterator["AmpTarget"]:
     """Runs the test on each GPU profile in each precision mode, and says which is current."""

@@ -170,13 +170,13 @@ class Outcomes:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
-        self, item: pytest.Item
+        self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         is_last_word = report.when == "call" or (report.when == "setup" and not report.passed)
         if not isinstance(item, ResultItem) or not is_last_word:
             return report
-        result = item.result(_as_reported(item.verdict, report))
+        result = item.result(_as_reported(item.verdict, report) if item.verdict else _cut_off(call))
         if item.verdict and result.is_red and result.verdict is item.verdict:
             report.longrepr = failure_text(result, item.config.invocation_params.dir)
         elif item.verdict and result.verdict.outcome == "skipped":
@@ -185,11 +185,16 @@ class Outcomes:
         return report
 
 
-def _as_reported(verdict: Verdict | None, report: pytest.TestReport) -> Verdict:
-    """A conftest's marker, or a crash in ampcheck itself, overrules the verdict."""
-    if verdict is None:
-        reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
-        return Verdict(outcome="skipped" if report.skipped else "error", reason=reason)
+def _cut_off(call: pytest.CallInfo[None]) -> Verdict:
+    """No verdict came: something skipped the test, or ampcheck itself raised."""
+    assert call.excinfo is not None
+    if call.excinfo.errisinstance((pytest.skip.Exception, pytest.xfail.Exception)):
+        return Verdict(outcome="skipped", reason=str(call.excinfo.value))
+    return Verdict(outcome="error", reason=f"The check itself failed: {call.excinfo.exconly()}")
+
+
+def _as_reported(verdict: Verdict, report: pytest.TestReport) -> Verdict:
+    """A conftest may have marked the test xfail."""
     if verdict.outcome in ("failed", "error") and hasattr(report, "wasxfail"):
         return replace(verdict, outcome="xfailed")
     return verdict

@@ -66,9 +66,16 @@ def parametrize(metafunc: pytest.Metafunc) -> None:
     if not settings.is_set("profiles"):
         targets = [target for target in targets if not target.profile.is_cpu]
     if FIXTURE not in metafunc.fixturenames:
-        # First, so that the test's other fixtures are built on the virtual GPU too.
-        metafunc.fixturenames.insert(0, FIXTURE)
+        metafunc.fixturenames.append(FIXTURE)
     metafunc.parametrize(FIXTURE, [_param(target, settings) for target in targets], indirect=True)
+
+
+def enter_first(item: pytest.Function) -> None:
+    """The test's other fixtures are built on the virtual GPU too, unless they outlive the test."""
+    definitions = item._fixtureinfo.name2fixturedefs
+    others = [name for name in item.fixturenames if name != FIXTURE]
+    wider = [n for n in others if definitions.get(n) and definitions[n][-1].scope != "function"]
+    item.fixturenames = [*wider, FIXTURE, *(name for name in others if name not in wider)]
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class Reporting:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "ampcheck"):
             self._results[report.nodeid] = Result.unpack(report.ampcheck)
-            if report.failed:
+            if isinstance(report.longrepr, str):  # Our own text, not a traceback.
                 self._red_reports[report.nodeid] = report
         elif report.failed and TestId.parse(report.nodeid).is_whole:
             self._results.setdefault(report.nodeid, self._lost(report))

@@ -51,7 +51,7 @@ def _table(matrix: Matrix) -> Iterator[str]:
     yield "|" + "---|" * (3 + len(matrix.checks))
     for row in matrix.rows:
         cells = [row.cells[check].text if check in row.cells else "" for check in matrix.checks]
-        evidence = row.evidence or f"skipped: {first_line(row.skip_reason)}"
+        evidence = f"skipped: {first_line(row.skip_reason)}" if row.skip_reason else row.evidence
         yield _table_line([row.profile, row.mode, evidence, *cells])
 
 

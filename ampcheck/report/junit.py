@@ -14,7 +14,7 @@ def junit_properties(result: Result, root: Path) -> list[tuple[str, object]]:
         ("profile", result.profile),
         ("mode", result.mode),
         ("device", result.device),
-        ("evidence", verdict.evidence),
+        ("evidence", result.evidence),
         *((name, result.metric(name)) for name in verdict.metrics),
         *(("finding", f"{f.severity} {f.code} {place(f, root)}".strip()) for f in verdict.findings),
     ]

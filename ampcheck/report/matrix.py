@@ -43,15 +43,16 @@ class Row:
     @property
     def evidence(self) -> str:
         """How the row's numerics were obtained. Estimates are marked in their own cells."""
-        verdicts = [cell.result.verdict for cell in self.cells.values()]
-        seen = {verdict.evidence for verdict in verdicts if verdict.outcome != "skipped"}
+        seen = {cell.result.evidence for cell in self.cells.values()}
         return next((kind for kind in ("simulated", "measured", "estimated") if kind in seen), "")
 
     @property
     def skip_reason(self) -> str:
         """Why the whole row was skipped, if it was."""
         verdicts = [cell.result.verdict for cell in self.cells.values()]
-        return "" if self.evidence else verdicts[0].reason or "skipped"
+        if any(verdict.outcome != "skipped" for verdict in verdicts):
+            return ""
+        return verdicts[0].reason or "skipped"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +83,6 @@ def _figure(result: Result) -> str:
         return size_text(peak)
     if result.check == "speed" and (speedup := result.metric("speedup")) is not None:
         return f"{speedup:.2f}x"
-    if result.check == "tensor_cores" and (share := result.metric("share")) is not None:
+    if result.check == "tensor_cores" and (share := result.metric("tensor_core_share")) is not None:
         return f"{share:.0%}"
     return ""

@@ -42,6 +42,11 @@ class Result:
     def is_red(self) -> bool:
         return self.verdict.outcome in ("failed", "error")
 
+    @property
+    def evidence(self) -> str:
+        """Empty where the check did not get to look."""
+        return "" if self.verdict.outcome in ("skipped", "error") else self.verdict.evidence
+
     def metric(self, name: str) -> float | None:
         value = self.verdict.metrics.get(name)
         return value if isinstance(value, int | float) and math.isfinite(value) else None

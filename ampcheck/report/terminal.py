@@ -28,7 +28,7 @@ def summary_lines(results: list[Result], root: Path, width: int, paint: Paint) -
             yield from _cause_lines(cause, root, width, paint)
         yield from _expected_failures(own, width, paint)
         yield ""
-    seen = {r.verdict.evidence for r in results if r.profile and r.verdict.outcome != "skipped"}
+    seen = {result.evidence for result in results}
     yield from (meaning for kind, meaning in _EVIDENCE.items() if kind in seen)
 
 
