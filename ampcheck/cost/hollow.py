@@ -73,7 +73,7 @@ class HollowTensors(OpMode):
     def read(self, tensor: Tensor) -> float:
         """A placeholder where the value can only be for a log; the model must not act on one."""
         self._reads += 1
-        decides = tensor.dtype == torch.bool or self._in_forward()
+        decides = not tensor.is_floating_point() or self._in_forward()
         if self._reads > MOST_READS or (decides and self._guess is None):
             raise DataDependent("it reads a tensor's value")
         if tensor.dtype == torch.bool:

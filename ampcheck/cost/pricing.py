@@ -125,11 +125,11 @@ class Pricer:
             unaligned = on_tensor_cores and product.unaligned_sizes
             return 1 / constants.unaligned_efficiency if unaligned else 1.0
         if on_tensor_cores:
-            return _padding(product) / constants.convolution_efficiency
+            return _padding(product)
         winograd = convolution.filter == (3, 3) and not convolution.strided
         gain = constants.winograd_gain if winograd else 1.0
         widening = constants.widening_efficiency if product.dtype in HALF else 1.0
-        return 1 / (gain * widening * constants.convolution_efficiency)
+        return 1 / (gain * widening)
 
 
 def _padding(product: Product) -> float:

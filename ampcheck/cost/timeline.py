@@ -48,6 +48,11 @@ def step_time(
     )
 
 
+def host_ops(trace: Trace) -> float:
+    """The host's work for the steady steps, in units of one plain op."""
+    return sum(_host_ops(work_of(trace.calls[number]), CONSTANTS) for number in trace.steady_ops)
+
+
 _Cost = tuple[float, float, bool, float]
 """The host's seconds, the GPU's, whether the host then waits, and the GPU's useful seconds."""
 

@@ -15,10 +15,6 @@ class Obstacle(Enum):
     CONV3D = "this cuDNN has no such kernel for Conv3d"
     DEPTHWISE = "a depthwise convolution is no matrix product"
 
-    @property
-    def fixable(self) -> bool:
-        return self in (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)
-
 
 def obstacle(product: Product, profile: Profile, mode: Mode) -> Obstacle | None:
     """What keeps the product off the Tensor Cores. What the user cannot change comes first."""

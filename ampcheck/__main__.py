@@ -1,0 +1,5 @@
+import sys
+
+from ampcheck.cli import main
+
+sys.exit(main())

@@ -1,0 +1,154 @@
+"""The step fits the GPU, and stays within the user's limits."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ampcheck.checks.costing import at_batch, estimator_of, judging_crashes
+from ampcheck.checks.estimates import MEMORY_ERROR, Estimate, as_warning
+from ampcheck.checks.tracing import StepFailed
+from ampcheck.cost.allocator import MIB
+from ampcheck.cost.memory import context_bytes, live_peak
+from ampcheck.hardware.modes import BASELINE, Mode
+from ampcheck.training.footprint import measure_footprint
+from ampcheck.training.runs import Runs
+from ampcheck.verdict import Finding, Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Usage:
+    peak_mib: float
+    device_mib: float
+    max_batch: int | None
+    measured: bool
+    ran_out: bool = False
+    """Whether the real GPU ran out of memory, so that the figures are estimates after all."""
+
+    @property
+    def error(self) -> float:
+        return 0.0 if self.measured else MEMORY_ERROR
+
+
+@judging_crashes
+def memory(runs: Runs) -> Verdict:
+    """Peak memory is within the limits and the GPU's size, give or take the estimate's error."""
+    estimate = estimator_of(runs).estimate(runs.target.profile, runs.target.mode)
+    usage, baseline = _usage(runs, runs.target.mode), None
+    with suppress(StepFailed):  # A step that only runs in 16 bits still has a peak.
+        baseline = _usage(runs, BASELINE)
+    limits = [*_over_limit(runs, usage), *_over_ratio(runs, usage, baseline)]
+    findings = [*limits, *_too_large(runs, usage, estimate)]
+    findings.sort(key=lambda finding: finding.severity != "error")
+    failed = bool(findings) and findings[0].severity == "error"
+    verdict = Verdict(
+        outcome="failed" if failed else "passed",
+        reason=f"{findings[0].message} " * failed + _summary(runs, usage, baseline),
+        evidence="measured" if usage.measured else "estimated",
+        metrics={
+            "peak_mib": usage.peak_mib,
+            "baseline_peak_mib": baseline and baseline.peak_mib,
+            "device_mib": usage.device_mib,
+            "max_batch": usage.max_batch,
+            "baseline_max_batch": baseline and baseline.max_batch,
+            "batch_size": estimator_of(runs).workload.size,
+            "estimate_error": usage.error or None,
+        },
+        findings=(*findings, *(() if usage.measured else estimate.caveats())),
+    )
+    broke_a_limit = any(finding.severity == "error" for finding in limits)
+    # Nobody sets `batch_size` for the CPU at hand, though it is among the default profiles.
+    unasked = not runs.target.profile_named or runs.target.profile.is_cpu
+    return as_warning(verdict) if failed and unasked and not broke_a_limit else verdict
+
+
+def _usage(runs: Runs, mode: Mode) -> _Usage:
+    usage: _Usage = runs.shared(("memory", runs.target.profile, mode), lambda: _find(runs, mode))
+    return usage
+
+
+def _find(runs: Runs, mode: Mode) -> _Usage:
+    estimator, profile = estimator_of(runs), runs.target.profile
+    estimate, workload = estimator.estimate(profile, mode), estimator.workload
+    peak, device, measured = estimate.memory.peak_mib, estimate.memory.device_mib, False
+    can_run = profile.real and not estimator.tracer.is_meta
+    if can_run and not profile.is_cpu:
+        runs.progress(f"measuring memory in {mode.name}")
+        try:
+            footprint = measure_footprint(workload, profile, mode)
+        except Exception as error:
+            raise StepFailed(error) from error
+        if measured := footprint is not None:
+            peak = footprint.allocated / MIB
+            device = (footprint.reserved + context_bytes(profile)) / MIB
+    elif measured := can_run and workload.size == workload.data_size:
+        peak = device = live_peak(estimator.tracer.real_trace(profile, mode)) / MIB
+    return _Usage(
+        peak_mib=peak,
+        device_mib=device,
+        max_batch=estimate.max_batch,
+        measured=measured,
+        ran_out=can_run and not profile.is_cpu and not measured,
+    )
+
+
+def _summary(runs: Runs, usage: _Usage, baseline: _Usage | None) -> str:
+    how = "measured" if usage.measured else f"estimated, ±{MEMORY_ERROR:.0%}"
+    against = f", against {_mib(baseline.peak_mib)} without AMP" if baseline else ""
+    text = f"Peak {_mib(usage.peak_mib)}{at_batch(runs)}{against} ({how})."
+    if usage.max_batch and baseline and baseline.max_batch is not None:
+        text += f" Largest batch, estimated: {usage.max_batch:,}, against {baseline.max_batch:,}."
+    return text
+
+
+def _over_limit(runs: Runs, usage: _Usage) -> list[Finding]:
+    limit = runs.settings.max_memory_mib
+    if limit is None or usage.peak_mib <= limit:
+        return []
+    message = f"The peak of {_mib(usage.peak_mib)} is above max_memory_mib, {limit:,g}."
+    fix = "Use a smaller batch with gradient accumulation, or activation checkpointing."
+    return [_finding("memory-limit", message, fix, usage.peak_mib / limit, usage.error)]
+
+
+def _over_ratio(runs: Runs, usage: _Usage, baseline: _Usage | None) -> list[Finding]:
+    limit = runs.settings.max_memory_ratio
+    if limit is None:
+        return []
+    if baseline is None:
+        message = "max_memory_ratio cannot be checked, because the step raises without AMP."
+        return [Finding(code="memory-ratio", message=message, fix="Set max_memory_mib instead.")]
+    ratio = usage.peak_mib / baseline.peak_mib
+    if ratio <= limit:
+        return []
+    message = f"The peak is {ratio:.2f} of the baseline's, above max_memory_ratio, {limit:g}."
+    fix = (
+        "AMP halves only activations, and adds a 16-bit copy of the weights. Where weights and "
+        "optimizer state dominate, expect a saving only at a larger batch_size."
+    )
+    return [_finding("memory-ratio", message, fix, ratio / limit, max(usage.error, baseline.error))]
+
+
+def _too_large(runs: Runs, usage: _Usage, estimate: Estimate) -> list[Finding]:
+    profile, needed = runs.target.profile, estimate.memory.needed_mib
+    capacity = estimate.capacity_mib
+    if not usage.ran_out and (usage.measured or estimate.fits):
+        return []
+    if usage.max_batch:
+        fix = f"Use a batch of at most {usage.max_batch:,} and accumulate gradients."
+    else:
+        fix = "Use a larger GPU, activation checkpointing, or an optimizer with less state."
+    sizes = f"it needs about {_mib(needed)}, and {profile.name} has {_mib(capacity)}"
+    if usage.ran_out:
+        message = f"The GPU ran out of memory{at_batch(runs)}: {sizes}, which others may share."
+        return [Finding(code="out-of-memory", message=message, fix=fix)]
+    message = f"The step does not fit{at_batch(runs)}: {sizes}."
+    return [_finding("out-of-memory", message, fix, needed / capacity, usage.error)]
+
+
+def _finding(code: str, message: str, fix: str, excess: float, error: float) -> Finding:
+    if excess > 1 + error:
+        return Finding(code=code, message=message, fix=fix)
+    message += " That is within the estimate's error."
+    return Finding(code=code, message=message, fix=fix, severity="warning")
+
+
+def _mib(value: float) -> str:
+    return f"{value:,.0f} MiB" if value >= 100 else f"{value:.3g} MiB"

@@ -1,0 +1,30 @@
+"""The `ampcheck` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ampcheck import __version__
+from ampcheck.commands import calibrate, compare, profiles
+from ampcheck.errors import InputError
+
+COMMANDS = (profiles, compare, calibrate)
+"""Each has `add_parser(subparsers)`, which sets `run`: from the arguments to the exit status."""
+USAGE_ERROR = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="ampcheck",
+        description="Checks mixed precision training. For the checks: pytest --ampcheck model.py",
+    )
+    parser.add_argument("--version", action="version", version=f"ampcheck {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.add_parser(subparsers)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except InputError as error:
+        print(f"ampcheck: {error}", file=sys.stderr)
+        return USAGE_ERROR

@@ -1,0 +1,58 @@
+"""`ampcheck calibrate`: measures the device at hand and writes its profile."""
+
+import argparse
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from ampcheck.errors import InputError
+from ampcheck.hardware.fields import FIELDS, GIB
+from ampcheck.hardware.profile import Profile
+from ampcheck.hardware.selection import select_profiles
+
+_MEANINGLESS_ON_A_CPU = ("capability", "multiprocessors", "cudnn", "cublas", "memory_gib")
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("calibrate", help="measure this device and write its profile")
+    parser.add_argument("-o", "--output", type=Path, help="default: NAME_calibrated.toml")
+    parser.add_argument("--force", action="store_true", help="replace the file if it exists")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from ampcheck.cost.calibration import calibrated
+
+    [(detected, _)] = select_profiles(["detected"])
+    path: Path = options.output or Path(f"{detected.name}_calibrated.toml")
+    if path.suffix.lower() != ".toml":
+        raise InputError(f"A profile's file name ends in .toml, and {path} does not.")
+    if path.exists() and not options.force:
+        raise InputError(f"{path} exists. Choose another --output, or replace it with --force.")
+    print(f"Measuring {detected.device_name} ...", flush=True)
+    text = _as_toml(calibrated(detected))
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    print(f"\n{text}\nWrote {path}. Use it with --ampcheck-profile {path}")
+    if detected.is_cpu:
+        print("There is no usable GPU. A CPU is always measured, so its rates are only a record.")
+    return 0
+
+
+def _as_toml(profile: Profile) -> str:
+    values = asdict(profile) | {
+        "memory_gib": profile.memory_bytes / GIB,
+        "capability": profile.capability_text,
+        "cudnn": profile.cudnn_text if profile.cudnn[0] else None,
+    }
+    left_out = _MEANINGLESS_ON_A_CPU if profile.is_cpu else ()
+    names = [name for name in FIELDS if values.get(name) and name not in left_out]
+    # JSON's strings, numbers and lists are also TOML's.
+    return "".join(f"{name} = {json.dumps(_rounded(values[name]))}\n" for name in names)
+
+
+def _rounded(value: Any) -> Any:
+    return float(f"{value:.4g}") if isinstance(value, float) else value

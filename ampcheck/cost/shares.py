@@ -1,0 +1,47 @@
+"""How a step's matmul and convolution work divides between the Tensor Cores and the rest."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ampcheck.cost.rules import work_of
+from ampcheck.cost.trace import Place, Trace
+from ampcheck.cost.units import Obstacle, obstacle
+from ampcheck.cost.work import Product
+from ampcheck.hardware.modes import Mode
+from ampcheck.hardware.profile import Profile
+
+
+class Part(NamedTuple):
+    op: str
+    place: Place
+    product: Product
+    obstacle: Obstacle | None
+    flops: float
+
+
+@dataclass(frozen=True)
+class Shares:
+    parts: list[Part]
+    """In the order in which they first ran."""
+
+    @property
+    def flops(self) -> float:
+        return sum(part.flops for part in self.parts)
+
+    def of(self, *obstacles: Obstacle | None) -> float:
+        """The share of the work with one of these obstacles; None stands for having none."""
+        return sum(p.flops for p in self.parts if p.obstacle in obstacles) / (self.flops or 1)
+
+
+def shares(trace: Trace, profile: Profile, mode: Mode) -> Shares:
+    counts = Counter(zip(trace.steady_ops, trace.steady_places, strict=True))
+    return Shares(
+        [
+            Part(call.name, place, kernel, obstacle(kernel, profile, mode), kernel.flops * count)
+            for (number, place), count in counts.items()
+            for call in [trace.calls[number]]
+            for kernel in work_of(call).kernels
+            if isinstance(kernel, Product) and kernel.flops
+        ]
+    )
