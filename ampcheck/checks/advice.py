@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
 
 from ampcheck.checks.estimates import Estimate
 from ampcheck.cost.changes import padded, with_channels_last, with_size_padded
@@ -119,12 +119,18 @@ def larger_batch(estimate: Estimate, size: int | None) -> list[Finding]:
 def paying_batch(
     estimate: Estimate, baseline: Estimate, size: int | None, wanted: float
 ) -> tuple[int, float] | None:
-    """The first doubling of the batch that fits and has the wanted speed-up, and that speed-up."""
-    for batch in _doublings(estimate, size) if baseline.traced.scalable else ():
-        speedup = baseline.time_at(batch).step_ms / estimate.time_at(batch).step_ms
-        if speedup >= wanted:
-            return batch, speedup
-    return None
+    """About the smallest batch that fits and has the wanted speed-up, and that speed-up."""
+
+    @cache
+    def speedup(batch: int) -> float:
+        return baseline.time_at(batch).step_ms / estimate.time_at(batch).step_ms
+
+    doublings = _doublings(estimate, size) if baseline.traced.scalable else ()
+    enough = next((batch for batch in doublings if speedup(batch) >= wanted), None)
+    if enough is None:
+        return None
+    between = (enough * eighths // 8 for eighths in (5, 6, 7, 8))
+    return next((b, speedup(b)) for b in between if b and speedup(b) >= wanted)
 
 
 def _doublings(estimate: Estimate, size: int | None) -> Iterator[int]:

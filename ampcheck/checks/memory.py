@@ -39,16 +39,17 @@ def memory(runs: Runs) -> Verdict:
     findings = [*limits, *_too_large(runs, usage, estimate)]
     findings.sort(key=lambda finding: finding.severity != "error")
     failed = bool(findings) and findings[0].severity == "error"
+    summary = _summary(runs, usage, baseline)
     verdict = Verdict(
         outcome="failed" if failed else "passed",
-        reason=f"{findings[0].message} " * failed + _summary(runs, usage, baseline),
+        reason=f"{findings[0].message} {summary}" if failed else summary,
         evidence="measured" if usage.measured else "estimated",
         metrics={
             "peak_mib": usage.peak_mib,
-            "baseline_peak_mib": baseline and baseline.peak_mib,
+            "baseline_peak_mib": baseline.peak_mib if baseline else None,
             "device_mib": usage.device_mib,
             "max_batch": usage.max_batch,
-            "baseline_max_batch": baseline and baseline.max_batch,
+            "baseline_max_batch": baseline.max_batch if baseline else None,
             "batch_size": estimator_of(runs).workload.size,
             "estimate_error": usage.error or None,
         },

@@ -55,13 +55,14 @@ def hollow_out_meta(model: nn.Module, hollow: HollowTensors) -> nn.Module:
     """Replaces a model's meta tensors with hollow ones, and keeps tied weights tied."""
     made: dict[int, tuple[Tensor, Tensor]] = {}
     for module in model.modules():
-        for table in (module._parameters, module._buffers, vars(module)):
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        for table in tables:
             for name, old in list(table.items()):
                 if isinstance(old, Tensor) and old.is_meta:
-                    new: Any = hollow.empty(Layout.of(old))
+                    new = hollow.empty(Layout.of(old))
                     if isinstance(old, nn.Parameter):
                         new = nn.Parameter(new, old.requires_grad)
-                    table[name] = made.setdefault(id(old), (old, new))[1]  # type: ignore[index]
+                    table[name] = made.setdefault(id(old), (old, new))[1]
     return model
 
 

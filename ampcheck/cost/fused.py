@@ -86,7 +86,9 @@ def fused_kernels(
         patches.callback(gpu.fused.update, before)
         if hollow:
             softmaxes = {aten.softmax.int: aten._softmax, aten.log_softmax.int: aten._log_softmax}
-            kernels = {op: partial(_softmax, op, kernel) for op, kernel in softmaxes.items()}
+            kernels: dict[Op, Any] = {
+                op: partial(_softmax, op, kernel) for op, kernel in softmaxes.items()
+            }
             patches.kernels("AutogradCPU", kernels)
         yield asked
 
@@ -118,7 +120,7 @@ def _attention(
             return decomposed(ATTENTION, *args, **kwargs)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), float("-inf"))
-    batch, heads, length, size = *query.shape[:3], value.shape[-1]
+    (batch, heads, length, _), size = query.shape, value.shape[-1]
     like = query.new_empty(0)  # Not the query itself, which checkpointing must be free to drop.
     kernel = _Kernel(
         name="attention",
