@@ -150,6 +150,9 @@ def _cases(request: Request) -> list[tuple[str | None, Source, object]]:
         if request.scanned:
             return []
         raise
+    except (pytest.skip.Exception, pytest.fail.Exception) as outcome:
+        # As from pytest.importorskip. Skipping would let a gate pass with this case unchecked.
+        raise InputError(f"Cannot import {request.path.name}: {outcome}") from None
     name = request.selection.name
     chosen = [(source, raw) for source, raw in found if name in (None, source.case_name)]
     if name and not chosen and not request.scanned:

@@ -82,6 +82,9 @@ class ResultItem(pytest.Item):
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.nodeid.partition("::")[2]
 
+    def _traceback_filter(self, excinfo: pytest.ExceptionInfo[BaseException]) -> Any:
+        return excinfo.traceback.cut(path=__file__)  # pytest's own frames explain nothing.
+
 
 class BrokenItem(ResultItem):
     """A module that could not be loaded. A collection error would stop the others too."""

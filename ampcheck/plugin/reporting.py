@@ -134,7 +134,7 @@ class Reporting:
             check=test.check or "",
             profile=test.profile or "",
             mode=test.mode or "",
-            verdict=Verdict(outcome="error", reason=report.longreprtext),
+            verdict=Verdict(outcome="error", reason=str(report.longrepr)),
             position=max((result.position for result in self._results.values()), default=0),
         )
 
@@ -184,9 +184,8 @@ class Reporting:
         if cause.kind not in ("failed", "error"):
             return
         first, *repeats = cause.results
-        others = Cause(kind=cause.kind, finding=None, results=repeats).affected
         folder = self.config.invocation_params.dir
-        texts = {first.id: failure_text(first, folder, others and f"Also in: {others}")}
+        texts = {first.id: failure_text(first, folder, cause.elsewhere)}
         for repeat in repeats:
             own = f"{first_line(headline(repeat))}\nSame cause as {first.name}."
             texts[repeat.id] = printable(own)

@@ -46,6 +46,14 @@ class Cause:
             checks_of.setdefault(", ".join(targets), []).append(check)
         return "; ".join(f"{', '.join(checks)} on {on}" for on, checks in checks_of.items())
 
+    @property
+    def elsewhere(self) -> str:
+        """What to add to the first result's text, so that it speaks for the others."""
+        others = self.results[1:]
+        if any(result.check != self.first.check for result in others):
+            return f"This one cause is behind {self.affected}."
+        return f"Also on: {', '.join(result.target for result in others)}" if others else ""
+
 
 def find_causes(results: list[Result]) -> list[Cause]:
     """Every case's causes, the gravest first. Each red result is in exactly one red cause."""

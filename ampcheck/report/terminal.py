@@ -73,7 +73,10 @@ def _expected_failures(results: list[Result], width: int, paint: Paint) -> Itera
     by_reason: dict[str, Cause] = {}
     for result in results:
         if result.verdict.outcome == "xfailed":
-            group = by_reason.setdefault(result.verdict.reason, Cause(kind="note", finding=None))
+            # `speed` gives the reason that `tensor_cores` does, with its figures after it.
+            own = result.verdict.reason
+            reason = next((told for told in by_reason if told.startswith(own)), own)
+            group = by_reason.setdefault(reason, Cause(kind="note", finding=None))
             group.results.append(result)
     for reason, group in by_reason.items():
         yield f"  {paint('xfailed', 'xfailed')}: {printable(group.affected)}"

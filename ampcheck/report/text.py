@@ -30,6 +30,8 @@ def headline(result: Result) -> str:
     if verdict.outcome != "failed" or verdict.evidence in reason.lower():
         return reason
     first, newline, rest = reason.partition("\n")
+    if aside := re.fullmatch(r"(.* )\(([^()]*)\)\.?", first):
+        return f"{aside[1]}({verdict.evidence}; {aside[2]}).{newline}{rest}"
     return f"{first.removesuffix('.')} ({verdict.evidence}).{newline}{rest}"
 
 

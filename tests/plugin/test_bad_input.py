@@ -33,12 +33,14 @@ def test_a_report_of_nothing_is_refused(project):
 def test_broken_modules_are_errors_that_neither_stop_the_others_nor_escape_k(project):
     project.model()
     project.write("unimportable.py", "import no_such_package\ndef make_model(): ...")
+    project.model("skips.py", extra="import pytest; pytest.importorskip('no_such_package')")
     project.model("setting.py", stepz=3)
     project.model("card.py", profiles="t44")
     project.write("empty/notes.py", "# make_model lives elsewhere")
     reasons = {
         "modle.py": "Did you mean 'model.py'",
         "unimportable.py": "no_such_package",
+        "skips.py": "no_such_package",
         "setting.py": "Did you mean 'steps'",
         "card.py": "Did you mean 't4'",
         "empty": "No model module in",

@@ -47,9 +47,7 @@ def test_one_cause_is_told_once_and_annotated_on_github(project, monkeypatch):
     run = project.run("--ampcheck=model", "--junitxml=out.xml")
     run.assert_outcomes(failed=3)
     assert run.stdout.str().count("* 1e6 / 1e6") == 1
-    run.stdout.fnmatch_lines(
-        [f"model.py:{line}*", "Fix: *", "Also in: runs on v100-fp16, a100-fp16"]
-    )
+    run.stdout.fnmatch_lines([f"model.py:{line}*", "Fix: *", "Also on: v100-fp16, a100-fp16"])
     (annotation,) = [text for text in run.outlines if text.startswith("::error")]
     assert annotation.startswith(f"::error file=model.py,line={line},")
     assert (project.path / "summary.md").read_text().startswith("earlier\n## ampcheck")

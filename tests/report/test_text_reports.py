@@ -21,16 +21,16 @@ def summary(results, root):
 
 
 def test_a_failure_tells_all_that_the_user_needs(result, finding, tmp_path):
-    failure = result("runs", "t4", finding(), reason="The loss is NaN from step 0.")
-    assert failure_text(failure, tmp_path, "Also in: runs on a100-fp16").splitlines() == [
-        "The loss is NaN from step 0 (simulated).",
+    failure = result("runs", "t4", finding(), reason="The loss is NaN (FP32 gives 2).")
+    assert failure_text(failure, tmp_path, "Also on: a100-fp16").splitlines() == [
+        "The loss is NaN (simulated; FP32 gives 2).",
         "",
         "model.py:2 in head",
         "    return x.exp() < 1",
         "exp gave 91,204.",
         "",
         "Fix: Use float32.",
-        "Also in: runs on a100-fp16",
+        "Also on: a100-fp16",
         'To accept it: AMPCHECK = {"ignore": {"forward-overflow": "your reason"}}',
         "More: ampcheck's docs/findings.md#forward-overflow",
     ]
