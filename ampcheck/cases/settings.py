@@ -42,6 +42,8 @@ class Settings:
     input_range: tuple[float, float] | None = None
     timeout: float = 300.0
     """Seconds that a script or a rank may go without progress."""
+    writable: tuple[str, ...] = ()
+    """Folders in which a script may really write."""
     given: frozenset[str] = frozenset()
     """The names that the user set, also where the value equals the default."""
 
@@ -84,6 +86,7 @@ _READERS: dict[str, values.Reader] = {
     "loss_scale": values.loss_scale,
     "input_range": values.interval,
     "timeout": values.between(0.1, MAX_TIMEOUT),
+    "writable": values.names,
 }
 SETTING_NAMES = tuple(_READERS)
 
@@ -103,6 +106,8 @@ def read_layer(raw: object, where: str, folder: Path = Path(), prefix: str = "")
             layer[name] = values.read_value(prefix + name, value, _READERS[name], where)
     if "profiles" in layer:
         layer["profiles"] = tuple(_anchored(name, folder) for name in layer["profiles"])
+    if "writable" in layer:
+        layer["writable"] = tuple(str(folder / Path(n).expanduser()) for n in layer["writable"])
     return layer
 
 

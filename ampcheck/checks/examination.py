@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import Any
 
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import Source
+from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.checks.outcomes import verdict
 from ampcheck.checks.runs import runs as check_runs
 from ampcheck.diagnosis.repair import Check, with_tried_fix
@@ -66,6 +66,8 @@ class Examination:
         target = runs.target
         if reason := unsupported(target.profile, target.mode):
             return reason
+        if target.mode.casts_model and isinstance(runs.source, ScriptSource):
+            return f"{target.mode.name} casts the model, and a script builds its own."
         if check == "scaler" and not target.mode.scales_loss:
             return f"{target.mode.name} uses no loss scaling."
         if check not in NUMERIC and target not in self._run_verdicts:

@@ -43,6 +43,7 @@ INI_HELP = {
     "loss_scale": "fp16_master's loss scale: dynamic or a number",
     "input_range": "'low, high': search these inputs for one that breaks mixed precision",
     "timeout": "Seconds that a script or a rank may go without progress",
+    "writable": "Folders in which a script may really write",
 }
 
 # Without a module to check these would do nothing, and a gate would pass having checked nothing.

@@ -51,19 +51,22 @@ class Loop:
     def wrap(self, model: nn.Module) -> nn.Module:
         return model
 
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        return model
+
     def batch(self, step: int) -> Any:
         return self.batches.get(step)
 
     def _train(self, watcher: Watcher, on_step: OnStep) -> None:
         trainer = self._build(watcher)
-        watcher.begin(trainer.model)
+        watcher.begin(self.unwrap(trainer.model))
         while not watcher.is_done:
             on_step(watcher.step)
             batch = self.batch(watcher.step)
             if watcher.step == 0:
                 watcher.run.floating_inputs = sum(t.is_floating_point() for t in tensors_of(batch))
                 if watcher.plan.extreme is not None:
-                    batch = _with_extreme(batch, watcher.plan.extreme)
+                    batch = with_extreme(batch, watcher.plan.extreme)
             watcher.end_step(trainer.step(batch))
             if watcher.step == watcher.plan.resume_after:
                 trainer = self._resumed(trainer, watcher)
@@ -85,7 +88,7 @@ class Loop:
             new = self._build(watcher)
             state = torch.load(file, weights_only=False)
             call_user(new.case.load_state, state, new.model, new.optimizer, new.scaler)
-        watcher.follow(new.model)
+        watcher.follow(self.unwrap(new.model))
         return new
 
 
@@ -97,7 +100,7 @@ def _describe(case: Case, run: Run) -> None:
         run.sites["save_state"] = site_of_function(case.save_state)
 
 
-def _with_extreme(batch: Any, extreme: Extreme) -> Any:
+def with_extreme(batch: Any, extreme: Extreme) -> Any:
     numbers = count()
 
     def change(tensor: Tensor) -> Tensor:

@@ -7,12 +7,14 @@ from tempfile import TemporaryDirectory
 from typing import Protocol
 
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import ModuleSource, Source
+from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
 from ampcheck.training.loop import Loop, OnStep
 from ampcheck.training.plan import Plan
+from ampcheck.training.ranks import Ranks
 from ampcheck.training.run import Run
+from ampcheck.training.scripts.executor import Script
 from ampcheck.virtual.state import behave_alike
 
 LARGE_MODEL = 10_000_000
@@ -27,7 +29,7 @@ class Runner:
     def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
         self.source, self.settings, self.progress = source, settings, progress
         self._folder = TemporaryDirectory(prefix="ampcheck-")
-        self._executor = _executor(source, settings, Path(self._folder.name))
+        self.executor = _executor(source, settings, Path(self._folder.name))
         self._made: dict[Plan, list[tuple[Profile, Run]]] = {}
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
@@ -40,21 +42,22 @@ class Runner:
         def on_step(step: int) -> None:
             self.progress(f"{purpose}, step {step + 1} of {plan.steps}")
 
-        run = self._executor.execute(profile, plan, on_step)
+        run = self.executor.execute(profile, plan, on_step)
         if sum(run.sizes.values()) > LARGE_MODEL:
             gc.collect()  # Optimizers and hooks form cycles, which would outlive the next build.
         made.append((profile, run))
         return run
 
     def close(self) -> None:
-        self._executor.close()
+        self.executor.close()
         self._made.clear()
         self._folder.cleanup()
 
 
 def _executor(source: Source, settings: Settings, folder: Path) -> Executor:
-    assert isinstance(source, ModuleSource)
-    return Loop(source, settings, folder)
+    if isinstance(source, ScriptSource):
+        return Script(source, settings, folder)
+    return (Ranks if settings.world_size > 1 else Loop)(source, settings, folder)
 
 
 def _serves(run: Run, made_on: Profile, wanted: Profile, like: Run | None) -> bool:

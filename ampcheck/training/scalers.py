@@ -95,6 +95,12 @@ class Scalers:
         return found
 
     def _step(self, original: Any, scaler: GradScaler, optimizer: Any, *a: Any, **kw: Any) -> Any:
+        with self.watcher.updates.watching_foreign(optimizer):
+            return self._attempt(original, scaler, optimizer, *a, **kw)
+
+    def _attempt(
+        self, original: Any, scaler: GradScaler, optimizer: Any, *a: Any, **kw: Any
+    ) -> Any:
         if not scaler.is_enabled() or not self.watcher.has_begun:
             return original(scaler, optimizer, *a, **kw)
         update = self.watcher.updates.begin(optimizer)

@@ -84,6 +84,11 @@ def site_of_error(error: BaseException, names: Mapping[int, str] | None = None) 
     return _site(reversed(list(traceback.walk_tb(error.__traceback__))), names or {})
 
 
+def site_among(lines: Iterable[tuple[str, int]]) -> Site:
+    """The first of these files and lines that is the user's."""
+    return next((Site(file=f, line=line) for f, line in lines if _owner(f) == "user"), Site())
+
+
 def site_of_function(function: Any) -> Site:
     """Where a function is defined."""
     code = getattr(getattr(function, "func", function), "__code__", None)

@@ -1,6 +1,8 @@
 """Watches every optimizer's attempts to update, and plants overflows in their gradients."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -123,6 +125,21 @@ class Updates:
         self._was_called, self._checksums = False, {}
         self.watcher.idle_weights.clear()
         return self.current
+
+    @contextmanager
+    def watching_foreign(self, optimizer: Any) -> Iterator[None]:
+        """A scaler steps anything that has `param_groups` and `step`, where no hook reaches."""
+
+        def step(original: Any, *args: Any, **kwargs: Any) -> Any:
+            self._before_step(optimizer, (), {})
+            result = original(*args, **kwargs)
+            self._after_step(optimizer, (), {})
+            return result
+
+        with Patches() as patches:
+            if not isinstance(optimizer, Optimizer):
+                patches.wrap(optimizer, "step", step)
+            yield
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._depth += 1

@@ -64,8 +64,8 @@ class Watcher:
                 self._install()
                 yield
         except Exception as error:
-            self.run.crash = self._describe(error)
-        self._finish()
+            self.run.crash = self.describe(error)
+        self.finish()
 
     def _install(self) -> None:
         patches = self.patches
@@ -73,7 +73,7 @@ class Watcher:
         patches.wrap(torch, "compile", self._compile)
         if self.device.type == "cpu" and self.plan.mode.is_16_bit and not cpu_has_bf16():
             patches.enter_context(FastCpuHalf())
-        regions = patches.enter_context(precision(self.plan.mode, self.device.type))
+        regions = self.regions = patches.enter_context(precision(self.plan.mode, self.device.type))
         self.run.regions = regions.seen
         self.scalers.install(patches)
         self.updates.install(patches)
@@ -217,7 +217,7 @@ class Watcher:
         is_settling = plan.is_subject and run.began_with_a_skip and run.scale_fell
         return has_updated and (plan.until_first_update or is_settling)
 
-    def _describe(self, error: Exception) -> Crash:
+    def describe(self, error: Exception) -> Crash:
         failed = self.failed_op if self.failed_op and str(self.failed_op[0]) in str(error) else None
         is_virtual = active_gpu() is not None and self.device.type == "cuda"
         return Crash(
@@ -234,7 +234,8 @@ class Watcher:
             unsimulated=unsimulated_feature(error) if is_virtual else None,
         )
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Completes the run. `watching` calls it, unless the process ends inside."""
         run = self.run
         if run.crash is None:
             run.end = {name: sketch(self.tensors[name]) for name in run.start}

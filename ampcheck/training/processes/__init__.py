@@ -1,0 +1,1 @@
+"""Runs in processes of their own, for scripts and for the ranks of a distributed run."""

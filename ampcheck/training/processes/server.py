@@ -1,0 +1,164 @@
+"""A process that imports once, and then forks a worker for each run.
+
+Commands arrive on stdin, whose end means that the parent is gone. Nothing here may start a thread
+pool or CUDA, since neither survives a fork.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import pickle
+import select
+import signal
+import sys
+import threading
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from ampcheck.hardware.profile import Profile
+from ampcheck.training.processes.preload import preload
+from ampcheck.training.processes.worker import send, work
+from ampcheck.training.scripts.redirection import redirect_writes
+from ampcheck.virtual.gpu import virtual_gpu
+
+_PR_SET_CHILD_SUBREAPER = 36
+_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    file: Path
+    """The user's file, whose libraries are imported ahead."""
+    search_path: tuple[str, ...]
+    profile: Profile
+    gpus: int
+    folder: Path
+    redirects_writes: bool
+    only_job: Path | None = None
+    """Where there is no fork, the server is itself the worker."""
+
+
+def main() -> None:
+    commands, events = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    setup: Setup = pickle.loads(Path(sys.argv[1]).read_bytes())
+    sys.path[:] = setup.search_path
+    if setup.only_job is not None:
+        threading.Thread(target=_end_with_parent, args=(commands,), daemon=True).start()
+        send(events, int(setup.only_job.name), "pid", os.getpid())
+        work(setup.only_job, events)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with ExitStack() as stack:
+        send(events, 0, "consulted", ",".join(_import_ahead(setup, stack)))
+        gc.freeze()  # A worker's collections would otherwise copy every page.
+        _Server(commands, events, threads).serve()
+
+
+def _import_ahead(setup: Setup, stack: ExitStack) -> set[str]:
+    """Libraries remember what they learn of the GPU as they are imported. Returns those facts."""
+    import torch._dynamo  # noqa: F401  (Every optimizer imports it.)
+
+    import ampcheck.training.runner  # noqa: F401
+
+    if setup.profile.real and not setup.profile.is_cpu:
+        return set()  # A library's import may start CUDA.
+    gpu = (
+        None if setup.profile.real else stack.enter_context(virtual_gpu(setup.profile, setup.gpus))
+    )
+    if setup.redirects_writes:
+        redirect_writes(setup.folder / "imports", [setup.folder])
+    preload(setup.file)
+    return gpu.consulted if gpu else set()
+
+
+def _end_with_parent(commands: int) -> None:
+    os.read(commands, 1)
+    if hasattr(os, "killpg"):
+        os.killpg(0, signal.SIGKILL)
+    os._exit(1)
+
+
+class _Server:
+    def __init__(self, commands: int, events: int, threads: int) -> None:
+        self.commands, self.events, self.threads = commands, events, threads
+        self.parent = os.getppid()
+        self.ranks: dict[int, int] = {}
+        """Of the running workers, by process id."""
+        self.groups: list[int] = []
+        if sys.platform == "linux":
+            # What a script detaches from its process group then comes here, not to init.
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def serve(self) -> NoReturn:
+        try:
+            with open(self.commands, "rb", buffering=0) as lines:
+                while self._await_command() and (line := lines.readline()):
+                    self._stop()
+                    folders = [Path(folder) for folder in json.loads(line)]
+                    for folder in folders:
+                        self._start(folder)
+                    if not folders:
+                        send(self.events, 0, "stopped", 0)
+        finally:
+            self._stop()
+            os._exit(0)
+
+    def _await_command(self) -> bool:
+        while not select.select([self.commands], [], [], _POLL_SECONDS if self.ranks else 1)[0]:
+            if os.getppid() != self.parent:
+                return False
+            for pid in list(self.ranks):
+                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
+                    status = os.waitstatus_to_exitcode(ended[1])
+                    send(self.events, self.ranks.pop(pid), "exit", status)
+        return True
+
+    def _start(self, folder: Path) -> None:
+        sys.stdout.flush()
+        if (pid := os.fork()) == 0:
+            os.setpgid(0, 0)
+            os.close(self.commands)
+            torch.set_num_threads(self.threads)
+            work(folder, self.events)
+        with suppress(OSError):  # Both set it, since either may run first.
+            os.setpgid(pid, pid)
+        self.ranks[pid] = int(folder.name)
+        self.groups.append(pid)
+        send(self.events, int(folder.name), "pid", pid)
+
+    def _stop(self) -> None:
+        while self.groups:
+            with suppress(OSError):
+                os.killpg(self.groups.pop(), signal.SIGKILL)
+        while self.ranks:
+            os.waitpid(self.ranks.popitem()[0], 0)
+        while orphans := _children():
+            for pid in orphans:
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+
+
+def _children() -> list[int]:
+    """On Linux. Elsewhere orphans are not handed to this process."""
+    found = []
+    for stat in Path("/proc").glob("[0-9]*/stat") if _has_children() else ():
+        with suppress(OSError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(stat.parent.name))
+    return found
+
+
+def _has_children() -> bool:
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        return False
+    return True

@@ -1,0 +1,68 @@
+"""The process of one run: what it is given, and how it answers."""
+
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ampcheck.virtual.patching import unobserved
+
+JOB, RESULT, OUTPUT, STACK = "job", "result", "output", "stack"
+STACK_SIGNAL = getattr(signal, "SIGURG", None)
+"""Harmless to a process that does not expect it, and no training framework claims it."""
+_LINGER_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Worker:
+    folder: Path
+    """Its own, inside the folder that all ranks of the run share."""
+    events: int
+
+    @property
+    def rank(self) -> int:
+        return int(self.folder.name)
+
+    def progress(self, step: int) -> None:
+        send(self.events, self.rank, "step", step)
+
+    def finish(self, result: Any) -> NoReturn:
+        """Ends without unwinding, so that no `except` or `finally` of the user's code runs."""
+        with unobserved():
+            (self.folder / RESULT).write_bytes(pickle.dumps(result))
+        send(self.events, self.rank, "done", 0)
+        time.sleep(_LINGER_SECONDS)  # Other ranks may still be reading what this one sent.
+        os._exit(0)
+
+
+Job = Callable[[Worker], Any]
+"""It must be picklable, and so must its result."""
+
+
+def send(events: int, rank: int, event: str, value: object) -> None:
+    """One short write, which a pipe never mixes with another process's."""
+    os.write(events, f"{rank} {event} {value}\n".encode())
+
+
+def work(folder: Path, events: int) -> NoReturn:
+    try:
+        output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        if STACK_SIGNAL is not None:
+            stack = os.open(folder / STACK, os.O_WRONLY | os.O_CREAT)
+            faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
+        worker = Worker(folder, events)
+        job: Job = pickle.loads((folder / JOB).read_bytes())
+        worker.finish(job(worker))
+    except BaseException:
+        traceback.print_exc(file=sys.__stderr__)
+    finally:
+        os._exit(1)

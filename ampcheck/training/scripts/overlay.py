@@ -1,0 +1,102 @@
+"""A view of the file system in which every change lands in a scratch folder."""
+
+import errno
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+
+class Overlay:
+    """Maps paths. Its methods must see the real file system."""
+
+    def __init__(self, root: Path, writable: Iterable[Path]) -> None:
+        self.root = os.path.realpath(root)
+        self._writable = tuple(os.path.join(os.path.realpath(p), "") for p in (root, *writable))
+        self._removed: set[str] = set()
+        self.is_empty = True
+
+    def protected(self, path: str, follow: bool = True) -> str | None:
+        """The path without links, or None where it may really be written."""
+        if os.path.abspath(path).startswith(("/dev/", "/proc/")):
+            return None
+        parent, name = os.path.split(os.path.abspath(path))
+        real = os.path.realpath(path) if follow else os.path.join(os.path.realpath(parent), name)
+        return None if os.path.join(real, "").startswith(self._writable) else real
+
+    def copy_of(self, real: str) -> str:
+        drive, rest = os.path.splitdrive(real)
+        return os.path.join(self.root, drive.rstrip(":").lstrip("\\"), rest.lstrip(os.sep))
+
+    def _is_removed(self, real: str) -> bool:
+        return any(real == gone or real.startswith(gone + os.sep) for gone in self._removed)
+
+    def for_reading(self, path: str, follow: bool = True) -> str:
+        if self.is_empty or (real := self.protected(path, follow)) is None:
+            return path
+        copy = self.copy_of(real)
+        is_new = os.path.lexists(copy) and not (os.path.isdir(copy) and os.path.isdir(real))
+        return copy if is_new or self._is_removed(real) else path
+
+    def for_writing(self, path: str, keep: bool, follow: bool = True) -> str:
+        """With `keep`, the file starts with what the user's holds."""
+        if (real := self.protected(path, follow)) is None:
+            return path
+        if not os.path.isdir(self.for_reading(os.path.dirname(real))):
+            raise _error(errno.ENOENT, path)
+        copy, seen = self.copy_of(real), self.for_reading(path, follow)
+        os.makedirs(os.path.dirname(copy), exist_ok=True)
+        self.is_empty = False
+        if os.path.isdir(seen) and (follow or not os.path.islink(seen)):
+            os.makedirs(copy, exist_ok=True)
+        elif keep and seen != copy and os.path.lexists(seen):
+            shutil.copy2(seen, copy, follow_symlinks=follow)
+        return copy
+
+    def for_creating(self, path: str) -> str:
+        if os.path.lexists(self.for_reading(path, follow=False)):
+            raise _error(errno.EEXIST, path)
+        return self.for_writing(path, keep=False, follow=False)
+
+    def layers(self, folder: str) -> list[str]:
+        """The folders whose entries make up this one, the user's first."""
+        seen = self.for_reading(folder)
+        if self.is_empty or seen != folder or (real := self.protected(folder)) is None:
+            return [seen]
+        return [folder, *filter(os.path.isdir, [self.copy_of(real)])]
+
+    def shows(self, folder: str, name: str) -> bool:
+        path = os.path.join(folder, name)
+        return not self._removed or os.path.lexists(self.for_reading(path, follow=False))
+
+    def remove(self, path: str) -> None:
+        """A protected file, or folder with all that it holds."""
+        real = self.protected(path, follow=False)
+        assert real is not None
+        if not os.path.lexists(self.for_reading(path, follow=False)):
+            raise _error(errno.ENOENT, path)
+        copy = self.copy_of(real)
+        if os.path.isdir(copy) and not os.path.islink(copy):
+            shutil.rmtree(copy)
+        elif os.path.lexists(copy):
+            os.remove(copy)
+        if os.path.lexists(real):
+            self._removed.add(real)
+            self.is_empty = False
+
+    def move(self, source: str, target: str) -> None:
+        real = self.protected(source, follow=False)
+        moved = self.for_writing(source, keep=True, follow=False)
+        if real and os.path.isdir(real) and not os.path.islink(real) and not self._is_removed(real):
+            shutil.copytree(real, moved, copy_function=self._copy_up, dirs_exist_ok=True)
+        os.replace(moved, self.for_writing(target, keep=False, follow=False))
+        if real and os.path.lexists(real) and real != self.protected(target, follow=False):
+            self._removed.add(real)
+
+    def _copy_up(self, real: str, copy: str) -> None:
+        if not os.path.lexists(copy) and not self._is_removed(real):
+            shutil.copy2(real, copy)
+
+
+def _error(number: int, path: str) -> OSError:
+    return OSError(number, os.strerror(number), path)
