@@ -6,6 +6,7 @@ from functools import cache, partial
 
 from ampcheck.checks.estimates import Estimate
 from ampcheck.cost.changes import padded, with_channels_last, with_size_padded
+from ampcheck.cost.pricing import IMAGE_CHANNELS
 from ampcheck.cost.shares import Part, Shares
 from ampcheck.cost.units import Obstacle, required_multiples
 from ampcheck.verdict import Finding
@@ -14,7 +15,6 @@ WORTHWHILE = 1.05
 LARGEST_BATCH_TRIED = 2**20
 _SIZES_NAMED = 3
 _NOTABLE_SHARE = 0.02
-_IMAGE_CHANNELS = 4
 
 
 def gain_text(gain: float) -> str:
@@ -45,7 +45,7 @@ def _awkward_sizes(part: Part, estimate: Estimate) -> set[int]:
     if part.obstacle:
         return set()
     # Nobody can widen an image's channels or a single output, and the libraries expect those.
-    return {size for size in part.product.unaligned_sizes if size > _IMAGE_CHANNELS}
+    return {size for size in part.product.unaligned_sizes if size > IMAGE_CHANNELS}
 
 
 def _unaligned(estimate: Estimate, size: int, parts: list[Part], share: float) -> Finding:

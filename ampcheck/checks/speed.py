@@ -150,7 +150,7 @@ def _mark_of_step(
     if work.of(Obstacle.CONV3D) > 0.5:
         return conv3d_mark(target, work)
     # Decided by the estimate even on a real GPU, so that noise cannot turn the mark on and off.
-    if not estimate.time.too_small or baseline.time.step_ms / estimate.time.step_ms >= wanted:
+    if not estimate.time.too_small or baseline.time.step_ms >= NOTICEABLE * estimate.time.step_ms:
         return None
     mark = f"The step is too small to keep {target.profile.name} busy: launching sets the pace."
     if paying := advice.paying_batch(estimate, baseline, found.size, wanted):

@@ -163,7 +163,7 @@ class Tracer:
 
         def locate(with_line: bool) -> Place:
             site = user_site(names) if with_line else None
-            return Place(site.module, site.file, site.line) if site else Place()
+            return Place(site.module or None, site.file, site.line) if site else Place()
 
         with ExitStack() as stack:
             device = stack.enter_context(self.workload.on(replace(profile, real=profile.is_cpu)))

@@ -52,7 +52,7 @@ class _AsOneOp(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> Any:
         kernel, inputs = ctx.kernel, ctx.saved_tensors[:-2]
         needed = ctx.needs_input_grad[1:]
-        with kernel.recorder.paused():
+        with kernel.recorder.paused(), torch._C.DisableTorchFunction():
             scratch = kernel.scratch()
             if kernel.compute:
                 found = _recomputed_gradients(ctx, inputs, incoming)

@@ -9,6 +9,7 @@ from ampcheck.cost.work import Product, Stream
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 
+IMAGE_CHANNELS = 4
 _TILES = ((256, 128), (128, 128), (256, 64), (128, 64), (64, 64), (128, 32), (64, 16))
 _PIPELINE_DEPTH = 32
 """Steps along k that a tile spends filling its pipeline and writing its result."""
@@ -73,6 +74,10 @@ class Pricer:
         if convolution and convolution.channels_last != on_tensor_cores:
             copied = self.constants.transposed_share * product.bytes
             seconds += self.seconds(Stream(bytes=2 * copied, launches=3))
+        if convolution and on_tensor_cores:
+            # It also copies each operand whose channels it pads. An image's have special kernels.
+            padded = sum(size > IMAGE_CHANNELS for size in product.unaligned_sizes)
+            seconds += self.seconds(Stream(bytes=padded * product.bytes, launches=padded))
         return seconds
 
     def _tensor_rate(self, product: Product) -> float:
@@ -136,6 +141,6 @@ def _padding(product: Product) -> float:
     """cuDNN pads channels to a multiple of 16 bytes, or to 4 for an image."""
     multiple = 16 // product.itemsize
     return prod(
-        (4 if size <= 4 else ceil(size / multiple) * multiple) / size
+        (IMAGE_CHANNELS if size <= IMAGE_CHANNELS else ceil(size / multiple) * multiple) / size
         for size in product.unaligned_sizes
     )

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -52,6 +52,8 @@ class Workload:
             warnings.catch_warnings(action="ignore"),
             open_device(profile, self.settings.gpus) as device,
             isolated(self.settings.seed),
+            # Compiling for the CPU takes minutes, and says nothing of a GPU.
+            torch.compiler.set_stance("force_eager") if profile.is_cpu else nullcontext(),
         ):
             yield device
 
