@@ -17,6 +17,8 @@ class Cause:
     finding: Finding | None
     """None for a failure or an error that has only a reason."""
     results: list[Result] = field(default_factory=list)
+    varies: bool = False
+    """Whether other targets gave the same finding with other figures."""
 
     @property
     def first(self) -> Result:
@@ -47,6 +49,12 @@ class Cause:
         return "; ".join(f"{', '.join(checks)} on {on}" for on, checks in checks_of.items())
 
     @property
+    def scope(self) -> str:
+        """The sentence that ends the cause's account. Empty for a module that did not load."""
+        whose = f" The figures are those of {self.first.target}." if self.varies else ""
+        return self.affected and f"In {self.affected}.{whose}"
+
+    @property
     def elsewhere(self) -> str:
         """What to add to the first result's text, so that it speaks for the others."""
         others = self.results[1:]
@@ -70,6 +78,7 @@ def _of_one_case(results: list[Result]) -> list[Cause]:
                 causes.append(cause := Cause(kind=kind, finding=finding))
             if not cause.results or cause.results[-1] is not result:
                 cause.results.append(result)
+                cause.varies |= result.check == cause.first.check and finding != cause.finding
     red = [cause.finding for cause in causes if cause.kind == "failed" and cause.finding]
     return [
         cause

@@ -67,7 +67,7 @@ def _bullet(cause: Cause, root: Path) -> str:
 
 def _sentences(cause: Cause) -> list[str]:
     fix = cause.finding.fix if cause.finding else ""
-    sentences = (*cause.account, fix and f"Fix: {fix}", cause.affected and f"In {cause.affected}")
+    sentences = (*cause.account, fix and f"Fix: {fix}", cause.scope)
     return [sentence for sentence in sentences if sentence]
 
 

@@ -109,4 +109,4 @@ def _step_time(result: Result) -> str:
 
 def _fp32_peak(result: Result) -> str:
     peak = result.metric("baseline_peak_mib")
-    return f"of {size_text(peak)}" if peak else ""
+    return f"vs {size_text(peak)}" if peak else ""

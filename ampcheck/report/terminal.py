@@ -64,9 +64,9 @@ def _cause_lines(cause: Cause, root: Path, width: int, paint: Paint) -> Iterator
     yield f"  {paint(cause.kind, cause.kind)}: {printable(title).strip()}"
     if finding and cause.kind in ("warning", "note"):
         yield from _wrapped(finding.message, width)
-        if finding.fix and cause.kind == "warning":
+        if finding.fix:
             yield from _wrapped(f"Fix: {finding.fix}", width)
-    yield from _wrapped(cause.affected and f"In {cause.affected}", width)
+    yield from _wrapped(cause.scope, width)
 
 
 def _expected_failures(results: list[Result], width: int, paint: Paint) -> Iterator[str]:

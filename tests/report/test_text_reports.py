@@ -57,6 +57,12 @@ def test_one_faulty_line_is_one_cause_across_checks_and_profiles(result, finding
     ]
 
 
+def test_a_cause_with_other_figures_elsewhere_says_whose_it_shows(result, finding):
+    results = [result("speed", name, finding(fix=f"{name}'s gain")) for name in ("t4", "a100")]
+    (cause,) = find_causes(results)
+    assert cause.scope == "In speed on t4-fp16, a100-fp16. The figures are those of t4-fp16."
+
+
 def test_the_matrix_gives_each_row_its_evidence_and_marks_estimates(result, finding, tmp_path):
     warning = finding("slow", severity="warning")
     results = [
@@ -75,7 +81,7 @@ def test_the_matrix_gives_each_row_its_evidence_and_marks_estimates(result, find
         "  warning: slow model.py:2 in head",
         "    exp gave 91,204.",
         "    Fix: Use float32.",
-        "    In speed on t4-fp16",
+        "    In speed on t4-fp16.",
     ]
 
 
@@ -94,7 +100,7 @@ def test_an_annotation_is_one_line_on_the_faulty_line(result, finding, tmp_path)
     results = [result("runs", profile, fault) for profile in ("t4", "a100")]
     assert list(github.annotations(results, tmp_path, tmp_path.parent)) == [
         f"::error file={tmp_path.name}/a%2Cb%3Ac.py,line=2,title=ampcheck%3A forward-overflow"
-        "::50%25%0Anext%0AFix: Use float32.%0AIn runs on t4-fp16, a100-fp16"
+        "::50%25%0Anext%0AFix: Use float32.%0AIn runs on t4-fp16, a100-fp16."
     ]
 
 
