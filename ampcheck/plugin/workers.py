@@ -17,10 +17,9 @@ class CaseScheduling(LoadGroupScheduling):
     def remove_node(self, node: Any) -> str | None:
         """Gives up on the test that killed a worker. xdist would let it kill the next one too."""
         work = self.assigned_work[node]
-        pending = ((tests, test) for tests in work.values() for test in tests if not tests[test])
-        tests, crashed = next(pending, ({}, None))
+        crashed = next((test for tests in work.values() for test in tests if not tests[test]), None)
         if crashed is not None:
-            tests[crashed] = True
+            work[self._split_scope(crashed)][crashed] = True
         self.assigned_work[node] = {key: own for key, own in work.items() if not all(own.values())}
         super().remove_node(node)
         return crashed
