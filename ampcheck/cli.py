@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from ampcheck import __version__
-from ampcheck.commands import calibrate, compare, profiles
+from ampcheck.commands import calibrate, compare, init, profiles, run
 from ampcheck.errors import InputError
 
-COMMANDS = (profiles, compare, calibrate)
+COMMANDS = (init, run, profiles, compare, calibrate)
 """Each has `add_parser(subparsers)`, which sets `run`: from the arguments to the exit status."""
 USAGE_ERROR = 2
 

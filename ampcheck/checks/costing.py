@@ -7,12 +7,14 @@ from functools import wraps
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
 from ampcheck.checks.estimates import Estimator
+from ampcheck.checks.script_tracing import ScriptTracer
 from ampcheck.checks.tracing import StepFailed, Tracer
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.training.precision import written_for_cuda
 from ampcheck.training.runs import Runs
+from ampcheck.training.scripts.executor import Script
 from ampcheck.training.sites import site_of_error
 from ampcheck.training.workload import Workload
 from ampcheck.verdict import Evidence, Verdict
@@ -30,6 +32,8 @@ def estimator_of(runs: Runs) -> Estimator:
 
 
 def _tracer(runs: Runs, settings: Settings) -> Tracer:
+    if isinstance(runs.runner.executor, Script):
+        return ScriptTracer(runs.runner.executor, settings, runs.progress)
     assert isinstance(runs.source, ModuleSource)
     return Tracer(Workload(runs.source, settings), runs.progress)
 
@@ -44,9 +48,6 @@ def judging_crashes(check: Check) -> Check:
 
     @wraps(check)
     def guarded(runs: Runs) -> Verdict:
-        if not isinstance(runs.source, ModuleSource):
-            reason = "Memory and speed need a model module, whose step can be run on its own."
-            return Verdict(outcome="skipped", reason=reason, evidence="estimated")
         try:
             return check(runs)
         except StepFailed as failure:

@@ -39,6 +39,7 @@ class Method(Enum):
     REAL = "small real batches"
     GUESS_NO = "hollow tensors, where every test of a value comes out false"
     GUESS_YES = "hollow tensors, where every test of a value comes out true"
+    SCRIPT = "a script's own steps"
 
     @property
     def guess(self) -> bool | None:
@@ -122,7 +123,7 @@ class Tracer:
         raise StepFailed(failures.get(Method.REAL) or next(iter(failures.values())))
 
     def _applies(self, method: Method) -> bool:
-        if method in self._useless:
+        if method in self._useless or method is Method.SCRIPT:
             return False
         if method is Method.UNINITIALISED:
             # The first build is a full one, so that whatever `make_model` caches has true values.

@@ -86,6 +86,12 @@ def headline(crash: Crash) -> str:
     return f"{crash.kind}: {text}"
 
 
+def known_cause(crash: Crash) -> tuple[str, str] | None:
+    """The finding's code and fix."""
+    known = ((code, fix) for pattern, code, fix in _KNOWN if re.search(pattern, crash.message))
+    return next(known, None)
+
+
 def explain_crash(runs: Runs, run: Run) -> Finding:
     crash = run.crash
     assert crash is not None
@@ -94,8 +100,7 @@ def explain_crash(runs: Runs, run: Run) -> Finding:
         site = (
             analysis_of(runs, replace(run.plan, steps=crash.step + 1), crash.step).raised_at or site
         )
-    known = ((code, fix) for pattern, code, fix in _KNOWN if re.search(pattern, crash.message))
-    code, fix = next(known, _UNKNOWN)
+    code, fix = known_cause(crash) or _UNKNOWN
     if crash.is_hang:
         code, fix = (
             "rank-failed",

@@ -2,6 +2,7 @@
 
 import gc
 from dataclasses import dataclass
+from functools import singledispatch
 
 import torch
 
@@ -20,6 +21,7 @@ class Footprint:
     """Peak bytes, without what this process held before."""
 
 
+@singledispatch
 def measure_footprint(workload: Workload, profile: Profile, mode: Mode) -> Footprint | None:
     """None if the step runs out of memory."""
     with workload.on(profile) as device, precision(mode, device.type):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import singledispatch
 from math import comb
 from statistics import median
 from time import perf_counter
@@ -83,6 +84,7 @@ class _Contender:
             torch.cuda.synchronize(self.device)
 
 
+@singledispatch
 def time_steps(
     workload: Workload,
     profile: Profile,

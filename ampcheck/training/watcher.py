@@ -155,8 +155,11 @@ class Watcher:
         self.has_begun = True
         self._begin_step()
 
-    def _begin_step(self) -> None:
+    def _seed_step(self) -> None:
         seed_everything(derived_seed(self.seed, f"rank {self.rank} step", self.step))
+
+    def _begin_step(self) -> None:
+        self._seed_step()
         apply_tf32(self.plan.mode)
         self._roots.clear()
         self.scalers.losses.clear()

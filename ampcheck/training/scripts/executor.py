@@ -162,7 +162,7 @@ def _why_unusable(trial: Trial, outcome: Outcome) -> str | None:
     if run.plan.is_subject and steps < min(FEWEST_STEPS, run.plan.steps):
         return (
             f"The script ended after {steps} update{'s' * (steps != 1)}, and the checks need "
-            f"{FEWEST_STEPS} or more. Give it arguments for a longer run: ampcheck stops it in time."
+            f"{FEWEST_STEPS} or more. Give it arguments for a longer run, which ampcheck stops."
         )
     return None
 

@@ -28,7 +28,9 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 class Steps:
     """Install it last, so that it ends a step before another patch sees the next one's work."""
 
-    def __init__(self) -> None:
+    def __init__(self, may_begin_late: bool = False) -> None:
+        """With `may_begin_late`, a model that cannot be told sooner is told by its first update."""
+        self._may_begin_late = may_begin_late
         self.on_begin: Callable[[nn.Module, Inputs], Inputs] = lambda model, inputs: inputs
         """Called before the first training pass, whose inputs it may change."""
         self.on_start: Callable[[], None] = lambda: None
@@ -76,7 +78,7 @@ class Steps:
 
     def _forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self.has_begun and self._starts_training(module):
-            args, kwargs = self._begin(module, (args, kwargs))
+            args, kwargs = self._begin(self._parameters_to_train(module), module, (args, kwargs))
         if id(module) in self._members and self._is_in_loop():
             self._before_work(is_training=torch.is_grad_enabled())
         return original(module, *args, **kwargs)
@@ -98,14 +100,16 @@ class Steps:
     def _starts_training(self, module: nn.Module) -> bool:
         if not torch.is_grad_enabled() or os.getpid() != self._process:
             return False
+        if self._may_begin_late and any(map(nn.parameter.is_lazy, module.parameters())):
+            return False
         own = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
         return bool(own) and any(id(p) in own for p in self._parameters_to_train(module))
 
-    def _begin(self, module: nn.Module, inputs: Inputs) -> Inputs:
-        self._trained = self._parameters_to_train(module)
+    def _begin(self, trained: list[Tensor], module: nn.Module, inputs: Inputs) -> Inputs:
+        self._trained = trained
         if any(map(nn.parameter.is_lazy, self._trained)):
             raise InputError("The model has lazy layers. Call it once before making the optimizer.")
-        roots = self._modules.roots(set(map(id, self._trained)), module)
+        roots = self._modules.roots(set(map(id, self._trained)), module) or [module]
         self.model_site = self._modules.site_of(unwrapped(roots[0]))
         self._finding.close()
         self._members = {id(member) for root in roots for member in root.modules()}
@@ -145,7 +149,10 @@ class Steps:
             self._note_attempt(optimizer)
 
     def _note_attempt(self, optimizer: Any) -> None:
-        if not self.has_begun:
+        if not self.has_begun and self._may_begin_late:
+            self._begin(_parameters(optimizer), nn.Module(), ((), {}))
+            self._has_gradients = True
+        elif not self.has_begun:
             raise InputError(
                 "The script updates weights before it has called a torch.nn.Module that holds "
                 "them, so ampcheck cannot tell its model. Call the model as model(inputs), and "

@@ -1,0 +1,103 @@
+"""`ampcheck run`: runs a training script on the virtual GPU, and gives a short account."""
+
+import argparse
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ampcheck.cases.locate import locate_script
+from ampcheck.cases.settings import Settings, combine, read_layer
+from ampcheck.cases.source import ScriptSource
+from ampcheck.errors import InputError
+from ampcheck.hardware.catalog import find_profile
+from ampcheck.hardware.profile import Profile
+from ampcheck.report.text import printable
+from ampcheck.verdict import Finding
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "run",
+        help="run a training script on the virtual GPU",
+        usage="ampcheck run [options] (train.py | -m package.module) [the script's arguments]",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--profile", default="t4", help="a name or a TOML file (default: t4)")
+    parser.add_argument("--gpus", metavar="N", help="how many virtual GPUs (default: 1)")
+    parser.add_argument("--steps", metavar="N", help="stop after N updates (default: at its end)")
+    parser.add_argument(
+        "--timeout",
+        metavar="SECONDS",
+        help="stop after this long without an update (default: 300 with --steps, else never)",
+    )
+    parser.add_argument(
+        "--writable", action="append", metavar="FOLDER", help="let it really write there"
+    )
+    parser.add_argument(
+        "--unprotected", action="store_true", help="let it write anywhere, and use its trackers"
+    )
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as python -m")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the file and its arguments")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    words = options.script if options.module is None else ["-m", *options.module, *options.script]
+    source = locate_script(shlex.join(words[1:] if words[:1] == ["--"] else words), Path.cwd())
+    typed = {name: getattr(options, name) for name in ("steps", "gpus", "timeout", "writable")}
+    settings = combine(read_layer(typed, "the command line", Path.cwd()))
+    profile = find_profile(options.profile)
+    if profile.is_cpu:
+        raise InputError("run simulates a GPU, and `cpu` is none. See `ampcheck profiles`.")
+    scratch = None if options.unprotected else Path(tempfile.mkdtemp(prefix="ampcheck-run-"))
+    status, lines = _run(source, settings, profile, scratch)
+    sys.stdout.flush()
+    print(printable("\n".join(["", *lines, *_set_aside(scratch)])), file=sys.stderr)
+    return status
+
+
+def _run(
+    source: ScriptSource, settings: Settings, profile: Profile, scratch: Path | None
+) -> tuple[int, list[str]]:
+    from ampcheck.checks.account import account
+    from ampcheck.checks.script_tracing import TraceProbe
+    from ampcheck.training.devices import open_device
+    from ampcheck.training.scripts.as_written import AsWritten
+    from ampcheck.training.scripts.protection import make_folders, protect
+
+    steps = settings.steps if settings.is_set("steps") else None
+    timeout = settings.timeout if steps or settings.is_set("timeout") else None
+    with open_device(profile, settings.gpus) as device:
+        if scratch is not None:
+            make_folders(map(Path, settings.writable))
+            protect(scratch, map(Path, settings.writable))
+        tally = AsWritten(TraceProbe(device), steps, timeout).run(source)
+    facts, findings = account(tally, profile)
+    return tally.status, [
+        f"ampcheck: on a virtual {profile.name}, {source.path.name} {tally.ending}.",
+        *(f"  {label:<10} {text}" for label, text in facts.items()),
+        *([line for each in findings for line in _told(each)] or ["  findings   none"]),
+    ]
+
+
+def _told(finding: Finding) -> Iterator[str]:
+    place = f" {Path(finding.file).name}:{finding.line}" if finding.file else ""
+    yield f"  {finding.severity:<10} {finding.code}{place}: {finding.message}"
+    yield f"  {'':<10} Fix: {finding.fix}"
+
+
+def _set_aside(scratch: Path | None) -> Iterator[str]:
+    """What the script wrote is kept, since the run may have been long."""
+    if scratch is None:
+        return
+    files = [Path(top, name) for top, _, names in os.walk(scratch / "files") for name in names]
+    if not files:
+        shutil.rmtree(scratch / "files", ignore_errors=True)
+        return
+    folder = os.path.commonpath([file.parent for file in files])
+    yield f"  {'files':<10} yours are unchanged; the {len(files):,} that it wrote: {folder}"
