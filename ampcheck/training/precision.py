@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 
+from ampcheck.hardware.detect import cpu_has_bf16
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.training.sites import Site, user_site
 from ampcheck.virtual.limits import unsimulated_feature
@@ -106,6 +107,16 @@ def _made_disabled(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any)
     scaler._enabled = False
 
 
+def _without_onednn(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """CPU autocast hands a bf16 LSTM to oneDNN even on processors where oneDNN has none."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
 def apply_tf32(mode: Mode) -> None:
     """`fp32` and `tf32` overrule the user's own switches. The other modes only set the defaults."""
     if not mode.is_16_bit and mode != BASELINE:
@@ -125,4 +136,6 @@ def precision(mode: Mode, device_type: str) -> Iterator[Regions]:
             patches.wrap(GradScaler, "__init__", _made_disabled)
         if not mode.is_16_bit and mode != BASELINE:
             keep_everything_fp32(patches)
+        if device_type == "cpu" and mode.is_16_bit and not cpu_has_bf16():
+            patches.wrap(torch._VF, "lstm", _without_onednn)
         yield regions
