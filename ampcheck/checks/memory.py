@@ -82,10 +82,12 @@ def _find(runs: Runs, mode: Mode) -> _Usage:
             device = (footprint.reserved + context_bytes(profile)) / MIB
     elif measured := can_run and workload.size == workload.data_size:
         peak = device = live_peak(estimator.tracer.real_trace(profile, mode)) / MIB
+    # Where the device took more than was estimated, its largest batch is smaller in proportion.
+    correction = min(1.0, estimate.memory.peak_mib / peak)
     return _Usage(
         peak_mib=peak,
         device_mib=device,
-        max_batch=estimate.max_batch,
+        max_batch=estimate.max_batch and max(1, int(estimate.max_batch * correction)),
         measured=measured,
         ran_out=can_run and not profile.is_cpu and not measured,
     )

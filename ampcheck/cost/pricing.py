@@ -11,6 +11,8 @@ from ampcheck.hardware.profile import Profile
 
 IMAGE_CHANNELS = 4
 _TILES = ((256, 128), (128, 128), (256, 64), (128, 64), (64, 64), (128, 32), (64, 16))
+_SHARED_LOADS = {9: 2, 10: 4}
+"""Hopper and Blackwell send one load to a cluster of this many multiprocessors."""
 _PIPELINE_DEPTH = 32
 """Steps along k that a tile spends filling its pipeline and writing its result."""
 _SHORTEST_SPLIT = 256
@@ -111,16 +113,16 @@ class Pricer:
     def _tiled(self, product: Product, rate: float) -> float:
         """With the best tile: large ones reuse what they load, small ones waste less at edges."""
         processors = self.profile.multiprocessors
-        feed = self._cycles * self.constants.tile_bytes_per_cycle
+        sharing = _SHARED_LOADS.get(self.profile.capability[0], 1)
+        feed = self._cycles * self.constants.tile_bytes_per_cycle * sharing
         long, short = max(product.m, product.n), min(product.m, product.n)
         best = float("inf")
         for rows, columns in _TILES:
             tiles = max(1, product.count * ceil(long / rows) * ceil(short / columns))
             splits = max(1, min(processors // tiles, product.k // _SHORTEST_SPLIT))
             waves = ceil(tiles * splits / processors)
-            step = self._overlapped(
-                2 * rows * columns / rate, (rows + columns) * product.itemsize / feed
-            )
+            parts = 2 * rows * columns / rate, (rows + columns) * product.itemsize / feed
+            step = max(parts) + self.constants.tile_overlap_loss * min(parts)
             best = min(best, waves * processors * step * (product.k / splits + _PIPELINE_DEPTH))
         return best
 

@@ -1,0 +1,87 @@
+from dataclasses import replace
+
+import pytest
+from examining import write_model
+
+from ampcheck import virtual_gpu
+from ampcheck.cli import main
+from ampcheck.cost import calibration
+from ampcheck.cost.pricing import Pricer
+from ampcheck.cost.work import Product
+from ampcheck.hardware.catalog import all_profiles, find_profile
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(calibration, "SECONDS", 0)
+    monkeypatch.setattr(calibration, "_COPIED_BYTES", 2**20)
+    monkeypatch.setattr(calibration, "_LARGEST_MATRIX", 256)
+
+
+def rows(capsys):
+    return [line.split() for line in capsys.readouterr().out.splitlines() if line]
+
+
+def test_profiles_lists_what_each_gpu_supports(capsys):
+    assert main(["profiles"]) == 0
+    listed = {row[0]: row for row in rows(capsys)}
+    assert {profile.name for profile in all_profiles()} <= set(listed)
+    assert "bf16" in listed["a100"] and "bf16" not in listed["t4"]
+    assert "none" in listed["gtx1660"]
+
+
+def test_compare_has_a_row_for_each_mode_that_a_gpu_has(tmp_path, capsys):
+    write_model(tmp_path)
+    assert main(["compare", "model", "--profile", "t4,A100", "--batch-size", "1000000"]) == 0
+    title, _, *table = rows(capsys)
+    assert "1,000,000:" in title and "estimated," in title
+    modes = {"t4": ["baseline", "fp16"], "a100": ["baseline", "fp16", "bf16"]}
+    assert [row[:2] for row in table] == [[gpu, mode] for gpu in modes for mode in modes[gpu]]
+    assert float(table[1][3]) == pytest.approx(float(table[0][2]) / float(table[1][2]), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["compare", "modle"], "model"),
+        (["compare", "model", "--profile", "t5"], "Did you mean 't4'"),
+        (["compare", "model", "--profile", "cpu"], "estimates GPUs"),
+        (["compare", "model", "--batch-size", "0"], "batch_size"),
+        (["compare", "model"], "raises ZeroDivisionError"),
+        (["calibrate", "-o", "model.py"], "ends in .toml"),
+        (["calibrate", "-o", "taken.toml"], "--force"),
+    ],
+)
+def test_bad_input_is_one_message(tmp_path, capsys, arguments, message):
+    write_model(tmp_path, "def compute_loss(model, batch): return 1 / 0")
+    (tmp_path / "taken.toml").touch()
+    assert main(arguments) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_calibrate_writes_a_profile_of_the_cpu(monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert main(["calibrate"]) == 0
+    profile = find_profile("cpu_calibrated.toml")
+    assert profile.is_cpu
+    assert min(profile.fp32_tflops, profile.bandwidth_gb_s, profile.host_us_per_op) > 0
+
+
+def test_calibrate_recovers_the_rates_of_a_throttled_gpu(monkeypatch):
+    card = find_profile("a100")
+    slow = replace(card, fp32_tflops=12, tensor_tflops=200, tf32_tflops=100, sustained_clock=1)
+    timed_matmul = calibration._timed_matmul
+
+    def as_on_the_slow_card(mode, device):
+        small, _ = timed_matmul(mode, device)
+        product = Product(m=8192, n=8192, k=8192, dtype=small.dtype, bytes=0, sizes=())
+        return product, Pricer(slow, mode).seconds(product)
+
+    monkeypatch.setattr(calibration, "_timed_matmul", as_on_the_slow_card)
+    with virtual_gpu(card):
+        assert main(["calibrate", "-o", "mine.toml"]) == 0
+    found = find_profile("mine.toml")
+    assert (found.capability, found.cudnn, found.real) == (card.capability, card.cudnn, False)
+    rates = found.fp32_tflops, found.tensor_tflops, found.tf32_tflops
+    assert rates == pytest.approx((12, 200, 100), rel=0.01)

@@ -1,0 +1,136 @@
+"""`memory` and `speed` on the device at hand. The virtual GPU stands in for a detected card."""
+
+import json
+import random
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+from examining import examine, write_model
+
+from ampcheck import virtual_gpu
+from ampcheck.hardware.detect import detect_gpu
+from ampcheck.training import timing
+from ampcheck.training.timing import FEWEST_ROUNDS, Timing
+
+WIDE = """
+    def make_model():
+        return nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 4))
+"""
+
+
+@pytest.fixture(autouse=True)
+def few_rounds(monkeypatch):
+    monkeypatch.setattr(timing, "MOST_ROUNDS", FEWEST_ROUNDS)
+
+
+def on_detected(path, check, **settings):
+    with virtual_gpu("t4"):
+        return examine(path, "fp16", detect_gpu(), [check], **settings)[check]
+
+
+def on_cpu(path, check, **settings):
+    return examine(path, "bf16", "cpu", [check], **settings)[check]
+
+
+def test_noise_does_not_fail_equal_speeds_and_does_not_hide_half_the_speed():
+    noise = random.Random(0)
+
+    def times(scale):
+        return [scale * noise.lognormvariate(0, 0.1) for _ in range(FEWEST_ROUNDS)]
+
+    def fails(scale):
+        return Timing(step_ms=times(scale), baseline_ms=times(1)).highest_plausible < 1
+
+    assert not any(fails(1) for _ in range(500))
+    assert all(fails(2) for _ in range(500))
+
+
+def test_cpu_memory_is_measured_but_a_production_batch_is_not_allocated(tmp_path):
+    path = write_model(tmp_path, WIDE)
+    measured, estimated = on_cpu(path, "memory"), on_cpu(path, "memory", batch_size=2**24)
+    assert (measured.evidence, estimated.evidence) == ("measured", "estimated")
+    assert estimated.metrics["peak_mib"] > 2**24 * 256 * 2 * 2 / 2**20
+    assert estimated.outcome == "passed"
+
+
+@pytest.mark.parametrize(("has_bf16", "reason"), [(False, "no bf16"), (True, "too small")])
+def test_no_gain_is_expected_of_this_cpu_step(tmp_path, has_bf16, reason):
+    with mock.patch("ampcheck.checks.marks.cpu_has_bf16", lambda: has_bf16):
+        verdict = on_cpu(write_model(tmp_path), "speed")
+    assert (verdict.outcome, verdict.evidence) == ("xfailed", "measured")
+    assert reason in verdict.reason and verdict.metrics["step_ms"] > 0
+
+
+@pytest.mark.parametrize("check", ["memory", "speed"])
+def test_a_step_written_for_cuda_is_skipped_on_the_cpu(tmp_path, check):
+    step = (
+        "def train_step(m, b, optimizer, scaler): return finish(forward(m, b), optimizer, scaler)"
+    )
+    verdict = on_cpu(write_model(tmp_path, step), check)
+    assert (verdict.outcome, verdict.reason) == ("skipped", "The step is written for CUDA.")
+
+
+def test_a_gpus_memory_comes_from_its_allocator(tmp_path):
+    verdict = on_detected(write_model(tmp_path, WIDE), "memory", batch_size=1024)
+    assert (verdict.outcome, verdict.evidence) == ("passed", "measured")
+    # At the peak three hidden activations live: Linear's, GELU's and its gradient.
+    assert verdict.metrics["baseline_peak_mib"] == pytest.approx(3, rel=0.1)
+
+
+def test_running_out_of_memory_is_a_finding(tmp_path):
+    loss = """
+        from ampcheck.virtual.gpu import active_gpu
+
+        def compute_loss(model, batch):
+            if active_gpu().rounds:  # Only where the step really runs: a trace allocates nothing.
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return model(batch[0]).sum()
+    """
+    memory, speed = (on_detected(write_model(tmp_path, loss), name) for name in ("memory", "speed"))
+    assert (memory.outcome, memory.findings[0].code) == ("failed", "out-of-memory")
+    assert (speed.evidence, speed.findings[0].code) == ("estimated", "out-of-memory")
+
+
+@pytest.mark.parametrize(("fp16_ms", "outcome"), [(5, "passed"), (10.2, "passed"), (20, "failed")])
+def test_a_gpu_is_timed_in_alternating_synchronized_rounds(tmp_path, fp16_ms, outcome):
+    """The clock moves only on `synchronize`, as if the kernels ran after their launch."""
+    path = write_model(
+        tmp_path,
+        """
+        def compute_loss(model, batch):
+            torch.cuda.queued(torch.is_autocast_enabled("cuda"))
+            return F.cross_entropy(model(batch[0]), batch[1])
+        """,
+    )
+    queue, order, clock = [], [], [0.0]
+
+    def synchronize(device=None):
+        clock[0] += sum(fp16_ms if mixed else 10 for mixed in queue) / 1e3
+        order.extend(queue)
+        queue.clear()
+
+    with (
+        virtual_gpu("t4"),
+        mock.patch("torch.cuda.queued", queue.append, create=True),
+        mock.patch("torch.cuda.synchronize", synchronize),
+        mock.patch.object(timing, "perf_counter", lambda: clock[0]),
+    ):
+        fast_host = replace(detect_gpu(), host_us_per_op=0.01, bandwidth_gb_s=0.1)
+        verdict = examine(path, "fp16", fast_host, ["speed"])["speed"]
+    assert (verdict.outcome, verdict.evidence) == (outcome, "measured")
+    assert verdict.metrics["speedup"] == pytest.approx(10 / fp16_ms)
+    assert order[-2 * FEWEST_ROUNDS :] == [False, True] * FEWEST_ROUNDS
+
+
+def test_pytest_benchmark_saves_the_rounds(pytester):
+    write_model(pytester.path)
+    choice = ["--ampcheck-profile=cpu", "--ampcheck-mode=bf16", "-k", "speed"]
+    reports = ["--ampcheck-json=out.json", "--benchmark-json=saved.json"]
+    pytester.runpytest_subprocess("--ampcheck=model.py", *choice, *reports).assert_outcomes(
+        xfailed=1
+    )
+    [reported] = json.loads((pytester.path / "out.json").read_text())["results"]
+    [saved] = json.loads((pytester.path / "saved.json").read_text())["benchmarks"]
+    assert saved["name"] == "speed[cpu-bf16]"
+    assert saved["extra_info"]["speedup"] == pytest.approx(reported["metrics"]["speedup"], 0.01)

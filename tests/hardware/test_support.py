@@ -1,0 +1,44 @@
+import pytest
+
+from ampcheck.hardware.catalog import find_profile
+from ampcheck.hardware.modes import MODES
+from ampcheck.hardware.support import attention_backend, unsupported
+
+
+@pytest.mark.parametrize(
+    ("profile", "lacking"),
+    [
+        ("cpu", {"tf32", "fp16", "fp16_master", "fp16_true"}),
+        ("k80", {"tf32", "bf16", "bf16_true"}),
+        ("t4", {"tf32", "bf16", "bf16_true"}),
+        ("a100", set()),
+    ],
+)
+def test_the_modes_that_a_device_lacks(profile, lacking):
+    reasons = {name: unsupported(find_profile(profile), mode) for name, mode in MODES.items()}
+    assert {name for name, reason in reasons.items() if reason} == lacking
+    assert all(name in reasons[name] for name in lacking)
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "head_size", "has_mask", "backend"),
+    [
+        ("h100", "bfloat16", 64, True, "cudnn"),
+        ("a100", "float16", 64, False, "flash"),
+        ("a100", "float16", 64, True, "efficient"),
+        ("a100", "float16", 512, False, "efficient"),
+        ("a100", "float32", 64, False, "efficient"),
+        ("a100", "float32", 30, False, "math"),
+        ("a100", "float64", 64, False, "math"),
+        ("t4", "float16", 64, False, "efficient"),
+        ("t4", "float16", 20, False, "math"),
+        ("t4", "bfloat16", 64, False, "math"),
+        ("k80", "float32", 64, False, "math"),
+    ],
+)
+def test_attention_backends(profile, dtype, head_size, has_mask, backend):
+    assert attention_backend(find_profile(profile), dtype, head_size, has_mask) == backend
+
+
+def test_no_backend_where_the_enabled_one_does_not_fit():
+    assert attention_backend(find_profile("t4"), "float16", 64, False, frozenset({"flash"})) is None
