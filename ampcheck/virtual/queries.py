@@ -41,6 +41,9 @@ class Properties:
     minor = property(lambda self: self._gpu.consult("capability")[1])
     total_memory = property(lambda self: self._gpu.consult("memory_bytes"))
     multi_processor_count = property(lambda self: self._gpu.consult("multiprocessors"))
+    # Only their product is known: the bandwidth, from kHz and bits at double data rate.
+    memory_bus_width = 400
+    memory_clock_rate = property(lambda self: round(self._gpu.consult("bandwidth_gb_s") * 10_000))
 
     def __repr__(self) -> str:
         return f"_CudaDeviceProperties(name={self.name!r}, major={self.major}, minor={self.minor})"
