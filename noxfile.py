@@ -47,3 +47,11 @@ def gpu(session: nox.Session) -> None:
     """Check models on the detected GPU, then compare the virtual GPU with it."""
     check_on_gpu(session, session.posargs or HEALTHY_EXAMPLES)
     session.run(users_python(), "-m", "pytest", "tests/gpu", external=True)
+
+
+@nox.session
+def fastai(session: nox.Session) -> None:
+    """Check a fastai script. Its torchvision needs torch's CUDA build: several GB to install."""
+    session.install("-e", ".", "fastai")
+    session.run("python", "-c", "import fastai.vision.all")  # The tests would skip without it.
+    session.run("pytest", "tests/scripts/test_fastai.py", env={"OMP_NUM_THREADS": "1"})

@@ -45,7 +45,9 @@ class Stage:
 
     @contextmanager
     def entered(self, worker: Worker) -> Iterator[torch.device]:
-        protect(worker.folder, [self.folder, *map(Path, self.settings.writable)])
+        protect(
+            worker.folder, [self.folder, worker.folder.parent, *map(Path, self.settings.writable)]
+        )
         warnings.simplefilter("ignore")
         with (
             open_device(replace(self.profile, device_index=0), self.gpus) as device,

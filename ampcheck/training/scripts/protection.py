@@ -50,7 +50,7 @@ def caches() -> list[Path]:
 def make_folders(writable: Iterable[Path]) -> None:
     """The kernel can only be told of folders that exist."""
     named = filter(None, map(os.environ.get, _CACHE_VARIABLES.split()))
-    for folder in (*writable, "~/.cache", *named):
+    for folder in (*map(str, writable), "~/.cache", *named):
         with suppress(OSError):
             os.makedirs(os.path.expanduser(folder), exist_ok=True)
 

@@ -170,7 +170,7 @@ def _connect(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: A
 
 def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
     """Each function's owner and name, its rule, and which of its arguments is the path."""
-    for names, rule in {
+    rules: dict[str, Rule] = {
         "stat access listxattr getxattr chdir": _read,
         "lstat readlink": _read_link,
         "chmod chown utime truncate setxattr": _change,
@@ -182,7 +182,8 @@ def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
         "rmdir": _remove_empty,
         "rename replace": _move,
         "link": _link,
-    }.items():
+    }
+    for names, rule in rules.items():
         yield from ((os, name, rule, 0) for name in names.split() if hasattr(os, name))
     yield os, "symlink", _create, 1
     yield builtins, "open", _open, 0

@@ -1,0 +1,20 @@
+from ampcheck.training.processes.preload import _library_imports
+
+
+def imports_of(folder, monkeypatch, **files):
+    monkeypatch.syspath_prepend(folder)
+    for name, text in files.items():
+        (folder / f"{name}.py").write_text(text)
+    return list(_library_imports(folder / "train.py", set()))
+
+
+def test_libraries_are_found_through_the_users_modules_which_do_not_run(tmp_path, monkeypatch):
+    train = "import json, my_layers, not_installed\nfrom torch import nn"
+    layers = "import train\nimport jinja2\nraise SystemExit"
+    found = imports_of(tmp_path, monkeypatch, train=train, my_layers=layers)
+    assert found == ["import jinja2", "from torch import nn"]
+
+
+def test_importing_ahead_stops_where_the_environment_may_change(tmp_path, monkeypatch):
+    train = "import os, torch\nos.environ['HF_HOME'] = 'here'\nimport jinja2"
+    assert imports_of(tmp_path, monkeypatch, train=train)[:2] == ["import torch", None]
