@@ -20,6 +20,15 @@ def matmul(call: Call) -> Kernels:
     return [Product(m=m, n=n, k=k, count=count, dtype=left.dtype, bytes=moved, sizes=sizes)]
 
 
+def grouped_matmul(call: Call) -> Kernels:
+    """Each row meets one expert's matrix, so the work is that of one product over all rows."""
+    left, right = call.inputs[:2]
+    m, k = left.shape[-2:]
+    count = left.shape[0] if len(left.shape) == len(right.shape) == 3 else 1
+    moved, n = left.bytes + right.bytes + call.outputs[0].bytes, right.shape[-1]
+    return [Product(m=m, n=n, k=k, count=count, dtype=left.dtype, bytes=moved, sizes=())]
+
+
 def convolution(call: Call) -> Kernels:
     image, weight, result = *call.inputs[:2], call.outputs[0]
     kernels: Kernels = [_convolution_passes(call, image, weight, result)[0]]

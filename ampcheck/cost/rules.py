@@ -56,6 +56,7 @@ def _largest(call: Call) -> Operand:
 
 
 _rule("mm addmm bmm baddbmm addbmm mv addmv dot vdot _addmm_activation _int_mm")(products.matmul)
+_rule("_grouped_mm")(products.grouped_matmul)
 _rule("convolution _convolution")(products.convolution)
 _rule("convolution_backward")(products.convolution_backward)
 _rule("attention attention_backward")(products.attention)
@@ -102,7 +103,7 @@ def _one_pass(call: Call) -> Kernels:
 
 @_rule("""_softmax _log_softmax _safe_softmax _softmax_backward_data _log_softmax_backward_data
     native_layer_norm _fused_rms_norm cumsum cumprod tril triu flip roll repeat constant_pad_nd
-    repeat_interleave nonzero masked_select masked_scatter bincount multinomial im2col col2im
+    repeat_interleave nonzero masked_select masked_scatter bincount histc multinomial im2col col2im
     pixel_shuffle pixel_unshuffle channel_shuffle unfold_backward diagonal_backward searchsorted
     bucketize isin _pack_padded_sequence as_strided_scatter slice_scatter select_scatter
     reflection_pad1d reflection_pad2d reflection_pad3d reflection_pad1d_backward

@@ -60,7 +60,14 @@ def result_layouts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = op_name(op)
     if name.startswith("_foreach_") and name not in ("_foreach_norm", "_foreach_max"):
         return [Layout.of(tensor) for tensor in next(a for a in args if isinstance(a, list))]
+    if name == "_grouped_mm":  # Its meta kernel knows only bfloat16.
+        return _grouped_product(*args[:2], args[2] if len(args) > 2 else kwargs.get("offs"))
     return _ask_meta_kernel(op, _describe(args), _describe(list(kwargs.items())))
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Layout:
+    groups = [] if left.dim() != right.dim() else [len(left if left.dim() == 3 else offsets)]
+    return Layout.contiguous((*groups, left.shape[-2], right.shape[-1]), left.dtype)
 
 
 def _describe(value: Any) -> Hashable:

@@ -223,6 +223,21 @@ def test_packed_sequences_cost_what_their_lengths_say(tracer):
     assert flops(trace) == 2 * 6000 * 3 * 96 * (16 + 3 * 24)
 
 
+@pytest.mark.skipif(not hasattr(torch.nn.functional, "grouped_mm"), reason="Needs torch 2.10.")
+def test_experts_cost_one_product_for_each_row(tracer):
+    experts = """
+        def make_model():
+            return nn.ParameterList([torch.randn(4, 16, 64)])
+
+        def compute_loss(model, batch):
+            ends = torch.arange(1, 5, device="cuda", dtype=torch.int32) * (len(batch[0]) // 4)
+            return F.grouped_mm(batch[0], model[0], offs=ends).square().sum()
+    """
+    traced = tracer(experts, batch_size=3200).traced(A100, FP16)
+    assert traced.method is Method.HOLLOW
+    assert flops(traced.trace) == 2 * 3200 * 16 * 64 * 2
+
+
 def test_tracing_leaves_a_shared_backbone_as_it_was(tracer, tmp_path):
     (tmp_path / "shared_backbone.py").write_text(
         "import functools, torch\nget = functools.cache(lambda: torch.nn.Linear(16, 8192))"
