@@ -49,12 +49,22 @@ def judging_crashes(check: Check) -> Check:
     @wraps(check)
     def guarded(runs: Runs) -> Verdict:
         try:
-            return check(runs)
+            return _written_for_another_mode(runs) or check(runs)
         except StepFailed as failure:
             evidence: Evidence = "measured" if runs.target.profile.real else "estimated"
             return replace(_verdict_on(failure, runs), evidence=evidence)
 
     return guarded
+
+
+def _written_for_another_mode(runs: Runs) -> Verdict | None:
+    target = runs.target
+    if target.mode.name != "fp16" or target.mode_named:
+        return None
+    if not estimator_of(runs).tracer.traced(target.profile, target.mode).written_for_bf16:
+        return None
+    reason = "The step asks for bfloat16 and uses no enabled scaler."
+    return Verdict(outcome="skipped", reason=reason, evidence="estimated")
 
 
 def _verdict_on(failure: StepFailed, runs: Runs) -> Verdict:

@@ -19,7 +19,7 @@ from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.training.batch_size import resized
 from ampcheck.training.batches import tensors_of
-from ampcheck.training.precision import WrittenForCuda, precision
+from ampcheck.training.precision import Regions, WrittenForCuda, precision
 from ampcheck.training.sites import module_names, user_site
 from ampcheck.training.trainer import Trainer
 from ampcheck.training.workload import Workload, copy_to, warm_up
@@ -60,6 +60,8 @@ class Traced:
     method: Method
     tf32: tuple[bool, bool]
     """The TF32 switches as the user's code left them."""
+    written_for_bf16: bool
+    """Whether the step asks for bfloat16 alone and uses no scaler."""
     made_on: Profile
     consulted: frozenset[str]
     attention: dict[Attention, bool]
@@ -149,6 +151,7 @@ class Tracer:
                 scalable=scalable,
                 method=method,
                 tf32=tf32,
+                written_for_bf16=session.is_written_for_bf16(trace),
                 made_on=profile,
                 consulted=frozenset(gpu.consulted if gpu else ()),
                 attention=session.capture.attention,
@@ -168,7 +171,7 @@ class Tracer:
 
         with ExitStack() as stack:
             device = stack.enter_context(self.workload.on(replace(profile, real=profile.is_cpu)))
-            stack.enter_context(precision(mode, device.type))
+            regions = stack.enter_context(precision(mode, device.type))
             if profile.is_cpu and not hollow and not cpu_has_bf16():
                 stack.enter_context(FastCpuHalf())
             case = self.workload.load()
@@ -181,7 +184,7 @@ class Tracer:
             if hollow:
                 hollow.forget(trainer.model.parameters())
             captured.recorder.adopt(state_of(trainer.model))
-            yield _Session(self.workload, trainer, captured)
+            yield _Session(self.workload, trainer, captured, regions)
 
     def _watching_meta(self, make_model: Any, hollow: HollowTensors | None) -> Any:
         def make() -> Any:
@@ -197,7 +200,10 @@ class Tracer:
 class _Session:
     """One trainer under the recorder, which can be given batches of any size."""
 
-    def __init__(self, workload: Workload, trainer: Trainer, captured: Capture) -> None:
+    def __init__(
+        self, workload: Workload, trainer: Trainer, captured: Capture, regions: Regions
+    ) -> None:
+        self._regions = regions
         self._workload, self._trainer, self.capture = workload, trainer, captured
         self._cycle: Callable[[], int] | None = None
         self._size: int | None = None
@@ -213,6 +219,10 @@ class _Session:
         if size == 1:  # With one example, reshapes that otherwise copy are views.
             size, trace = 2, self.trace(2)
         return ScalableTrace(size, trace, 2 * size, self.trace(2 * size))
+
+    def is_written_for_bf16(self, trace: Trace) -> bool:
+        asked = {r.dtype for r in self._regions.seen if r.enabled and r.outermost}
+        return asked == {"bfloat16"} and not any(c.name.startswith("_amp_") for c in trace.calls)
 
     def _next_batch(self) -> Any:
         """Loading is no part of the step's time, but the batch is part of its memory."""

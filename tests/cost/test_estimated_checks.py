@@ -226,6 +226,20 @@ def test_a_slow_loader_is_named(check):
     assert "AMP cannot help" in finding(verdict, "slow-data-loader").message
 
 
+def test_a_step_written_for_bf16_is_estimated_in_fp16_only_on_request(tmp_path):
+    step = """
+        def train_step(model, batch, optimizer, scaler):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = compute_loss(model, batch)
+            loss.backward()
+            optimizer.step()
+            return loss
+    """
+    with examination_of(write_model(tmp_path, step)) as examination:
+        verdicts = [examination.verdict("memory", target(mode_named=n)) for n in (False, True)]
+    assert [verdict.outcome for verdict in verdicts] == ["skipped", "passed"]
+
+
 def test_an_op_without_a_rule_is_listed(check):
     loss = "def compute_loss(model, batch): return torch.linalg.svdvals(model(batch[0]).float())[0]"
     assert "_linalg_svd" in finding(check(loss)["speed"], "unpriced-op").message
