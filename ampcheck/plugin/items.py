@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pytest
 
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import Source
+from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.errors import InputError
 from ampcheck.hardware.target import Target
 from ampcheck.plugin.progress import Progress
@@ -147,6 +147,7 @@ class CheckItem(ResultItem):
             profile=profile.name,
             mode=self.target.mode.name,
             device=profile.device_name,
+            is_script=isinstance(self.run.source, ScriptSource),
             verdict=verdict,
             position=self.position,
         )

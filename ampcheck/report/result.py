@@ -24,6 +24,7 @@ class Result:
     verdict: Verdict
     position: int = 0
     """Its place in the collection, since xdist's results arrive in any order."""
+    is_script: bool = False
 
     @property
     def case_id(self) -> str:

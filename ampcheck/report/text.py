@@ -16,7 +16,8 @@ def failure_text(result: Result, root: Path, also: str = "") -> str:
         cause, *others = verdict.findings
         blocks.append(finding_text(cause, root, told=verdict.reason))
         advice = [f"Fix: {cause.fix}" if cause.fix else "", also]
-        blocks.append(_lines(*advice, _acceptance(cause) if verdict.outcome == "failed" else ""))
+        acceptance = _acceptance(cause, result.is_script) if verdict.outcome == "failed" else ""
+        blocks.append(_lines(*advice, acceptance))
         blocks += [_also_found(other, root) for other in others if other.severity == "error"]
     else:
         blocks.append(also)
@@ -64,9 +65,11 @@ def _also_found(finding: Finding, root: Path) -> str:
     return _lines(f"Also found: {finding.code}", finding_text(finding, root), fix)
 
 
-def _acceptance(finding: Finding) -> str:
-    setting = json.dumps({"ignore": {finding.code: "your reason"}})
-    return f"To accept it: AMPCHECK = {setting}\nMore: ampcheck's {docs_page(finding)}"
+def _acceptance(finding: Finding, is_script: bool) -> str:
+    setting = "AMPCHECK = " + json.dumps({"ignore": {finding.code: "your reason"}})
+    if is_script:
+        setting = f"ampcheck_ignore = {finding.code}: your reason (in pytest's ini file)"
+    return f"To accept it: {setting}\nMore: ampcheck's {docs_page(finding)}"
 
 
 def _lines(*lines: str) -> str:
