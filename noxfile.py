@@ -12,14 +12,18 @@ from ampcheck.gpu_session import check_on_gpu, users_python
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "virtualenv"
 
-TORCH = "torch==2.13.0"
+OLDEST_TORCH, TORCH, NEWEST_TORCH = "torch==2.9.1", "torch==2.13.0", "torch==2.14.1"
 HEALTHY_EXAMPLES = ["examples/digits.py", "examples/style_fixed.py", "examples/bert_sentiment.py"]
 
 
 @nox.session
 def tests(session: nox.Session) -> None:
     """Run the test suite. Arguments after -- go to pytest."""
-    session.install(TORCH, "-e", ".[test]")
+    run_tests(session, TORCH)
+
+
+def run_tests(session: nox.Session, torch: str) -> None:
+    session.install(torch, "-e", ".[test]")
     # One thread a worker: the tests' models are too small to gain from more.
     arguments = session.posargs or ["-n", "auto", "--maxprocesses", "4"]
     session.run("pytest", *arguments, env={"OMP_NUM_THREADS": "1"})
@@ -40,6 +44,23 @@ def cpu(session: nox.Session) -> None:
     session.install(TORCH, "-e", ".[examples]")
     modules = [f"--ampcheck={example}" for example in HEALTHY_EXAMPLES]
     session.run("pytest", *modules, *session.posargs, env={"CUDA_VISIBLE_DEVICES": ""})
+
+
+@nox.session
+def zoo(session: nox.Session) -> None:
+    """Check real architectures, and count the false alarms. Arguments after -- go to pytest."""
+    session.install(NEWEST_TORCH, "torchvision", "timm", "-e", ".[test]")
+    report = f"{session.create_tmp()}/zoo.json"
+    options = ["--ampcheck=zoo", "--ampcheck-profile=a100", f"--ampcheck-json={report}"]
+    session.run("pytest", "-q", *options, *session.posargs, success_codes=[0, 1])
+    session.run("python", "zoo/table.py", report)
+
+
+@nox.session
+@nox.parametrize("torch", [OLDEST_TORCH, TORCH, NEWEST_TORCH], ids=["2.9.1", "2.13.0", "2.14.1"])
+def torch_versions(session: nox.Session, torch: str) -> None:
+    """Run the test suite on each end of the supported range of torch."""
+    run_tests(session, torch)
 
 
 @nox.session(venv_backend="none")

@@ -4,6 +4,8 @@ import textwrap
 from contextlib import closing
 from dataclasses import replace
 
+from examining import target
+
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ScriptSource
 from ampcheck.checks.examination import NUMERIC, Examination
@@ -13,7 +15,6 @@ from ampcheck.training.plan import Plan
 from ampcheck.training.processes.launcher import Launcher
 from ampcheck.training.scripts.executor import Script
 from ampcheck.training.scripts.protection import TRACKERS_OFF
-from examining import target
 
 DATA = """\
 import os, sys

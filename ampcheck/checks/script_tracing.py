@@ -61,8 +61,12 @@ class TraceProbe(Probe):
 
     def stop(self) -> Traced:
         gpu = active_gpu() if self.device.type == "cuda" else None
+        trace = self._capture.recorder.trace()
+        asked = {region.dtype for region in self.regions if region.enabled and region.outermost}
+        uses_scaler = any(call.name.startswith("_amp_") for call in trace.calls)
         return Traced(
-            trace=self._capture.recorder.trace(),
+            trace=trace,
+            written_for_bf16=asked == {"bfloat16"} and not uses_scaler,
             scalable=None,
             method=Method.SCRIPT,
             tf32=tf32_switches(),

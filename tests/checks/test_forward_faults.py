@@ -172,10 +172,23 @@ fault(
 
     def compute_loss(model, batch):
         p = model(batch[0]).sigmoid().mean()
-        total = torch.zeros_like(p, dtype=torch.float32 if FIXED else None)
+        p = p.float() if FIXED else p
+        total = torch.zeros_like(p)
         for _ in range(800):
             total = total + p  # fault
         return total / 800
+""",
+    "bf16",
+)
+fault(
+    "an index that passes through bfloat16",
+    "gradients",
+    "precision-loss",
+    """
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        labels = (batch[1] + 1000).to(torch.float32 if FIXED else logits.dtype)  # fault
+        return F.cross_entropy(logits, labels.long() % 4)
 """,
     "bf16",
 )

@@ -1,5 +1,4 @@
 import pytest
-
 from scripting import Project
 
 

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-
-from ampcheck.cli import main
 from examining import assert_quiet, examine
 from scripting import DATA, LOOP
+
+from ampcheck.cli import main
 
 
 def run(folder, *arguments):

@@ -3,7 +3,6 @@
 from importlib.util import find_spec
 
 import pytest
-
 from examining import assert_quiet
 from scripting import DATA, Project
 
@@ -36,7 +35,7 @@ def test_to_fp16_passes(project):
 
 
 def test_an_overflow_in_the_loss_is_found(project):
-    overflow = "logits.half().add(20).mul(1e4).mean()  # fault"
+    overflow = "logits.half().add(20).mul(1e4).float().mean()  # fault"
     project.write(LEARNER.replace("F.cross_entropy(logits, labels)", overflow), DATA + IMPORTS)
     cause = project.verdict().findings[0]
     assert (cause.code, cause.line) == ("forward-overflow", project.marked_line())

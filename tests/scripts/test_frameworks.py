@@ -1,7 +1,6 @@
 """The real frameworks, unchanged, on the virtual GPU."""
 
 import pytest
-
 from examining import assert_quiet
 from scripting import DATA, Project
 

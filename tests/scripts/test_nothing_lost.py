@@ -5,11 +5,11 @@ import subprocess
 import sys
 
 import pytest
+from processes import assert_all_ended, wait_for
+from scripting import LOOP
 
 from ampcheck.errors import InputError
 from ampcheck.training.scripts.protection import landlock_version
-from processes import assert_all_ended, wait_for
-from scripting import LOOP
 
 FILES = {"data/x.txt": "data", "out/best.pt": "best", "out/old/a.pt": "a", "log.txt": "day 1\n"}
 NOTE_PROCESSES = """

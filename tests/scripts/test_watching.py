@@ -1,10 +1,10 @@
 """What ampcheck finds by watching a script, and the verdicts that follow."""
 
 import pytest
-
-from ampcheck.cases.settings import CHECKS
 from examining import assert_quiet, examine, write_model
 from scripting import DATA, LOOP
+
+from ampcheck.cases.settings import CHECKS
 
 AS_A_MODULE = """
 def make_model():
@@ -62,6 +62,12 @@ def test_a_step_is_one_update_however_many_batches_it_takes(project):
     assert all(2 < loss < 4 for loss in run.losses), "two losses near log(4)"
     assert list(run.sizes) == ["0.weight", "0.bias", "3.weight", "3.bias"]
     assert run.sites["model"].line == LOOP[: LOOP.index("model =")].count("\n") + 1
+
+
+def test_lazy_layers_get_their_weights_before_the_first_step(project):
+    project.write("train()", start=LOOP.replace("Linear(16, 32)", "LazyLinear(32)"))
+    run = project.run()
+    assert run.sizes["0.weight"] == 16 * 32 and "0.weight" in run.updates[0].parameters
 
 
 def test_two_networks_are_one_model_and_their_updates_one_step(project):

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import pytest
+from examining import assert_quiet, examination_of, marked_lines, target, write_model
+from processes import assert_all_ended
 
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ModuleSource
@@ -12,8 +14,6 @@ from ampcheck.hardware.modes import FP32, find_mode
 from ampcheck.training.plan import Overflow, Plan
 from ampcheck.training.runner import Runner
 from ampcheck.training.runs import SCALED_FP32
-from examining import assert_quiet, examination_of, marked_lines, target, write_model
-from processes import assert_all_ended
 
 # One module holds every step, so that the tests share the seconds that a server takes to start.
 STEPS = """

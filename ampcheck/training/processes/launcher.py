@@ -29,7 +29,6 @@ CAN_FORK = hasattr(os, "fork")
 START_SECONDS = 120.0
 """The least time that the imports get, however short the timeout."""
 _POLL_SECONDS = 0.1
-_GRACE_SECONDS = 5.0
 _ENTRY = (
     f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
     "from ampcheck.training.processes.server import main; main()"
@@ -73,11 +72,19 @@ class _Server:
 
     def stop_workers(self) -> None:
         self.start([])
-        with suppress(Empty):
-            while self.is_ready and self.process.poll() is None:
-                if self.events.get(timeout=_GRACE_SECONDS)[1] == "stopped":
+        deadline = time.monotonic() + START_SECONDS
+        while self.is_ready and self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(Empty):
+                if self.next_event()[1] == "stopped":
                     return
         self.close()
+
+    def next_event(self) -> list[str]:
+        """Its rank, name and value. Raises `Empty` after a moment without one."""
+        _, event, value = found = self.events.get(timeout=_POLL_SECONDS)
+        if event == "consulted":
+            self.consulted, self.is_ready = set(filter(None, value.split(","))), True
+        return found
 
 
 def _forward(pipe: IO[bytes], events: Events) -> None:
@@ -181,7 +188,7 @@ class _Wait:
         while not self._is_settled():
             has_started = all(outcome.pid for outcome in self.outcomes)
             try:
-                rank, event, value = self.servers[0].events.get(timeout=_POLL_SECONDS)
+                rank, event, value = self.servers[0].next_event()
             except Empty:
                 self._note_dead_servers()
                 limit = timeout if has_started else max(timeout, START_SECONDS)
@@ -200,10 +207,7 @@ class _Wait:
         return is_decided or len(ended) == len(self.outcomes)
 
     def _note(self, outcome: Outcome, event: str, value: str) -> None:
-        if event == "consulted":
-            self.servers[0].consulted = set(filter(None, value.split(",")))
-            self.servers[0].is_ready = True
-        elif event == "pid":
+        if event == "pid":
             outcome.pid = int(value)
         elif event == "step":
             outcome.step = int(value)

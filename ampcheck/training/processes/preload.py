@@ -1,21 +1,64 @@
 """Imports the libraries that a user's file imports, without running any of the user's code."""
 
 import ast
+import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
+
+from ampcheck.training.sites import user_site
+from ampcheck.virtual.patching import Patches
 
 _SHAPES_IMPORTS = {"environ", "putenv", "load_dotenv"}
 
 
-def preload(file: Path) -> None:
+def preload(file: Path) -> bool:
+    """False where it had to stop early."""
     for statement in _library_imports(file, set()):
         if statement is None:
-            return
+            return False
         with suppress(Exception, SystemExit):  # The run meets the same error, and reports it.
             exec(statement, {})
+    return True
+
+
+def import_all(names: Iterable[str]) -> None:
+    for name in names:
+        with suppress(Exception, SystemExit):
+            import_module(name)
+
+
+class LateImports:
+    """The libraries' modules that a run imports only as it goes."""
+
+    def __init__(self) -> None:
+        self._before = set(sys.modules)
+        self._last: list[str] | None = None
+        Patches().wrap(type(os.environ), "__setitem__", self._set_variable)
+
+    def _set_variable(self, original: Any, *args: Any) -> None:
+        """What is imported after the user's code has set a variable may depend on it."""
+        site = user_site()
+        if site.file and not site.library_file:
+            self._last = self._last or list(sys.modules)
+        original(*args)
+
+    def names(self) -> list[str]:
+        new = (name for name in self._last or list(sys.modules) if name not in self._before)
+        specs = ((name, getattr(sys.modules.get(name), "__spec__", None)) for name in new)
+        return [
+            name
+            for name, spec in specs
+            if spec and spec.name == name and _is_installed(Path(spec.origin or ""))
+        ]
+
+
+def _is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
 def _library_imports(file: Path, seen: set[Path]) -> Iterator[str | None]:
@@ -54,7 +97,7 @@ def _imports_of(
             folder = file.parents[min(level, len(file.parents)) - 1]
         elif (place := _place_of(parts[0])) is None:
             continue
-        elif {"site-packages", "dist-packages"} & set(place.parts):
+        elif _is_installed(place):
             yield text
             continue
         else:

@@ -13,7 +13,7 @@ import select
 import signal
 import sys
 import threading
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
@@ -21,10 +21,10 @@ from typing import NoReturn
 import torch
 
 from ampcheck.hardware.profile import Profile
-from ampcheck.training.processes.preload import preload
-from ampcheck.training.processes.worker import send, work
+from ampcheck.training.processes.preload import import_all, preload
+from ampcheck.training.processes.worker import IMPORTS, send, work
 from ampcheck.training.scripts.redirection import redirect_writes
-from ampcheck.virtual.gpu import virtual_gpu
+from ampcheck.virtual.gpu import active_gpu, virtual_gpu
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.05
@@ -55,27 +55,15 @@ def main() -> None:
         work(setup.only_job, events)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    with ExitStack() as stack:
-        send(events, 0, "consulted", ",".join(_import_ahead(setup, stack)))
-        gc.freeze()  # A worker's collections would otherwise copy every page.
-        _Server(commands, events, threads).serve()
-
-
-def _import_ahead(setup: Setup, stack: ExitStack) -> set[str]:
-    """Libraries remember what they learn of the GPU as they are imported. Returns those facts."""
-    import torch._dynamo  # noqa: F401  (Every optimizer imports it.)
-
-    import ampcheck.training.runner  # noqa: F401
-
-    if setup.profile.real and not setup.profile.is_cpu:
-        return set()  # A library's import may start CUDA.
-    gpu = (
-        None if setup.profile.real else stack.enter_context(virtual_gpu(setup.profile, setup.gpus))
-    )
-    if setup.redirects_writes:
-        redirect_writes(setup.folder / "imports", [setup.folder])
-    preload(setup.file)
-    return gpu.consulted if gpu else set()
+    import_all(["torch._dynamo", "ampcheck.training.runner"])
+    # Libraries remember what they learn of the GPU as they are imported.
+    with nullcontext() if setup.profile.real else virtual_gpu(setup.profile, setup.gpus):
+        server = _Server(commands, events, threads)
+        if setup.profile.is_cpu or not setup.profile.real:  # An import may start a real CUDA.
+            if setup.redirects_writes:
+                redirect_writes(setup.folder / "imports", [setup.folder])
+            server.learns_imports = preload(setup.file)
+        server.serve()
 
 
 def _end_with_parent(commands: int) -> None:
@@ -92,23 +80,40 @@ class _Server:
         self.ranks: dict[int, int] = {}
         """Of the running workers, by process id."""
         self.groups: list[int] = []
+        self.learns_imports = False
+        """Whether to import, after the first run, what that run imported."""
         if sys.platform == "linux":
             # What a script detaches from its process group then comes here, not to init.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def serve(self) -> NoReturn:
+        """A command is a list of folders to start workers in. An empty one only stops them."""
+        folders: list[Path] = []
         try:
+            self._imports_are_done()
             with open(self.commands, "rb", buffering=0) as lines:
                 while self._await_command() and (line := lines.readline()):
                     self._stop()
-                    folders = [Path(folder) for folder in json.loads(line)]
-                    for folder in folders:
+                    if self.learns_imports and folders:
+                        self._learn_from(folders[0])
+                    for folder in (folders := list(map(Path, json.loads(line)))):
                         self._start(folder)
                     if not folders:
                         send(self.events, 0, "stopped", 0)
         finally:
             self._stop()
             os._exit(0)
+
+    def _learn_from(self, folder: Path) -> None:
+        with suppress(OSError):
+            import_all((folder / IMPORTS).read_text(encoding="utf-8").split())
+            self.learns_imports = False
+            self._imports_are_done()
+
+    def _imports_are_done(self) -> None:
+        gpu = active_gpu()
+        send(self.events, 0, "consulted", ",".join(gpu.consulted if gpu else ()))
+        gc.freeze()  # A worker's collections would otherwise copy every page.
 
     def _await_command(self) -> bool:
         while not select.select([self.commands], [], [], _POLL_SECONDS if self.ranks else 1)[0]:
@@ -126,7 +131,7 @@ class _Server:
             os.setpgid(0, 0)
             os.close(self.commands)
             torch.set_num_threads(self.threads)
-            work(folder, self.events)
+            work(folder, self.events, self.learns_imports)
         with suppress(OSError):  # Both set it, since either may run first.
             os.setpgid(pid, pid)
         self.ranks[pid] = int(folder.name)

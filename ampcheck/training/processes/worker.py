@@ -12,9 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ampcheck.training.processes.preload import LateImports
 from ampcheck.virtual.patching import unobserved
 
-JOB, RESULT, OUTPUT, STACK = "job", "result", "output", "stack"
+JOB, RESULT, OUTPUT, STACK, IMPORTS = "job", "result", "output", "stack", "imports"
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 """Harmless to a process that does not expect it, and no training framework claims it."""
 _LINGER_SECONDS = 1.0
@@ -25,6 +26,7 @@ class Worker:
     folder: Path
     """Its own, inside the folder that all ranks of the run share."""
     events: int
+    imports: LateImports | None = None
 
     @property
     def rank(self) -> int:
@@ -37,6 +39,8 @@ class Worker:
         """Ends without unwinding, so that no `except` or `finally` of the user's code runs."""
         with unobserved():
             (self.folder / RESULT).write_bytes(pickle.dumps(result))
+        if self.imports is not None:
+            (self.folder / IMPORTS).write_text("\n".join(self.imports.names()), encoding="utf-8")
         send(self.events, self.rank, "done", 0)
         time.sleep(_LINGER_SECONDS)  # Other ranks may still be reading what this one sent.
         os._exit(0)
@@ -51,7 +55,7 @@ def send(events: int, rank: int, event: str, value: object) -> None:
     os.write(events, f"{rank} {event} {value}\n".encode())
 
 
-def work(folder: Path, events: int) -> NoReturn:
+def work(folder: Path, events: int, notes_imports: bool = False) -> NoReturn:
     try:
         output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1)
@@ -59,7 +63,7 @@ def work(folder: Path, events: int) -> NoReturn:
         if STACK_SIGNAL is not None:
             stack = os.open(folder / STACK, os.O_WRONLY | os.O_CREAT)
             faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
-        worker = Worker(folder, events)
+        worker = Worker(folder, events, LateImports() if notes_imports else None)
         job: Job = pickle.loads((folder / JOB).read_bytes())
         worker.finish(job(worker))
     except BaseException:

@@ -35,7 +35,8 @@ class Script:
         make_folders(map(Path, settings.writable))
         self._launcher = Launcher(self._setup, TRACKERS_OFF)
         self._patience = group.Patience(settings.timeout)
-        self._starts: list[tuple[float, ...]] = []
+        self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
+        self._is_warm = False
         self._stuck: InputError | None = None
 
     def _setup(self, profile: Profile) -> Setup:
@@ -82,6 +83,10 @@ class Script:
         return outcomes
 
     def execute(self, profile: Profile, plan: Plan, on_step: OnStep) -> Run:
+        if not self._is_warm and self.settings.world_size == 1:
+            # A first run fills caches and imports late, and may draw other random numbers for it.
+            self._try(profile, replace(plan, steps=1), lambda step: None)
+            self._is_warm = True
         trial, outcome = self._try(profile, plan, on_step)
         run = trial.run
         run.consulted |= self.consulted
@@ -92,8 +97,9 @@ class Script:
             return replace(run, crash=crash)
         if problem := _why_unusable(trial, outcome):
             raise InputError(problem)
-        if trial.fingerprint and not any(_is_close(trial.fingerprint, s) for s in self._starts):
-            self._require_repeatable(profile, plan, trial)
+        if not self._has_known_start(trial):
+            self._require_repeatable()
+            self._starts.append((profile, plan, trial.fingerprint))
         return run
 
     def _try(self, profile: Profile, plan: Plan, on_step: OnStep) -> tuple[Trial, Outcome]:
@@ -117,17 +123,20 @@ class Script:
     def _on_a_gpu(self) -> Run:
         return self._try(find_profile("a100"), Plan(mode=FP32, steps=1), lambda step: None)[0].run
 
-    def _require_repeatable(self, profile: Profile, plan: Plan, trial: Trial) -> None:
+    def _has_known_start(self, trial: Trial) -> bool:
+        starts = (fingerprint for _, _, fingerprint in self._starts)
+        return not trial.fingerprint or any(_is_close(trial.fingerprint, s) for s in starts)
+
+    def _require_repeatable(self) -> None:
         """Another mode or device may rightly start differently. The same plan may not."""
-        if self._starts:
+        for profile, plan, fingerprint in self._starts[:1]:
             again, _ = self._try(profile, replace(plan, steps=1), lambda step: None)
-            if not _is_close(trial.fingerprint, again.fingerprint):
+            if not _is_close(fingerprint, again.fingerprint):
                 raise InputError(
                     "Two runs of the script start from different weights or data, so they cannot "
-                    "be compared. It probably takes a seed from the clock or the operating "
-                    "system. Give it a fixed seed."
+                    "be compared. If it takes a seed from the clock or the operating system, give "
+                    "it a fixed seed."
                 )
-        self._starts.append(trial.fingerprint)
 
 
 def _uses_autocast(run: Run) -> bool:

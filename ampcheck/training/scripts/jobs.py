@@ -28,6 +28,7 @@ from ampcheck.training.scripts.steps import Inputs, Steps
 from ampcheck.training.sketch import sketch
 from ampcheck.training.watcher import Watcher
 from ampcheck.virtual.patching import Patches, unobserved
+from ampcheck.virtual.transfers import update_one_tensor_at_a_time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,6 +84,7 @@ class Watch:
 class _Watching:
     def __init__(self, job: Watch, worker: Worker, device: torch.device) -> None:
         self.source, self.worker = job.stage.source, worker
+        self.is_real = job.stage.profile.real
         self.watcher = Watcher(job.plan, job.stage.settings.seed, device, job.stage.folder)
         self.watcher.rank = worker.rank
         self.steps = Steps()
@@ -91,6 +93,8 @@ class _Watching:
 
     def run(self) -> NoReturn:
         with self.watcher.watching():
+            if not self.is_real:
+                update_one_tensor_at_a_time(self.watcher.patches)
             self.steps.install(self.watcher.patches)
             try:
                 run_unattended(self.source)

@@ -1,6 +1,6 @@
 """Looks at a script's steady steps, without the watcher's cost: for traces, times and memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
@@ -14,12 +14,13 @@ from ampcheck.hardware.modes import Mode
 from ampcheck.training.batch_size import batch_size_of, resized
 from ampcheck.training.footprint import Footprint
 from ampcheck.training.plan import Plan
-from ampcheck.training.precision import apply_tf32, precision
+from ampcheck.training.precision import Region, apply_tf32, precision
 from ampcheck.training.processes.worker import Worker
 from ampcheck.training.run import Crash
 from ampcheck.training.scripts.jobs import Stage
 from ampcheck.training.scripts.launch import run_unattended
 from ampcheck.training.scripts.steps import Inputs, Steps
+from ampcheck.training.sites import Site
 from ampcheck.training.watcher import Watcher
 from ampcheck.virtual.patching import Patches
 
@@ -31,6 +32,8 @@ class Probe:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.regions: Mapping[Region, Site] = {}
+        """The autocast regions as the script wrote them."""
         self._is_warm = False
 
     def begin(self, model: nn.Module, patches: Patches) -> None:
@@ -117,7 +120,8 @@ class _Measuring:
         self.loader_size: int | None = None
 
     def run(self) -> NoReturn:
-        with precision(self.job.mode, self.device.type), self.patches as patches:
+        with precision(self.job.mode, self.device.type) as regions, self.patches as patches:
+            self.probe.regions = regions.seen
             patches.enter_context(torch.compiler.set_stance("force_eager"))
             patches.wrap(GradScaler, "__init__", _starting_at_one)
             patches.wrap(_BaseDataLoaderIter, "__next__", self._load)

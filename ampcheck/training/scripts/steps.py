@@ -78,6 +78,8 @@ class Steps:
 
     def _forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self.has_begun and self._starts_training(module):
+            if _has_lazy_layers(module):
+                _materialise(lambda: original(module, *args, **kwargs))
             args, kwargs = self._begin(self._parameters_to_train(module), module, (args, kwargs))
         if id(module) in self._members and self._is_in_loop():
             self._before_work(is_training=torch.is_grad_enabled())
@@ -100,7 +102,7 @@ class Steps:
     def _starts_training(self, module: nn.Module) -> bool:
         if not torch.is_grad_enabled() or os.getpid() != self._process:
             return False
-        if self._may_begin_late and any(map(nn.parameter.is_lazy, module.parameters())):
+        if self._may_begin_late and _has_lazy_layers(module):
             return False
         own = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
         return bool(own) and any(id(p) in own for p in self._parameters_to_train(module))
@@ -211,6 +213,16 @@ class Steps:
 
 def _parameters(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _has_lazy_layers(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, module.parameters()))
+
+
+def _materialise(forward: Callable[[], Any]) -> None:
+    with torch.no_grad():
+        forward()
+    torch.clear_autocast_cache()  # Its casts have no gradient.
 
 
 def _is_in_autocast() -> bool:

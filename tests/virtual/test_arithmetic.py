@@ -1,0 +1,104 @@
+"""Rounding, and the ops that CUDA runs as one kernel."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ampcheck import virtual_gpu
+from ampcheck.virtual.arithmetic import rounded_once, rounded_to_tf32
+from ampcheck.virtual.switches import restoring_tf32, set_tf32
+
+seeded = settings(derandomize=True, database=None, max_examples=100, deadline=None)
+
+
+@seeded
+@given(st.floats(-(2.0**100), 2.0**100, width=32, allow_subnormal=False))
+def test_tf32_is_the_nearest_number_with_ten_mantissa_bits(value):
+    mantissa, exponent = math.frexp(value)
+    nearest = math.copysign(
+        math.ldexp(math.floor(abs(mantissa) * 2048 + 0.5), exponent - 11), value
+    )
+    assert rounded_to_tf32(torch.tensor(value)).item() == nearest
+
+
+def test_tf32_keeps_what_is_not_finite():
+    every_bit_set = torch.tensor([-1], dtype=torch.int32).view(torch.float32)
+    assert rounded_to_tf32(every_bit_set).isnan()
+    assert rounded_to_tf32(torch.tensor(-math.inf)) == -math.inf
+
+
+@seeded
+@given(st.lists(st.integers(-200, 200), min_size=1, max_size=200))
+def test_a_product_is_summed_exactly_and_rounded_once(numbers):
+    row = torch.tensor([numbers], dtype=torch.float16)
+    product = rounded_once(torch.ops.aten.mm.default, (row, row.T), {}, torch.float16)
+    assert product == torch.tensor(float(sum(n * n for n in numbers))).half()
+
+
+@pytest.mark.parametrize(
+    ("profile", "switches", "rounds"),
+    [
+        ("a100", (True, True), [True, True]),
+        ("a100", (False, True), [False, True]),
+        ("a100", (False, False), [False, False]),
+        ("t4", (True, True), [False, False]),
+    ],
+)
+def test_tf32_follows_the_switches_and_the_card(profile, switches, rounds):
+    with restoring_tf32(), virtual_gpu(profile):
+        set_tf32(*switches)
+        x, one = torch.full((1, 1, 1), 1 + 2**-12).cuda(), torch.ones(1, 1, 1).cuda()
+        assert [(x @ one).item() == 1, F.conv1d(x, one).item() == 1] == rounds
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_rnns_run_in_float16_under_either_autocast_as_cudnns_do(layer, dtype):
+    with virtual_gpu("a100"):
+        rnn, x = layer(4, 8, 2).cuda(), torch.randn(5, 3, 4).cuda()
+        with torch.autocast("cuda", dtype):
+            output = rnn(x)[0]
+        output.sum().backward()
+        assert (output.dtype, rnn.weight_hh_l0.grad.dtype) == (torch.float16, torch.float32)
+        assert torch.allclose(output.float(), rnn(x)[0], atol=5e-3)
+
+
+def test_attention_keeps_its_scores_in_fp32():
+    with virtual_gpu("t4"), torch.autocast("cuda"):
+        q = torch.full((1, 1, 2, 8), 200.0).cuda()
+        assert (q @ q.mT).isinf().all()
+        assert F.scaled_dot_product_attention(q, q, q).equal(q.half())
+
+
+def test_a_forced_attention_backend_must_exist_on_the_card():
+    q = torch.ones(1, 1, 2, 8).half()
+    with virtual_gpu("a100"), sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert F.scaled_dot_product_attention(*[q.cuda()] * 3, dropout_p=0.1).is_cuda
+        with virtual_gpu("t4"), pytest.raises(RuntimeError, match="No available kernel"):
+            F.scaled_dot_product_attention(*[q.cuda()] * 3)
+
+
+def test_dropout_masks_depend_on_the_dtype_as_on_cuda():
+    masks = []
+    with virtual_gpu("t4"):
+        for dtype in torch.float32, torch.float16:
+            torch.manual_seed(0)
+            masks.append(F.dropout(torch.ones(4000, dtype=dtype).cuda(), 0.25) == 0)
+        assert not masks[0].equal(masks[1])
+        assert [mask.float().mean().item() for mask in masks] == pytest.approx([0.25] * 2, abs=0.03)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_half_fft_exists_for_powers_of_two_only():
+    with virtual_gpu("t4"):
+        x = torch.ones(3, 12).half().cuda()
+        assert torch.fft.rfft(x, n=16).dtype == torch.complex32
+        for transform in torch.fft.rfft, lambda x: torch.fft.fft2(x[:, :8]):
+            with pytest.raises(RuntimeError, match="powers of two"):
+                transform(x)
