@@ -10,10 +10,12 @@ series (rows of one series are compared for the speed-up), and step_ms or mib wi
 import csv
 import sys
 from collections import defaultdict
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from functools import cache
 from pathlib import Path
 from statistics import mean
+
+import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
@@ -26,10 +28,9 @@ from ampcheck.hardware.modes import find_mode
 from ampcheck.training.workload import Workload
 
 BOUNDS = {field.name: field.metadata["bounds"] for field in fields(Constants) if field.metadata}
-MIDDLE = Constants(**{name: (low + high) / 2 for name, (low, high) in BOUNDS.items()})
-"""Every fit starts here, so that nothing learnt from a GPU reaches the fit that leaves it out."""
-PULL = 0.02
-"""Towards the middle, so that a constant moves only as far as the figures insist."""
+ITERATIONS = 12
+PULL = 0.04
+"""Towards the middle of the bounds, so that a constant moves only as far as the figures insist."""
 
 
 @dataclass(frozen=True)
@@ -58,36 +59,45 @@ def read_rows(path: Path) -> list[Row]:
     return rows
 
 
-def errors(rows: list[Row], constants: Constants) -> tuple[list[float], list[float]]:
-    """Of each step time, and of each speed-up over the first row of a series."""
+def ratios(rows: list[Row], constants: Constants) -> tuple[list[float], list[float]]:
+    """Estimated over measured: each step time, and each speed-up over a series' first row."""
     series = defaultdict(list)
     for row in rows:
         series[row.columns["series"], row.columns["profile"]].append(row.time_ratio(constants))
-    times = [abs(ratio - 1) for ratios in series.values() for ratio in ratios]
-    return times, [abs(first / ratio - 1) for first, *rest in series.values() for ratio in rest]
+    times = [ratio for found in series.values() for ratio in found]
+    return times, [first / ratio for first, *rest in series.values() for ratio in rest]
+
+
+def errors(rows: list[Row], constants: Constants) -> tuple[list[float], list[float]]:
+    times, speedups = ratios(rows, constants)
+    return [abs(ratio - 1) for ratio in times], [abs(ratio - 1) for ratio in speedups]
+
+
+def constants_at(position: torch.Tensor) -> Constants:
+    """Each coordinate runs from -0.5 to 0.5 between its constant's bounds."""
+    pairs = zip(BOUNDS.items(), position.tolist(), strict=True)
+    return Constants(**{name: low + (at + 0.5) * (high - low) for (name, (low, high)), at in pairs})
 
 
 def fitted(rows: list[Row]) -> Constants:
-    """Coordinate descent, in shrinking steps."""
+    """Damped Gauss-Newton on log ratios, reweighted so that an outlier counts only linearly."""
 
-    def loss(constants: Constants) -> float:
-        times, speedups = errors(rows, constants)
-        moves = [
-            (getattr(constants, name) - getattr(MIDDLE, name)) / (high - low)
-            for name, (low, high) in BOUNDS.items()
-        ]
-        return mean(times) + mean(speedups or [0]) / 2 + PULL * sum(move**2 for move in moves)
+    def residuals(position: torch.Tensor) -> torch.Tensor:
+        times, speedups = ratios(rows, constants_at(position))
+        return torch.tensor(times + speedups, dtype=torch.float64).log()
 
-    best, least = MIDDLE, loss(MIDDLE)
-    for step in (0.2, -0.2, 0.1, -0.1, 0.05, -0.05, 0.05, -0.05):
-        for name, (low, high) in BOUNDS.items():
-            while True:
-                value = min(high, max(low, getattr(best, name) + step * (high - low)))
-                candidate = replace(best, **{name: value})
-                if (found := loss(candidate)) >= least:
-                    break
-                best, least = candidate, found
-    return best
+    # From the middle, so that nothing learnt from a GPU reaches the fit that leaves it out.
+    position = torch.zeros(len(BOUNDS), dtype=torch.float64)
+    axes = torch.eye(len(BOUNDS), dtype=torch.float64)
+    for _ in range(ITERATIONS):
+        here = residuals(position)
+        slopes = torch.stack([(residuals(position + 0.02 * a) - here) / 0.02 for a in axes])
+        weighted = slopes / (here.abs().clamp(min=0.05) * len(here))
+        step = torch.linalg.solve(
+            weighted @ slopes.T + PULL * axes, weighted @ here + PULL * position
+        )
+        position = (position - 0.5 * step).clamp(-0.5, 0.5)
+    return constants_at(position)
 
 
 def summary(times: list[float], speedups: list[float]) -> str:

@@ -60,7 +60,7 @@ class Traced:
     method: Method
     tf32: tuple[bool, bool]
     """The TF32 switches as the user's code left them."""
-    written_for_bf16: bool = False
+    written_for_bf16: bool
     """Whether the step asks for bfloat16 alone and uses no scaler."""
     made_on: Profile
     consulted: frozenset[str]

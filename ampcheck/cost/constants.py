@@ -11,26 +11,26 @@ def _fitted(value: float, lowest: float, highest: float) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Constants:
-    overlap_loss: float = _fitted(0.65, 0.0, 1.0)
+    overlap_loss: float = _fitted(0.58, 0.0, 1.0)
     """The part of the shorter of arithmetic and memory traffic that the longer does not hide."""
-    tile_bytes_per_cycle: float = _fitted(32.8, 16.0, 64.0)
-    """What the L2 cache delivers to one multiprocessor."""
-    indexed_per_cycle: float = _fitted(2.05, 1.0, 8.0)
+    indexed_per_cycle: float = _fitted(1.97, 1.0, 4.0)
     """Elements that one multiprocessor gets through where it works out each one's address."""
-    winograd_gain: float = _fitted(2.5, 1.0, 4.0)
-    """For 3 x 3 filters off the Tensor Cores. F(4x4, 3x3) saves at most a factor of 4."""
-    widening_efficiency: float = _fitted(0.775, 0.75, 1.0)
-    """Of a 16-bit convolution off the Tensor Cores, which converts each value to FP32."""
-    transposed_share: float = _fitted(0.51, 0.3, 1.0)
-    """Of NCHW Tensor Core convolutions' operands, the part that cuDNN copies to NHWC and back."""
-    kernel_us: float = _fitted(4.4, 2.0, 6.0)
-    """The least that a kernel occupies the GPU."""
-    host_us_per_op: float = _fitted(22.5, 5.0, 40.0)
+    transposed_share: float = _fitted(0.6, 0.3, 1.0)
+    """Of a convolution's operands in the wrong layout, the part that cuDNN copies."""
+    host_us_per_op: float = _fitted(22.9, 5.0, 40.0)
     """On a typical server, for a profile that has no figure of its own."""
-    cudnn_host_ops: float = _fitted(5.0, 0.0, 5.0)
+    cudnn_host_ops: float = _fitted(5.05, 0.0, 8.0)
     """Describing a convolution to cuDNN and finding its plan, in units of one plain op."""
 
-    fp32_efficiency: float = _fitted(0.88, 0.8, 1.0)
+    kernel_us: float = 4.0
+    """The least that a kernel occupies the GPU."""
+    tile_bytes_per_cycle: float = 32.0
+    """What the L2 cache delivers to one multiprocessor: a sector."""
+    winograd_gain: float = 2.25
+    """For 3 x 3 filters off the Tensor Cores: F(2x2, 3x3) has 16 products for 36."""
+    widening_efficiency: float = 0.8
+    """Of a 16-bit convolution off the Tensor Cores, which converts each value to FP32."""
+    fp32_efficiency: float = 0.9
     tile_overlap_loss: float = 0.2
     """As `overlap_loss`, for a tile's loads from the L2 cache, which double buffering hides."""
     shared_pipe_efficiency: float = 0.72

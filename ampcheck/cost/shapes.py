@@ -60,8 +60,10 @@ def result_layouts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     name = op_name(op)
     if name.startswith("_foreach_") and name not in ("_foreach_norm", "_foreach_max"):
         return [Layout.of(tensor) for tensor in next(a for a in args if isinstance(a, list))]
+    if name == "mkldnn_rnn_layer":
+        raise NotImplementedError("Only oneDNN itself knows the size of its workspace.")
     if name == "_grouped_mm":  # Its meta kernel knows only bfloat16.
-        return _grouped_product(*args[:2], args[2] if len(args) > 2 else kwargs.get("offs"))
+        return _grouped_product(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
     return _ask_meta_kernel(op, _describe(args), _describe(list(kwargs.items())))
 
 

@@ -109,12 +109,12 @@ def test_tensor_lifetimes_agree_with_torchs_own_allocation_events():
     assert live_peak(recorder.trace()) == pytest.approx(peak, rel=0.05)
 
 
-@pytest.mark.parametrize("model", ["", CNN, TRANSFORMER], ids=["mlp", "cnn", "transformer"])
+@pytest.mark.parametrize("model", ["", CNN, TRANSFORMER, LSTM], ids=["mlp", "cnn", "attn", "lstm"])
 @pytest.mark.parametrize("mode", [BASELINE, MODES["bf16"]], ids=["baseline", "bf16"])
 def test_estimated_memory_is_within_5_percent_of_the_cpus_measured(tracer, model, mode):
     tracer = tracer(model)
     traced = tracer.traced(CPU, mode)
-    assert traced.method is Method.HOLLOW
+    assert traced.method is Method.HOLLOW or model is LSTM
     measured = live_peak(tracer.real_trace(CPU, mode))
     assert live_peak(traced.trace) == pytest.approx(measured, rel=0.05)
 
