@@ -1,3 +1,5 @@
+import pytest
+
 from ampcheck.training.processes.preload import _library_imports
 
 
@@ -15,6 +17,17 @@ def test_libraries_are_found_through_the_users_modules_which_do_not_run(tmp_path
     assert found == ["import jinja2", "from torch import nn"]
 
 
-def test_importing_ahead_stops_where_the_environment_may_change(tmp_path, monkeypatch):
-    train = "import os, torch\nos.environ['HF_HOME'] = 'here'\nimport jinja2"
-    assert imports_of(tmp_path, monkeypatch, train=train)[:2] == ["import torch", None]
+@pytest.mark.parametrize(
+    "statement, ahead",
+    [
+        ('os.environ["HF_HOME"] = "here"', ["import os; os.environ['HF_HOME'] = 'here'"]),
+        ('os.environ["HF_HOME"] = find_home()', [None]),
+        ("sys.path.insert(0, 'vendored')", [None]),
+        ('rank = os.environ["RANK"]', []),
+    ],
+)
+def test_what_could_change_an_import_is_repeated_or_stops_it(
+    tmp_path, monkeypatch, statement, ahead
+):
+    train = f"import os, sys\n{statement}\nimport jinja2"
+    assert imports_of(tmp_path, monkeypatch, train=train) == [*ahead, "import jinja2"]

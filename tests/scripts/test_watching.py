@@ -4,7 +4,12 @@ import pytest
 from examining import assert_quiet, examine, write_model
 from scripting import DATA, LOOP
 
-from ampcheck.cases.settings import CHECKS
+from ampcheck.cases.settings import CHECKS, make_settings
+from ampcheck.checks.script_tracing import ScriptWorkload
+from ampcheck.hardware.catalog import find_profile
+from ampcheck.hardware.modes import find_mode
+from ampcheck.training.footprint import measure_footprint
+from ampcheck.training.scripts.executor import Script
 
 AS_A_MODULE = """
 def make_model():
@@ -106,6 +111,27 @@ def test_a_guard_that_drops_an_update_still_ends_the_step(project):
     assert project.verdict("scaler", timeout=60).findings[0].code == "no-backoff"
 
 
+@pytest.mark.parametrize("reaction", ["sys.exit(1)", "return"])
+def test_a_loss_that_a_guard_refuses_is_traced_to_its_cause(project, reaction):
+    project.write(f"""
+        import math
+
+        def step(batch):
+            with torch.autocast("cuda"):
+                logits = model(batch[0].cuda()) * 1e6  # fault
+                loss = F.cross_entropy(logits, batch[1].cuda())
+            if not math.isfinite(loss.item()):
+                {reaction}
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+        train()
+    """)
+    cause = project.verdict(timeout=60).findings[0]
+    assert (cause.code, cause.line) == ("forward-overflow", project.marked_line())
+
+
 def test_what_cuda_scripts_use_works_and_repeats(project):
     project.write("""
         import random
@@ -139,8 +165,7 @@ def test_what_cuda_scripts_use_works_and_repeats(project):
 
 
 def test_a_seed_from_the_clock_is_an_error_and_no_verdict(project):
-    project.write("import time; import torch; torch.manual_seed(time.time_ns())\n", start="")
-    project.write(f"{LOOP}train()", start=project.source.path.read_text())
+    project.write("train()", start=f"import time, torch\ntorch.manual_seed(time.time_ns())\n{LOOP}")
     verdict = project.verdict("parity")
     assert verdict.outcome == "error" and "fixed seed" in verdict.reason
 
@@ -198,6 +223,16 @@ def test_a_script_that_needs_a_gpu_for_amp_is_skipped_on_the_cpu(project, change
     for check in "runs", "memory":
         verdict = project.verdict(check, profile="cpu", mode="bf16")
         assert (verdict.outcome, verdict.reason) == ("skipped", "The step is written for CUDA.")
+
+
+def test_the_allocator_is_read_in_the_scripts_own_process(project):
+    """The path for a real GPU, with the virtual one's count of live bytes in its place."""
+    project.write("train()")
+    settings = make_settings()
+    workload = ScriptWorkload(Script(project.source, settings, project.scratch), settings)
+    weights = 4 * (16 * 32 + 32 + 32 * 4 + 4)
+    footprint = measure_footprint(workload, find_profile("t4"), find_mode("fp16"))
+    assert 4 * weights < footprint.allocated < 16 * weights
 
 
 def test_a_script_for_the_cpu_is_measured_there(project):

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -13,7 +14,11 @@ from typing import Any
 from ampcheck.training.sites import user_site
 from ampcheck.virtual.patching import Patches
 
-_SHAPES_IMPORTS = {"environ", "putenv", "load_dotenv"}
+_SETS_A_CONSTANT = r"os\.environ(\['\w+'\] = '[^']*'|\.setdefault\('\w+', '[^']*'\))"
+_SHAPES_IMPORTS = (
+    r"environ(\[.*\] \S?= |\.(update|setdefault|pop)| \|=)|del .*environ|putenv|load_dotenv"
+    r"|sys\.path(?!\.append)"
+)
 
 
 def preload(file: Path) -> bool:
@@ -40,12 +45,12 @@ class LateImports:
         self._last: list[str] | None = None
         Patches().wrap(type(os.environ), "__setitem__", self._set_variable)
 
-    def _set_variable(self, original: Any, *args: Any) -> None:
+    def _set_variable(self, original: Any, variables: Any, name: str, value: str) -> None:
         """What is imported after the user's code has set a variable may depend on it."""
         site = user_site()
-        if site.file and not site.library_file:
+        if site.file and not site.library_file and variables.get(name) != value:
             self._last = self._last or list(sys.modules)
-        original(*args)
+        original(variables, name, value)
 
     def names(self) -> list[str]:
         new = (name for name in self._last or list(sys.modules) if name not in self._before)
@@ -62,7 +67,7 @@ def _is_installed(path: Path) -> bool:
 
 
 def _library_imports(file: Path, seen: set[Path]) -> Iterator[str | None]:
-    """In order, through the user's own modules. None from where the environment may change."""
+    """In order, through the user's own modules. None where imports may start to differ."""
     if file in seen:
         return
     seen.add(file)
@@ -73,15 +78,12 @@ def _library_imports(file: Path, seen: set[Path]) -> Iterator[str | None]:
     for statement in statements:
         if isinstance(statement, ast.Import | ast.ImportFrom):
             yield from _imports_of(statement, file, seen)
-        elif _may_shape_imports(statement):
-            yield None
-
-
-def _may_shape_imports(statement: ast.stmt) -> bool:
-    if isinstance(statement, ast.FunctionDef | ast.ClassDef):
-        return False
-    names = (ast.unparse(n) for n in ast.walk(statement) if isinstance(n, ast.Name | ast.Attribute))
-    return any(name == "sys.path" or name.split(".")[-1] in _SHAPES_IMPORTS for name in names)
+        elif not isinstance(statement, ast.FunctionDef | ast.ClassDef):
+            text = ast.unparse(statement)
+            if re.fullmatch(_SETS_A_CONSTANT, text):
+                yield f"import os; {text}"
+            elif re.search(_SHAPES_IMPORTS, text):
+                yield None
 
 
 def _imports_of(

@@ -1,6 +1,7 @@
 """The process of one run: what it is given, and how it answers."""
 
 import faulthandler
+import multiprocessing.util
 import os
 import pickle
 import signal
@@ -41,6 +42,7 @@ class Worker:
             (self.folder / RESULT).write_bytes(pickle.dumps(result))
         if self.imports is not None:
             (self.folder / IMPORTS).write_text("\n".join(self.imports.names()), encoding="utf-8")
+        _unlink_semaphores()
         send(self.events, self.rank, "done", 0)
         time.sleep(_LINGER_SECONDS)  # Other ranks may still be reading what this one sent.
         os._exit(0)
@@ -48,6 +50,14 @@ class Worker:
 
 Job = Callable[[Worker], Any]
 """It must be picklable, and so must its result."""
+
+
+def _unlink_semaphores() -> None:
+    """Those of spawned DataLoader workers have names, and would outlast every process."""
+    finalizers = vars(multiprocessing.util)["_finalizer_registry"]
+    for finalizer in list(finalizers.values()):
+        if getattr(finalizer._callback, "__qualname__", "") == "SemLock._cleanup":
+            finalizer()
 
 
 def send(events: int, rank: int, event: str, value: object) -> None:

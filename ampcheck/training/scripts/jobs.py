@@ -22,6 +22,7 @@ from ampcheck.training.plan import Plan
 from ampcheck.training.processes import group
 from ampcheck.training.processes.worker import Worker
 from ampcheck.training.run import Run
+from ampcheck.training.scripts.guards import Guards
 from ampcheck.training.scripts.launch import become_rank, run_unattended, seed_the_unseeded
 from ampcheck.training.scripts.protection import protect
 from ampcheck.training.scripts.steps import Inputs, Steps
@@ -89,6 +90,7 @@ class _Watching:
         self.watcher.rank = worker.rank
         self.steps = Steps()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
+        self.guards = Guards(self._end_with_refused_loss)
         self.fingerprint: tuple[float, ...] = ()
 
     def run(self) -> NoReturn:
@@ -98,9 +100,11 @@ class _Watching:
             self.steps.install(self.watcher.patches)
             try:
                 run_unattended(self.source)
-            except RuntimeError as error:
+            except Exception as error:
+                self._end_with_refused_loss()
                 if not group.was_left_behind(self.worker, self.watcher.step, error):
                     raise
+            self._end_with_refused_loss()
             self.steps.end_last()
         self._report(has_ended=True)
 
@@ -110,12 +114,17 @@ class _Watching:
         watcher.run.sites["model"] = self.steps.model_site
         watcher.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
         watcher.begin(model)
+        self.guards.install(watcher.patches)
         self.worker.progress(0)
         extreme = watcher.plan.extreme
         return inputs if extreme is None else with_extreme(inputs, extreme)
 
-    def _end_step(self) -> None:
-        self.watcher.end_step()
+    def _end_with_refused_loss(self) -> None:
+        if self.guards.refused:
+            self._end_step(self.guards.refused[0])
+
+    def _end_step(self, loss: float | None = None) -> None:
+        self.watcher.end_step(loss)
         if self.watcher.is_done:
             self.watcher.finish()
             self._report(has_ended=False)

@@ -18,7 +18,6 @@ TRACKERS_OFF = {
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
     "SWANLAB_MODE": "disabled",
-    "DVCLIVE_TEST": "1",
 }
 _CACHE_VARIABLES = "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME"
 _CACHES = ("~/.cache", "~/Library/Caches", "~/.nv", "~/.triton")
