@@ -293,13 +293,29 @@ fault(
     """
     def make_model():
         model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4))
-        model.register_buffer("level", torch.ones(4, dtype=None if FIXED else torch.bfloat16))  # fault
+        level = torch.ones(4, dtype=None if FIXED else torch.bfloat16)  # fault
+        model.register_buffer("level", level)
         return model
 
     def compute_loss(model, batch):
         logits = model(batch[0])
         model.level.mul_(0.999).add_(logits.detach().mean(0), alpha=0.001)
         return F.cross_entropy(logits, batch[1])
+""",
+    "bf16",
+)
+fault(
+    "a frozen bfloat16 teacher that follows by moving average",
+    "parity",
+    "lost-updates",
+    """
+    def make_model():
+        teacher = nn.Linear(16, 4).requires_grad_(False)
+        return nn.ModuleList([nn.Linear(16, 4), teacher if FIXED else teacher.bfloat16()])  # fault
+
+    def compute_loss(model, batch):
+        model[1].weight.mul_(0.9995).add_(model[0].weight.detach(), alpha=0.0005)
+        return F.cross_entropy(model[0](batch[0]), batch[1])
 """,
     "bf16",
 )

@@ -51,7 +51,8 @@ STEPS = {
             with torch.autocast("cuda"):
                 fake = generator(torch.randn(32, 8, device="cuda"))
                 scores = critic(real)
-            (slope,) = torch.autograd.grad(scaler.scale(scores.float().mean()), real, create_graph=True)
+            scaled = scaler.scale(scores.float().mean())
+            (slope,) = torch.autograd.grad(scaled, real, create_graph=True)
             with torch.autocast("cuda"):
                 penalty = (slope * 32 / scaler.get_scale()).norm(dim=1).sub(1).square().mean()
                 loss = critic(fake.detach()).mean() - scores.mean() + penalty
@@ -69,7 +70,7 @@ STEPS = {
     """,
     "foreach SGD with Nesterov momentum and a summed loss": """
         def make_optimizer(model):
-            return torch.optim.SGD(model.parameters(), 1e-7, momentum=0.9, nesterov=True, foreach=True)
+            return torch.optim.SGD(model.parameters(), 1e-7, 0.9, nesterov=True, foreach=True)
 
         def compute_loss(model, batch):
             return 3e4 * F.cross_entropy(model(batch[0]), batch[1], reduction="sum")
@@ -82,7 +83,8 @@ STEPS = {
             return [(x, x[:, 0] % 4) for x in torch.randint(50, (6, 32, 16))]
 
         def make_optimizer(model):
-            return torch.optim.SparseAdam(model[0].parameters()), torch.optim.Adam(model[2].parameters())
+            sparse = torch.optim.SparseAdam(model[0].parameters())
+            return sparse, torch.optim.Adam(model[2].parameters())
     """,
     "activation checkpointing with dropout": """
         from torch.utils.checkpoint import checkpoint
@@ -113,7 +115,7 @@ STEPS = {
     """,
     "a bias before BatchNorm, and a layer that starts at zero": """
         def make_model():
-            model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 4))
+            model = nn.Sequential(nn.Linear(16, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 4))
             nn.init.zeros_(model[3].weight)
             return model
 
@@ -124,7 +126,8 @@ STEPS = {
         from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
         def make_model():
-            return nn.ModuleList([nn.GRU(4, 16, 2, batch_first=True, dropout=0.2), nn.Linear(16, 4)])
+            recurrent = nn.GRU(4, 16, 2, batch_first=True, dropout=0.2)
+            return nn.ModuleList([recurrent, nn.Linear(16, 4)])
 
         def compute_loss(model, batch):
             lengths = batch[1].cpu() + 1

@@ -97,7 +97,10 @@ def test_a_step_for_bfloat16_is_skipped_in_fp16_unless_that_is_asked_for(tmp_pat
 
 
 def test_cpu_uses_its_own_autocast_and_its_evidence_is_measured(tmp_path):
-    bce = "compute_loss = lambda m, b: F.binary_cross_entropy(m(b[0]).sigmoid(), b[0][:, :4].sigmoid())"
+    bce = """
+        def compute_loss(model, batch):
+            return F.binary_cross_entropy(model(batch[0]).sigmoid(), batch[0][:, :4].sigmoid())
+    """
     path = write_model(tmp_path, bce)
     on_cpu = examine(path, "bf16", "cpu")
     assert_quiet(on_cpu)

@@ -329,6 +329,47 @@ fault(
 """,
     check="runs",
 )
+fault(
+    "two scalers for one optimizer",
+    "scale-dependent",
+    """
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    (scaler if FIXED else other).scale(model[0].weight.square().mean()).backward()  # fault
+    scaler.step(optimizer)
+    scaler.update()
+""",
+    before="other = torch.amp.GradScaler(init_scale=128.0)",
+)
+SPIKE_GUARD = """
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    if FIXED:
+        scaler.unscale_(optimizer)
+    size = nn.utils.get_total_norm([p.grad for p in model.parameters()]){}
+    {}
+    scaler.update(None if FIXED else scaler.get_scale())
+"""
+fault(
+    "a rate that follows the scaled norm",
+    "scale-dependent",
+    SPIKE_GUARD.format(
+        "  # fault",
+        "optimizer.param_groups[0]['lr'] = 1e-5 if size > 100 else 1e-3; scaler.step(optimizer)",
+    ),
+)
+fault(
+    "a guard against spikes reads the scaled norm",
+    "scale-dependent",
+    SPIKE_GUARD.format("", "size < 100 and scaler.step(optimizer)  # fault"),
+    check="runs",
+)
+fault(
+    "a disabled scaler",
+    "no-scaler",
+    "finish(loss, optimizer, scaler)",
+    before="make_scaler = lambda: torch.amp.GradScaler(enabled=FIXED)  # fault",
+)
 RESUMING = """
     def save_state(model, optimizer, scaler):  # fault
         parts = {{"model": model, "optimizer": optimizer, "scaler": scaler}}

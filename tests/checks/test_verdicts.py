@@ -24,6 +24,7 @@ from ampcheck.checks.examination import NUMERIC
         ("train_step = lambda model, batch, *rest: forward(model, batch)", "nothing trained"),
         ("compute_loss = lambda model, batch: model(batch[0].T).sum()", "fails in plain FP32 too"),
         ("compute_loss = lambda model, batch: model(batch[0]).log().sum()", "In plain FP32 too"),
+        ("compute_loss = lambda m, b: (m(b[0]) * 0).sqrt().sum()", "In plain FP32 too"),
         ("make_model = lambda: torch.empty(2**50)", "ran out of memory"),
         ("compute_loss = lambda *_: torch.cuda.CUDAGraph()", "cannot simulate CUDA graphs"),
     ],
@@ -213,3 +214,13 @@ def test_another_choice_among_near_ties_is_only_a_warning_for_the_gradients(tmp_
     assert [(f.code, f.severity, f.op) for f in verdict.findings] == [
         ("near-ties", "warning", "topk")
     ]
+
+
+def test_weights_that_no_seed_controls_are_an_error_and_no_alarm(tmp_path):
+    unseeded = """
+        def make_model():
+            torch.seed()
+            return nn.Linear(16, 4)
+    """
+    verdict = examine(write_model(tmp_path, unseeded), checks=["parity"])["parity"]
+    assert (verdict.outcome, "other weights in each run" in verdict.reason) == ("error", True)

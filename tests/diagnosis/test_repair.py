@@ -19,8 +19,8 @@ LOUD = """
             return x * self.gain / self.gain
 
     def make_model():
-        layers = nn.Linear(16, 32), Loud(1e6), nn.Linear(32, 32), Loud(2), nn.Linear(32, 4), Loud(1e7)
-        return nn.Sequential(*layers)
+        layers = nn.Linear(16, 32), Loud(1e6), nn.Linear(32, 32), Loud(2)
+        return nn.Sequential(*layers, nn.Linear(32, 4), Loud(1e7))
 """
 
 
@@ -29,8 +29,11 @@ def test_the_tried_fix_keeps_the_fewest_modules_and_works_when_applied(tmp_path)
     assert (cause.module, cause.op, cause.tried) == ("1", "mul", True)
     assert "tried: the check then passes, and a step takes an estimated" in cause.fix
     assert 'ampcheck.keep_fp32(model, "1", "5")' in cause.fix
-    applied = 'import ampcheck; plain = make_model; make_model = lambda: ampcheck.keep_fp32(plain(), "1", "5")'
-    assert_quiet(examine(write_model(tmp_path, f"{LOUD}\n    {applied}")))
+    applied = """
+    import ampcheck
+    make_model = lambda plain=make_model: ampcheck.keep_fp32(plain(), "1", "5")
+    """
+    assert_quiet(examine(write_model(tmp_path, LOUD + applied)))
 
 
 def test_a_fix_that_did_not_help_says_so(tmp_path):

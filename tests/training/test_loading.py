@@ -38,7 +38,8 @@ def test_cases_add_their_own_settings_to_the_modules(tmp_path):
         import ampcheck
         AMPCHECK = {"steps": 3, "seed": 1}
         one = ampcheck.Case(name="one", make_model=make_model, make_data=make_data)
-        more = [one, ampcheck.Case(name="two", make_model=make_model, make_data=list, AMPCHECK={"steps": 4})]
+        own = {"steps": 4}
+        more = [one, ampcheck.Case(name="two", make_model=list, make_data=list, AMPCHECK=own)]
     """
     found = {source.name: own for source, own in find_cases(write_model(tmp_path, changes))}
     assert found == {"one": {"steps": 3, "seed": 1}, "two": {"steps": 4, "seed": 1}}
