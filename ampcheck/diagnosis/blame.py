@@ -10,6 +10,11 @@ from ampcheck.training.watcher import Watcher
 from ampcheck.virtual.ops import current_node, last_node_number, node_number
 
 Kind = Literal["overflow", "underflow", "flush", "rounding"]
+MASKED = 1e3
+"""The error of a -inf that stands for a large negative number, as in an attention mask.
+
+Other values that are not finite have more, and all finite ones less.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +36,12 @@ class Analysis:
     gradients: dict[str, Blame] = field(default_factory=dict)
     tensors: dict[str, Blame] = field(default_factory=dict)
     overflows: list[Blame] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)
+    """Each gradient's error against FP32 arithmetic that makes the same discrete choices."""
+    ranking: Blame | None = None
+    """The first sort, top-k or argmax that FP32 would have decided otherwise."""
+    decision: Blame | None = None
+    """The rounding behind the first other integer or boolean result that differs much."""
     stale: tuple[str, Site] | None = None
     """A weight whose cached 16-bit copy was used after an update, and where."""
     raised_at: Site | None = None

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from ampcheck.diagnosis.blame import Analysis
 from ampcheck.diagnosis.findings import finding, number
 from ampcheck.diagnosis.numerics import (
     analysis_of,
@@ -9,13 +10,14 @@ from ampcheck.diagnosis.numerics import (
     explain_blame,
     explain_difference,
     lost_updates,
+    near_ties,
 )
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
 from ampcheck.training.differences import WHOLE, first_gradients, learning_parameters, owner
 from ampcheck.training.invariance import scale_dependence
 from ampcheck.training.run import Run
-from ampcheck.training.runs import Comparison, Runs
+from ampcheck.training.runs import Comparison, Excess, Runs, worst_of
 from ampcheck.training.sites import Site
 from ampcheck.verdict import Finding
 
@@ -28,7 +30,7 @@ def explain_drift(runs: Runs, name: str, step: int) -> Finding:
     if name in run.half_tensors:
         return lost_updates(run, name)
     learning = learning_parameters(runs.main.reference)
-    lost = lost_shares(run, runs.main.reference) if "float16" in run.dtypes else {}
+    lost = lost_shares(run, runs.main.reference)
     for each in [each for each in lost if each in learning and name in (each, WHOLE)][:1]:
         if cause := explain_underflow(runs, runs.main, each, "error"):
             return cause
@@ -45,8 +47,7 @@ def explain_gradient(runs: Runs, comparison: Comparison, name: str) -> Finding:
     run = comparison.mixed
     if cause := _scale_dependence(runs):
         return cause
-    analysis = analysis_of(runs, replace(run.plan, steps=_first_update_step(run) + 1), 0)
-    if cause := explain_difference(runs, run, analysis, name):
+    if cause := explain_difference(runs, run, _first_update_analysis(runs, run), name):
         return cause
     rounded = sorted(run.buffers & run.half_tensors.keys())
     if rounded and "half" in run.sites:
@@ -54,6 +55,22 @@ def explain_gradient(runs: Runs, comparison: Comparison, name: str) -> Finding:
         site = replace(run.sites["half"], module=owner(rounded[0]))
         return finding(run, "precision-loss", site, message, "Keep that buffer in float32.")
     return _unexplained(run, name)
+
+
+def only_near_ties(runs: Runs, run: Run, excess: Excess) -> Finding | None:
+    """A warning, where the gradients are right for the rankings that the mode happened to make."""
+    analysis = _first_update_analysis(runs, run)
+    if analysis.ranking is None or _scale_dependence(runs):
+        return None
+    errors = {name: error for name, error in analysis.errors.items() if name in excess.limits}
+    if not errors or worst_of(errors, excess.limits).fails:
+        return None
+    ties = near_ties(run, analysis)
+    return ties and replace(ties, severity="warning")
+
+
+def _first_update_analysis(runs: Runs, run: Run) -> Analysis:
+    return analysis_of(runs, replace(run.plan, steps=_first_update_step(run) + 1), 0)
 
 
 def explain_collapse(runs: Runs) -> Finding:
@@ -80,7 +97,7 @@ def _first_update_step(run: Run) -> int:
 
 def _scale_dependence(runs: Runs) -> Finding | None:
     dependence = scale_dependence(runs) if runs.mixed.uses_scaler else None
-    return explain_scale_dependence(runs, dependence.low, dependence.high) if dependence else None
+    return explain_scale_dependence(runs, dependence) if dependence else None
 
 
 def _unexplained(run: Run, name: str) -> Finding:

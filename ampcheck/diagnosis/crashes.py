@@ -101,6 +101,8 @@ def explain_crash(runs: Runs, run: Run) -> Finding:
             analysis_of(runs, replace(run.plan, steps=crash.step + 1), crash.step).raised_at or site
         )
     code, fix = known_cause(crash) or _UNKNOWN
+    if code == "half-parameters":
+        site = run.sites.get("half", site)
     if crash.is_hang:
         code, fix = (
             "rank-failed",

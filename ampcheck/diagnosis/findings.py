@@ -21,7 +21,7 @@ def finding(
     if site.file is None:
         model = run.sites.get("model", Site())
         site = replace(site, file=model.file, line=model.line)
-    place = asdict(site) | {"module": site.module or None}
+    place = asdict(replace(site, module=site.module or None))
     return Finding(code=code, message=message, fix=fix, op=op, severity=severity, **place)
 
 

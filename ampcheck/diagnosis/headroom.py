@@ -1,5 +1,6 @@
 """How close a passing run comes to float16's largest value."""
 
+from itertools import pairwise
 from math import log
 from typing import Any
 
@@ -37,7 +38,7 @@ def _steps_left(seen: Range, limit: float) -> float | None:
     """At the growth of the run's second half, if the value grew throughout."""
     points = sorted(seen.largest.items())
     values = [value for _, value in points]
-    if len(points) < 2 or not all(0 < a < b for a, b in zip(values, values[1:], strict=False)):
+    if len(points) < 2 or not all(0 < a < b for a, b in pairwise(values)):
         return None
     (earlier, before), (latest, now) = points[-2:]
     return log(limit / now) / log(now / before) * (latest - earlier)

@@ -4,24 +4,23 @@ from dataclasses import replace
 
 import torch
 
-from ampcheck.diagnosis.blame import Analysis, Blame
+from ampcheck.diagnosis.blame import MASKED, Analysis, Blame
 from ampcheck.diagnosis.findings import finding, listed, number, percent
 from ampcheck.diagnosis.shadow import Shadows
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.support import unsupported
-from ampcheck.training.differences import owner
+from ampcheck.training.differences import learning_parameters, owner
 from ampcheck.training.inspection import Inspection
 from ampcheck.training.plan import Plan
 from ampcheck.training.run import Run
 from ampcheck.training.runs import Runs
 from ampcheck.training.sites import Site
 from ampcheck.verdict import Finding
+from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
+from ampcheck.virtual.ops import aten, op_name
 
 _FLOAT16_SMALLEST = 2.0**-24
-_IN_FP32 = (
-    "Compute this in float32: call .float() on its inputs, inside "
-    "torch.autocast(device_type, enabled=False) if it is a matmul or a convolution"
-)
+_AUTOCAST_LOWERS = {op_name(op) for op in (*MATMULS, *CONVOLUTIONS, aten._to_copy.default)}
 
 
 def analysis_of(runs: Runs, plan: Plan, step: int) -> Analysis:
@@ -80,8 +79,8 @@ def direct_step(run: Run, site: Site) -> Finding:
         run,
         "direct-step",
         site,
-        "The optimizer is stepped directly, so nothing unscales its gradients or skips an update "
-        "whose gradients overflowed.",
+        "The optimizer is stepped directly. Only scaler.step() makes sure that its gradients are "
+        "unscaled, and skips an update whose gradients overflowed.",
         "Call scaler.step(optimizer) in place of optimizer.step().",
     )
 
@@ -89,6 +88,9 @@ def direct_step(run: Run, site: Site) -> Finding:
 def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
     op = "A cast" if blame.op == "_to_copy" else blame.op
     where = " in backward" if blame.in_backward else ""
+    in_fp32 = "Compute this in float32, by calling .float() on its inputs"
+    if blame.op in _AUTOCAST_LOWERS:
+        in_fp32 = "Compute this in float32, inside torch.autocast(..., enabled=False)"
     bf16 = _or_bf16(runs) if blame.dtype == "float16" else ""
     if blame.kind == "overflow":
         limit = number(torch.finfo(getattr(torch, blame.dtype)).max)
@@ -96,28 +98,29 @@ def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
         message = f"{op} produced {number(blame.value)}{where}, and {blame.dtype} ends at {limit}."
         if not blame.in_backward:
             message += " Loss scaling cannot help a forward pass."
-        fix = f"{_IN_FP32}, or divide its inputs before the op rather than its result after{bf16}."
+        fix = f"{in_fp32}; or scale its inputs down first{bf16}."
     elif blame.kind == "flush":
         code = "flushed-to-zero"
         message = (
             f"{op} gives 0 in {blame.dtype} where FP32 gives {number(blame.value)}, and "
             f"{blame.magnified_by} then makes that infinite or NaN."
         )
-        fix = f"{_IN_FP32}, or use an epsilon that {blame.dtype} can hold{bf16}."
+        fix = f"{in_fp32}; or use an epsilon that {blame.dtype} can hold{bf16}."
     elif blame.kind == "underflow":
         code = "gradient-underflow" if blame.in_backward else "flushed-to-zero"
         message = f"{op} gives at most {number(blame.value)}{where}: too small for {blame.dtype}."
-        fix = f"{_IN_FP32}{bf16}."
+        fix = f"{in_fp32}{bf16}."
     else:
         code = "precision-loss"
-        size = f"an error of {percent(blame.error)}" if blame.error < 100 else "a non-finite value"
+        size = f"an error of {percent(blame.error)}" if blame.error < MASKED else "inf or NaN"
         if blame.magnified_by:
-            message = f"{op} rounds to {blame.dtype}{where}, and {blame.magnified_by} magnifies that into {size}."
+            growth = f"{blame.magnified_by} magnifies that into {size}"
+            message = f"{op} rounds to {blame.dtype}{where}, and {growth}."
         else:
             message = (
                 f"{op} on 16-bit values{where} gives {size}, from inputs that agree with FP32."
             )
-        fix = f"{_IN_FP32}."
+        fix = f"{in_fp32}."
     return finding(run, code, blame.site, message, fix, blame.op)
 
 
@@ -136,13 +139,29 @@ def explain_difference(runs: Runs, run: Run, analysis: Analysis, name: str) -> F
             "stale-weight-cache",
             site,
             f"This forward pass uses a 16-bit copy of {weight} that autocast cached before the "
-            "last update. The cache lasts until the outermost autocast region ends.",
+            "weight changed. The cache lasts until the outermost autocast region ends.",
             "Close the autocast region before backward and the optimizer's step, or pass "
             "cache_enabled=False.",
         )
     blame = analysis.tensors.get(name) or analysis.gradients.get(name)
-    blame = blame or analysis.loss or _commonest(list(analysis.gradients.values()))
-    return explain_blame(runs, run, blame) if blame else None
+    blame = blame or analysis.loss or analysis.decision
+    learning = analysis.gradients.keys() & learning_parameters(runs.main.reference)
+    blame = blame or _commonest([analysis.gradients[each] for each in sorted(learning)])
+    return explain_blame(runs, run, blame) if blame else near_ties(run, analysis)
+
+
+def near_ties(run: Run, analysis: Analysis) -> Finding | None:
+    if (blame := analysis.ranking) is None:
+        return None
+    return finding(
+        run,
+        "near-ties",
+        blame.site,
+        f"{blame.op} ranks values that {blame.dtype} can hardly tell apart, and chooses otherwise "
+        "than in FP32.",
+        "Nothing, if any of the near ties will do. Otherwise compute its input in float32.",
+        blame.op,
+    )
 
 
 def _commonest(blames: list[Blame]) -> Blame | None:

@@ -6,8 +6,8 @@ from math import isclose
 
 from ampcheck.diagnosis.crashes import headline
 from ampcheck.diagnosis.findings import finding, listed, number
+from ampcheck.diagnosis.gradient_events import events_of
 from ampcheck.diagnosis.numerics import direct_step
-from ampcheck.diagnosis.scale_dependence import events_of
 from ampcheck.training.run import Run, Update
 from ampcheck.training.runs import Runs
 from ampcheck.verdict import Finding
@@ -65,7 +65,7 @@ def _not_skipped(runs: Runs, run: Run, update: Update) -> Finding:
         return finding(
             run,
             "no-scaler",
-            run.sites.get("backward"),
+            run.sites.get("disabled scaler") or run.sites.get("backward"),
             "The step trains in float16 with no enabled GradScaler. Small gradients flush to zero, "
             "and one overflow ruins the weights.",
             "Call scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update().",
@@ -105,7 +105,8 @@ def _scale_faults(run: Run, index: int) -> Iterator[Finding]:
     wanted = update.scale * scaler.backoff_factor
     if scaler.is_static or after.scaler is None or isclose(after.scale, wanted, rel_tol=1e-5):
         return
-    seen = f"After the overflow at step {update.step} the scale is {number(after.scale)}, not {number(wanted)}"
+    scales = f"{number(after.scale)}, not {number(wanted)}"
+    seen = f"After the overflow at step {update.step} the scale is {scales}"
     if after.scaler != update.scaler:
         yield finding(
             run,
@@ -147,13 +148,11 @@ def _unasked_skip_faults(run: Run, clean: Run) -> Iterator[Finding]:
             run,
             "no-backoff",
             clean.updates[0].site,
-            f"The step avoids this call after the overflow at step {missing[0]}, so the scale stays "
-            "where it overflowed.",
+            f"The step avoids this call after the overflow at step {missing[0]}, so the scale "
+            "stays where it overflowed.",
             f"Let scaler.step() do the skipping. {_UPDATE_EVERY_TIME}",
         )
-    elif max(attempted, default=-1) < missing[0] < len(run.losses) - 1 and len(missing) > len(
-        run.plan.overflows
-    ):
+    elif len(missing) > len(run.plan.overflows):
         yield _kept_gradients(run, clean, replace(clean.updates[0], step=missing[-1]))
 
 
@@ -164,14 +163,15 @@ def _rank_faults(run: Run) -> Iterator[Finding]:
         apart = [n for n in run.end if n not in run.buffers and not run.end[n].equal(other.end[n])]
         skips = [[update.step for update in each.skipped] for each in (run, other)]
         if apart or skips[0] != skips[1] or run.final_scale != other.final_scale:
+            scales = [number(each.final_scale or 1) for each in (run, other)]
             yield finding(
                 run,
                 "ranks-diverge",
                 run.sites.get("backward"),
-                f"Rank 0 skipped steps {skips[0]} and ends at scale {number(run.final_scale or 1)}. "
-                f"Rank {rank} skipped {skips[1]} and ends at {number(other.final_scale or 1)}. "
+                f"Rank 0 skipped steps {skips[0]} and ends at scale {scales[0]}. "
+                f"Rank {rank} skipped {skips[1]} and ends at {scales[1]}. "
                 f"Weights that differ: {listed(apart) or 'none'}.",
-                "Let DistributedDataParallel average the gradients before the scaler looks at them: "
+                "Let DistributedDataParallel average the gradients before the scaler looks: "
                 "call the wrapper, and keep the last backward of an update outside no_sync().",
             )
 
@@ -187,6 +187,7 @@ def overflow_warnings(run: Run) -> Iterator[Finding]:
             site = run.sites.get("scheduler after skip") or skipped.site
             message = "The learning rate's schedule advances on a step whose update was skipped."
             yield finding(run, "scheduler-on-skip", site, message, only_after, severity="warning")
-    if site := run.sites.get("average after skip"):
+    if "average after skip" in run.sites:
+        site = run.sites["average after skip"]
         message = "A moving average of the weights advances on a step whose update was skipped."
         yield finding(run, "ema-on-skip", site, message, only_after, severity="warning")

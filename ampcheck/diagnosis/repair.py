@@ -36,8 +36,8 @@ def with_tried_fix(
     if passes:
         call = ", ".join(["model", *(f'"{name}"' for name in kept)])
         fix = (
-            f"Run {listed(list(kept))} in float32: ampcheck.keep_fp32({call}) "
-            f"(tried: the check then passes{cost(kept)}). Or: {cause.fix}"
+            f"ampcheck.keep_fp32({call}) (tried: the check then passes{cost(kept)}). "
+            f"Or by hand: {cause.fix[0].lower()}{cause.fix[1:]}"
         )
     else:
         fix = f"{cause.fix} (Tried keeping {listed(list(kept))} in float32: the check still fails.)"

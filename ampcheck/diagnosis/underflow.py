@@ -15,14 +15,12 @@ _LARGEST_BOOST = 40
 
 
 def lost_shares(run: Run, reference: Run) -> dict[str, float]:
-    """For each parameter, the share of FP32's non-zero gradient elements that are zero."""
+    """The share of FP32's non-zero gradient elements that are zero, worst parameter first."""
     zeros, expected = (_zero_shares(each) for each in (run, reference))
-    noise = without_true_gradient(reference)
-    return {
-        name: (zeros[name] - share) / (1 - share)
-        for name, share in expected.items()
-        if name in zeros and name not in noise and (zeros[name] - share) > NOTABLE * (1 - share)
-    }
+    names = expected.keys() & zeros.keys() - without_true_gradient(reference)
+    lost = {n: (zeros[n] - expected[n]) / (1 - expected[n]) for n in names if expected[n] < 1}
+    ranked = sorted(lost, key=lambda name: (-lost[name], name)) if "float16" in run.dtypes else []
+    return {name: lost[name] for name in ranked if lost[name] > NOTABLE}
 
 
 def _zero_shares(run: Run) -> dict[str, float]:
@@ -48,7 +46,7 @@ def explain_underflow(
     elif run.uses_scaler:
         fix = f"Start at that scale: GradScaler(init_scale={update.scale * boost:g})."
     else:
-        fix = "Use a GradScaler: scaler.scale(loss).backward(), scaler.step(optimizer), scaler.update()."
+        fix = "Use a GradScaler: scale(loss).backward(), then step(optimizer), then update()."
     smallest = (
         f"It needs {needed} or more" if overflows else f"The smallest that avoids it is {needed}"
     )
@@ -61,7 +59,7 @@ def explain_underflow(
 
 
 def _smallest_boost(runs: Runs, comparison: Comparison, name: str) -> tuple[float | None, bool]:
-    """Bisects on the exponent. Also says whether other gradients overflow before this one is safe."""
+    """Bisects on the exponent. Also says whether other gradients overflow first."""
     update = first_gradients(comparison.mixed)
     assert update is not None
     plan = replace(

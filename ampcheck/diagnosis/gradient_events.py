@@ -1,0 +1,110 @@
+"""Lists what a step does to its gradients, from the loss to the optimizer."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from math import hypot
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ampcheck.diagnosis.blame import is_custom
+from ampcheck.training.inspection import Inspection, Inspector
+from ampcheck.training.plan import Plan
+from ampcheck.training.runs import Runs
+from ampcheck.training.sites import Site, last_line_of
+from ampcheck.training.sketch import norm, sketch
+from ampcheck.training.watcher import Watcher
+from ampcheck.virtual.ops import (
+    Op,
+    current_node,
+    in_backward,
+    mutates,
+    op_name,
+    outputs_of,
+    storage_of,
+    tensors_in,
+    written,
+)
+from ampcheck.virtual.patching import unobserved
+
+
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    kind: Literal["root", "derived", "function", "hook", "unscale", "write", "read"]
+    site: Site
+    op: str | None = None
+    size: float
+    size_before: float = 0.0
+    update: int
+    """How many updates had been attempted before it."""
+
+
+def _size(tensors: Any) -> float:
+    floating = [t for t in tensors if isinstance(t, Tensor) and t.is_floating_point()]
+    return hypot(*(norm(sketch(tensor)) for tensor in floating))
+
+
+class GradientEvents(Inspector):
+    def __init__(self, watcher: Watcher, inspection: Inspection) -> None:
+        super().__init__(watcher, inspection)
+        self.events: list[Event] = []
+        self._backward_site = Site()
+
+    def result(self) -> list[Event]:
+        return self.events
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        self._backward_site = self.watcher.site()
+        self._add(kind="root", site=self._backward_site, size=_size(roots))
+        for node in _custom_nodes(roots):
+            site = last_line_of(node._forward_cls.backward)
+            node.register_hook(lambda out, into, site=site: self._note_function(site, out, into))
+
+    def _note_function(self, site: Site, results: Any, incoming: Any) -> None:
+        self._add(kind="function", site=site, size=_size(results), size_before=_size(incoming))
+
+    def _add(self, **fields: Any) -> None:
+        self.events.append(Event(update=len(self.watcher.run.updates), **fields))
+
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op.is_view or self.watcher.updates.is_stepping:
+            return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        outputs = written(op, args, kwargs) if mutates(op) else outputs_of(result)
+        if kind := self._kind(op, args, outputs):
+            self._add(kind=kind, site=self.watcher.site(), op=op_name(op), size=_size(outputs))
+        return result
+
+    def _kind(self, op: Op, args: Any, outputs: list[Tensor]) -> Any:
+        if in_backward():
+            site = self.watcher.site()
+            is_users = site.file is not None and site.line != self._backward_site.line
+            return "hook" if is_users and not is_custom(current_node()) else None
+        with unobserved():
+            tensors = self.watcher.tensors.values()
+            held = {id(storage_of(t.grad)) for t in tensors if t.is_leaf and t.grad is not None}
+        if mutates(op) and any(id(storage_of(tensor)) in held for tensor in outputs):
+            return "unscale" if self.watcher.scalers.is_unscaling else "write"
+        inputs = tensors_in(args)
+        if inputs and outputs and id(storage_of(inputs[0])) in held:
+            # A result of the same shape is a new gradient, as in `p.grad = p.grad.clamp(...)`.
+            return "write" if inputs[0].shape == outputs[0].shape else "read"
+        return (
+            "derived" if torch.is_grad_enabled() and any(t.requires_grad for t in inputs) else None
+        )
+
+
+def _custom_nodes(roots: list[Tensor]) -> Iterator[Any]:
+    waiting, seen = [root.grad_fn for root in roots], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+            if is_custom(node):
+                yield node
+
+
+def events_of(runs: Runs, plan: Plan) -> list[Event]:
+    inspected = replace(plan, inspection=Inspection(inspector=GradientEvents))
+    return runs.run(inspected, "diagnosis").inspection or []

@@ -1,0 +1,94 @@
+"""Shadows: what each tensor would hold had nothing been rounded to 16 bits."""
+
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.diagnosis.blame import MASKED, Blame
+from ampcheck.virtual.ops import HALF, Op, storage_of, widened
+
+
+@dataclass
+class Shadow:
+    owner: object
+    dtype: torch.dtype
+    values: Tensor
+    """FP32, laid out as the tensor's whole storage."""
+    error: float = 0.0
+    cause: Blame | None = None
+    rounded_by: Blame | None = None
+    flushed_by: Blame | None = None
+    weight: tuple[str, int] | None = None
+    """For a weight's 16-bit copy: its name, and its checksum when it was cast."""
+
+    def view(self, tensor: Tensor) -> Tensor:
+        return self.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and (tensor.dtype in HALF or tensor.dtype == torch.float32)
+
+
+def disagreement(actual: Tensor, exact: Tensor) -> float:
+    actual = widened(actual)
+    error = float(torch.linalg.vector_norm(actual - exact, dtype=torch.float64))
+    if not error < inf:
+        lost = exact.isfinite() & ~actual.isfinite()
+        if lost.any():
+            return MASKED if bool((actual[lost] == -inf).all()) else inf
+        finite = exact.isfinite()
+        actual, exact = actual[finite], exact[finite]
+        error = float(torch.linalg.vector_norm(actual - exact, dtype=torch.float64))
+    size = float(torch.linalg.vector_norm(exact, dtype=torch.float64))
+    return min(error / size, MASKED / 2) if size else float(error > 0)
+
+
+def largest_of(values: Tensor) -> float:
+    return float(values.nan_to_num(0.0, 0.0, 0.0).abs().max())
+
+
+@dataclass
+class Call:
+    op: Op
+    args: Any
+    kwargs: Any
+    inputs: list[Shadow] = field(default_factory=list)
+
+    @property
+    def rounded_by(self) -> Blame | None:
+        return next((shadow.rounded_by for shadow in self.inputs if shadow.rounded_by), None)
+
+    @property
+    def flushed_by(self) -> Blame | None:
+        """A zero from the forward pass first, since a low loss scale flushes gradients anyway."""
+        blames = (shadow.flushed_by for shadow in self.inputs if shadow.flushed_by)
+        return min(blames, key=lambda blame: blame.in_backward, default=None)
+
+
+class Store:
+    """Keeps each shadow on its tensor's storage, so that views share it and it ends with them."""
+
+    def of(self, tensor: Tensor) -> Shadow | None:
+        with torch._C.DisableTorchFunction():
+            shadow = getattr(storage_of(tensor), "_ampcheck_shadow", None)
+            return (
+                shadow if shadow and (shadow.owner, shadow.dtype) == (self, tensor.dtype) else None
+            )
+
+    def attach(self, tensor: Tensor) -> Shadow:
+        storage = storage_of(tensor)
+        whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+        shadow = Shadow(self, tensor.dtype, whole.to(torch.float32, copy=True))
+        storage._ampcheck_shadow = shadow
+        return shadow
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        shadow = self.of(tensor)
+        return shadow.view(tensor) if shadow else widened(tensor)
+
+    def forget(self, tensor: Tensor) -> None:
+        storage_of(tensor)._ampcheck_shadow = None
