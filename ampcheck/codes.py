@@ -8,7 +8,7 @@ _BY_CHECK = {
         batchnorm-in-half ran-eagerly""",
     "parity and gradients": """
         precision-loss gradient-underflow backward-overflow lost-updates stale-weight-cache
-        differs-from-fp32""",
+        differs-from-fp32 near-ties""",
     "scaler": """
         no-scaler direct-step unscaled-loss backward-ignores-scale scaled-gradients-changed
         scale-dependent overflow-hidden overflow-not-skipped overflow-leaks raises-on-overflow
@@ -19,5 +19,6 @@ _BY_CHECK = {
         out-of-memory memory-limit memory-ratio no-speedup small-batch slow-data-loader
         channels-first unaligned-dimension full-precision-matmul no-tensor-core-kernel unpriced-op
         data-dependent-step""",
+    "a baseline": "speed-regression memory-regression",
 }
 CODES = tuple(code for codes in _BY_CHECK.values() for code in codes.split())

@@ -9,6 +9,7 @@ from typing import Any
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource, Source
+from ampcheck.checks.fix_cost import cost_of_keeping
 from ampcheck.checks.outcomes import verdict
 from ampcheck.checks.runs import runs as check_runs
 from ampcheck.diagnosis.repair import Check, with_tried_fix
@@ -45,7 +46,7 @@ class Examination:
             return verdict(runs, "error", str(error))
         result = _without_ignored(result, runs)
         if result.outcome == "failed" and check in NUMERIC:
-            cost = partial(_cost_of_keeping, runs)
+            cost = partial(cost_of_keeping, runs)
             return with_tried_fix(runs, partial(_after_runs, _check(check)), result, cost)
         return result
 
@@ -79,7 +80,8 @@ class Examination:
             return first.reason
         if check == "runs" or first.outcome == "passed" or _is_out_of_memory(runs.mixed, check):
             return None
-        return f"`runs` already {'failed' if first.outcome == 'failed' else 'met an error'}: {first.reason}"
+        ended = "failed" if first.outcome == "failed" else "met an error"
+        return f"`runs` already {ended}: {first.reason}"
 
 
 def _check(name: str) -> Check:
@@ -106,10 +108,6 @@ def _is_out_of_memory(run: Run, check: str) -> bool:
 def _after_runs(check: Check, runs: Runs) -> Verdict:
     first = check_runs(runs)
     return check(runs) if first.outcome == "passed" and check is not check_runs else first
-
-
-def _cost_of_keeping(runs: Runs, modules: tuple[str, ...]) -> str:
-    return ""
 
 
 def _without_ignored(result: Verdict, runs: Runs) -> Verdict:

@@ -3,21 +3,23 @@
 from statistics import median
 
 from ampcheck.checks.outcomes import broken_in_fp32, verdict
-from ampcheck.diagnosis.causes import explain_collapse, explain_gradient
+from ampcheck.diagnosis.causes import explain_collapse, explain_gradient, only_near_ties
 from ampcheck.diagnosis.findings import percent
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
 from ampcheck.training.differences import (
+    FEW,
     WHOLE,
     differences,
     first_gradients,
     gradients_at_equal_weights,
     joint_error,
     learning_parameters,
+    owner,
     relative,
 )
 from ampcheck.training.run import Run
 from ampcheck.training.runs import Comparison, Errors, Excess, Runs, worst_of
-from ampcheck.training.sketch import norm
+from ampcheck.training.sketch import Sketches, norm
 from ampcheck.verdict import Finding, Verdict
 
 WHOLE_FLOOR = 8.0
@@ -25,13 +27,15 @@ WHOLE_FLOOR = 8.0
 PARAMETER_FLOOR = 16.0
 SMALL_GRADIENT = 0.25
 """A gradient below this share of the model's median is judged as if it were that large, because
-it is mostly what is left of larger terms that cancel, and their rounding does not shrink with it."""
+it is mostly what is left of larger terms that cancel."""
+DORMANT = 0.05
+"""Likewise below this share of its own peak, as behind a layer scale that starts near zero."""
 MOSTLY_LOST = 0.5
 MOST_WARNINGS = 5
 
 
 def gradients(runs: Runs) -> Verdict:
-    if runs.mixed.began_with_a_skip and runs.mixed.scale_fell or not first_gradients(runs.mixed):
+    if (runs.mixed.began_with_a_skip and runs.mixed.scale_fell) or not first_gradients(runs.mixed):
         reason = "A gradient is not finite at step 0, whatever the loss scale."
         return verdict(runs, "failed", reason, explain_collapse(runs))
     if runs.main.reference.is_broken:
@@ -56,17 +60,21 @@ def _judge(runs: Runs, comparison: Comparison, moment: str) -> Verdict:
     whole = joint_error(gradients_at_equal_weights(comparison.mixed), expected, learning)
     metrics = {"gradient_error": whole, "worst_error": excess.seen, "allowed_error": excess.allowed}
     lost = lost_shares(comparison.mixed, comparison.reference)
-    lost = dict(sorted(lost.items(), key=lambda item: -item[1])) if _can_underflow(runs) else {}
     harmful = [
-        name for name in lost if name in learning and (excess.fails or lost[name] > MOSTLY_LOST)
+        name
+        for name in lost
+        if name in learning
+        and norm(expected[name]) >= _dormant(runs, name)
+        and (excess.fails or lost[name] > MOSTLY_LOST)
     ]
-    causes = (explain_underflow(runs, comparison, name, "error") for name in harmful[:1])
-    if cause := next(causes, None):
+    if harmful and (cause := explain_underflow(runs, comparison, harmful[0], "error")):
         reason = (
             f"{moment}, {percent(lost[harmful[0]])} of the gradient of {harmful[0]} underflows."
         )
         others = _underflow_warnings(runs, comparison, [n for n in lost if n != harmful[0]])
         return verdict(runs, "failed", reason, cause, *others, metrics=metrics)
+    if excess.fails and (ties := only_near_ties(runs, comparison.mixed, excess)):
+        return verdict(runs, "passed", "", ties, metrics=metrics)
     if excess.fails:
         reason = (
             f"{moment}, the gradient of {excess.name} differs from FP32's by "
@@ -78,8 +86,10 @@ def _judge(runs: Runs, comparison: Comparison, moment: str) -> Verdict:
     return verdict(runs, "passed", "", *warnings, metrics=metrics)
 
 
-def _can_underflow(runs: Runs) -> bool:
-    return "float16" in runs.mixed.dtypes
+def _dormant(runs: Runs, name: str) -> float:
+    """The norm below which this parameter's gradient plays no part in its training."""
+    reference = runs.main.reference
+    return float(DORMANT * reference.peak_gradients.get(name, 0.0) * reference.sizes[name] ** 0.5)
 
 
 def _underflow_warnings(runs: Runs, comparison: Comparison, names: list[str]) -> list[Finding]:
@@ -88,12 +98,27 @@ def _underflow_warnings(runs: Runs, comparison: Comparison, names: list[str]) ->
     return [finding for finding in found if finding is not None]
 
 
+def _sizes(runs: Runs, expected: Sketches, names: list[str]) -> dict[str, float]:
+    """What each parameter's error is a share of."""
+    elements = runs.main.reference.sizes
+    sizes = {name: norm(expected[name]) / max(elements[name], 1) ** 0.5 for name in names}
+    typical = median(sizes.values() or [0.0])
+
+    def least(name: str) -> float:
+        # A sum of a few terms can cancel by chance, as a classifier's bias does on balanced labels.
+        beside = [n for n in sizes if owner(n) == owner(name)] if elements[name] < FEW else []
+        return float(max([SMALL_GRADIENT * typical, *map(sizes.__getitem__, beside)]))
+
+    return {
+        name: max(norm(expected[name]), least(name) * elements[name] ** 0.5, _dormant(runs, name))
+        for name in names
+    }
+
+
 def _excess(runs: Runs, comparison: Comparison, names: list[str], steps: int) -> Excess:
     reference, epsilon = comparison.reference, runs.target.mode.epsilon
     expected = gradients_at_equal_weights(reference)
-    roots = {name: reference.sizes[name] ** 0.5 for name in names}
-    typical = median([norm(expected[name]) / max(roots[name], 1) for name in names] or [0.0])
-    sizes = {n: max(norm(expected[n]), SMALL_GRADIENT * typical * roots[n]) for n in names}
+    sizes = _sizes(runs, expected, names)
 
     def errors(run: Run) -> Errors:
         seen = gradients_at_equal_weights(run)

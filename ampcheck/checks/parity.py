@@ -1,4 +1,4 @@
-"""`parity`: the loss curve, the weights and the buffers stay as close to FP32 as rounding explains."""
+"""`parity`: the loss, the weights and the buffers stay as close to FP32 as rounding explains."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,10 @@ from ampcheck.checks.outcomes import broken_in_fp32, verdict
 from ampcheck.diagnosis.causes import explain_collapse, explain_drift
 from ampcheck.diagnosis.findings import number, percent
 from ampcheck.training.differences import (
+    FEW,
     WHOLE,
     differences,
+    gradients_at_equal_weights,
     joint_error,
     joint_norm,
     learning_parameters,
@@ -15,6 +17,7 @@ from ampcheck.training.differences import (
     loss_sizes,
     movement,
     relative,
+    true_movement,
     without_true_gradient,
 )
 from ampcheck.training.run import Run
@@ -29,8 +32,8 @@ PATH_FLOOR = 2.0
 """In square roots of epsilon: Adam turns a share of flipped signs into the root of that share."""
 DISTANCE_FLOOR = 0.2
 PARAMETER_FLOOR = 0.6
-FEWEST_ELEMENTS = 16
-"""A smaller parameter wanders too much to be judged by itself. `gradients` still does so."""
+NOISY_GRADIENT = 0.3
+"""Adam makes a parameter wander whose gradient is noisier than this."""
 
 
 def parity(runs: Runs) -> Verdict:
@@ -78,19 +81,24 @@ def _loss_excess(runs: Runs, drift: float) -> Excess:
 
 def _weight_excesses(main: Comparison) -> Iterator[tuple[Excess, str]]:
     reference, epsilon = main.reference, main.runs.target.mode.epsilon
-    expected = movement(reference)
+    expected = true_movement(reference, reference)
     learning = [name for name in learning_parameters(reference) if name in main.mixed.sizes]
-    groups = {name: [name] for name in learning if reference.sizes[name] >= FEWEST_ELEMENTS}
+    groups = {name: [name] for name in _steady(main, learning)}
+    # Such as a moving average, which changes with no gradient.
+    stored_in_half = (
+        main.mixed.half_tensors.keys() & expected.keys() - reference.peak_gradients.keys()
+    )
+    groups |= {name: [name] for name in sorted(stored_in_half) if norm(expected[name]) > 0}
     floors = dict.fromkeys(groups, PARAMETER_FLOOR)
     groups[WHOLE] = learning
 
     def distances(run: Run) -> Errors:
-        moved = movement(run)
+        moved = true_movement(run, reference)
         lengths = {n: (joint_norm(moved, g), joint_norm(expected, g)) for n, g in groups.items()}
         return {name: relative(abs(a - b), max(a, b)) for name, (a, b) in lengths.items()}
 
     def paths(run: Run) -> Errors:
-        moved = movement(run)
+        moved = true_movement(run, reference)
         return {name: joint_error(moved, expected, group) for name, group in groups.items()}
 
     yield (
@@ -102,6 +110,17 @@ def _weight_excesses(main: Comparison) -> Iterator[tuple[Excess, str]]:
         "has changed in a way that differs from FP32's change by",
     )
     yield _buffer_excess(main), "differs from FP32's by"
+
+
+def _steady(main: Comparison, names: list[str]) -> list[str]:
+    """The parameters whose own movement can be judged. `gradients` judges the others."""
+    seen, expected = (gradients_at_equal_weights(run) for run in (main.mixed, main.reference))
+    return [
+        name
+        for name in names
+        if main.reference.sizes[name] >= FEW
+        and (name not in expected or joint_error(seen, expected, [name]) < NOISY_GRADIENT)
+    ]
 
 
 def _buffer_excess(main: Comparison) -> Excess:

@@ -22,11 +22,18 @@ def runs(runs: Runs) -> Verdict:
     mixed, mode = runs.mixed, runs.target.mode
     if mixed.is_broken:
         return _broken(runs, mixed)
+    if not mixed.updates and (updates := _in_fp32(runs, mixed).updates):
+        message = "A condition keeps the step from this update, which it reaches in FP32."
+        fix = "Call scaler.unscale_(optimizer) before a condition looks at the gradients."
+        cause = finding(mixed, "scale-dependent", updates[0].site, message, fix)
+        return verdict(runs, "failed", f"No optimizer stepped in {len(mixed.losses)} steps.", cause)
     if not mixed.updates:
         reason = (
             f"No torch.optim optimizer stepped in {len(mixed.losses)} steps, so nothing trained."
         )
         return verdict(runs, "error", f"{reason} If the step accumulates, raise `steps`.")
+    if not any(update.taken for update in mixed.updates) and _in_fp32(runs, mixed).is_broken:
+        return broken_in_fp32(runs, _in_fp32(runs, mixed))
     threads = explain_threads(mixed, "warning")
     if mode.is_16_bit and (
         mode.dtype not in mixed.dtypes or (threads and threads.severity == "error")

@@ -21,7 +21,13 @@ from ampcheck.training.invariance import (
 )
 from ampcheck.training.run import Run
 from ampcheck.training.runs import Runs
-from ampcheck.training.schedules import Schedule, one_for_each_optimizer, plan_for, schedules
+from ampcheck.training.schedules import (
+    Schedule,
+    one_for_each_optimizer,
+    plan_for,
+    schedules,
+    without_skipped_updates,
+)
 from ampcheck.training.search import smallest_failing
 from ampcheck.verdict import Finding, Verdict
 
@@ -61,9 +67,9 @@ def _faults(runs: Runs, clean: Run) -> Iterator[Fault]:
         excess = dependence.excess
         yield (
             f"The update depends on the loss scale. In FP32, {excess.name} differs by "
-            f"{percent(excess.seen)} between scales 1 and {number(HIGH_SCALE)}, and "
+            f"{percent(excess.seen)} between scale 1 and a larger one, and "
             f"{percent(excess.allowed)} is allowed.",
-            explain_scale_dependence(runs, dependence.low, dependence.high),
+            explain_scale_dependence(runs, dependence),
         )
     yield from _overflow_fault(runs, clean)
     yield from _growth_fault(clean)
@@ -77,32 +83,32 @@ def _planted(runs: Runs, schedule: Schedule, clean: Run) -> Run:
 
 
 def _overflow_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
-    fault_of = cache(partial(_fault_of, runs, clean))
     rounds, examples = (2, 1) if runs.is_large else (3, 3 if runs.is_slow_to_start else 10)
-    found = smallest_failing(schedules(clean, rounds), lambda s: bool(fault_of(s)), examples)
-    found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
-    if found and (cause := fault_of(found)):
-        planted = "; ".join(map(str, found))
-        yield f"An overflow is not handled cleanly. Planted: {planted}.", cause
+    for fault_of in (cache(partial(judge, runs, clean)) for judge in (_mishandling, _leak)):
+        found = smallest_failing(schedules(clean, rounds), fault_of, examples)
+        found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
+        if found and (cause := fault_of(found)):
+            planted = "; ".join(map(str, found))
+            yield f"An overflow is not handled cleanly. Planted: {planted}.", cause
+            return
 
 
-def _fault_of(runs: Runs, clean: Run, schedule: Schedule) -> Finding | None:
+def _mishandling(runs: Runs, clean: Run, schedule: Schedule) -> Finding | None:
+    return next(overflow_faults(runs, _planted(runs, schedule, clean), clean), None)
+
+
+def _leak(runs: Runs, clean: Run, schedule: Schedule) -> Finding | None:
     run = _planted(runs, schedule, clean)
-    if cause := next(overflow_faults(runs, run, clean), None):
-        return cause
     attempted = {update.step for update in run.updates}
     has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < len(run.losses))
     if has_own_guard or not run.skipped or any(update.scaler is None for update in run.skipped):
         return None
-    without = replace(
-        run.plan,
-        overflows=(),
-        feigned_skips=tuple((update.step, update.optimizer) for update in run.skipped),
-        learning_rates=tuple(update.learning_rates for update in run.updates),
-    )
-    excess = beyond_noise(runs, run, runs.run(without, "feigned skip"), weight_errors, _LEAK)
-    message = f"The weights end {percent(excess.seen)} away from a run without those updates."
-    return leak(run, message) if excess.fails else None
+    for plan in without_skipped_updates(run, clean):
+        excess = beyond_noise(runs, run, runs.run(plan, "run without them"), weight_errors, _LEAK)
+        if not excess.fails:
+            return None
+    apart = percent(excess.seen)
+    return leak(run, f"The weights end {apart} away from a run without those updates.")
 
 
 def _growth_fault(clean: Run) -> Iterator[Fault]:
@@ -159,10 +165,8 @@ def _resume_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
         message, fix = f"Resuming raises {resumed.crash.kind}: {resumed.crash.message}", _SAVE_ALL
         yield reason, finding(resumed, "resume-differs", resumed.crash.site, message, fix)
     elif resumed.final_scale != unbroken.final_scale:
-        message = (
-            f"The scaler is forgotten: the resumed run ends at scale {number(resumed.final_scale or 1)}, "
-            f"and the unbroken run at {number(unbroken.final_scale or 1)}."
-        )
+        seen, wanted = (number(run.final_scale or 1) for run in (resumed, unbroken))
+        message = f"The scaler is forgotten: the resumed run ends at scale {seen}, not {wanted}."
         fix = "Save scaler.state_dict(), and restore it with scaler.load_state_dict()."
         yield reason, finding(resumed, "scaler-not-saved", site, message, fix)
     elif (excess := beyond_noise(runs, resumed, unbroken, weight_errors, 0.0)).fails:
@@ -177,8 +181,8 @@ _SAVE_ALL = "Save and restore the state_dict() of the model, every optimizer and
 
 
 def _scales(run: Run) -> list[float]:
-    by_step = {update.step: update.scale for update in run.updates}
-    scales, scale = [], run.updates[0].scale
+    by_step = {change.step: change.before for change in reversed(run.scale_changes)}
+    scales, scale = [], by_step[min(by_step)] if by_step else run.updates[0].scale
     for step in range(len(run.losses)):
         scales.append(scale := by_step.get(step, scale))
     return scales

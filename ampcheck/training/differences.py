@@ -8,7 +8,10 @@ from ampcheck.training.run import Run, Update
 from ampcheck.training.sketch import Sketches, norm
 
 WHOLE = "the whole model"
+FEW = 16
+"""With fewer elements than this, chance has a large say in a parameter's error."""
 _NOISE_SHARE = 1e-3
+_NOISE_SHARE_OF_ELEMENTS = 0.03
 _IDLE_SHARE = 0.05
 
 
@@ -50,6 +53,14 @@ def joint_error(sketches: Sketches, expected: Sketches, names: list[str]) -> flo
     return relative(error, joint_norm(expected, names))
 
 
+def starts_alike(run: Run, reference: Run) -> bool:
+    """Up to the rounding of weights that one of them stores in 16 bits."""
+    names = [name for name in reference.start if name not in reference.buffers]
+    if any(run.sizes.get(name) != reference.sizes[name] for name in names):
+        return False
+    return joint_error(run.start, reference.start, names) < (0.01 if run.half_tensors else 1e-4)
+
+
 def owner(name: str) -> str:
     """The module that holds a parameter."""
     return name.rpartition(".")[0]
@@ -65,6 +76,18 @@ def without_true_gradient(reference: Run) -> set[str]:
         for name, size in reference.peak_gradients.items()
         if size <= _NOISE_SHARE * largest[owner(name)]
     }
+
+
+def true_movement(run: Run, reference: Run) -> Sketches:
+    """Without the elements that have no true gradient, such as the keys' part of a fused bias.
+
+    Adam moves those at full speed on rounding noise alone.
+    """
+    moved = movement(run)
+    for name in moved.keys() & reference.peak_elements.keys():
+        noise = _NOISE_SHARE_OF_ELEMENTS * reference.peak_gradients[name]
+        moved[name] = moved[name] * (reference.peak_elements[name] > noise)
+    return moved
 
 
 def learning_parameters(reference: Run) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ampcheck.training.differences import differences, joint_norm, movement, relative
 from ampcheck.training.plan import Plan
@@ -13,6 +14,8 @@ HIGH_SCALE = 2.0**14
 GROWTH_INTERVAL = 2
 _EXACT = 1e-3
 """Not 0, for code that adds a tiny epsilon to a scaled norm and is right all the same."""
+_WEIGHTS = 1e-2
+"""Adam makes more of such an epsilon than the gradients show."""
 _NEGLIGIBLE = 1e-3
 """The share of the whole below which a tensor's own size no longer counts."""
 
@@ -22,18 +25,18 @@ class Dependence:
     low: Run
     high: Run
     excess: Excess
+    update: int
+    """The first update that differs."""
 
 
 def update_period(run: Run) -> int:
     """How many steps it takes for every optimizer to update."""
     steps = sorted({update.step for update in run.updates if update.optimizer == 0})
     first_round = max(update.step for update in run.first_updates) + 1
-    return max(
-        [first_round, *(later - earlier for earlier, later in zip(steps, steps[1:2], strict=False))]
-    )
+    return max(first_round, steps[1] - steps[0] if len(steps) > 1 else 1)
 
 
-def scaled_run(runs: Runs, scale: float) -> Run:
+def scaled_run(runs: Runs, scale: float | None) -> Run:
     """Two rounds of updates, after which the scale is due to grow."""
     plan = Plan(
         mode=SCALED_FP32,
@@ -46,25 +49,39 @@ def scaled_run(runs: Runs, scale: float) -> Run:
 
 def scale_dependence(runs: Runs) -> Dependence | None:
     low, high = scaled_run(runs, 1.0), scaled_run(runs, HIGH_SCALE)
+    found = _dependence(runs, low, high)
+    if found is None and len(high.scalers) > 1:  # At one scale, they would pass for one scaler.
+        return _dependence(runs, low, scaled_run(runs, None))
+    return found
+
+
+def _dependence(runs: Runs, low: Run, high: Run) -> Dependence | None:
     if low.crash is not None or high.crash is not None:
         return None
-    excess = beyond_noise(runs, high, low, _gradients_and_changes, _EXACT)
-    return Dependence(low=low, high=high, excess=excess) if excess.fails else None
+    count = min(len(low.updates), len(high.updates))
+    measures = [(number, partial(_gradient_errors, number), _EXACT) for number in range(count)]
+    for number, errors, floor in [*measures, (count - 1, partial(weight_errors), _WEIGHTS)]:
+        if (excess := beyond_noise(runs, high, low, errors, floor)).fails:
+            return Dependence(low=low, high=high, excess=excess, update=number)
+    return None
 
 
-def _gradients_and_changes(run: Run, expected: Run) -> Errors:
-    errors = {"the change in the weights": weight_errors(run, expected)["the weights"] / 10}
-    for update, other in zip(run.updates, expected.updates, strict=False):
-        for name, error in _errors(update.gradients or {}, other.gradients or {}).items():
-            errors[f"the gradient of {name} at step {update.step}"] = error
-    return errors
+def _gradient_errors(number: int, run: Run, expected: Run) -> Errors:
+    update = expected.updates[number]
+    seen = run.updates[min(number, len(run.updates) - 1)]
+    errors = _errors(seen.gradients or {}, update.gradients or {})
+    rates = zip(seen.learning_rates, update.learning_rates, strict=False)
+    return {f"the gradient of {name} at step {update.step}": errors[name] for name in errors} | {
+        f"learning rate {group} at step {update.step}": relative(abs(rate - wanted), wanted)
+        for group, (rate, wanted) in enumerate(rates)
+    }
 
 
 def weight_errors(run: Run, expected: Run) -> Errors:
     moved, wanted = movement(run), movement(expected)
     names = [name for name in wanted if name not in expected.buffers]
     apart = joint_norm(differences(moved, wanted, names), names)
-    return {"the weights": relative(apart, joint_norm(wanted, names))}
+    return {"the change in the weights": relative(apart, joint_norm(wanted, names))}
 
 
 def _errors(sketches: Sketches, expected: Sketches) -> Errors:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import pkgutil
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -87,18 +88,20 @@ _roots: set[Path] = set()
 def _forget_namesakes(root: Path) -> None:
     """Two models' folders may each hold a `layers.py`. The other folder's must not answer here."""
     _roots.add(root)
-    for name, module in list(sys.modules.items()) if len(_roots) > 1 else []:
-        top = name.partition(".")[0]
-        if (root / f"{top}.py").exists() or (root / top / "__init__.py").exists():
-            file = Path(getattr(module, "__file__", None) or "")
-            depth = name.count(".") + (file.name == "__init__.py")
-            if len(file.parents) > depth and file.parents[depth] in _roots - {root}:
-                del sys.modules[name]
+    if len(_roots) == 1:
+        return
+    here = {module.name for module in pkgutil.iter_modules([str(root)])}
+    for name in [name for name in sys.modules if name.partition(".")[0] in here]:
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        depth = name.count(".") + (file.name == "__init__.py")
+        if len(file.parents) > depth and file.parents[depth] in _roots - {root}:
+            del sys.modules[name]
 
 
 def _import_name(path: Path) -> tuple[Path, str]:
     """The folder to import from, and a name inside the file's package that no other file has."""
-    root, packages = path.parent, []
+    root = path.parent
+    packages: list[str] = []
     while (root / "__init__.py").exists() and root.name.isidentifier():
         packages.insert(0, root.name)
         root = root.parent

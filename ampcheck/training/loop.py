@@ -3,6 +3,7 @@
 import io
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from ampcheck.training.run import Run
 from ampcheck.training.sites import call_user, site_of_function
 from ampcheck.training.trainer import Trainer
 from ampcheck.training.watcher import Watcher
+from ampcheck.virtual.patching import Patches
+from ampcheck.virtual.transfers import update_one_tensor_at_a_time
 
 OnStep = Callable[[int], None]
 
@@ -42,6 +45,8 @@ class Loop:
         ):
             watcher = Watcher(plan, seed, device, self.folder)
             with watcher.watching():
+                if not profile.real:
+                    update_one_tensor_at_a_time(watcher.patches)
                 self._train(watcher, on_step)
         return watcher.run
 
@@ -59,6 +64,8 @@ class Loop:
 
     def _train(self, watcher: Watcher, on_step: OnStep) -> None:
         trainer = self._build(watcher)
+        if any(nn.parameter.is_lazy(parameter) for parameter in trainer.model.parameters()):
+            _materialise(trainer, self.batch(0))
         watcher.begin(self.unwrap(trainer.model))
         while not watcher.is_done:
             on_step(watcher.step)
@@ -67,7 +74,8 @@ class Loop:
                 watcher.run.floating_inputs = sum(t.is_floating_point() for t in tensors_of(batch))
                 if watcher.plan.extreme is not None:
                     batch = with_extreme(batch, watcher.plan.extreme)
-            watcher.end_step(trainer.step(batch))
+            is_omitted = watcher.step in watcher.plan.omitted_steps
+            watcher.end_step(0.0 if is_omitted else trainer.step(batch))
             if watcher.step == watcher.plan.resume_after:
                 trainer = self._resumed(trainer, watcher)
 
@@ -90,6 +98,20 @@ class Loop:
             call_user(new.case.load_state, state, new.model, new.optimizer, new.scaler)
         watcher.follow(self.unwrap(new.model))
         return new
+
+
+def _materialise(trainer: Trainer, batch: Any) -> None:
+    """Lazy layers get their weights in a forward pass, so this runs a step up to its backward."""
+
+    class ReachedBackward(BaseException):
+        pass
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise ReachedBackward
+
+    with Patches() as patches, suppress(ReachedBackward):
+        patches.set(torch.autograd, "_engine_run_backward", stop)
+        trainer.step(batch)
 
 
 def _describe(case: Case, run: Run) -> None:

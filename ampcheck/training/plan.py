@@ -62,6 +62,7 @@ class Plan:
     overflows: tuple[Overflow, ...] = ()
     feigned_skips: tuple[tuple[int, int], ...] = ()
     """(step, optimizer): the scaler is told of an overflow although the gradients are finite."""
+    omitted_steps: tuple[int, ...] = ()
     learning_rates: tuple[tuple[float, ...], ...] = ()
     """Imposed on each update in turn."""
     resume_after: int | None = None

@@ -27,7 +27,12 @@ class WrittenForCuda(RuntimeError):
 def written_for_cuda(error: BaseException) -> bool:
     """Whether an error on the `cpu` profile only shows that the code wants a GPU."""
     mixes_devices = "cuda:" in str(error) or "torch.cuda." in str(error)
-    return isinstance(error, WrittenForCuda) or mixes_devices or bool(unsimulated_feature(error))
+    causes = (error, error.__cause__)
+    return (
+        any(isinstance(each, WrittenForCuda) for each in causes)
+        or mixes_devices
+        or bool(unsimulated_feature(error))
+    )
 
 
 def dtype_of(mode: Mode) -> torch.dtype:

@@ -48,7 +48,7 @@ class ScaleChange:
 @dataclass(frozen=True, kw_only=True)
 class Scaler:
     site: Site
-    made_in_step: int | None
+    first_used: Site
     backoff_factor: float
     growth_factor: float
     is_static: bool
@@ -107,6 +107,8 @@ class Run:
     end: Sketches = field(default_factory=dict)
     peak_gradients: dict[str, float] = field(default_factory=dict)
     """The largest root mean square that each parameter's gradient had."""
+    peak_elements: Sketches = field(default_factory=dict)
+    """The largest magnitude of each element of the gradients of small parameters."""
     snapshot: Path | None = None
 
     dtypes: set[str] = field(default_factory=set)

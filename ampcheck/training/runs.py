@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource, Source
+from ampcheck.errors import InputError
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.target import Target
+from ampcheck.training.differences import starts_alike
 from ampcheck.training.plan import Overflow, Plan
 from ampcheck.training.run import Run
 from ampcheck.training.runner import LARGE_MODEL, Runner
@@ -20,6 +22,7 @@ Errors = Mapping[str, float]
 SCALED_FP32 = replace(FP32, scales_loss=True)
 """FP32 with the scaler on. Scaling by a power of two is exact there, and nothing overflows."""
 CONTROLS = 3
+RETRIES = 2
 CONTROL_MULTIPLE = 4.0
 LOWEST_SCALE = 2.0**-14
 _SETTLING_MARGIN = 4.0
@@ -32,6 +35,8 @@ class Excess:
     name: str
     seen: float
     allowed: float
+    limits: Errors = field(default_factory=dict)
+    """What was allowed for every part."""
 
     @property
     def fails(self) -> bool:
@@ -158,7 +163,13 @@ class Comparison:
             weights=self.plan.weights,
             snapshot_after=self.snapshot_after,
         )
-        return self.runs.run(plan, "FP32 reference", like=self.mixed)
+        reference = self.runs.run(plan, "FP32 reference", like=self.mixed)
+        if not reference.is_broken and not starts_alike(self.mixed, reference):
+            raise InputError(
+                "The model starts with other weights in each run, so runs cannot be compared. "
+                "Make a new model each time, from the generators of torch, NumPy or random."
+            )
+        return reference
 
     def controls(self, steps: int | None = None) -> Iterator[Run]:
         """FP32 runs whose weights start off by the mode's epsilon. Each is made when asked for."""
@@ -169,7 +180,26 @@ class Comparison:
             snapshot_after=None,
         )
         for repeat in range(CONTROLS):
-            yield self.runs.run(replace(plan, repeat=repeat), "FP32 control", like=self.mixed)
+            control = self.runs.run(replace(plan, repeat=repeat), "FP32 control", like=self.mixed)
+            if not control.is_broken:
+                yield control
+
+    def retries(self, steps: int | None = None) -> Iterator[Run]:
+        """The mixed run from a control's weights. A fault shows again, and bad luck does not.
+
+        One ReLU or argmax that rounding flips can move a small parameter's gradient a long way.
+        """
+        plan = replace(
+            self.mixed.plan,
+            steps=steps or self.mixed.plan.steps,
+            perturbation=self.runs.target.mode.epsilon,
+            is_subject=False,
+            watch_ranges=False,
+        )
+        for repeat in range(RETRIES):
+            retry = self.runs.run(replace(plan, repeat=repeat), f"{plan.mode.name} again")
+            if not retry.is_broken:
+                yield retry
 
     def excess(
         self, errors: Callable[[Run], Errors], floors: Errors, steps: int | None = None
@@ -178,18 +208,22 @@ class Comparison:
 
         `steps` is how many steps of a control `errors` needs.
         """
-        seen, allowed = errors(self.mixed), dict(floors)
-        controls = self.controls(steps)
-        while (worst := worst_of(seen, allowed)).fails and (control := next(controls, None)):
-            if control.is_broken:
-                continue
+        seen, allowed = dict(errors(self.mixed)), dict(floors)
+        controls, retries = self.controls(steps), self.retries(steps)
+        while worst_of(seen, allowed).fails and (control := next(controls, None)):
             for name, error in errors(control).items():
                 allowed[name] = max(allowed.get(name, 0.0), CONTROL_MULTIPLE * error)
-        return worst
+        while worst_of(seen, allowed).fails and (retry := next(retries, None)):
+            for name, error in errors(retry).items():
+                if error <= allowed[name] and not seen[name] <= allowed[name]:
+                    seen[name] = error
+        return worst_of(seen, allowed)
 
 
 def worst_of(seen: Errors, allowed: Errors) -> Excess:
-    excesses = (Excess(name=name, seen=seen[name], allowed=allowed[name]) for name in seen)
+    excesses = (
+        Excess(name=name, seen=seen[name], allowed=allowed[name], limits=allowed) for name in seen
+    )
     return max(excesses, key=lambda e: e.ratio, default=Excess(name="", seen=0.0, allowed=0.0))
 
 

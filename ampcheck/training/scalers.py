@@ -21,7 +21,7 @@ class Scalers:
         self.losses: list[tuple[float, float]] = []
         """What `scale` was given and what it returned, in this step."""
         self.is_unscaling = False
-        self._origins: dict[GradScaler, tuple[Site, int | None]] = {}
+        self._origins: dict[GradScaler, Site] = {}
         self._numbers: dict[GradScaler, int] = {}
 
     def install(self, patches: Patches) -> None:
@@ -35,15 +35,17 @@ class Scalers:
     def _create(self, original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
         original(scaler, *args, **kwargs)
         watcher = self.watcher
-        self._origins[scaler] = user_site(), watcher.step if watcher.has_begun else None
-        if scaler.is_enabled() and watcher.plan.initial_scale is not None:
+        self._origins[scaler] = user_site()
+        if not scaler.is_enabled():
+            watcher.note("disabled scaler")
+        elif watcher.plan.initial_scale is not None:
             scaler._init_scale = watcher.plan.initial_scale
 
     def _adopt(self, scaler: GradScaler) -> None:
         """A scaler from a module that stays imported is lent a fresh state for this run."""
         if scaler in self._origins:
             return
-        self._origins[scaler] = Site(), None
+        self._origins[scaler] = Site()
         patches, plan = self.watcher.patches, self.watcher.plan
         patches.callback(vars(scaler).update, dict(vars(scaler)))
         if scaler.is_enabled():
@@ -59,12 +61,12 @@ class Scalers:
 
     def _number(self, scaler: GradScaler) -> int:
         if scaler not in self._numbers:
-            site, step = self._origins.get(scaler, (Site(), None))
+            site = self._origins.get(scaler, Site())
             self._numbers[scaler] = len(self._numbers)
             self.watcher.run.scalers.append(
                 Scaler(
                     site=site,
-                    made_in_step=step,
+                    first_used=user_site(),
                     backoff_factor=scaler.get_backoff_factor(),
                     growth_factor=scaler.get_growth_factor(),
                     is_static=isinstance(scaler, StaticScaler),

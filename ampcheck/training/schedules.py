@@ -1,6 +1,7 @@
 """Overflow schedules: which steps, which parameters, inf or NaN, alone or in bursts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from hypothesis import strategies
 
@@ -50,3 +51,19 @@ def plan_for(schedule: Schedule, clean: Run) -> Plan:
     period = update_period(clean)
     rounds = max(overflow.step for overflow in schedule) // period + 2
     return Plan(mode=SCALED_FP32, steps=rounds * period, overflows=schedule)
+
+
+def without_skipped_updates(run: Run, clean: Run) -> Iterator[Plan]:
+    """Two ways to leave those updates out with no overflow. A correct step equals one of them."""
+    plain = replace(run.plan, overflows=())
+    yield replace(
+        plain,
+        feigned_skips=tuple((update.step, update.optimizer) for update in run.skipped),
+        learning_rates=tuple(update.learning_rates for update in run.updates),
+    )
+    period = update_period(clean)
+    yield replace(
+        plain,
+        omitted_steps=tuple(u.step - back for u in run.skipped for back in range(period)),
+        learning_rates=tuple(update.learning_rates for update in run.updates if update.taken),
+    )

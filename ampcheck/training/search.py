@@ -13,14 +13,14 @@ Example = TypeVar("Example", bound=Hashable)
 
 
 def smallest_failing(
-    strategy: SearchStrategy[Example], fails: Callable[[Example], bool], examples: int
+    strategy: SearchStrategy[Example], fails: Callable[[Example], object], examples: int
 ) -> Example | None:
     """The same examples every time. Shrinking may take three times as many trials again."""
     outcomes: dict[Example, bool] = {}
 
     def within_budget(example: Example) -> bool:
         if example not in outcomes and len(outcomes) < 4 * examples:
-            outcomes[example] = fails(example)
+            outcomes[example] = bool(fails(example))
         return outcomes.get(example, False)
 
     options = settings(

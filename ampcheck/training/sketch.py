@@ -13,6 +13,7 @@ from torch import Tensor
 from ampcheck.virtual.patching import unobserved
 
 WIDTH = 2039  # A prime, so that no layer's rows line up with it.
+LARGEST_EXACT = 8 * WIDTH
 Sketches = dict[str, Tensor]
 
 
@@ -20,7 +21,9 @@ Sketches = dict[str, Tensor]
 def _signs(count: int, device: torch.device) -> Tensor:
     generator = torch._C.Generator().manual_seed(0)
     bits = torch.randint(2, (count,), generator=generator, dtype=torch.float32, device="cpu")
-    return (bits * 2 - 1).to(device)
+    signs = bits * 2 - 1
+    # Their sum is made the root of their count, so that a uniform change keeps its length too.
+    return (signs - signs.mean() + count**-0.5).to(device)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -32,7 +35,7 @@ def sketch(tensor: Tensor) -> Tensor:
     with unobserved():
         flat = _flat(tensor).float()
         rows, rest = divmod(flat.numel(), WIDTH)
-        if rows == 0:
+        if flat.numel() <= LARGEST_EXACT:
             return flat.to("cpu", copy=True)
         folded = torch.mv(flat[: rows * WIDTH].view(rows, WIDTH).T, _signs(rows, flat.device))
         folded[:rest] += flat[rows * WIDTH :]

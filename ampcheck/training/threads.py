@@ -28,7 +28,7 @@ def install(watcher: "Watcher", regions: Regions, patches: Patches) -> None:
         if threading.get_ident() == regions.main_thread:
             if watcher.has_begun:
                 watcher.note("forward")
-        elif regions.main_thread_is_inside:
+        elif regions.main_thread_is_inside and next(module.children(), None) is None:
             stack = regions.open.get(threading.get_ident())
             site = starts.get(threading.current_thread()) or watcher.site()
             if not stack:

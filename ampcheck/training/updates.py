@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 
 from ampcheck.training.run import Update
 from ampcheck.training.sites import user_site
-from ampcheck.training.sketch import checksum, norm, sketch, total, zero_share
+from ampcheck.training.sketch import LARGEST_EXACT, checksum, norm, sketch, total, zero_share
 from ampcheck.virtual.ops import storage_of
 from ampcheck.virtual.patching import Patches, unobserved
 
@@ -178,6 +178,10 @@ class Updates:
             return
         for name, size in sizes.items():
             run.peak_gradients[name] = max(size, run.peak_gradients.get(name, 0.0))
+            if run.sizes[name] <= LARGEST_EXACT:
+                with unobserved():
+                    latest = sketches[name].abs()
+                    run.peak_elements[name] = latest.max(run.peak_elements.get(name, latest))
         kept = sum(u.optimizer == update.optimizer and u.taken for u in run.updates)
         if kept < KEPT_GRADIENTS:
             update.gradients = sketches

@@ -16,7 +16,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from ampcheck.errors import InputError
 from ampcheck.hardware.detect import cpu_has_bf16
-from ampcheck.training import randomness, threads, weights
+from ampcheck.training import control, randomness, threads, weights
 from ampcheck.training.isolation import derived_seed, seed_everything
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.observer import Observer
@@ -51,7 +51,8 @@ class Watcher:
         self.failed_op: tuple[BaseException, str, int | None] | None = None
         self.patches = Patches()
         self.scalers, self.updates = Scalers(self), Updates(self)
-        self.inspector = plan.inspection and plan.inspection.inspector(self, plan.inspection)
+        inspection = plan.inspection
+        self.inspector = inspection.inspector(self, inspection) if inspection else None
         self._names: dict[int, str] = {}
         self._roots: list[float] = []
         self._finite: list[str] = []
@@ -128,7 +129,9 @@ class Watcher:
         parameters = [tensor for name, tensor in self.tensors.items() if name not in run.buffers]
         if plan.perturbation:
             seed = derived_seed(self.seed, "control", plan.repeat)
-            weights.perturb(parameters, plan.perturbation, seed)
+            control.perturb(parameters, plan.perturbation, seed)
+            if plan.mode.epsilon < plan.perturbation:  # A retry in the mode rounds by itself.
+                control.round_incoming_gradients(model, plan.perturbation, seed)
         if plan.boost != 1:
             for parameter in filter(lambda tensor: tensor.requires_grad, parameters):
                 parameter.register_hook(lambda gradient: gradient / plan.boost)

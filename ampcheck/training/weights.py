@@ -1,6 +1,5 @@
-"""Reading, perturbing and storing a model's weights and buffers."""
+"""Reading and storing a model's weights and buffers."""
 
-from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -17,16 +16,6 @@ def of(model: nn.Module) -> dict[str, Tensor]:
             for name, tensor in chain(model.named_parameters(), model.named_buffers())
             if tensor.is_floating_point() or tensor.is_complex()
         }
-
-
-def perturb(parameters: Iterable[Tensor], size: float, seed: int) -> None:
-    """Multiplies each weight by a random factor within `size` of 1."""
-    generator = torch._C.Generator().manual_seed(seed)
-    with unobserved():
-        for parameter in parameters:
-            factors = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
-            factors.uniform_(1 - size, 1 + size, generator=generator)
-            parameter.mul_(factors.to(parameter.device))
 
 
 def save(tensors: dict[str, Tensor], path: Path) -> Path:

@@ -35,11 +35,8 @@ def virtual_gpu(profile: Profile | str | PathLike[str], count: int = 1) -> Itera
     require_private_apis()
     if warning := untested_torch():
         warnings.warn(warning, stacklevel=3)
-    if gpu := active_gpu():
-        context = _replacing(gpu, profile, count)
-    else:
-        context = _opening(profile, count)
-    with context as gpu:
+    outer = active_gpu()
+    with _replacing(outer, profile, count) if outer else _opening(profile, count) as gpu:
         yield gpu
 
 

@@ -13,7 +13,7 @@ from ampcheck.virtual.ops import (
     aten,
     in_backward,
     is_composite,
-    mutates,
+    makes_new_tensors,
     outputs_of,
     tensors_in,
 )
@@ -24,6 +24,7 @@ _CPU_DEVICE = torch.device("cpu")
 _TF32_OPS = arithmetic.MATMULS | arithmetic.CONVOLUTIONS
 _LIFT = aten.lift_fresh.default
 _PACK = aten._pack_padded_sequence.default
+_HISTOGRAM = aten.histc.default
 _DROPOUT = aten.native_dropout.default
 
 
@@ -49,10 +50,8 @@ class Kernels(OpMode):
         if place == CPU:
             return op(*args, **kwargs)
         result = self._compute(op, args, kwargs, tensors)
-        if not mutates(op):
+        if makes_new_tensors(op):
             self._put_results(op, args, result, place)
-        elif op is aten.rrelu_with_noise.default:
-            gpu.put(result, place)
         return result
 
     def _place(self, op: Op, args: tuple[Any, ...], tensors: list[Tensor]) -> int:
@@ -72,6 +71,8 @@ class Kernels(OpMode):
             return op(*args, **kwargs)
         if op is _DROPOUT:
             return fused.native_dropout(*args, **kwargs)
+        if op is _HISTOGRAM and not args[0].is_floating_point():  # Only CUDA counts integers.
+            return op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         if op in arithmetic.HAS_16_BIT_RULE and tensors:
             dtype = tensors[0].dtype
             if dtype in HALF:

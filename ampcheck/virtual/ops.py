@@ -54,6 +54,12 @@ def mutates(op: Op) -> bool:
 
 
 @cache
+def makes_new_tensors(op: Op) -> bool:
+    """False for an op that returns what it wrote into."""
+    return not any(value.alias_info and value.alias_info.is_write for value in op._schema.returns)
+
+
+@cache
 def is_composite(op: Op) -> bool:
     """Whether the op is only a recipe of others. Modes see these whole under inference_mode."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

@@ -30,6 +30,12 @@ class Properties:
 
     warp_size = 32
     max_threads_per_multi_processor = 2048
+    # Typical of recent cards: the profiles do not give these.
+    clock_rate = 1_500_000
+    L2_cache_size = 6 * 2**20
+    shared_memory_per_block = 48 * 2**10
+    shared_memory_per_multiprocessor = shared_memory_per_block_optin = 64 * 2**10
+    regs_per_multiprocessor = 64 * 2**10
     is_integrated = is_multi_gpu_board = 0
 
     def __init__(self, gpu: VirtualGpu, index: int) -> None:

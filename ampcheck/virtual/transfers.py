@@ -1,5 +1,6 @@
 """Code in torch that works on devices below the level of ops: files, collectives, grouping."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parallel import comm
+from torch.optim import Optimizer
+from torch.utils import checkpoint
 
 from ampcheck.virtual import streams
 from ampcheck.virtual.patching import Patches
@@ -21,6 +24,12 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     )
     patches.wrap(torch.UntypedStorage, "cuda", lambda _, *a, **k: _storage_cuda(gpu, *a, **k))
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _grouped)
+    checks = checkpoint._allowed_determinism_checks_to_fns
+    patches.set(
+        checkpoint,
+        "_allowed_determinism_checks_to_fns",
+        {**checks, "default": partial(_as_torch_sees_it, checks["default"])},
+    )
     patches.set(comm, "broadcast_coalesced", _broadcast)
     patches.set(comm, "scatter", _scatter)
     patches.set(comm, "gather", _gather)
@@ -29,6 +38,12 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
+
+
+def _as_torch_sees_it(describe: Any, tensor: Tensor) -> Any:
+    """Checkpointing compares a tensor seen from inside an op with one seen from outside."""
+    with torch._C.DisableTorchFunction():
+        return describe(tensor)
 
 
 def _saved_location(storage: Any) -> str | None:
@@ -59,6 +74,11 @@ def _grouped(original: Any, lists: Sequence[Sequence[Any]], with_indices: bool =
                 key = device if place == CPU else device_at(place), dtype
                 groups[key] = tensors, [rows[index] for index in indices]
     return groups or original(lists, with_indices)
+
+
+def update_one_tensor_at_a_time(patches: Patches) -> None:
+    """Optimizers default to foreach on CUDA. On the CPU it gives the same numbers more slowly."""
+    patches.set(sys.modules[Optimizer.__module__], "_get_foreach_kernels_supported_devices", list)
 
 
 def _broadcast(tensors: Sequence[Tensor], devices: Sequence[Any], *_: Any) -> list[list[Tensor]]:
