@@ -1,5 +1,6 @@
 """Trains a model module under DistributedDataParallel, with a process for each rank."""
 
+import copy
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,6 +78,17 @@ class _Wrapper(DistributedDataParallel):
             return getattr(self.module, name)
 
 
+def _distributed(model: nn.Module) -> nn.Module:
+    """A container that cannot be called, such as a GAN's, has each of its networks wrapped."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return model
+    if type(model).forward is not nn.Module.forward:
+        return _Wrapper(model, find_unused_parameters=True)
+    container = copy.copy(model)
+    container._modules = {name: _distributed(part) for name, part in model.named_children()}
+    return container
+
+
 class _Rank(Loop):
     def __init__(self, job: _Job, worker: Worker) -> None:
         super().__init__(job.source, job.settings, worker.folder)
@@ -84,11 +96,11 @@ class _Rank(Loop):
         self.worker = worker
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        # A step may use a part of the model at a time, as a GAN's does.
-        return _Wrapper(model, find_unused_parameters=True)
+        self._plain = model
+        return _distributed(model)
 
-    def unwrap(self, model: Any) -> Any:
-        return model.module
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        return self._plain
 
     def batch(self, step: int) -> Any:
         return super().batch(step * self.settings.world_size + self.worker.rank)

@@ -191,6 +191,23 @@ def test_what_one_rank_raises_is_told_and_not_its_echo_on_the_others(examine):
     assert "ZeroDivisionError on rank 1" in verdict.reason
 
 
+def test_each_network_of_a_container_is_wrapped_by_itself(runner, path):
+    container = """
+def make_model():
+    return nn.ModuleDict({"body": nn.Linear(16, 8), "head": nn.Linear(8, 4)})
+
+def compute_loss(model, batch):
+    return F.cross_entropy(model["head"](model["body"](batch[0])), batch[1])
+"""
+    write_model(path.parent, STEPS + container)
+    try:
+        run = run_of(runner, path, Plan(mode=FP32, steps=2))
+    finally:
+        write_model(path.parent, STEPS)
+    assert list(run.end) == ["body.weight", "body.bias", "head.weight", "head.bias"]
+    assert all(run.end[name].equal(run.other_ranks[0].end[name]) for name in run.end)
+
+
 def test_real_gpus_must_be_as_many_as_ranks(runner, monkeypatch):
     monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     real = replace(find_profile("t4"), real=True)
