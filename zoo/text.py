@@ -6,6 +6,7 @@ import transformers as hf
 from ampcheck import Case
 
 hf.logging.set_verbosity_error()
+AMPCHECK = {"steps": 16}
 WORDS, LENGTH = 128, 16
 SMALL = {
     "vocab_size": WORDS,

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from math import isclose
 
+from ampcheck.cases.source import ScriptSource
 from ampcheck.checks.outcomes import broken_in_fp32, verdict
 from ampcheck.diagnosis.causes import explain_collapse
 from ampcheck.diagnosis.findings import finding, number, percent
@@ -54,7 +55,7 @@ def scaler(runs: Runs) -> Verdict:
     }
     accepted: list[Finding] = []
     for reason, cause in _faults(runs, clean):
-        if runs.settings.ignored(cause, runs.target) is None:
+        if cause.severity == "error" and runs.settings.ignored(cause, runs.target) is None:
             return verdict(runs, "failed", reason, cause, *accepted, **data)
         accepted.append(cause)
     planted = [_planted(runs, schedule, clean) for schedule in one_for_each_optimizer(clean)]
@@ -83,7 +84,7 @@ def _planted(runs: Runs, schedule: Schedule, clean: Run) -> Run:
 
 
 def _overflow_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
-    rounds, examples = (2, 1) if runs.is_large else (3, 3 if runs.is_slow_to_start else 10)
+    rounds, examples = (2, 1) if runs.is_large else (3, 3 if runs.is_slow_to_start else 6)
     for fault_of in (cache(partial(judge, runs, clean)) for judge in (_mishandling, _leak)):
         found = smallest_failing(schedules(clean, rounds), fault_of, examples)
         found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
@@ -108,7 +109,9 @@ def _leak(runs: Runs, clean: Run, schedule: Schedule) -> Finding | None:
         if not excess.fails:
             return None
     apart = percent(excess.seen)
-    return leak(run, f"The weights end {apart} away from a run without those updates.")
+    cause = leak(run, f"The weights end {apart} away from a run without those updates.")
+    # A script's steps cannot be left out, which a step that keeps its own history needs to match.
+    return replace(cause, severity="warning") if isinstance(runs.source, ScriptSource) else cause
 
 
 def _growth_fault(clean: Run) -> Iterator[Fault]:

@@ -85,6 +85,7 @@ class Scalers:
         return scaled
 
     def _unscale(self, original: Any, scaler: GradScaler, optimizer: Any, *args: Any) -> Any:
+        self.watcher.updates.before_gradients_are_read(optimizer)
         self.is_unscaling = True
         try:
             found = original(scaler, optimizer, *args)

@@ -1,9 +1,9 @@
-"""Watches every optimizer's attempts to update, and plants overflows in their gradients."""
+"""Watches every optimizer's attempts to update."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ampcheck.training.poison import Poison
 from ampcheck.training.run import Update
 from ampcheck.training.sites import user_site
 from ampcheck.training.sketch import LARGEST_EXACT, checksum, norm, sketch, total, zero_share
@@ -31,11 +32,15 @@ class Updates:
     def __init__(self, watcher: "Watcher") -> None:
         self.watcher = watcher
         self.current: Update | None = None
+        self.first: dict[int, Update] = {}
+        self.latest: dict[int, Update] = {}
+        """By optimizer."""
+        self._taken: Counter[int] = Counter()
         self._optimizers: list[Any] = []
         self._depth = 0
         self._was_called = False
         self._checksums: dict[str, int] = {}
-        self._poisoned: set[str] = set()
+        self.poison = Poison(watcher)
 
     def install(self, patches: Patches) -> None:
         patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -73,34 +78,6 @@ class Updates:
             self.watcher.note("scheduler after skip")
         return original(*args, **kwargs)
 
-    def plant(self) -> None:
-        """Hooks the parameters that the plan makes overflow."""
-        watcher = self.watcher
-        for name in {overflow.parameter for overflow in watcher.plan.overflows}:
-            hook = watcher.tensors[name].register_post_accumulate_grad_hook(
-                partial(self._poison, name)
-            )
-            watcher.patches.enter_context(hook)
-
-    def _poison(self, name: str, parameter: Tensor) -> None:
-        watcher = self.watcher
-        if any(u.step == watcher.step and name in u.parameters for u in watcher.run.updates):
-            return  # Its update is over, and what arrives now belongs to the next one.
-        for overflow in watcher.plan.overflows:
-            is_here = overflow.rank in (None, watcher.rank)
-            if (overflow.parameter, overflow.step) == (name, watcher.step) and is_here:
-                with unobserved():
-                    gradient: Any = parameter.grad
-                    values = gradient._values() if gradient.is_sparse else gradient
-                    values[(0,) * values.dim()] = float(overflow.value)
-                self._poisoned.add(name)
-
-    def forget_cleared_poison(self) -> None:
-        for name in list(self._poisoned):
-            gradient = self.watcher.tensors[name].grad
-            if gradient is None or math.isfinite(total(gradient)):
-                self._poisoned.remove(name)
-
     def _parameters(self, optimizer: Any) -> dict[str, Tensor]:
         owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         return {self.watcher.name_of(parameter): parameter for parameter in owned}
@@ -110,7 +87,12 @@ class Updates:
             parameters = self._parameters(optimizer).items()
             return {name: p.grad for name, p in parameters if p.grad is not None}
 
+    def before_gradients_are_read(self, optimizer: Any) -> None:
+        if self.watcher.plan.overflows:
+            self.poison.plant_where_missed(self._gradients(optimizer))
+
     def begin(self, optimizer: Any) -> Update:
+        self.before_gradients_are_read(optimizer)
         run = self.watcher.run
         imposed = self.watcher.plan.learning_rates[len(run.updates) : len(run.updates) + 1]
         for group, rate in zip(optimizer.param_groups, *imposed, strict=False) if imposed else ():
@@ -173,7 +155,7 @@ class Updates:
             sketches = {name: sketch(gradient) / scale for name, gradient in gradients.items()}
         sizes = {name: norm(s) / max(run.sizes[name], 1) ** 0.5 for name, s in sketches.items()}
         update.overflowed = not all(map(math.isfinite, sizes.values()))
-        if update.overflowed or self._is_planted(gradients):
+        if update.overflowed or self.poison.is_in(gradients):
             self._checksums = self._state(optimizer)
             return
         for name, size in sizes.items():
@@ -182,7 +164,7 @@ class Updates:
                 with unobserved():
                     latest = sketches[name].abs()
                     run.peak_elements[name] = latest.max(run.peak_elements.get(name, latest))
-        kept = sum(u.optimizer == update.optimizer and u.taken for u in run.updates)
+        kept = self._taken[update.optimizer]
         if kept < KEPT_GRADIENTS:
             update.gradients = sketches
         if kept == 0:
@@ -190,10 +172,6 @@ class Updates:
             run.epsilons += [
                 g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float
             ]
-
-    def _is_planted(self, gradients: dict[str, Tensor]) -> bool:
-        # `!= 0` also holds for NaN. A gradient that was zeroed has lost its poison.
-        return any(norm(sketch(gradients[name])) != 0 for name in self._poisoned & gradients.keys())
 
     def _state(self, optimizer: Any) -> dict[str, int]:
         found = {}
@@ -213,8 +191,8 @@ class Updates:
         update, self.current = self.current, None
         assert update is not None
         gradients = self._gradients(optimizer)
-        update.planted = self._is_planted(gradients)
-        self._poisoned -= gradients.keys()
+        update.planted = self.poison.is_in(gradients)
+        self.poison.forget(gradients)
         update.overflowed |= found_overflow
         if self._checksums:
             before = self._checksums
@@ -223,6 +201,9 @@ class Updates:
             update.changed = tuple(key for key, value in after if before.get(key, value) != value)
         update.taken = self._was_called and (bool(update.changed) or not update.overflowed)
         self.watcher.run.updates.append(update)
+        self.first.setdefault(update.optimizer, update)
+        self.latest[update.optimizer] = update
+        self._taken[update.optimizer] += update.taken
         if not update.taken:
             with torch._C.DisableTorchFunction():
                 weights = self._parameters(optimizer).values()

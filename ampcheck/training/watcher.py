@@ -117,7 +117,7 @@ class Watcher:
         self.module_names = module_names(model)
         self.tensors = weights.of(model)
         self._names = {id(tensor): name for name, tensor in self.tensors.items()}
-        self.updates.plant()
+        self.updates.poison.hook()
 
     def begin(self, model: nn.Module) -> None:
         """Call it before the first step's forward pass."""
@@ -178,7 +178,7 @@ class Watcher:
             return original(roots, seeds, *args, **kwargs)
         self.before_work()
         self.note("backward")
-        self.updates.forget_cleared_poison()
+        self.updates.poison.forget_what_was_cleared()
         tensors = [root for root in roots if isinstance(root, Tensor)]
         self._roots += [total(root) for root in tensors if root.numel() == 1]
         if self.plan.boost != 1:
@@ -218,9 +218,10 @@ class Watcher:
         run, plan = self.run, self.plan
         if self.step >= plan.steps or run.not_finite is not None:
             return True
-        latest = {update.optimizer: update for update in run.updates}.values()
+        latest = self.updates.latest.values()
         has_updated = bool(latest) and all(update.taken for update in latest)
-        is_settling = plan.is_subject and run.began_with_a_skip and run.scale_fell
+        began_with_a_skip = any(not update.taken for update in self.updates.first.values())
+        is_settling = plan.is_subject and began_with_a_skip and run.scale_fell
         return has_updated and (plan.until_first_update or is_settling)
 
     def describe(self, error: Exception) -> Crash:

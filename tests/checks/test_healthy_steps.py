@@ -204,6 +204,15 @@ STEPS = {
                     theirs.lerp_(ours, 0.01)
             return loss
     """,
+    "a temperature that is trained outside the model": """
+        def make_optimizer(model):
+            global temperature
+            temperature = torch.ones((), device=model[0].weight.device, requires_grad=True)
+            return torch.optim.Adam([*model.parameters(), temperature])
+
+        def compute_loss(model, batch):
+            return F.cross_entropy(model(batch[0]) * temperature, batch[1])
+    """,
     "a TorchScript function": """
         @torch.jit.script
         def shifted(x):

@@ -151,6 +151,18 @@ fault(
     scaler.update()
 """,
 )
+fault(
+    "stepping directly on gradients that were assigned by hand",
+    "direct-step",
+    """
+    gradients = torch.autograd.grad(scaler.scale(loss), list(model.parameters()))
+    for parameter, gradient in zip(model.parameters(), gradients):
+        parameter.grad = gradient
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer) if FIXED else optimizer.step()  # fault
+    scaler.update()
+""",
+)
 TWO_OPTIMIZERS = """
     def make_optimizer(model):
         return [torch.optim.Adam(model[n].parameters()) for n in (0, 2)]
