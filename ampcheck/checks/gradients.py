@@ -5,7 +5,7 @@ from statistics import median
 from ampcheck.checks.outcomes import broken_in_fp32, verdict
 from ampcheck.diagnosis.causes import explain_collapse, explain_gradient, only_near_ties
 from ampcheck.diagnosis.findings import percent
-from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
+from ampcheck.diagnosis.underflow import explain_underflow, lost_shares, own_error
 from ampcheck.training.differences import (
     FEW,
     WHOLE,
@@ -31,7 +31,7 @@ it is mostly what is left of larger terms that cancel."""
 DORMANT = 0.05
 """Likewise below this share of its own peak, as behind a layer scale that starts near zero."""
 MOSTLY_LOST = 0.5
-MOST_WARNINGS = 5
+MOST_WARNINGS = 20
 
 
 def gradients(runs: Runs) -> Verdict:
@@ -60,12 +60,13 @@ def _judge(runs: Runs, comparison: Comparison, moment: str) -> Verdict:
     whole = joint_error(gradients_at_equal_weights(comparison.mixed), expected, learning)
     metrics = {"gradient_error": whole, "worst_error": excess.seen, "allowed_error": excess.allowed}
     lost = lost_shares(comparison.mixed, comparison.reference)
+    tolerated = PARAMETER_FLOOR * runs.target.mode.epsilon if excess.fails else MOSTLY_LOST
     harmful = [
         name
         for name in lost
         if name in learning
         and norm(expected[name]) >= _dormant(runs, name)
-        and (excess.fails or lost[name] > MOSTLY_LOST)
+        and own_error(comparison.mixed, comparison.reference, name) > tolerated
     ]
     if harmful and (cause := explain_underflow(runs, comparison, harmful[0], "error")):
         reason = (
@@ -93,8 +94,7 @@ def _dormant(runs: Runs, name: str) -> float:
 
 
 def _underflow_warnings(runs: Runs, comparison: Comparison, names: list[str]) -> list[Finding]:
-    most = 1 if runs.is_large else MOST_WARNINGS  # Each takes a search of several steps.
-    found = (explain_underflow(runs, comparison, name, "warning") for name in names[:most])
+    found = (explain_underflow(runs, comparison, name, "warning") for name in names[:MOST_WARNINGS])
     return [finding for finding in found if finding is not None]
 
 

@@ -3,7 +3,13 @@
 from dataclasses import replace
 
 from ampcheck.diagnosis.findings import finding, number, percent
-from ampcheck.training.differences import first_gradients, owner, without_true_gradient
+from ampcheck.training.differences import (
+    first_gradients,
+    gradients_at_equal_weights,
+    joint_error,
+    owner,
+    without_true_gradient,
+)
 from ampcheck.training.run import Run
 from ampcheck.training.runs import Comparison, Runs
 from ampcheck.training.sites import Site
@@ -11,6 +17,8 @@ from ampcheck.verdict import Finding, Severity
 
 NOTABLE = 0.1
 """The share of a gradient's non-zero elements that must be lost before it is reported."""
+_FELT = 0.004
+"""The error that it must cause. Most of a softmax's gradient is far too small to be missed."""
 _LARGEST_BOOST = 40
 
 
@@ -20,7 +28,16 @@ def lost_shares(run: Run, reference: Run) -> dict[str, float]:
     names = expected.keys() & zeros.keys() - without_true_gradient(reference)
     lost = {n: (zeros[n] - expected[n]) / (1 - expected[n]) for n in names if expected[n] < 1}
     ranked = sorted(lost, key=lambda name: (-lost[name], name)) if "float16" in run.dtypes else []
-    return {name: lost[name] for name in ranked if lost[name] > NOTABLE}
+    return {
+        name: lost[name]
+        for name in ranked
+        if lost[name] > NOTABLE and own_error(run, reference, name) > _FELT
+    }
+
+
+def own_error(run: Run, reference: Run, name: str) -> float:
+    seen, expected = (gradients_at_equal_weights(each) for each in (run, reference))
+    return joint_error(seen, expected, [name]) if name in expected else 0.0
 
 
 def _zero_shares(run: Run) -> dict[str, float]:

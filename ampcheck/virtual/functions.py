@@ -93,6 +93,9 @@ class Functions(TorchFunctionMode):
             and extensions.has_autocast_rule(func)
         ):
             return extensions.run_with_its_rule(func, args, kwargs)
+        if func is Tensor.__repr__:
+            with self:
+                return torch._tensor_str._str(*args, **kwargs)
         result = func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
             self.gpu.put(result, place)

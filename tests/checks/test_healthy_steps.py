@@ -213,6 +213,18 @@ STEPS = {
         def compute_loss(model, batch):
             return F.cross_entropy(model(batch[0]) * temperature, batch[1])
     """,
+    "a softmax over many classes, most of them all but impossible": """
+        def make_model():
+            model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 400))
+            model[2].bias.data[4:] = -40
+            return model
+    """,
+    "a DataLoader with a worker and pinned memory": """
+        def make_data():
+            x = torch.randn(128, 16)
+            rows = torch.utils.data.TensorDataset(x, x[:, :4].argmax(1))
+            return torch.utils.data.DataLoader(rows, 32, True, num_workers=1, pin_memory=True)
+    """,
     "a TorchScript function": """
         @torch.jit.script
         def shifted(x):

@@ -110,6 +110,10 @@ def test_a_move_copies_and_a_move_in_place_does_not():
     assert on_gpu.to("cuda") is on_gpu
 
 
+def test_a_tensor_prints_its_device():
+    assert repr(gpu(2, index=1)) == "tensor([1., 1.], device='cuda:1')"
+
+
 def test_gradients_flow_back_across_devices():
     first, second = nn.Linear(2, 2).cuda(0), nn.Linear(2, 1).cuda(1)
     hidden, seen = first(gpu(3, 2)), []
