@@ -30,7 +30,7 @@ _ONLY_ON_CUDA = overloads(
     "_upsample_bicubic2d_aa_backward.default multi_margin_loss.default "
     "multi_margin_loss_backward.default multilabel_margin_loss_forward.default "
     "multilabel_margin_loss_backward.default rrelu_with_noise.default round.decimals "
-    "polygamma.default"
+    "polygamma.default trace.default"
 )
 _ONLY_ON_CPU = overloads("igamma igammac angle histc")
 

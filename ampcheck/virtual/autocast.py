@@ -110,7 +110,7 @@ class Autocast:
             and tensor.dtype == torch.float32
             and dtype == torch.get_autocast_dtype("cuda")
             and torch.is_autocast_cache_enabled()
-            and not torch.is_inference_mode_enabled()
+            and not (torch.is_inference_mode_enabled() and _cache_keeps_gradients())
         ):
             return tensor.to(dtype)
         if id(tensor) not in self._weights:
@@ -129,7 +129,11 @@ def _cache_keeps_gradients() -> bool:
 
     CPU autocast shares the cache's code, so it can be asked.
     """
-    with torch._C._DisableTorchDispatch(), torch.autocast("cpu", cache_enabled=True):
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch.inference_mode(False),
+        torch.autocast("cpu", cache_enabled=True),
+    ):
         weight = torch.ones(1, 1, requires_grad=True, device="cpu")
         with torch.no_grad():
             weight @ weight

@@ -1,8 +1,9 @@
 """Code in torch that works on devices below the level of ops: files, collectives, grouping."""
 
+import gc
 import sys
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
         torch.serialization, "_package_registry", [entry, *torch.serialization._package_registry]
     )
     patches.wrap(torch.UntypedStorage, "cuda", lambda _, *a, **k: _storage_cuda(gpu, *a, **k))
+    if _collector_strips_storages():
+        patches.wrap(torch.serialization, "_save", _save_keeping_places)
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _grouped)
     checks = checkpoint._allowed_determinism_checks_to_fns
     patches.set(
@@ -49,6 +52,32 @@ def _as_torch_sees_it(describe: Any, tensor: Tensor) -> Any:
 def _saved_location(storage: Any) -> str | None:
     allocation = getattr(storage, "_ampcheck_allocation", None)
     return None if allocation is None else f"cuda:{allocation.place}"
+
+
+@cache
+def _collector_strips_storages() -> bool:
+    """In torch 2.9, a storage that was last held by a garbage cycle loses its attributes."""
+    tensor = torch.empty(1, device="cpu")
+    cycle: list[Any] = [tensor.untyped_storage()]
+    cycle.append(cycle)
+    cycle[0].marked = True
+    del cycle
+    gc.collect(1)
+    return not hasattr(tensor.untyped_storage(), "marked")
+
+
+def _save_keeping_places(original: Any, *args: Any, **kwargs: Any) -> None:
+    """torch.save leaves such a cycle behind, so the storages are held until it is gone."""
+    held = []
+
+    def hold(location_tag: Any, storage: Any) -> Any:
+        held.append(storage)
+        return location_tag(storage)
+
+    with Patches() as patches:
+        patches.wrap(torch.serialization, "location_tag", hold)
+        original(*args, **kwargs)
+    gc.collect()
 
 
 def _restored(gpu: VirtualGpu, storage: Any, location: str) -> Any:

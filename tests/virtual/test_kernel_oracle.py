@@ -22,6 +22,8 @@ def problem(op, dtype):
     """How the virtual GPU differs from op_db for this op, if it does."""
     is_supported = dtype in op.supported_dtypes("cuda")
     is_supported |= dtype == torch.bfloat16 and op.name in LISTED_ONLY_WITH_A_GPU
+    # So does torch 2.9 for cuFFT's float16.
+    is_supported |= dtype == torch.float16 and op.name.startswith("fft.")
     try:
         for sample in islice(op.sample_inputs("cuda", dtype), SAMPLES if is_supported else 200):
             result = op(sample.input, *sample.args, **sample.kwargs)

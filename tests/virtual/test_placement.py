@@ -1,6 +1,7 @@
 """Where tensors are, and what CUDA allows between devices."""
 
 import copy
+import gc
 import io
 
 import pytest
@@ -108,6 +109,12 @@ def test_a_move_copies_and_a_move_in_place_does_not():
     on_gpu = torch.as_tensor(on_cpu, device="cuda").add_(1)
     assert (on_cpu.tolist(), on_cpu.is_cuda, on_gpu.tolist()) == ([1, 1], False, [2, 2])
     assert on_gpu.to("cuda") is on_gpu
+
+
+def test_saving_a_tensor_leaves_it_where_it_was():
+    loaded(tensor := gpu(2))
+    gc.collect()
+    assert tensor.is_cuda
 
 
 def test_a_tensor_prints_its_device():
