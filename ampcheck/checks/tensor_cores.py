@@ -81,6 +81,8 @@ def _full_precision(estimate: Estimate, work: Shares) -> list[Finding]:
     fix = f"Run it inside autocast, unless it needs the precision ({gain_text(gain)})."
     if part.product.dtype != "float32":
         fix = f"Autocast leaves {part.product.dtype} alone. Use float32 tensors there."
+    elif part.op == "_grouped_mm":
+        fix = f"Autocast has no rule for this op. Cast both its operands ({gain_text(gain)})."
     elif _is_unfused_attention(part, estimate):
         fix = (
             "This GPU has no fused attention for this call, and the fallback computes in FP32. "
