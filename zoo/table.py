@@ -9,7 +9,11 @@ from collections import defaultdict
 from pathlib import Path
 
 # Failures that were looked into and are true: (case, mode, code). See docs/figures.md.
-TRUE_FAULTS: set[tuple[str, str, str]] = set()
+TRUE_FAULTS = {
+    (case, mode, "full-precision-matmul")
+    for case in ("mixtral", "olmoe")
+    for mode in ("fp16", "bf16")
+}
 
 
 def is_false_alarm(result):

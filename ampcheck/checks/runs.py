@@ -22,18 +22,8 @@ def runs(runs: Runs) -> Verdict:
     mixed, mode = runs.mixed, runs.target.mode
     if mixed.is_broken:
         return _broken(runs, mixed)
-    if not mixed.updates and (updates := _in_fp32(runs, mixed).updates):
-        message = "A condition keeps the step from this update, which it reaches in FP32."
-        fix = "Call scaler.unscale_(optimizer) before a condition looks at the gradients."
-        cause = finding(mixed, "scale-dependent", updates[0].site, message, fix)
-        return verdict(runs, "failed", f"No optimizer stepped in {len(mixed.losses)} steps.", cause)
-    if not mixed.updates:
-        reason = (
-            f"No torch.optim optimizer stepped in {len(mixed.losses)} steps, so nothing trained."
-        )
-        return verdict(runs, "error", f"{reason} If the step accumulates, raise `steps`.")
-    if not any(update.taken for update in mixed.updates) and _in_fp32(runs, mixed).is_broken:
-        return broken_in_fp32(runs, _in_fp32(runs, mixed))
+    if idle := _without_training(runs, mixed):
+        return idle
     threads = explain_threads(mixed, "warning")
     if mode.is_16_bit and (
         mode.dtype not in mixed.dtypes or (threads and threads.severity == "error")
@@ -51,6 +41,25 @@ def runs(runs: Runs) -> Verdict:
         metrics={"steps": len(mixed.losses), "headroom": headroom(mixed)},
         series=range_series(mixed) if mode.is_16_bit else {},
     )
+
+
+def _without_training(runs: Runs, mixed: Run) -> Verdict | None:
+    if not mixed.updates and (updates := _in_fp32(runs, mixed).updates):
+        message = "A condition keeps the step from this update, which it reaches in FP32."
+        fix = "Call scaler.unscale_(optimizer) before a condition looks at the gradients."
+        cause = finding(mixed, "scale-dependent", updates[0].site, message, fix)
+        return verdict(runs, "failed", f"No optimizer stepped in {len(mixed.losses)} steps.", cause)
+    if not mixed.updates:
+        reason = (
+            f"No torch.optim optimizer stepped in {len(mixed.losses)} steps, so nothing trained."
+        )
+        return verdict(runs, "error", f"{reason} If the step accumulates, raise `steps`.")
+    if not any(update.parameters for update in mixed.updates):
+        reason = "No parameter that an optimizer holds got a gradient, so nothing trained."
+        return verdict(runs, "error", reason)
+    if not any(update.taken for update in mixed.updates) and _in_fp32(runs, mixed).is_broken:
+        return broken_in_fp32(runs, _in_fp32(runs, mixed))
+    return None
 
 
 def _in_fp32(runs: Runs, run: Run) -> Run:

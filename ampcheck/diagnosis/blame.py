@@ -35,6 +35,7 @@ class Analysis:
     loss: Blame | None = None
     gradients: dict[str, Blame] = field(default_factory=dict)
     tensors: dict[str, Blame] = field(default_factory=dict)
+    first_not_finite: Blame | None = None
     overflows: list[Blame] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)
     """Each gradient's error against FP32 arithmetic that makes the same discrete choices."""

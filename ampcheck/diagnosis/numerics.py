@@ -42,7 +42,8 @@ def explain_not_finite(runs: Runs, run: Run) -> Finding:
         return update
     analysis = analysis_of_step(runs, run, step)
     blame = analysis.tensors.get(what) or analysis.gradients.get(what) or analysis.loss
-    if blame := blame or next(iter(analysis.overflows), None):
+    # A step that guards against a NaN loss never shows it to backward.
+    if blame := blame or analysis.first_not_finite or next(iter(analysis.overflows), None):
         return explain_blame(runs, run, blame)
     return finding(
         run,

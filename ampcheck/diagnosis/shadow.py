@@ -163,6 +163,8 @@ class Shadows(Inspector):
             cause = inherited
         else:
             cause = self._new_cause(call, index, output, exact, error, inherited)
+        if error > MASKED and self.analysis.first_not_finite is None:
+            self.analysis.first_not_finite = cause
         is_part = output.numel() < shadow.values.numel()
         if error >= shadow.error or not is_part:
             shadow.error, shadow.cause = error, cause

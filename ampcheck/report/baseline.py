@@ -16,6 +16,7 @@ MAX_BYTES = 256 * 2**20
 NOISE_MULTIPLE = 2
 """A measured time may also worsen by this many times the two runs' noise together."""
 _REMEDY = "Write a new one with --ampcheck-json."
+_CODES = {"speed": "speed-regression", "memory": "memory-regression"}
 _ACCEPT = "If the change is intended, write a new baseline with --ampcheck-json."
 
 
@@ -134,7 +135,7 @@ def _regressions(earlier: Result, result: Result) -> list[Finding]:
                 f"The {watched.label} went from {then_text} in the baseline to {now_text}, "
                 f"and noise explains {allowed}."
             )
-            return [Finding(code=f"{result.check}-regression", message=message, fix=_ACCEPT)]
+            return [Finding(code=_CODES[result.check], message=message, fix=_ACCEPT)]
     return []
 
 

@@ -84,6 +84,19 @@ fault(
 """,
 )
 fault(
+    "a guard keeps the NaN from backward",
+    "runs",
+    "flushed-to-zero",
+    """
+    def train_step(model, batch, optimizer, scaler):
+        with torch.autocast("cuda"):
+            logits = model(batch[0])
+            silent = (logits.float() if FIXED else logits) * 0
+            loss = F.cross_entropy(logits + silent / (silent + 1e-9), batch[1])  # fault
+        return (finish(loss, optimizer, scaler) if loss.isfinite() else loss).item()
+""",
+)
+fault(
     "log of a saturated sigmoid",
     "runs",
     "flushed-to-zero",

@@ -224,3 +224,9 @@ def test_weights_that_no_seed_controls_are_an_error_and_no_alarm(tmp_path):
     """
     verdict = examine(write_model(tmp_path, unseeded), checks=["parity"])["parity"]
     assert (verdict.outcome, "other weights in each run" in verdict.reason) == ("error", True)
+
+
+def test_an_optimizer_over_other_parameters_is_an_error(tmp_path):
+    stranger = "make_optimizer = lambda model: torch.optim.SGD(make_model().parameters())"
+    verdict = examine(write_model(tmp_path, stranger), "bf16", checks=["runs"])["runs"]
+    assert (verdict.outcome, "got a gradient" in verdict.reason) == ("error", True)

@@ -39,9 +39,7 @@ def problem(op, dtype):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_kernels_match_op_db(dtype, monkeypatch):
-    # Importing op_db would freeze torch.backends' switches for every later test.
-    monkeypatch.setattr(torch.backends, "disable_global_flags", lambda: None)
+def test_kernels_match_op_db(dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
     ops = [op for op in op_db if not re.search(NEEDS_CUDA_ITSELF, op.full_name)]
