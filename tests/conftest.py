@@ -5,3 +5,9 @@ pytest.register_assert_rewrite("examining")
 
 # Importing torch's test lists, the oracles, would freeze torch.backends' switches for all tests.
 torch.backends.disable_global_flags = lambda: None
+
+
+@pytest.fixture(autouse=True)
+def _outside_xdist(monkeypatch):
+    """A pytest run that a test starts is no worker, and pytest-benchmark would take it for one."""
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
