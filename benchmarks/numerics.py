@@ -11,8 +11,8 @@ import resource
 import subprocess
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext
 from pathlib import Path
+from statistics import median
 from time import process_time
 
 import torch
@@ -30,6 +30,7 @@ from ampcheck.training.observer import Observer
 from ampcheck.virtual.patching import Patches
 
 BY_NAME = {case.name: case for case in CASES}
+STEP_ROUNDS = 9
 Ratios = dict[str, tuple[float, float | None]]
 """Each with its target."""
 
@@ -59,12 +60,22 @@ def stepper(name: str, device: str, dtype: torch.dtype | None) -> Callable[[int]
     return step
 
 
-def one_step(name: str, how: str) -> dict[str, float]:
-    with ampcheck.virtual_gpu("a100") if how == "virtual" else nullcontext():
-        device = "cuda" if how == "virtual" else "cpu"
-        step = stepper(name, device, None if how == "fp32" else torch.float16)
-        # CPU autocast is too slow to repeat, and a warm-up would not show in its figure.
-        return {"seconds": min(seconds(step) for _ in range(1 if how == "cpu" else 3))}
+def one_step(name: str) -> dict[str, float]:
+    """FP32 and simulated steps take turns, so that both meet the same load on the machine."""
+    plain, rounds = stepper(name, "cpu", None), []
+    with ampcheck.virtual_gpu("a100"):
+        simulated = stepper(name, "cuda", torch.float16)
+    for _ in range(1 + STEP_ROUNDS):
+        fp32 = seconds(plain)
+        with ampcheck.virtual_gpu("a100"):
+            rounds.append((fp32, seconds(simulated)))
+    del rounds[0]  # The first makes the optimizer's state.
+    # CPU autocast is too slow to repeat, and a warm-up would not show in its figure.
+    on_the_cpu = seconds(stepper(name, "cpu", torch.float16))
+    return {
+        "simulated": median(mixed / fp32 for fp32, mixed in rounds),
+        "cpu": on_the_cpu / median(fp32 for fp32, _ in rounds),
+    }
 
 
 def plain_run(name: str) -> dict[str, float]:
@@ -117,11 +128,9 @@ def in_a_process(*call: str) -> dict[str, float]:
 def step_ratios() -> Ratios:
     ratios: Ratios = {}
     for name in "bert_step", "resnet_step":
-        fp32, virtual, cpu = (
-            in_a_process("one_step", name, how)["seconds"] for how in ("fp32", "virtual", "cpu")
-        )
-        ratios[f"{name}: simulated fp16 / FP32"] = virtual / fp32, 1.3
-        ratios[f"{name}: CPU fp16 autocast / FP32"] = cpu / fp32, None
+        step = in_a_process("one_step", name)
+        ratios[f"{name}: simulated fp16 / FP32"] = step["simulated"], 1.3
+        ratios[f"{name}: CPU fp16 autocast / FP32"] = step["cpu"], None
     return ratios
 
 
