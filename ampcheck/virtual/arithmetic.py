@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.virtual.limits import torch_release
 from ampcheck.virtual.ops import HALF, Op, OpMode, mapped, op_name, overloads, tensors_in, widened
 
 MATMULS = overloads(
@@ -33,6 +34,9 @@ _ONLY_ON_CUDA = overloads(
     "polygamma.default trace.default"
 )
 _ONLY_ON_CPU = overloads("igamma igammac angle histc")
+if torch_release() >= (2, 14):
+    _ONLY_ON_CUDA |= overloads("sparse_sampled_addmm.default")
+    _ONLY_ON_CPU -= overloads("angle")
 
 _WIDENED = (MATMULS - overloads("_grouped_mm")) | CONVOLUTIONS | _COMPUTED_IN_FP32 | _ONLY_ON_CUDA
 _NORMALISATIONS = overloads("native_layer_norm.default native_group_norm.default")

@@ -37,7 +37,7 @@ _LISTS = {
         pdist cdist renorm logsumexp upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d
         _upsample_nearest_exact2d upsample_nearest3d _upsample_nearest_exact3d upsample_linear1d
         upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d upsample_bicubic2d
-        _upsample_bicubic2d_aa"""),
+        _upsample_bicubic2d_aa linalg_matrix_sqrth"""),
     "fp32_result": _default("""
         prod prod.dim_int prod.dim_Dimname softmax.int softmax.Dimname log_softmax.int
         log_softmax.Dimname cumprod cumprod.dimname cumsum cumsum.dimname linalg_vector_norm

@@ -85,8 +85,8 @@ class Functions(TorchFunctionMode):
             context.call, context.checked = before
 
     def _call_on_gpu(self, func: Any, args: Any, kwargs: Any, place: int) -> Any:
-        if func in spectral.TRANSFORMS and args and spectral.is_half(args[0]):
-            return spectral.half_transform(func, *args, **kwargs)
+        if func in spectral.TRANSFORMS and spectral.is_16_bit(args, kwargs):
+            return spectral.transform(func, args, kwargs)
         if (
             isinstance(func, _LIBRARY_OP)
             and torch.is_autocast_enabled("cuda")

@@ -45,10 +45,13 @@ def unsimulated_feature(error: BaseException) -> str | None:
     return None
 
 
+def torch_release() -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+
+
 def untested_torch() -> str | None:
     """A warning for a release outside the tested range."""
-    release = tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
-    if _OLDEST <= release <= _NEWEST:
+    if _OLDEST <= torch_release() <= _NEWEST:
         return None
     return "ampcheck is tested with torch {}.{} to {}.{}, and this is {}.".format(
         *_OLDEST, *_NEWEST, torch.__version__

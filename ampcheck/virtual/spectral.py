@@ -1,27 +1,38 @@
-"""cuFFT's half precision, which the CPU lacks: powers of two only."""
+"""cuFFT's 16-bit transforms, which the CPU lacks."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ampcheck.virtual.limits import torch_release
+from ampcheck.virtual.ops import mapped, tensors_in
+
 TRANSFORMS = {
     getattr(torch.fft, f"{inverse}{kind}fft{rank}"): f"{inverse}{kind}fft{rank}"
     for inverse in ("", "i")
     for kind in ("", "r", "h")
     for rank in ("", "2", "n")
-}
+} | {torch.stft: "stft", Tensor.stft: "stft"}
 _WIDER = {torch.float16: torch.float32, torch.complex32: torch.complex64}
 _NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
+if torch_release() >= (2, 14):
+    _WIDER[torch.bfloat16] = torch.float32
 
 
-def is_half(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor.dtype in _WIDER
+def is_16_bit(args: Any, kwargs: Any) -> bool:
+    """False with an FP32 window too, since that widens the signal."""
+    tensors = tensors_in([*args, *kwargs.values()])
+    return bool(args and tensors) and all(tensor.dtype in _WIDER for tensor in tensors)
 
 
-def half_transform(function: Any, signal: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    result: Tensor = function(signal.to(_WIDER[signal.dtype]), *args, **kwargs)
-    sizes = _signal_sizes(TRANSFORMS[function], signal, result, args, kwargs)
+def transform(function: Any, args: Any, kwargs: Any) -> Tensor:
+    """float16 takes powers of two only. bfloat16 takes any size and gives FP32, as op_db has it."""
+    signal = args[0]
+    result: Tensor = function(*mapped(_widened, args), **mapped(_widened, kwargs))
+    if signal.dtype == torch.bfloat16:
+        return result
+    sizes = _signal_sizes(TRANSFORMS[function], signal, result, args[1:], kwargs)
     if any(size & (size - 1) for size in sizes):
         raise RuntimeError(
             "cuFFT only supports dimensions whose sizes are powers of two when computing in half "
@@ -30,7 +41,13 @@ def half_transform(function: Any, signal: Tensor, *args: Any, **kwargs: Any) -> 
     return result.to(_NARROWER[result.dtype])
 
 
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(_WIDER[tensor.dtype])
+
+
 def _signal_sizes(name: str, signal: Tensor, result: Tensor, args: Any, kwargs: Any) -> list[int]:
+    if name == "stft":
+        return [args[0]]
     lengths = args[0] if args else kwargs.get("n", kwargs.get("s"))
     dims = args[1] if len(args) > 1 else kwargs.get("dim")
     lengths = [lengths] if isinstance(lengths, int) else lengths

@@ -102,3 +102,20 @@ def test_half_fft_exists_for_powers_of_two_only():
         for transform in torch.fft.rfft, lambda x: torch.fft.fft2(x[:, :8]):
             with pytest.raises(RuntimeError, match="powers of two"):
                 transform(x)
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_a_half_spectrogram_needs_a_power_of_two_or_an_fp32_window():
+    with virtual_gpu("t4"):
+        x = torch.randn(2, 64).half().cuda().requires_grad_()
+
+        def spectrogram(size, dtype):
+            window = torch.hann_window(size, dtype=dtype, device="cuda")
+            return torch.stft(x, n_fft=size, window=window, return_complex=True)
+
+        assert spectrogram(12, torch.float32).dtype == torch.complex64
+        assert spectrogram(16, torch.float16).dtype == torch.complex32
+        torch.view_as_real(spectrogram(16, torch.float16)).float().square().mean().backward()
+        assert x.grad.is_cuda and x.grad.abs().sum() > 0
+        with pytest.raises(RuntimeError, match="powers of two"):
+            spectrogram(12, torch.float16)
