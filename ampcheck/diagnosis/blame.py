@@ -28,6 +28,8 @@ class Blame:
     """The FP32 magnitude that did not fit."""
     error: float = 0.0
     magnified_by: str | None = None
+    cancels: bool = False
+    """Whether the op subtracts inputs that had already lost the digits in which they differ."""
 
 
 @dataclass

@@ -2,19 +2,20 @@
 
 from dataclasses import replace
 
-from ampcheck.diagnosis.blame import Analysis
 from ampcheck.diagnosis.findings import finding, number
 from ampcheck.diagnosis.numerics import (
     analysis_of,
+    analysis_of_first_update,
     analysis_of_step,
     explain_blame,
     explain_difference,
+    first_update_step,
     lost_updates,
     near_ties,
 )
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
-from ampcheck.training.differences import WHOLE, first_gradients, learning_parameters, owner
+from ampcheck.training.differences import WHOLE, learning_parameters, owner
 from ampcheck.training.invariance import scale_dependence
 from ampcheck.training.run import Run
 from ampcheck.training.runs import Comparison, Excess, Runs, worst_of
@@ -34,7 +35,7 @@ def explain_drift(runs: Runs, name: str, step: int) -> Finding:
     for each in [each for each in lost if each in learning and name in (each, WHOLE)][:1]:
         if cause := explain_underflow(runs, runs.main, each, "error"):
             return cause
-    for analysed in dict.fromkeys([step, _first_update_step(run) + 1]):
+    for analysed in dict.fromkeys([step, first_update_step(run) + 1]):
         plan = replace(run.plan, steps=analysed + 1)
         analysis = analysis_of(runs, plan, max(analysed - 1, 0))
         if cause := explain_difference(runs, run, analysis, name):
@@ -47,7 +48,7 @@ def explain_gradient(runs: Runs, comparison: Comparison, name: str) -> Finding:
     run = comparison.mixed
     if cause := _scale_dependence(runs):
         return cause
-    if cause := explain_difference(runs, run, _first_update_analysis(runs, run), name):
+    if cause := explain_difference(runs, run, analysis_of_first_update(runs, run), name):
         return cause
     rounded = sorted(run.buffers & run.half_tensors.keys())
     if rounded and "half" in run.sites:
@@ -59,7 +60,7 @@ def explain_gradient(runs: Runs, comparison: Comparison, name: str) -> Finding:
 
 def only_near_ties(runs: Runs, run: Run, excess: Excess) -> Finding | None:
     """A warning, where the gradients are right for the rankings that the mode happened to make."""
-    analysis = _first_update_analysis(runs, run)
+    analysis = analysis_of_first_update(runs, run)
     if analysis.ranking is None or _scale_dependence(runs):
         return None
     errors = {name: error for name, error in analysis.errors.items() if name in excess.limits}
@@ -67,10 +68,6 @@ def only_near_ties(runs: Runs, run: Run, excess: Excess) -> Finding | None:
         return None
     ties = near_ties(run, analysis)
     return ties and replace(ties, severity="warning")
-
-
-def _first_update_analysis(runs: Runs, run: Run) -> Analysis:
-    return analysis_of(runs, replace(run.plan, steps=_first_update_step(run) + 1), 0)
 
 
 def explain_collapse(runs: Runs) -> Finding:
@@ -88,11 +85,6 @@ def explain_collapse(runs: Runs) -> Finding:
         "Clear the gradients after a skipped update too, and look for an op whose backward is not "
         "finite, such as sqrt or a division at zero.",
     )
-
-
-def _first_update_step(run: Run) -> int:
-    update = first_gradients(run)
-    return update.step if update else 0
 
 
 def _scale_dependence(runs: Runs) -> Finding | None:

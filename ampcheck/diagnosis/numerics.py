@@ -9,7 +9,7 @@ from ampcheck.diagnosis.findings import finding, listed, number, percent
 from ampcheck.diagnosis.shadow import Shadows
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.support import unsupported
-from ampcheck.training.differences import learning_parameters, owner
+from ampcheck.training.differences import first_gradients, learning_parameters, owner
 from ampcheck.training.inspection import Inspection
 from ampcheck.training.plan import Plan
 from ampcheck.training.run import Run
@@ -33,6 +33,15 @@ def analysis_of(runs: Runs, plan: Plan, step: int) -> Analysis:
 
 def analysis_of_step(runs: Runs, run: Run, step: int) -> Analysis:
     return analysis_of(runs, replace(run.plan, steps=step + 1), step)
+
+
+def analysis_of_first_update(runs: Runs, run: Run) -> Analysis:
+    return analysis_of(runs, replace(run.plan, steps=first_update_step(run) + 1), 0)
+
+
+def first_update_step(run: Run) -> int:
+    update = first_gradients(run)
+    return update.step if update else 0
 
 
 def explain_not_finite(runs: Runs, run: Run) -> Finding:
@@ -92,6 +101,11 @@ def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
     in_fp32 = "Compute this in float32, by calling .float() on its inputs"
     if blame.op in _AUTOCAST_LOWERS:
         in_fp32 = "Compute this in float32, inside torch.autocast(..., enabled=False)"
+    if blame.cancels:
+        in_fp32 = (
+            "Compute its inputs in float32 too, inside torch.autocast(..., enabled=False), since "
+            ".float() on a rounded value comes too late"
+        )
     bf16 = _or_bf16(runs) if blame.dtype == "float16" else ""
     if blame.kind == "overflow":
         limit = number(torch.finfo(getattr(torch, blame.dtype)).max)
@@ -106,7 +120,8 @@ def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
             f"{op} gives 0 in {blame.dtype} where FP32 gives {number(blame.value)}, and "
             f"{blame.magnified_by} then makes that infinite or NaN."
         )
-        fix = f"{in_fp32}; or use an epsilon that {blame.dtype} can hold{bf16}."
+        fix = f"{in_fp32}; or use an epsilon that {blame.dtype} can hold"
+        fix += "." if blame.cancels else f"{bf16}."  # bfloat16 has fewer digits still.
     elif blame.kind == "underflow":
         code = "gradient-underflow" if blame.in_backward else "flushed-to-zero"
         message = f"{op} gives at most {number(blame.value)}{where}: too small for {blame.dtype}."
@@ -114,7 +129,12 @@ def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
     else:
         code = "precision-loss"
         size = f"an error of {percent(blame.error)}" if blame.error < MASKED else "inf or NaN"
-        if blame.magnified_by:
+        if blame.cancels:
+            message = (
+                f"{op} cancels nearly equal values{where} that were rounded to {blame.dtype}, "
+                f"which leaves {size}."
+            )
+        elif blame.magnified_by:
             growth = f"{blame.magnified_by} magnifies that into {size}"
             message = f"{op} rounds to {blame.dtype}{where}, and {growth}."
         else:

@@ -46,7 +46,8 @@ _MOVING = overloads(
     "_to_copy copy_ clone cat stack index index_select gather repeat neg flip roll where "
     "masked_fill masked_fill_ _unsafe_view constant_pad_nd"
 )
-_CANCELLING = overloads("add add_ sub sub_ rsub sum mean var native_layer_norm native_batch_norm")
+_SUBTRACTING = overloads("sub sub_ rsub")
+_CANCELLING = _SUBTRACTING | overloads("add add_ sum mean var native_layer_norm native_batch_norm")
 _UNINITIALISED = overloads(
     "empty empty_like empty_strided new_empty new_empty_strided resize_ set_"
 )
@@ -189,6 +190,7 @@ class Shadows(Inspector):
             flushed_by = None
         elif output.dtype in HALF and not (flushed_by and self._passes_zeros_on(call)):
             flushed_by = self._blame(call, output, "flush", largest_of(exact[flushed]))
+            flushed_by = replace(flushed_by, cancels=call.op in _SUBTRACTING)
         shadow.rounded_by, shadow.flushed_by = rounded_by, flushed_by
         if output.dtype in HALF and not in_backward():
             self._note_overflow(call, output, exact)
@@ -243,7 +245,11 @@ class Shadows(Inspector):
         if flushed_by and error >= MASKED:
             return replace(flushed_by, error=error, magnified_by=own.op)
         rounded = [each for each in call.inputs if each.rounded_by and each.error]
-        if inherited or not rounded or call.op in _CANCELLING:
+        if inherited or not rounded:
             return inherited or own
-        origin = max(rounded, key=lambda each: each.error).rounded_by or own
+        worst = max(rounded, key=lambda each: each.error)
+        origin = worst.rounded_by or own
+        if call.op in _CANCELLING:
+            # A long sum passes the threshold little by little, and cancels nothing.
+            return replace(own, dtype=origin.dtype, cancels=error > 2 * worst.error)
         return replace(origin, error=error, magnified_by=own.op)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.diagnosis.numerics import analysis_of_first_update
 from ampcheck.training.differences import (
     first_gradients,
     gradients_at_equal_weights,
@@ -52,7 +53,7 @@ def explain_underflow(
     update = first_gradients(run)
     assert update is not None
     boost, overflows = _smallest_boost(runs, comparison, name)
-    if boost is None:
+    if boost is None or (overflows and _spoilt_in_forward(runs, run, name)):
         return None
     needed = number(update.scale * boost)
     if overflows:
@@ -73,6 +74,12 @@ def explain_underflow(
     )
     site = replace(run.sites.get("backward", Site()), module=owner(name))
     return finding(run, "gradient-underflow", site, message, fix, severity=severity)
+
+
+def _spoilt_in_forward(runs: Runs, run: Run, name: str) -> bool:
+    """As when a square overflows, and the division by that infinity makes everything zero."""
+    blame = analysis_of_first_update(runs, run).gradients.get(name)
+    return blame is not None and not blame.in_backward
 
 
 def _smallest_boost(runs: Runs, comparison: Comparison, name: str) -> tuple[float | None, bool]:

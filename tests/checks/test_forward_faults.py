@@ -1,7 +1,7 @@
 """Faults in a model's arithmetic. Each has a faulty and a fixed form."""
 
 import pytest
-from examining import assert_fault
+from examining import assert_fault, examine, write_model
 
 FAULTS = {}
 
@@ -47,6 +47,19 @@ fault(
         return F.cross_entropy(masked.softmax(-1) @ logits, batch[1])
 """,
 )
+for check in "parity", "gradients":
+    fault(
+        f"an infinite square that makes a norm zero, in {check}",
+        check,
+        "forward-overflow",
+        """
+        def compute_loss(model, batch):
+            h = model[0](400 * batch[0])
+            h = h.float() if FIXED else h
+            variance = (h * h).mean(-1, keepdim=True)  # fault
+            return F.cross_entropy(model[2](h * variance.rsqrt()), batch[1])
+    """,
+    )
 fault(
     "raw inputs beyond float16",
     "runs",
@@ -463,3 +476,17 @@ fault(
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_caught_located_and_gone_when_fixed(name, tmp_path):
     assert_fault(tmp_path, *FAULTS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "cancels"),
+    [
+        ("variance as a difference of means", True),
+        ("log of a saturated sigmoid", True),
+        ("a long running sum in bfloat16", False),
+    ],
+)
+def test_the_fix_for_a_cancellation_reaches_back_to_its_inputs(name, cancels, tmp_path):
+    changes, check, _, mode = FAULTS[name]
+    cause = examine(write_model(tmp_path, changes), mode, checks=[check])[check].findings[0]
+    assert ("comes too late" in cause.fix) == cancels
