@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ampcheck.checks.outcomes import broken_in_fp32, verdict
-from ampcheck.diagnosis.causes import explain_collapse, explain_drift
+from ampcheck.diagnosis.causes import explain_collapse, explain_drift, explain_stall
 from ampcheck.diagnosis.findings import number, percent
 from ampcheck.training.differences import (
     FEW,
@@ -32,6 +32,7 @@ PATH_FLOOR = 2.0
 """In square roots of epsilon: Adam turns a share of flipped signs into the root of that share."""
 DISTANCE_FLOOR = 0.2
 PARAMETER_FLOOR = 0.6
+STALL_FLOOR = 0.8
 NOISY_GRADIENT = 0.3
 """Adam makes a parameter wander whose gradient is noisier than this."""
 
@@ -68,6 +69,12 @@ def parity(runs: Runs) -> Verdict:
                 f"and {percent(excess.allowed)} is allowed."
             )
             return verdict(runs, "failed", reason, explain_drift(runs, excess.name, 0), **data)
+    if (stall := _stall_excess(main)).fails and (cause := explain_stall(runs, stall.name)):
+        reason = (
+            f"After step {len(drifts) - 1}, {stall.name} has moved {percent(stall.seen)} less than "
+            f"in FP32, and {percent(stall.allowed)} is allowed."
+        )
+        return verdict(runs, "failed", reason, cause, **data)
     return verdict(runs, "passed", "", **data)
 
 
@@ -123,14 +130,32 @@ def _steady(main: Comparison, names: list[str]) -> list[str]:
     ]
 
 
+def _stall_excess(main: Comparison) -> Excess:
+    """A slow average that stands still is close to FP32's for now, and far from it later."""
+    expected = movement(main.reference)
+    names = _moving_buffers(main)
+
+    def shortfalls(run: Run) -> Errors:
+        moved = movement(run)
+        lengths = {name: norm(moved[name]) for name in names if name in moved}
+        return {name: max(0.0, 1 - lengths[name] / norm(expected[name])) for name in lengths}
+
+    return main.excess(shortfalls, dict.fromkeys(names, STALL_FLOOR))
+
+
+def _moving_buffers(main: Comparison) -> list[str]:
+    expected, seen = movement(main.reference), movement(main.mixed)
+    return [
+        name
+        for name in sorted(main.reference.buffers & expected.keys() & seen.keys())
+        if norm(expected[name]) > 0 and seen[name].shape == expected[name].shape
+    ]
+
+
 def _buffer_excess(main: Comparison) -> Excess:
     reference, epsilon = main.reference, main.runs.target.mode.epsilon
     expected, seen = movement(reference), movement(main.mixed)
-    names = [
-        name
-        for name in sorted(reference.buffers & expected.keys() & seen.keys())
-        if norm(expected[name]) > 0 and seen[name].shape == expected[name].shape
-    ]
+    names = _moving_buffers(main)
     sizes = {name: max(norm(expected[name]), norm(reference.end[name])) for name in names}
     # A bias with no true gradient wanders under Adam, and the running mean behind it follows.
     wander = max(

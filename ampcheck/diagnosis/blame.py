@@ -37,6 +37,8 @@ class Analysis:
     loss: Blame | None = None
     gradients: dict[str, Blame] = field(default_factory=dict)
     tensors: dict[str, Blame] = field(default_factory=dict)
+    rounded: dict[str, Blame] = field(default_factory=dict)
+    """For a tensor that is written from 16-bit values, the last op that rounded them."""
     first_not_finite: Blame | None = None
     overflows: list[Blame] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)

@@ -44,6 +44,21 @@ def explain_drift(runs: Runs, name: str, step: int) -> Finding:
     return lost_updates(run, stored[0]) if stored else _unexplained(run, name)
 
 
+def explain_stall(runs: Runs, name: str) -> Finding | None:
+    """For a buffer that hardly moves. None where no 16-bit op has a part in its update."""
+    run = runs.mixed
+    if (blame := analysis_of_first_update(runs, run).rounded.get(name)) is None:
+        return None
+    return finding(
+        run,
+        "lost-updates",
+        blame.site,
+        f"The new value of {name} is computed in {blame.dtype}, which drops so small a change.",
+        "Compute the update in float32, from the buffer as it is stored.",
+        blame.op,
+    )
+
+
 def explain_gradient(runs: Runs, comparison: Comparison, name: str) -> Finding:
     run = comparison.mixed
     if cause := _scale_dependence(runs):

@@ -69,6 +69,8 @@ class Shadows(Inspector):
         for name, tensor in self.watcher.tensors.items():
             if (shadow := self._store.of(tensor)) and shadow.cause:
                 self.analysis.tensors[name] = shadow.cause
+            if shadow and shadow.rounded_by:
+                self.analysis.rounded[name] = shadow.rounded_by
         return self.analysis
 
     def before_backward(self, roots: list[Tensor]) -> None:

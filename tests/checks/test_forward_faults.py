@@ -219,6 +219,24 @@ fault(
     "bf16",
 )
 fault(
+    "a slow average that is updated in bfloat16",
+    "parity",
+    "lost-updates",
+    """
+    def make_model():
+        model = nn.Linear(16, 4)
+        model.register_buffer("centre", torch.ones(4))
+        return model
+
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        old = model.centre if FIXED else model.centre.to(logits.dtype)
+        model.centre.copy_(0.999 * old + 0.001 * logits.detach().mean(0))  # fault
+        return F.cross_entropy(logits - model.centre, batch[1])
+""",
+    "bf16",
+)
+fault(
     "indexed write",
     "runs",
     "dtype-mismatch",
