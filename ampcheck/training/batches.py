@@ -15,8 +15,8 @@ from ampcheck.errors import InputError
 from ampcheck.training.isolation import derived_seed, save_random_state, seed_everything
 from ampcheck.training.sites import call_user
 
-HELD_BYTES = 128 * 2**20
-"""Batches beyond this total wait on disk."""
+HELD_BYTES = 32 * 2**20
+"""Batches beyond this total wait on disk. Holding more fragments the heap from case to case."""
 
 
 def map_batch(change: Callable[[Any], Any], batch: Any, leaf: type = Tensor) -> Any:
