@@ -118,7 +118,8 @@ _WINDOWS = """max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_poo
     _adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d
     upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
     upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
-    _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d grid_sampler_3d"""
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa grid_sampler_2d grid_sampler_3d
+    affine_grid_generator"""
 
 
 @_rule(" ".join(f"{name} {name}_backward" for name in _WINDOWS.split()))

@@ -58,6 +58,11 @@ def _has_rule(op: Op) -> bool:
 POLICIES = {op: name for name, ops in _LISTS.items() for op in ops if _has_rule(op)}
 # CUDA has this rule on _cudnn_rnn, which CPU tensors never reach (cudnn/AutocastRNN.cpp).
 POLICIES |= dict.fromkeys(RECURRENT, "float16")
+# These have no rule, but their kernels end in a matmul that autocast lowers. It cannot reach into a
+# kernel that a dispatch mode calls.
+POLICIES |= dict.fromkeys(
+    _default("affine_grid_generator linalg_pinv.atol_rtol_tensor"), "lower_result"
+)
 
 
 def is_eligible(value: Any) -> bool:
@@ -93,6 +98,9 @@ class Autocast:
                 )
             if policy == "fp32_norm":
                 return _norm(op, *args, **kwargs)
+            if policy == "lower_result":
+                result = op(*args, **kwargs)
+                return result.to(_dtype_for("lower", args)) if is_eligible(result) else result
             if policy == "fp32_result":
                 chosen = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
                 if is_eligible(args[0]) and not chosen:

@@ -134,6 +134,23 @@ def test_torchs_own_test_lists(name):
             assert (result.dtype, result.is_cuda) == (expected or rest[0], True), function
 
 
+@pytest.mark.parametrize("dtype", [FULL, DOUBLE], ids=str)
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: torch.nn.functional.affine_grid(x, [1, 1, 4, 8], False), torch.linalg.pinv],
+    ids=["affine_grid", "pinv"],
+)
+def test_autocast_reaches_the_matmul_inside_a_kernel(function, dtype):
+    """These kernels are the same code on every device, so CPU autocast is the oracle."""
+    x = torch.tensor([[[1.0, 0.3, 0.1], [0.2, 0.9, -0.4]]], dtype=dtype)
+    with torch.autocast("cpu"):
+        expected = function(x)
+    with virtual_gpu("a100"), torch.autocast("cuda", BF16):
+        result = function(x.cuda()).cpu()
+    assert result.dtype == (BF16 if dtype == FULL else DOUBLE)
+    torch.testing.assert_close(result, expected, rtol=0.02, atol=0.02)
+
+
 def test_binary_cross_entropy_is_refused_on_the_gpu_only():
     with virtual_gpu("t4"), torch.autocast("cuda"):
         p = torch.rand(4)
