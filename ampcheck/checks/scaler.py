@@ -21,7 +21,7 @@ from ampcheck.training.invariance import (
     weight_errors,
 )
 from ampcheck.training.run import Run
-from ampcheck.training.runs import Runs
+from ampcheck.training.runs import SETTLING_MARGIN, Runs
 from ampcheck.training.schedules import (
     Schedule,
     one_for_each_optimizer,
@@ -129,13 +129,27 @@ def _growth_fault(clean: Run) -> Iterator[Fault]:
         yield f"With a growth interval of {GROWTH_INTERVAL}, the scale did not grow.", cause
 
 
+def _skips_too_often(run: Run) -> bool:
+    skipped, steps = {u.step for u in run.skipped}, {u.step for u in run.updates}
+    is_often = len(skipped) >= UNSETTLED_SKIPS and len(skipped) > UNSETTLED_SHARE * len(steps)
+    return is_often or skipped == steps
+
+
+def _holds_at_a_lower_scale(runs: Runs, run: Run) -> bool:
+    """Gradients that grow, as when a loss term sets in, cost a burst of skips and nothing more."""
+    scale = (run.final_scale or 0.0) / SETTLING_MARGIN
+    if not run.scale_fell or scale < 1:
+        return False
+    plan = replace(run.plan, initial_scale=scale, is_subject=False, watch_ranges=False)
+    again = runs.run(plan, "run at a lower scale")
+    return not again.is_broken and not _skips_too_often(again)
+
+
 def _settling_fault(runs: Runs) -> Iterator[Fault]:
     run = runs.mixed
-    skipped, steps = {u.step for u in run.skipped}, {u.step for u in run.updates}
-    if skipped != steps and (
-        len(skipped) < UNSETTLED_SKIPS or len(skipped) <= UNSETTLED_SHARE * len(steps)
-    ):
+    if not _skips_too_often(run):
         return
+    skipped, steps = {u.step for u in run.skipped}, {u.step for u in run.updates}
     reason = (
         f"{len(skipped)} of {len(steps)} updates were skipped, from step {min(skipped)}, and "
         f"{percent(UNSETTLED_SHARE)} are allowed."
@@ -152,7 +166,7 @@ def _settling_fault(runs: Runs) -> Iterator[Fault]:
                 "Use a longer growth_interval (the default is 2000), or a lower static loss_scale.",
             ),
         )
-    else:
+    elif not _holds_at_a_lower_scale(runs, run):
         yield f"The scale collapses: {reason}", explain_collapse(runs)
 
 

@@ -25,7 +25,7 @@ CONTROLS = 3
 RETRIES = 2
 CONTROL_MULTIPLE = 4.0
 LOWEST_SCALE = 2.0**-14
-_SETTLING_MARGIN = 4.0
+SETTLING_MARGIN = 4.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,4 +232,4 @@ def _lower_scale(run: Run) -> float | None:
     can_help = run.scale_fell and run.plan.initial_scale != LOWEST_SCALE
     if run.is_broken or not run.began_with_a_skip or not can_help:
         return None
-    return max((run.final_scale or 0.0) / _SETTLING_MARGIN, LOWEST_SCALE)
+    return max((run.final_scale or 0.0) / SETTLING_MARGIN, LOWEST_SCALE)

@@ -180,6 +180,14 @@ STEPS = {
         def compute_loss(model, batch):
             return batch[2] * F.cross_entropy(model(batch[0]), batch[1])
     """,
+    "a loss that grows, so that the scale backs off many times in a row": """
+        def make_data():
+            inputs = [torch.randn(32, 16) for _ in range(12)]
+            return [(x, x[:, :4].argmax(1), 1000.0 if n > 2 else 1.0) for n, x in enumerate(inputs)]
+
+        def compute_loss(model, batch):
+            return batch[2] * F.cross_entropy(model(batch[0]), batch[1])
+    """,
     "a frozen bfloat16 part, a mask buffer and a lazy head": """
         def make_model():
             frozen = nn.Linear(16, 32).bfloat16().requires_grad_(False)
