@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 
+import torch
+
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.checks.estimates import Estimator
+from ampcheck.checks.estimates import Estimate, Estimator
 from ampcheck.checks.script_tracing import ScriptTracer
 from ampcheck.checks.tracing import StepFailed, Tracer
 from ampcheck.hardware.catalog import find_profile
@@ -17,8 +19,8 @@ from ampcheck.training.runs import Runs
 from ampcheck.training.scripts.executor import Script
 from ampcheck.training.sites import site_of_error
 from ampcheck.training.workload import Workload
-from ampcheck.verdict import Evidence, Verdict
-from ampcheck.virtual.limits import unsimulated_feature
+from ampcheck.verdict import Evidence, Finding, Verdict
+from ampcheck.virtual.limits import NotSimulated, unsimulated_feature
 
 Check = Callable[[Runs], Verdict]
 
@@ -29,6 +31,17 @@ def estimator_of(runs: Runs) -> Estimator:
 
     estimator: Estimator = runs.shared("estimator", make)
     return estimator
+
+
+def estimate_if_any(runs: Runs, mode: Mode) -> Estimate | None:
+    """None where a real GPU can still measure a step that has no trace, such as a Triton kernel."""
+    estimator, profile = estimator_of(runs), runs.target.profile
+    try:
+        return estimator.estimate(profile, mode)
+    except StepFailed:
+        if profile.is_cpu or not profile.real or estimator.tracer.is_meta:
+            raise
+        return None
 
 
 def _tracer(runs: Runs, settings: Settings) -> Tracer:
@@ -61,21 +74,29 @@ def _written_for_another_mode(runs: Runs) -> Verdict | None:
     target = runs.target
     if target.mode.name != "fp16" or target.mode_named:
         return None
-    if not estimator_of(runs).tracer.traced(target.profile, target.mode).written_for_bf16:
+    estimate = estimate_if_any(runs, target.mode)
+    if estimate is None or not estimate.traced.written_for_bf16:
         return None
     reason = "The step asks for bfloat16 and uses no enabled scaler."
     return Verdict(outcome="skipped", reason=reason, evidence="estimated")
 
 
 def _verdict_on(failure: StepFailed, runs: Runs) -> Verdict:
-    if runs.target.profile.is_cpu and written_for_cuda(failure.error):
+    profile = runs.target.profile
+    if profile.real and not profile.is_cpu and isinstance(failure.error, torch.OutOfMemoryError):
+        message = f"The GPU ran out of memory{at_batch(runs)}."
+        cause = Finding(code="out-of-memory", message=message, fix="Use a smaller batch.")
+        return Verdict(outcome="failed", reason=message, findings=(cause,))
+    if profile.is_cpu and isinstance(failure.error, NotSimulated):
+        return Verdict(outcome="skipped", reason=f"ampcheck cannot trace {failure.error.feature}.")
+    if profile.is_cpu and written_for_cuda(failure.error):
         return Verdict(outcome="skipped", reason="The step is written for CUDA.")
     if feature := unsimulated_feature(failure.error):
         return Verdict(outcome="skipped", reason=f"The virtual GPU cannot simulate {feature}.")
     as_given = runs.shared("tracer as given", lambda: _tracer_as_given(runs))
     if plain := _failure_in_plain_fp32(as_given):
         return Verdict(outcome="error", reason=f"The step fails in plain FP32 too: {_told(plain)}")
-    if runs.settings.batch_size and not _failure(as_given, runs.target.profile, runs.target.mode):
+    if runs.settings.batch_size and not _failure(as_given, profile, runs.target.mode):
         return Verdict(
             outcome="error",
             reason=f"The step runs on the data as given, but not at batch_size "

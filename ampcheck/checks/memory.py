@@ -1,9 +1,11 @@
 """The step fits the GPU, and stays within the user's limits."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ampcheck.checks.costing import at_batch, estimator_of, judging_crashes
+import torch
+
+from ampcheck.checks.costing import at_batch, estimate_if_any, estimator_of, judging_crashes
 from ampcheck.checks.estimates import MEMORY_ERROR, Estimate, as_warning
 from ampcheck.checks.tracing import StepFailed
 from ampcheck.cost.allocator import MIB
@@ -31,12 +33,12 @@ class _Usage:
 @judging_crashes
 def memory(runs: Runs) -> Verdict:
     """Peak memory is within the limits and the GPU's size, give or take the estimate's error."""
-    estimate = estimator_of(runs).estimate(runs.target.profile, runs.target.mode)
+    estimate = estimate_if_any(runs, runs.target.mode)
     usage, baseline = _usage(runs, runs.target.mode), None
     with suppress(StepFailed):  # A step that only runs in 16 bits still has a peak.
         baseline = _usage(runs, BASELINE)
     limits = [*_over_limit(runs, usage), *_over_ratio(runs, usage, baseline)]
-    findings = [*limits, *_too_large(runs, usage, estimate)]
+    findings = [*limits, *(_too_large(runs, usage, estimate) if estimate else ())]
     findings.sort(key=lambda finding: finding.severity != "error")
     failed = bool(findings) and findings[0].severity == "error"
     summary = _summary(runs, usage, baseline)
@@ -53,7 +55,7 @@ def memory(runs: Runs) -> Verdict:
             "batch_size": estimator_of(runs).workload.size,
             "estimate_error": usage.error or None,
         },
-        findings=(*findings, *(() if usage.measured else estimate.caveats())),
+        findings=(*findings, *(estimate.caveats() if estimate and not usage.measured else ())),
     )
     broke_a_limit = any(finding.severity == "error" for finding in limits)
     # Nobody sets `batch_size` for the CPU at hand, though it is among the default profiles.
@@ -68,29 +70,43 @@ def _usage(runs: Runs, mode: Mode) -> _Usage:
 
 def _find(runs: Runs, mode: Mode) -> _Usage:
     estimator, profile = estimator_of(runs), runs.target.profile
-    estimate, workload = estimator.estimate(profile, mode), estimator.workload
-    peak, device, measured = estimate.memory.peak_mib, estimate.memory.device_mib, False
+    estimate, workload = estimate_if_any(runs, mode), estimator.workload
     can_run = profile.real and not estimator.tracer.is_meta
     if can_run and not profile.is_cpu:
-        runs.progress(f"measuring memory in {mode.name}")
-        try:
-            footprint = measure_footprint(workload, profile, mode)
-        except Exception as error:
-            raise StepFailed(error) from error
-        if measured := footprint is not None:
-            peak = footprint.allocated / MIB
-            device = (footprint.reserved + context_bytes(profile)) / MIB
-    elif measured := can_run and workload.size == workload.data_size:
-        peak = device = live_peak(estimator.tracer.real_trace(profile, mode)) / MIB
-    # Where the device took more than was estimated, its largest batch is smaller in proportion.
-    correction = min(1.0, estimate.memory.peak_mib / peak)
-    return _Usage(
-        peak_mib=peak,
-        device_mib=device,
-        max_batch=estimate.max_batch and max(1, int(estimate.max_batch * correction)),
-        measured=measured,
-        ran_out=can_run and not profile.is_cpu and not measured,
-    )
+        return _on_the_gpu(runs, mode, estimate)
+    assert estimate is not None
+    if can_run and workload.size == workload.data_size:
+        peak = live_peak(estimator.tracer.real_trace(profile, mode)) / MIB
+        return _measured(peak, peak, estimate)
+    return _estimated(estimate)
+
+
+def _on_the_gpu(runs: Runs, mode: Mode, estimate: Estimate | None) -> _Usage:
+    profile = runs.target.profile
+    runs.progress(f"measuring memory in {mode.name}")
+    try:
+        footprint = measure_footprint(estimator_of(runs).workload, profile, mode)
+    except Exception as error:
+        raise StepFailed(error) from error
+    if footprint is not None:
+        device = footprint.reserved + context_bytes(profile)
+        return _measured(footprint.allocated / MIB, device / MIB, estimate)
+    if estimate is None:
+        raise StepFailed(torch.OutOfMemoryError("The GPU ran out of memory."))
+    return replace(_estimated(estimate), ran_out=True)
+
+
+def _measured(peak_mib: float, device_mib: float, estimate: Estimate | None) -> _Usage:
+    largest = estimate.max_batch if estimate else None
+    if estimate and largest:
+        # Where the device took more than was estimated, its largest batch is smaller in proportion.
+        largest = max(1, int(largest * min(1.0, estimate.memory.peak_mib / peak_mib)))
+    return _Usage(peak_mib=peak_mib, device_mib=device_mib, max_batch=largest, measured=True)
+
+
+def _estimated(estimate: Estimate) -> _Usage:
+    peak, device = estimate.memory.peak_mib, estimate.memory.device_mib
+    return _Usage(peak_mib=peak, device_mib=device, max_batch=estimate.max_batch, measured=False)
 
 
 def _summary(runs: Runs, usage: _Usage, baseline: _Usage | None) -> str:

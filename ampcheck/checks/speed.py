@@ -6,7 +6,7 @@ from statistics import median
 import torch
 
 from ampcheck.checks import advice
-from ampcheck.checks.costing import estimator_of, judging_crashes
+from ampcheck.checks.costing import estimate_if_any, estimator_of, judging_crashes
 from ampcheck.checks.estimates import SPEEDUP_ERROR, TIME_ERROR, Estimate, as_warning
 from ampcheck.checks.marks import conv3d_mark, hardware_mark
 from ampcheck.checks.tracing import StepFailed
@@ -46,14 +46,38 @@ class _Speed:
 def speed(runs: Runs) -> Verdict:
     """The speed-up reaches `min_speedup`, give or take the noise or the estimate's error."""
     estimator, target = estimator_of(runs), runs.target
-    estimate = estimator.estimate(target.profile, target.mode)
-    baseline = estimator.estimate(target.profile, BASELINE)
+    estimate, baseline = estimate_if_any(runs, target.mode), estimate_if_any(runs, BASELINE)
+    if estimate is None or baseline is None:
+        return _by_measurement_alone(runs)
     if target.profile.is_cpu and estimator.tracer.is_meta:
         reason = "A model on the meta device cannot be timed on the CPU."
         return Verdict(outcome="skipped", reason=reason, evidence="measured")
     work = shares(estimate.trace, target.profile, estimate.mode)
     found, findings = _measured_or_estimated(runs, estimate, baseline)
-    verdict = Verdict(
+    verdict = _passed(runs, found, [*findings, *_advice(runs, found, estimate, work)])
+    if target.mode == FP32:
+        return verdict
+    if mark := hardware_mark(target) or _mark_of_step(runs, found, estimate, baseline, work):
+        return replace(verdict, outcome="xfailed", reason=f"{mark} {found}")
+    return _against_limit(runs, found, verdict, work)
+
+
+def _by_measurement_alone(runs: Runs) -> Verdict:
+    try:
+        found = _measured(runs)
+    except Exception as error:
+        raise StepFailed(error) from error
+    loader = advice.slow_loader(_loader_ms(runs), found.step_ms, found.baseline_ms)
+    verdict = _passed(runs, found, loader)
+    if runs.target.mode == FP32:
+        return verdict
+    if mark := hardware_mark(runs.target):
+        return replace(verdict, outcome="xfailed", reason=f"{mark} {found}")
+    return _against_limit(runs, found, verdict, None)
+
+
+def _passed(runs: Runs, found: _Speed, findings: list[Finding]) -> Verdict:
+    return Verdict(
         outcome="passed",
         reason=str(found),
         evidence="measured" if found.rounds else "estimated",
@@ -65,13 +89,8 @@ def speed(runs: Runs) -> Verdict:
             "loader_ms": _loader_ms(runs),
             "estimate_error": None if found.rounds else SPEEDUP_ERROR,
         },
-        findings=(*findings, *_advice(runs, found, estimate, work)),
+        findings=tuple(findings),
     )
-    if target.mode == FP32:
-        return verdict
-    if mark := hardware_mark(target) or _mark_of_step(runs, found, estimate, baseline, work):
-        return replace(verdict, outcome="xfailed", reason=f"{mark} {found}")
-    return _against_limit(runs, found, verdict, work)
 
 
 def _measured_or_estimated(
@@ -160,7 +179,7 @@ def _mark_of_step(
     return f"{mark} No batch that fits reaches a speed-up of {wanted:g} (estimated)."
 
 
-def _against_limit(runs: Runs, found: _Speed, verdict: Verdict, work: Shares) -> Verdict:
+def _against_limit(runs: Runs, found: _Speed, verdict: Verdict, work: Shares | None) -> Verdict:
     wanted = runs.settings.min_speedup
     if found.speedup >= wanted:
         return verdict
@@ -181,8 +200,8 @@ def _against_limit(runs: Runs, found: _Speed, verdict: Verdict, work: Shares) ->
     return failed if binding else as_warning(failed)
 
 
-def _likely_cause(runs: Runs, work: Shares) -> str:
-    if not runs.target.profile.is_cpu and work.parts and work.of(None) < 0.9:
+def _likely_cause(runs: Runs, work: Shares | None) -> str:
+    if not runs.target.profile.is_cpu and work and work.parts and work.of(None) < 0.9:
         return f"Only {work.of(None):.0%} of the work can use Tensor Cores; see `tensor_cores`."
     return (
         "Matmul and convolution are too small a part of the step to pay for the casts. Try a "

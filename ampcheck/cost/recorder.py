@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ampcheck.cost.schemas import by_name, is_pointwise, is_view
 from ampcheck.cost.trace import Block, Call, Operand, Place, Trace
+from ampcheck.virtual.limits import refuse_nested
 from ampcheck.virtual.ops import (
     Op,
     OpMode,
@@ -108,6 +109,7 @@ class Recorder(OpMode):
         self._append(call, self._place(with_line))
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        refuse_nested(tensors_in(args))
         result = op(*args, **kwargs)
         if self._paused or op.namespace == "profiler":
             return result

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.virtual import arithmetic, fused
+from ampcheck.virtual.limits import NotSimulated, refuse_nested
 from ampcheck.virtual.ops import (
     HALF,
     Op,
@@ -37,10 +38,11 @@ class Kernels(OpMode):
         gpu = self.gpu
         if not gpu.is_open:
             return op(*args, **kwargs)
+        tensors = tensors_in(args) + tensors_in(kwargs.values()) if kwargs else tensors_in(args)
+        refuse_nested(tensors)
         if is_composite(op):
             with self:
                 return fused.run_composite(gpu, op, *args, **kwargs)
-        tensors = tensors_in(args) + tensors_in(kwargs.values()) if kwargs else tensors_in(args)
         place = self._place(op, args, tensors)
         device = kwargs.get("device")
         if device is not None and device.type != "cpu":
@@ -53,6 +55,11 @@ class Kernels(OpMode):
         if makes_new_tensors(op):
             self._put_results(op, args, result, place)
         return result
+
+    def run_higher_order(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.gpu.is_open and any(place_of(tensor) != CPU for tensor in tensors_in(args)):
+            raise NotSimulated(f"the operator {op.__name__}")
+        return op(*args, **kwargs)
 
     def _place(self, op: Op, args: tuple[Any, ...], tensors: list[Tensor]) -> int:
         context = self.gpu.context

@@ -22,13 +22,25 @@ _NEEDS_A_DRIVER = {
     r"must be (?:a|on) CUDA|Expected \S+is_cuda\(\)": "a CUDA extension",
     r"not compiled with CUDA|no NVIDIA driver|CUDA driver|libcuda\.so": "a call to the CUDA driver",
 }
-_PACKAGES = {"triton": "a Triton kernel", "cpp_extension": "a CUDA extension", "cupy": "CuPy"}
+_PACKAGES = {
+    "triton": "a Triton kernel",
+    "cpp_extension": "a CUDA extension",
+    "cupy": "CuPy",
+    "flex_attention": "flex_attention",
+    "_higher_order_ops": "a compiled operator such as torch.cond",
+}
 
 
 class NotSimulated(RuntimeError):
     def __init__(self, feature: str) -> None:
         super().__init__(f"The virtual GPU cannot simulate {feature}.")
         self.feature = feature
+
+
+def refuse_nested(tensors: list[torch.Tensor]) -> None:
+    """They have no one storage to mark with a device, and no shape to price."""
+    if any(tensor.is_nested for tensor in tensors):
+        raise NotSimulated("nested tensors")
 
 
 def unsimulated_feature(error: BaseException) -> str | None:

@@ -26,8 +26,12 @@ class OpMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():
             if not isinstance(func, torch._ops.OpOverload):
-                return func(*args, **(kwargs or {}))
+                return self.run_higher_order(func, args, kwargs or {})
             return self.run(func, args, kwargs or {})
+
+    def run_higher_order(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For an operator that takes functions, whose own ops no mode sees."""
+        return op(*args, **kwargs)
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -27,6 +27,15 @@ from ampcheck.checks.examination import NUMERIC
         ("compute_loss = lambda m, b: (m(b[0]) * 0).sqrt().sum()", "In plain FP32 too"),
         ("make_model = lambda: torch.empty(2**50)", "ran out of memory"),
         ("compute_loss = lambda *_: torch.cuda.CUDAGraph()", "cannot simulate CUDA graphs"),
+        (
+            "compute_loss = lambda m, b: m(torch.nested.as_nested_tensor([b[0]]))",
+            "cannot simulate nested tensors",
+        ),
+        (
+            "from torch.nn.attention.flex_attention import flex_attention\n"
+            "compute_loss = lambda m, b: flex_attention(*[m(b[0])[None, None]] * 3).sum()",
+            "cannot simulate the operator flex_attention",
+        ),
     ],
 )
 def test_a_broken_module_is_an_error_and_no_amp_fault(changes, told, tmp_path):
@@ -230,3 +239,16 @@ def test_an_optimizer_over_other_parameters_is_an_error(tmp_path):
     stranger = "make_optimizer = lambda model: torch.optim.SGD(make_model().parameters())"
     verdict = examine(write_model(tmp_path, stranger), "bf16", checks=["runs"])["runs"]
     assert (verdict.outcome, "got a gradient" in verdict.reason) == ("error", True)
+
+
+def test_skips_that_no_scale_prevents_are_a_collapse(tmp_path):
+    changes = """
+        def make_data():
+            return [(torch.randn(32, 16), 1e-4 if n % 2 else 1.0) for n in range(12)]
+
+        def compute_loss(model, batch):
+            small = model(batch[0]) * batch[1]
+            return (small * small + 1e-12).sqrt().mean()
+    """
+    verdict = examine(write_model(tmp_path, changes), checks=["scaler"])["scaler"]
+    assert verdict.outcome == "failed" and "The scale collapses" in verdict.reason

@@ -9,6 +9,7 @@ import pytest
 from examining import examine, write_model
 
 from ampcheck import virtual_gpu
+from ampcheck.checks.tracing import Tracer
 from ampcheck.hardware.detect import detect_gpu
 from ampcheck.training import timing
 from ampcheck.training.timing import FEWEST_ROUNDS, Timing
@@ -90,6 +91,25 @@ def test_running_out_of_memory_is_a_finding(tmp_path):
     memory, speed = (on_detected(write_model(tmp_path, loss), name) for name in ("memory", "speed"))
     assert (memory.outcome, memory.findings[0].code) == ("failed", "out-of-memory")
     assert (speed.evidence, speed.findings[0].code) == ("estimated", "out-of-memory")
+
+
+def test_a_step_with_a_cuda_extension_is_measured_without_an_estimate(tmp_path, monkeypatch):
+    loss = """
+        def compute_loss(model, batch):
+            if len(batch[0]) > 1000:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            return model(batch[0]).float().mean()
+    """
+    path = write_model(tmp_path, loss)
+    refusal = RuntimeError("x must be a CUDA tensor")
+    monkeypatch.setattr(Tracer, "_by", mock.Mock(side_effect=refusal))
+    memory, speed = on_detected(path, "memory"), on_detected(path, "speed", min_speedup=100)
+    assert (memory.outcome, memory.evidence) == ("passed", "measured")
+    assert memory.metrics["peak_mib"] > 0 and memory.metrics["max_batch"] is None
+    assert (speed.outcome, speed.evidence) == ("failed", "measured")
+    assert "cannot simulate a CUDA extension" in on_detected(path, "tensor_cores").reason
+    too_large = on_detected(path, "memory", batch_size=2000)
+    assert (too_large.outcome, too_large.findings[0].code) == ("failed", "out-of-memory")
 
 
 @pytest.mark.parametrize(("fp16_ms", "outcome"), [(5, "passed"), (10.2, "passed"), (20, "failed")])
