@@ -1,3 +1,4 @@
+import io
 from dataclasses import replace
 
 import pytest
@@ -29,6 +30,16 @@ def test_profiles_lists_what_each_gpu_supports(capsys):
     assert {profile.name for profile in all_profiles()} <= set(listed)
     assert "bf16" in listed["a100"] and "bf16" not in listed["t4"]
     assert "none" in listed["gtx1660"]
+
+
+def test_a_name_that_the_locale_cannot_print_is_escaped(tmp_path, monkeypatch):
+    (tmp_path / "ours.toml").write_text('extends = "t4"\ndevice_name = "Zoë"', encoding="utf-8")
+    monkeypatch.setattr(
+        "sys.stdout", stdout := io.TextIOWrapper(io.BytesIO(), "ascii", "surrogateescape")
+    )
+    assert main(["profiles", str(tmp_path / "ours.toml")]) == 0
+    stdout.seek(0)
+    assert r"Zo\xeb" in stdout.read()
 
 
 def test_compare_has_a_row_for_each_mode_that_a_gpu_has(tmp_path, capsys):
