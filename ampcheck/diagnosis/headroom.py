@@ -1,7 +1,8 @@
 """How close a passing run comes to float16's largest value."""
 
-from itertools import pairwise
+from itertools import combinations
 from math import log
+from statistics import median
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from ampcheck.verdict import Finding
 _CLOSE = 0.25
 _WORTH_PROJECTING = 0.01
 _SOON = 1000
+_FEWEST_POINTS = 5
+_STEADY = 0.9
+"""Noise puts this share of seven points' pairs in rising order once in 190 times."""
 _MOST_WARNINGS = 3
 _MOST_CHARTED = 60
 
@@ -35,13 +39,14 @@ def headroom(run: Run) -> float | None:
 
 
 def _steps_left(seen: Range, limit: float) -> float | None:
-    """At the growth of the run's second half, if the value grew throughout."""
+    """At the median growth between any two of the watched steps, if nearly all show growth."""
     points = sorted(seen.largest.items())
-    values = [value for _, value in points]
-    if len(points) < 2 or not all(0 < a < b for a, b in pairwise(values)):
+    if len(points) < _FEWEST_POINTS or min(seen.largest.values()) <= 0:
         return None
-    (earlier, before), (latest, now) = points[-2:]
-    return log(limit / now) / log(now / before) * (latest - earlier)
+    rates = [log(b / a) / (later - step) for (step, a), (later, b) in combinations(points, 2)]
+    if sum(rate > 0 for rate in rates) < _STEADY * len(rates):
+        return None
+    return log(limit / _peak(seen)) / median(rates)
 
 
 def headroom_warnings(run: Run) -> list[Finding]:

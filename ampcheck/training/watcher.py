@@ -6,6 +6,7 @@ A model module's loop and a script differ only in who calls `begin` and `end_ste
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -32,6 +33,12 @@ from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.limits import unsimulated_feature
 from ampcheck.virtual.ops import HALF, Op, in_backward
 from ampcheck.virtual.patching import Patches
+
+
+@cache
+def _watched_steps(steps: int) -> frozenset[int]:
+    """Enough of them to tell a trend from noise, however long the run."""
+    return frozenset((steps - 1) * sixth // 6 for sixth in range(7))
 
 
 class Watcher:
@@ -170,8 +177,7 @@ class Watcher:
 
     @property
     def is_watching_ranges(self) -> bool:
-        steps = self.plan.steps
-        return self.plan.watch_ranges and self.step in (0, steps // 2, steps - 1)
+        return self.plan.watch_ranges and self.step in _watched_steps(self.plan.steps)
 
     def _backward(self, original: Any, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
         if not (self.has_begun and kwargs.get("accumulate_grad") and not in_backward()):

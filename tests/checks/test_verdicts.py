@@ -127,6 +127,28 @@ def test_headroom_warns_of_the_op_that_is_close_to_the_limit(tmp_path):
     assert (verdict.findings[0].op, 1 < verdict.metrics["headroom"] < 4) == ("mul", True)
 
 
+@pytest.mark.parametrize(
+    ("factors", "told"),
+    [
+        ([2000 * 2 ** (step / 10) for step in range(13)], ["about 38 steps"]),
+        ([2000, 0, 2400, 0, 1900, 0, 2100, 0, 2500, 0, 2000, 0, 4600], []),
+    ],
+    ids=["doubling every ten steps", "noise with a last spike"],
+)
+def test_headroom_projects_steady_growth_only(factors, told, tmp_path):
+    changes = f"""
+        def make_data():
+            return [(torch.randn(32, 16), torch.randint(4, (32,)), f) for f in {factors}]
+
+        def compute_loss(model, batch):
+            logits = model(batch[0])
+            torch.ones_like(logits) * batch[2]
+            return F.cross_entropy(logits, batch[1])
+    """
+    found = examine(write_model(tmp_path, changes), checks=["runs"], steps=13)["runs"].findings
+    assert [f.message.partition("overflows in ")[2].partition(" (")[0] for f in found] == told
+
+
 def test_input_range_finds_an_input_that_breaks_only_amp(tmp_path):
     path = write_model(tmp_path)
     assert examine(path, checks=["runs"], input_range=(-10, 10))["runs"].outcome == "passed"
