@@ -18,6 +18,8 @@ CONVOLUTIONS = overloads("convolution.default _convolution.default convolution_b
 _COMPUTED_IN_FP32 = overloads(
     "avg_pool2d_backward.default _adaptive_avg_pool2d_backward.default "
     "_adaptive_avg_pool3d.default _adaptive_avg_pool3d_backward.default "
+    "_log_softmax.default col2im.default grid_sampler_2d.default grid_sampler_3d.default "
+    "_embedding_bag_backward.default "
     "embedding_dense_backward.default native_layer_norm_backward.default "
     "upsample_nearest2d_backward.default upsample_bilinear2d_backward.default "
     "clamp.default clamp_min.default clamp_max.default hardtanh.default"

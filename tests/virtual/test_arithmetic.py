@@ -119,3 +119,42 @@ def test_a_half_spectrogram_needs_a_power_of_two_or_an_fp32_window():
         assert x.grad.is_cuda and x.grad.abs().sum() > 0
         with pytest.raises(RuntimeError, match="powers of two"):
             spectrogram(12, torch.float16)
+
+
+def one_bag(table):
+    return F.embedding_bag(table.new_zeros(1, 5000, dtype=torch.long), table, mode="sum")
+
+
+def sampled_between_pixels(image):
+    grid = image.new_full((*[1] * (image.dim() - 1), image.dim() - 2), 0.75)
+    return F.grid_sample(image, grid, align_corners=True)
+
+
+STRIPES = torch.arange(1002.0) % 2
+FP32_INSIDE = {
+    "a large vocabulary": (lambda x: x.log_softmax(1), torch.zeros(1, 100_000)),
+    "a confident prediction": (lambda x: x.log_softmax(1)[:, 0], torch.tensor([[8.0, 0.0]])),
+    "a large bag": (one_bag, torch.ones(1, 2)),
+    "overlapping patches": (lambda x: F.fold(x, (1, 799), (1, 400)), torch.ones(1, 400, 400) * 7),
+    "a wide image": (sampled_between_pixels, STRIPES.view(1, 1, 1, -1)),
+    "a wide volume": (sampled_between_pixels, STRIPES.view(1, 1, 1, 1, -1)),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", FP32_INSIDE)
+def test_kernels_that_cuda_computes_in_fp32_round_once(name, dtype):
+    function, values = FP32_INSIDE[name]
+
+    def result_and_gradient(x):
+        result = function(x.requires_grad_())
+        return result, *torch.autograd.grad(result.flatten()[0], x)
+
+    expected = result_and_gradient(values.clone())
+    with virtual_gpu("a100"):
+        seen = [tensor.cpu() for tensor in result_and_gradient(values.to("cuda", dtype))]
+    assert seen[0].equal(expected[0].to(dtype))
+    if function is not sampled_between_pixels:  # CUDA's backward has 16-bit coordinates too.
+        limits = torch.finfo(dtype)
+        close = {"rtol": 4 * limits.eps, "atol": limits.tiny * limits.eps}
+        torch.testing.assert_close(seen[1].float(), expected[1], **close)
