@@ -2,7 +2,7 @@
 
     python benchmarks/numerics.py [step] [checks] [diagnosis]
 
-Times are processor time on one thread, so other work on the machine disturbs them little. Each
+Times are processor time on one thread. Other work still moves them, so keep the machine idle. Each
 figure comes from a process of its own, and imports are not timed. Exits 1 past a target.
 """
 
