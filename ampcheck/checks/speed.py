@@ -1,5 +1,6 @@
 """The mode is faster than the baseline, where it can be."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -54,12 +55,10 @@ def speed(runs: Runs) -> Verdict:
         return Verdict(outcome="skipped", reason=reason, evidence="measured")
     work = shares(estimate.trace, target.profile, estimate.mode)
     found, findings = _measured_or_estimated(runs, estimate, baseline)
-    verdict = _passed(runs, found, [*findings, *_advice(runs, found, estimate, work)])
-    if target.mode == FP32:
-        return verdict
-    if mark := hardware_mark(target) or _mark_of_step(runs, found, estimate, baseline, work):
-        return replace(verdict, outcome="xfailed", reason=f"{mark} {found}")
-    return _against_limit(runs, found, verdict, work)
+    findings += _advice(runs, found, estimate, work)
+    return _judged(
+        runs, found, findings, work, lambda: _mark_of_step(runs, found, estimate, baseline, work)
+    )
 
 
 def _by_measurement_alone(runs: Runs) -> Verdict:
@@ -68,16 +67,18 @@ def _by_measurement_alone(runs: Runs) -> Verdict:
     except Exception as error:
         raise StepFailed(error) from error
     loader = advice.slow_loader(_loader_ms(runs), found.step_ms, found.baseline_ms)
-    verdict = _passed(runs, found, loader)
-    if runs.target.mode == FP32:
-        return verdict
-    if mark := hardware_mark(runs.target):
-        return replace(verdict, outcome="xfailed", reason=f"{mark} {found}")
-    return _against_limit(runs, found, verdict, None)
+    return _judged(runs, found, loader)
 
 
-def _passed(runs: Runs, found: _Speed, findings: list[Finding]) -> Verdict:
-    return Verdict(
+def _judged(
+    runs: Runs,
+    found: _Speed,
+    findings: list[Finding],
+    work: Shares | None = None,
+    mark_of_step: Callable[[], str | None] = lambda: None,
+) -> Verdict:
+    """`mark_of_step` is called only when needed, since it may search for a batch that pays."""
+    verdict = Verdict(
         outcome="passed",
         reason=str(found),
         evidence="measured" if found.rounds else "estimated",
@@ -91,6 +92,11 @@ def _passed(runs: Runs, found: _Speed, findings: list[Finding]) -> Verdict:
         },
         findings=tuple(findings),
     )
+    if runs.target.mode == FP32:
+        return verdict
+    if mark := hardware_mark(runs.target) or mark_of_step():
+        return replace(verdict, outcome="xfailed", reason=f"{mark} {found}")
+    return _against_limit(runs, found, verdict, work)
 
 
 def _measured_or_estimated(
