@@ -1,10 +1,9 @@
 """What an exception under AMP means, and what to do about it."""
 
 import re
-from dataclasses import replace
 
 from ampcheck.diagnosis.findings import finding
-from ampcheck.diagnosis.numerics import analysis_of
+from ampcheck.diagnosis.numerics import analysis_of_step
 from ampcheck.training.run import Crash, Run
 from ampcheck.training.runs import Runs
 from ampcheck.verdict import Finding
@@ -97,9 +96,7 @@ def explain_crash(runs: Runs, run: Run) -> Finding:
     assert crash is not None
     site = crash.site
     if crash.node is not None and crash.step is not None:
-        site = (
-            analysis_of(runs, replace(run.plan, steps=crash.step + 1), crash.step).raised_at or site
-        )
+        site = analysis_of_step(runs, run, crash.step).raised_at or site
     code, fix = known_cause(crash) or _UNKNOWN
     if code == "half-parameters":
         site = run.sites.get("half", site)
