@@ -47,7 +47,7 @@ def real_step() -> float:
 def estimate(batch_size: int) -> float:
     from ampcheck.cases.settings import make_settings
     from ampcheck.cases.source import ModuleSource
-    from ampcheck.checks.examination import Examination
+    from ampcheck.examination import Examination
     from ampcheck.hardware.catalog import all_profiles
     from ampcheck.hardware.modes import MODES
     from ampcheck.hardware.target import Target

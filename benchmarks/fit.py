@@ -19,13 +19,13 @@ import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.checks.estimates import Estimate, Estimator
-from ampcheck.checks.tracing import Tracer
 from ampcheck.cost.constants import CONSTANTS, Constants
 from ampcheck.cost.timeline import step_time
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
-from ampcheck.training.workload import Workload
+from ampcheck.measure.estimates import Estimate, Estimator
+from ampcheck.measure.tracing import Tracer
+from ampcheck.measure.workload import Workload
 
 BOUNDS = {field.name: field.metadata["bounds"] for field in fields(Constants) if field.metadata}
 ITERATIONS = 12

@@ -22,12 +22,12 @@ from models import CASES
 import ampcheck
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.checks.examination import NUMERIC, Examination
+from ampcheck.examination import NUMERIC, Examination
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.target import Target
-from ampcheck.training.observer import Observer
-from ampcheck.virtual.patching import Patches
+from ampcheck.instrument.patching import Patches
+from ampcheck.watch.ops import Observer
 
 BY_NAME = {case.name: case for case in CASES}
 STEP_ROUNDS = 9

@@ -4,7 +4,7 @@ import textwrap
 from contextlib import closing
 
 from ampcheck.cases.settings import make_settings
-from ampcheck.checks.examination import NUMERIC, Examination
+from ampcheck.examination import NUMERIC, Examination
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
 from ampcheck.hardware.target import Target

@@ -8,13 +8,13 @@ from examining import target
 
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ScriptSource
-from ampcheck.checks.examination import NUMERIC, Examination
+from ampcheck.examination import NUMERIC, Examination
+from ampcheck.executors.script.executor import Script
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
-from ampcheck.training.plan import Plan
-from ampcheck.training.processes.launcher import Launcher
-from ampcheck.training.scripts.executor import Script
-from ampcheck.training.scripts.protection import TRACKERS_OFF
+from ampcheck.processes.launcher import Launcher
+from ampcheck.records.plan import Plan
+from ampcheck.sandbox.protection import TRACKERS_OFF
 
 DATA = """\
 import os, sys
@@ -66,7 +66,7 @@ class Project:
 
     def enter(self, monkeypatch):
         monkeypatch.chdir(self.path)
-        monkeypatch.setattr("ampcheck.training.scripts.executor.Launcher", lambda *_: self.launcher)
+        monkeypatch.setattr("ampcheck.executors.script.executor.Launcher", lambda *_: self.launcher)
         monkeypatch.setattr(Script, "close", lambda script: None)
         return self
 

@@ -1,20 +1,26 @@
-"""Imports follow the table in docs/architecture.md."""
+"""The source keeps the shape that docs/architecture.md describes."""
 
 import ast
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SHARED = {"errors", "verdict", "codes"}
+PACKAGE = ROOT / "ampcheck"
+SHARED = {"errors", "verdict", "codes", "__version__"}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in PACKAGE.rglob("*.py")
+}
 
 
-def allowed_imports():
+def layers():
+    """The folders and top-level files of the manual's table, from the lowest up."""
     page = (ROOT / "docs/architecture.md").read_text()
-    rows = re.findall(r"^\| `(\w+)/` \|.*\|(.*)\|$", page, flags=re.M)
-    return {folder: set(re.findall(r"\w+", others)) for folder, others in rows}
+    return re.findall(r"^\| `(\w+)(?:/|\.py)` \|", page.partition("\n## ")[0], flags=re.M)
 
 
 def imported_by(path):
+    """Wherever the import stands: inside a function and under TYPE_CHECKING too."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
@@ -23,21 +29,19 @@ def imported_by(path):
 
 
 def test_every_folder_is_in_the_table_and_imports_only_from_above():
-    allowed = allowed_imports()
-    assert set(allowed) == {path.parent.name for path in ROOT.glob("ampcheck/*/__init__.py")}
-    for position, (folder, others) in enumerate(allowed.items()):
-        assert others <= set(list(allowed)[:position]), folder
-        for path in (ROOT / "ampcheck" / folder).rglob("*.py"):
-            used = {
-                name.split(".")[1] for name in imported_by(path) if name.startswith("ampcheck.")
-            }
-            assert used <= others | SHARED | {folder, "__version__"}, path
+    order = layers()
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} <= set(order)
+    for module, path in MODULES.items():
+        layer = [*module.split("."), ""][1]
+        if layer in order:
+            used = {n.split(".")[1] for n in imported_by(path) if n.startswith("ampcheck.")}
+            assert used <= {*order[: order.index(layer) + 1], *SHARED}, path
 
 
 def test_only_the_plugin_knows_pytest():
     knowing = {
         path.relative_to(ROOT).parts[1]
-        for path in ROOT.glob("ampcheck/**/*.py")
+        for path in MODULES.values()
         if any(name.split(".")[0] in ("pytest", "_pytest") for name in imported_by(path))
     }
     assert knowing == {"plugin"}

@@ -8,17 +8,17 @@ import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.checks.estimates import Estimate, Estimator
-from ampcheck.checks.script_tracing import ScriptTracer
-from ampcheck.checks.tracing import StepFailed, Tracer
+from ampcheck.compare.experiment import Runs
+from ampcheck.executors.script.executor import Script
+from ampcheck.executors.script.tracing import ScriptTracer
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.sites import site_of_error
+from ampcheck.measure.estimates import Estimate, Estimator
+from ampcheck.measure.tracing import StepFailed, Tracer
+from ampcheck.measure.workload import Workload
 from ampcheck.training.precision import written_for_cuda
-from ampcheck.training.runs import Runs
-from ampcheck.training.scripts.executor import Script
-from ampcheck.training.sites import site_of_error
-from ampcheck.training.workload import Workload
 from ampcheck.verdict import Evidence, Finding, Verdict
 from ampcheck.virtual.limits import NotSimulated, unsimulated_feature
 

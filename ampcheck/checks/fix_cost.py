@@ -6,13 +6,13 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
 from ampcheck.checks.costing import estimator_of
-from ampcheck.checks.estimates import Estimator
-from ampcheck.checks.tracing import StepFailed, Tracer
+from ampcheck.compare.experiment import Runs
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE
+from ampcheck.measure.estimates import Estimator
+from ampcheck.measure.tracing import StepFailed, Tracer
+from ampcheck.measure.workload import Workload
 from ampcheck.training.keep import keep_fp32
-from ampcheck.training.runs import Runs
-from ampcheck.training.workload import Workload
 
 
 class _Repaired(Workload):

@@ -3,10 +3,12 @@
 from statistics import median
 
 from ampcheck.checks.outcomes import broken_in_fp32, verdict
+from ampcheck.compare.experiment import Comparison, Errors, Excess, Runs, worst_of
 from ampcheck.diagnosis.causes import explain_collapse, explain_gradient, only_near_ties
 from ampcheck.diagnosis.findings import percent
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares, own_error
-from ampcheck.training.differences import (
+from ampcheck.instrument.sketch import Sketches, norm
+from ampcheck.records.differences import (
     FEW,
     WHOLE,
     differences,
@@ -17,9 +19,7 @@ from ampcheck.training.differences import (
     owner,
     relative,
 )
-from ampcheck.training.run import Run
-from ampcheck.training.runs import Comparison, Errors, Excess, Runs, worst_of
-from ampcheck.training.sketch import Sketches, norm
+from ampcheck.records.run import Run
 from ampcheck.verdict import Finding, Verdict
 
 WHOLE_FLOOR = 8.0

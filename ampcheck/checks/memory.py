@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from ampcheck.checks.costing import at_batch, estimate_if_any, estimator_of, judging_crashes
-from ampcheck.checks.estimates import MEMORY_ERROR, Estimate, as_warning
-from ampcheck.checks.tracing import StepFailed
+from ampcheck.compare.experiment import Runs
 from ampcheck.cost.allocator import MIB
 from ampcheck.cost.memory import context_bytes, live_peak
 from ampcheck.hardware.modes import BASELINE, Mode
-from ampcheck.training.footprint import measure_footprint
-from ampcheck.training.runs import Runs
+from ampcheck.measure.estimates import MEMORY_ERROR, Estimate, as_warning
+from ampcheck.measure.footprint import measure_footprint
+from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
 

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from ampcheck.diagnosis.crashes import headline
-from ampcheck.training.run import Crash, Run
-from ampcheck.training.runs import Runs
+from ampcheck.compare.experiment import Runs
+from ampcheck.records.run import Crash, Run
 from ampcheck.verdict import Finding, Outcome, Verdict
 
 
@@ -35,5 +34,5 @@ def broken_in_fp32(runs: Runs, reference: Run) -> Verdict:
         )
         return verdict(runs, "error", reason)
     place = f" ({crash.site})" if crash.site.file else ""
-    reason = f"The case fails in plain FP32 too, {when(crash)}{place}: {headline(crash)}"
+    reason = f"The case fails in plain FP32 too, {when(crash)}{place}: {crash.headline}"
     return verdict(runs, "error", reason)

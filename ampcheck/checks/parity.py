@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 from ampcheck.checks.outcomes import broken_in_fp32, verdict
+from ampcheck.compare.experiment import Comparison, Errors, Excess, Runs
 from ampcheck.diagnosis.causes import explain_collapse, explain_drift, explain_stall
 from ampcheck.diagnosis.findings import number, percent
-from ampcheck.training.differences import (
+from ampcheck.instrument.sketch import norm
+from ampcheck.records.differences import (
     FEW,
     WHOLE,
     differences,
@@ -20,9 +22,7 @@ from ampcheck.training.differences import (
     true_movement,
     without_true_gradient,
 )
-from ampcheck.training.run import Run
-from ampcheck.training.runs import Comparison, Errors, Excess, Runs
-from ampcheck.training.sketch import norm
+from ampcheck.records.run import Run
 from ampcheck.verdict import Verdict
 
 LOSS_FLOOR = 8.0

@@ -7,11 +7,8 @@ from math import isclose
 
 from ampcheck.cases.source import ScriptSource
 from ampcheck.checks.outcomes import broken_in_fp32, verdict
-from ampcheck.diagnosis.causes import explain_collapse
-from ampcheck.diagnosis.findings import finding, number, percent
-from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
-from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
-from ampcheck.training.invariance import (
+from ampcheck.compare.experiment import SETTLING_MARGIN, Runs
+from ampcheck.compare.invariance import (
     GROWTH_INTERVAL,
     HIGH_SCALE,
     beyond_noise,
@@ -20,16 +17,19 @@ from ampcheck.training.invariance import (
     update_period,
     weight_errors,
 )
-from ampcheck.training.run import Run
-from ampcheck.training.runs import SETTLING_MARGIN, Runs
-from ampcheck.training.schedules import (
+from ampcheck.compare.search import (
     Schedule,
     one_for_each_optimizer,
     plan_for,
     schedules,
+    smallest_failing,
     without_skipped_updates,
 )
-from ampcheck.training.search import smallest_failing
+from ampcheck.diagnosis.causes import explain_collapse
+from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
+from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
+from ampcheck.records.run import Run
 from ampcheck.verdict import Finding, Verdict
 
 Fault = tuple[str, Finding]

@@ -6,16 +6,16 @@ from statistics import median
 
 import torch
 
-from ampcheck.checks import advice
 from ampcheck.checks.costing import estimate_if_any, estimator_of, judging_crashes
-from ampcheck.checks.estimates import SPEEDUP_ERROR, TIME_ERROR, Estimate, as_warning
 from ampcheck.checks.marks import conv3d_mark, hardware_mark
-from ampcheck.checks.tracing import StepFailed
+from ampcheck.compare.experiment import Runs
 from ampcheck.cost.shares import Shares, shares
 from ampcheck.cost.units import Obstacle
+from ampcheck.diagnosis import advice
 from ampcheck.hardware.modes import BASELINE, FP32
-from ampcheck.training.runs import Runs
-from ampcheck.training.timing import FEWEST_ROUNDS, time_steps
+from ampcheck.measure.estimates import SPEEDUP_ERROR, TIME_ERROR, Estimate, as_warning
+from ampcheck.measure.timing import FEWEST_ROUNDS, time_steps
+from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
 CPU_FLOPS_PER_OP = 5e6

@@ -4,15 +4,15 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from ampcheck.checks.advice import gain_text, layer_name, unaligned_sizes
 from ampcheck.checks.costing import estimator_of, judging_crashes
-from ampcheck.checks.estimates import Estimate, as_warning
 from ampcheck.checks.marks import conv3d_mark, hardware_mark
+from ampcheck.compare.experiment import Runs
 from ampcheck.cost.changes import with_products_in
 from ampcheck.cost.shares import Part, Shares, shares
 from ampcheck.cost.units import Obstacle
+from ampcheck.diagnosis.advice import gain_text, layer_name, unaligned_sizes
 from ampcheck.hardware.modes import FP32
-from ampcheck.training.runs import Runs
+from ampcheck.measure.estimates import Estimate, as_warning
 from ampcheck.verdict import Finding, Verdict
 
 _FIXABLE = (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)

@@ -16,7 +16,7 @@ from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.support import unsupported
 
 if TYPE_CHECKING:
-    from ampcheck.checks.estimates import Estimator
+    from ampcheck.measure.estimates import Estimator
 
 _HEADER = ("profile", "mode", "step ms", "speed-up", "peak MiB", "largest batch", "")
 
@@ -57,9 +57,9 @@ def _cases(options: argparse.Namespace) -> Iterator[tuple[ModuleSource, Settings
 
 
 def _comparison(source: ModuleSource, settings: Settings, gpus: list[Profile]) -> str:
-    from ampcheck.checks.estimates import MEMORY_ERROR, TIME_ERROR, Estimator
-    from ampcheck.checks.tracing import StepFailed, Tracer
-    from ampcheck.training.workload import Workload
+    from ampcheck.measure.estimates import MEMORY_ERROR, TIME_ERROR, Estimator
+    from ampcheck.measure.tracing import StepFailed, Tracer
+    from ampcheck.measure.workload import Workload
 
     estimator = Estimator(Tracer(Workload(source, settings), progress=lambda text: None))
     modes = [BASELINE, *map(find_mode, settings.modes)]

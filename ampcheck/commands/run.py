@@ -64,11 +64,11 @@ def run(options: argparse.Namespace) -> int:
 def _run(
     source: ScriptSource, settings: Settings, profile: Profile, scratch: Path | None
 ) -> tuple[int, list[str]]:
-    from ampcheck.checks.account import account
-    from ampcheck.checks.script_tracing import TraceProbe
-    from ampcheck.training.devices import open_device
-    from ampcheck.training.scripts.as_written import AsWritten
-    from ampcheck.training.scripts.protection import make_folders, protect
+    from ampcheck.commands.account import account
+    from ampcheck.executors.script.as_written import AsWritten
+    from ampcheck.executors.script.tracing import TraceProbe
+    from ampcheck.sandbox.protection import make_folders, protect
+    from ampcheck.virtual.gpu import open_device
 
     steps = settings.steps if settings.is_set("steps") else None
     timeout = settings.timeout if steps or settings.is_set("timeout") else None

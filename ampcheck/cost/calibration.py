@@ -16,7 +16,7 @@ from ampcheck.cost.timeline import host_ops
 from ampcheck.cost.work import Product
 from ampcheck.hardware.modes import FP32, MODES, Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.virtual.switches import restoring_tf32, set_tf32
+from ampcheck.instrument.switches import restoring_tf32, set_tf32
 
 SECONDS = 1.0
 """For each figure: long enough for the clocks to settle under the power limit."""

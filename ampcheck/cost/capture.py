@@ -14,8 +14,8 @@ from ampcheck.cost.hollow import HollowTensors
 from ampcheck.cost.recorder import Recorder
 from ampcheck.cost.shapes import Layout
 from ampcheck.cost.trace import Attention, Place
+from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.gpu import active_gpu
-from ampcheck.virtual.patching import Patches
 from ampcheck.virtual.placement import CPU, place_of
 
 

@@ -11,11 +11,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck.cost.recorder import Recorder
-from ampcheck.cost.schemas import by_name
 from ampcheck.cost.trace import Attention
+from ampcheck.instrument.ops import Op, aten, by_name, mapped, op_name, tensors_in
+from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.fused import ATTENTION, RECURRENT, decomposed, enabled_backends
-from ampcheck.virtual.ops import Op, aten, mapped, op_name, tensors_in
-from ampcheck.virtual.patching import Patches
 from ampcheck.virtual.state import VirtualGpu
 
 # Values for each hidden unit and time step in cuDNN's reserve space: the gates and the states.

@@ -15,9 +15,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.cost.schemas import is_view, returns_only_arguments
 from ampcheck.cost.shapes import Layout, map_layouts, result_layouts
-from ampcheck.virtual.ops import Op, OpMode, aten, mutates, storage_of, tensors_in, written
+from ampcheck.instrument.ops import (
+    Op,
+    OpMode,
+    aten,
+    is_view,
+    mutates,
+    returns_only_arguments,
+    storage_of,
+    tensors_in,
+    written,
+)
 
 LARGEST_COMPUTED = 8 * 2**20
 _INITIALISERS = (aten.normal_.default, aten.uniform_.default)

@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.cost.schemas import by_name, is_pointwise, is_view
 from ampcheck.cost.trace import Block, Call, Operand, Place, Trace
-from ampcheck.virtual.limits import refuse_nested
-from ampcheck.virtual.ops import (
+from ampcheck.instrument.ops import (
     Op,
     OpMode,
+    by_name,
     current_node,
+    is_pointwise,
+    is_view,
     last_node_number,
     mutates,
     node_number,
@@ -25,6 +26,7 @@ from ampcheck.virtual.ops import (
     tensors_in,
     written,
 )
+from ampcheck.virtual.limits import refuse_nested
 
 # The arguments, other than tensors, that the rules in `rules.py` read.
 _OPTIONS = {

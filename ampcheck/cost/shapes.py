@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ampcheck.virtual.ops import Op, op_name
+from ampcheck.instrument.ops import Op, op_name
 
 # Their kernels keep channels_last, and their meta kernels do not always say so.
 _KEEP_CHANNELS_LAST = ("convolution", "batch_norm", "pool", "upsample")

@@ -5,9 +5,9 @@ from typing import Literal
 
 import torch
 
-from ampcheck.training.sites import Site
-from ampcheck.training.watcher import Watcher
-from ampcheck.virtual.ops import current_node, last_node_number, node_number
+from ampcheck.instrument.ops import current_node, last_node_number, node_number
+from ampcheck.instrument.sites import Site
+from ampcheck.watch.watcher import Watcher
 
 Kind = Literal["overflow", "underflow", "flush", "rounding"]
 MASKED = 1e3

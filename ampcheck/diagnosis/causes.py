@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from ampcheck.compare.experiment import Comparison, Excess, Runs, worst_of
+from ampcheck.compare.invariance import scale_dependence
 from ampcheck.diagnosis.findings import finding, number
 from ampcheck.diagnosis.numerics import (
     analysis_of,
@@ -15,11 +17,9 @@ from ampcheck.diagnosis.numerics import (
 )
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
-from ampcheck.training.differences import WHOLE, learning_parameters, owner
-from ampcheck.training.invariance import scale_dependence
-from ampcheck.training.run import Run
-from ampcheck.training.runs import Comparison, Excess, Runs, worst_of
-from ampcheck.training.sites import Site
+from ampcheck.instrument.sites import Site
+from ampcheck.records.differences import WHOLE, learning_parameters, owner
+from ampcheck.records.run import Run
 from ampcheck.verdict import Finding
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ampcheck.diagnosis.blame import Analysis, Blame
 from ampcheck.diagnosis.shadow_values import Call
-from ampcheck.training.sites import Site
-from ampcheck.virtual.ops import op_name, outputs_of, overloads, storage_of, tensors_in
+from ampcheck.instrument.ops import op_name, outputs_of, overloads, storage_of, tensors_in
+from ampcheck.instrument.sites import Site
 
 _RANKING = overloads("sort topk argmax argmin max.dim min.dim kthvalue")
 

@@ -2,10 +2,10 @@
 
 import re
 
+from ampcheck.compare.experiment import Runs
 from ampcheck.diagnosis.findings import finding
 from ampcheck.diagnosis.numerics import analysis_of_step
-from ampcheck.training.run import Crash, Run
-from ampcheck.training.runs import Runs
+from ampcheck.records.run import Crash, Run
 from ampcheck.verdict import Finding
 
 _DEVICE_MISMATCH = (
@@ -79,12 +79,6 @@ def is_device_mismatch(crash: Crash) -> bool:
     return re.search(_DEVICE_MISMATCH, crash.message) is not None
 
 
-def headline(crash: Crash) -> str:
-    lines = [line for line in crash.message.splitlines() if line.strip()] or [""]
-    text = lines[-1] if lines[0].startswith("Caught ") else lines[0]
-    return f"{crash.kind}: {text}"
-
-
 def known_cause(crash: Crash) -> tuple[str, str] | None:
     """The finding's code and fix."""
     known = ((code, fix) for pattern, code, fix in _KNOWN if re.search(pattern, crash.message))
@@ -107,4 +101,4 @@ def explain_crash(runs: Runs, run: Run) -> Finding:
         )
     elif crash.is_out_of_memory:
         code, fix = "out-of-memory", "Give make_data() smaller batches, and set `batch_size`."
-    return finding(run, code, site, headline(crash), fix, crash.op)
+    return finding(run, code, site, crash.headline, fix, crash.op)

@@ -2,8 +2,8 @@
 
 from dataclasses import asdict, replace
 
-from ampcheck.training.run import Run
-from ampcheck.training.sites import Site
+from ampcheck.instrument.sites import Site
+from ampcheck.records.run import Run
 from ampcheck.verdict import Finding, Severity
 
 

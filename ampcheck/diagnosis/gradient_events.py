@@ -8,14 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ampcheck.compare.experiment import Runs
 from ampcheck.diagnosis.blame import is_custom
-from ampcheck.training.inspection import Inspection, Inspector
-from ampcheck.training.plan import Plan
-from ampcheck.training.runs import Runs
-from ampcheck.training.sites import Site, last_line_of
-from ampcheck.training.sketch import norm, sketch
-from ampcheck.training.watcher import Watcher
-from ampcheck.virtual.ops import (
+from ampcheck.instrument.ops import (
     Op,
     current_node,
     in_backward,
@@ -26,7 +21,12 @@ from ampcheck.virtual.ops import (
     tensors_in,
     written,
 )
-from ampcheck.virtual.patching import unobserved
+from ampcheck.instrument.patching import unobserved
+from ampcheck.instrument.sites import Site, last_line_of
+from ampcheck.instrument.sketch import norm, sketch
+from ampcheck.records.plan import Inspection, Plan
+from ampcheck.watch.inspection import Inspector
+from ampcheck.watch.watcher import Watcher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,5 +106,5 @@ def _custom_nodes(roots: list[Tensor]) -> Iterator[Any]:
 
 
 def events_of(runs: Runs, plan: Plan) -> list[Event]:
-    inspected = replace(plan, inspection=Inspection(inspector=GradientEvents))
+    inspected = replace(plan, inspection=GradientEvents.from_step(0))
     return runs.run(inspected, "diagnosis").inspection or []

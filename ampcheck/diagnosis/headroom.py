@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.records.run import Range, Run
 from ampcheck.training.precision import dtype_of
-from ampcheck.training.run import Range, Run
 from ampcheck.verdict import Finding
 
 _CLOSE = 0.25

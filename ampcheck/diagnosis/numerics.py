@@ -4,20 +4,19 @@ from dataclasses import replace
 
 import torch
 
+from ampcheck.compare.experiment import Runs
 from ampcheck.diagnosis.blame import MASKED, Analysis, Blame
 from ampcheck.diagnosis.findings import finding, listed, number, percent
 from ampcheck.diagnosis.shadow import Shadows
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.support import unsupported
-from ampcheck.training.differences import first_gradients, learning_parameters, owner
-from ampcheck.training.inspection import Inspection
-from ampcheck.training.plan import Plan
-from ampcheck.training.run import Run
-from ampcheck.training.runs import Runs
-from ampcheck.training.sites import Site
+from ampcheck.instrument.ops import aten, op_name
+from ampcheck.instrument.sites import Site
+from ampcheck.records.differences import first_gradients, learning_parameters, owner
+from ampcheck.records.plan import Plan
+from ampcheck.records.run import Run
 from ampcheck.verdict import Finding
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
-from ampcheck.virtual.ops import aten, op_name
 
 _FLOAT16_SMALLEST = 2.0**-24
 _AUTOCAST_LOWERS = {op_name(op) for op in (*MATMULS, *CONVOLUTIONS, aten._to_copy.default)}
@@ -25,7 +24,7 @@ _AUTOCAST_LOWERS = {op_name(op) for op in (*MATMULS, *CONVOLUTIONS, aten._to_cop
 
 def analysis_of(runs: Runs, plan: Plan, step: int) -> Analysis:
     """Runs the plan again, with FP32 shadows from `step` on."""
-    inspection = Inspection(inspector=Shadows, first_step=step)
+    inspection = Shadows.from_step(step)
     plan = replace(plan, inspection=inspection, watch_ranges=False, is_subject=False)
     analysis: Analysis | None = runs.run(plan, "diagnosis").inspection
     return analysis or Analysis()

@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import isclose
 
-from ampcheck.diagnosis.crashes import headline
+from ampcheck.compare.experiment import Runs
 from ampcheck.diagnosis.findings import finding, listed, number
 from ampcheck.diagnosis.gradient_events import events_of
 from ampcheck.diagnosis.numerics import direct_step
-from ampcheck.training.run import Run, Update
-from ampcheck.training.runs import Runs
+from ampcheck.records.run import Run, Update
 from ampcheck.verdict import Finding
 
 _UPDATE_EVERY_TIME = (
@@ -39,7 +38,7 @@ def overflow_faults(runs: Runs, run: Run, clean: Run) -> Iterator[Finding]:
                 "raises-on-overflow",
                 "Overflows are routine: let the scaler skip the update.",
             )
-        yield finding(run, code, run.crash.site, headline(run.crash), fix, run.crash.op)
+        yield finding(run, code, run.crash.site, run.crash.headline, fix, run.crash.op)
     elif run.not_finite is not None:
         message = f"The overflow reached {run.not_finite.what} although the update was skipped."
         yield leak(run, message)

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from ampcheck.compare.experiment import Runs
 from ampcheck.diagnosis.findings import listed
 from ampcheck.diagnosis.numerics import analysis_of_step
-from ampcheck.training.differences import owner
-from ampcheck.training.runs import Runs
+from ampcheck.records.differences import owner
 from ampcheck.verdict import Finding, Verdict
 
 _FIXABLE = {

@@ -21,11 +21,7 @@ from ampcheck.diagnosis.shadow_values import (
     is_tracked,
     largest_of,
 )
-from ampcheck.training.inspection import Inspection, Inspector
-from ampcheck.training.randomness import is_random
-from ampcheck.training.sketch import checksum
-from ampcheck.training.watcher import Watcher
-from ampcheck.virtual.ops import (
+from ampcheck.instrument.ops import (
     HALF,
     Op,
     aten,
@@ -39,7 +35,12 @@ from ampcheck.virtual.ops import (
     widened,
     written,
 )
-from ampcheck.virtual.patching import unobserved
+from ampcheck.instrument.patching import unobserved
+from ampcheck.instrument.sketch import checksum
+from ampcheck.records.plan import Inspection
+from ampcheck.watch.inspection import Inspector
+from ampcheck.watch.randomness import is_random
+from ampcheck.watch.watcher import Watcher
 
 _CAST = aten._to_copy.default
 _MOVING = overloads(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.diagnosis.blame import MASKED, Blame
-from ampcheck.virtual.ops import HALF, Op, storage_of, widened
+from ampcheck.instrument.ops import HALF, Op, storage_of, widened
 
 
 @dataclass

@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
+from ampcheck.compare.experiment import Comparison, Runs
 from ampcheck.diagnosis.findings import finding, number, percent
 from ampcheck.diagnosis.numerics import analysis_of_first_update
-from ampcheck.training.differences import (
+from ampcheck.instrument.sites import Site
+from ampcheck.records.differences import (
     first_gradients,
     gradients_at_equal_weights,
     joint_error,
     owner,
     without_true_gradient,
 )
-from ampcheck.training.run import Run
-from ampcheck.training.runs import Comparison, Runs
-from ampcheck.training.sites import Site
+from ampcheck.records.run import Run
 from ampcheck.verdict import Finding, Severity
 
 NOTABLE = 0.1

@@ -1,7 +1,7 @@
 """Why a model did not run in the mode's precision."""
 
 from ampcheck.diagnosis.findings import finding
-from ampcheck.training.run import Run
+from ampcheck.records.run import Run
 from ampcheck.verdict import Finding, Severity
 
 

@@ -19,7 +19,7 @@ from ampcheck.report.text import failure_text, printable
 from ampcheck.verdict import Verdict
 
 if TYPE_CHECKING:
-    from ampcheck.checks.examination import Examination
+    from ampcheck.examination import Examination
 
 BASELINE = pytest.StashKey[Baseline]()
 PROGRESS = pytest.StashKey[Progress]()
@@ -34,7 +34,7 @@ class CaseRun:
         self._examination: Examination | None = None
 
     def examination(self, item: pytest.Item) -> "Examination":
-        from ampcheck.checks.examination import Examination
+        from ampcheck.examination import Examination
 
         if self._examination is None:
             progress = item.config.stash[PROGRESS]

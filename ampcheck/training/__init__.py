@@ -1,1 +1,1 @@
-"""Seeded runs on any device, each made once and shared."""
+"""One training step of a case, in one precision mode."""

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from ampcheck.errors import unknown
+from ampcheck.instrument.ops import widened
 from ampcheck.training.batches import map_batch
-from ampcheck.virtual.ops import widened
 
 Model = TypeVar("Model", bound=nn.Module)
 

@@ -18,8 +18,8 @@ import torch
 from ampcheck.cases.case import Case
 from ampcheck.cases.source import ModuleSource
 from ampcheck.errors import InputError, nearest
-from ampcheck.training.isolation import isolated
-from ampcheck.training.sites import call_user, site_of_error
+from ampcheck.instrument.isolation import isolated
+from ampcheck.instrument.sites import call_user, site_of_error
 from ampcheck.virtual.gpu import virtual_gpu
 
 _ARGUMENTS = {

@@ -11,12 +11,13 @@ from torch.amp import GradScaler
 
 from ampcheck.hardware.detect import cpu_has_bf16
 from ampcheck.hardware.modes import BASELINE, Mode
-from ampcheck.training.sites import Site, user_site
+from ampcheck.instrument.ops import HALF, in_backward
+from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.sites import Site, user_site
+from ampcheck.instrument.switches import restoring_tf32, set_tf32
+from ampcheck.instrument.widening import keep_everything_fp32
+from ampcheck.records.run import Region
 from ampcheck.virtual.limits import unsimulated_feature
-from ampcheck.virtual.ops import HALF, in_backward
-from ampcheck.virtual.patching import Patches
-from ampcheck.virtual.switches import restoring_tf32, set_tf32
-from ampcheck.virtual.widening import keep_everything_fp32
 
 
 class WrittenForCuda(RuntimeError):
@@ -38,17 +39,6 @@ def written_for_cuda(error: BaseException) -> bool:
 def dtype_of(mode: Mode) -> torch.dtype:
     dtype: torch.dtype = getattr(torch, mode.dtype)
     return dtype
-
-
-@dataclass(frozen=True, kw_only=True)
-class Region:
-    """An autocast region as the user wrote it."""
-
-    device_type: str
-    dtype: str
-    enabled: bool
-    in_thread: bool
-    outermost: bool
 
 
 @dataclass

@@ -13,11 +13,11 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ampcheck.cases.case import Case
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, Mode
+from ampcheck.instrument.ops import widened
+from ampcheck.instrument.sites import call_user
 from ampcheck.training.batches import map_batch
 from ampcheck.training.half_weights import StaticScaler, use_master_weights
 from ampcheck.training.precision import apply_tf32, dtype_of
-from ampcheck.training.sites import call_user
-from ampcheck.virtual.ops import widened
 
 
 class Trainer:

@@ -5,8 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument.ops import (
+    HALF,
+    Op,
+    OpMode,
+    mapped,
+    op_name,
+    overloads,
+    tensors_in,
+    widened,
+)
 from ampcheck.virtual.limits import torch_release
-from ampcheck.virtual.ops import HALF, Op, OpMode, mapped, op_name, overloads, tensors_in, widened
 
 MATMULS = overloads(
     "mm.default addmm.default bmm.default baddbmm.default addbmm.default mv.default "

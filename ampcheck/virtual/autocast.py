@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument.ops import Op, aten, mapped, overloads, tensors_in
+from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.fused import RECURRENT
-from ampcheck.virtual.ops import Op, aten, mapped, overloads, tensors_in
-from ampcheck.virtual.patching import Patches
 from ampcheck.virtual.placement import CPU, place_of
 
 KEY = torch._C.DispatchKey.AutocastCUDA

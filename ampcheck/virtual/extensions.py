@@ -8,7 +8,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ampcheck.virtual.ops import Op, OpMode, mapped, outputs_of, tensors_in
+from ampcheck.instrument.ops import Op, OpMode, mapped, outputs_of, tensors_in
 
 
 @cache

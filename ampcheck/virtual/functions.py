@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
+from ampcheck.instrument.ops import tensors_in
 from ampcheck.virtual import extensions, spectral
-from ampcheck.virtual.ops import tensors_in
 from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
 from ampcheck.virtual.tensor_methods import METHODS

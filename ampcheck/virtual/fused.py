@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck.hardware.support import attention_backend
-from ampcheck.virtual.ops import HALF, Op, aten, mapped, overloads, tensors_in, widened
-from ampcheck.virtual.patching import Patches
+from ampcheck.instrument.ops import HALF, Op, aten, mapped, overloads, tensors_in, widened
+from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 

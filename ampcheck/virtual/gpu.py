@@ -43,10 +43,10 @@ def virtual_gpu(profile: Profile | str | PathLike[str], count: int = 1) -> Itera
 @contextmanager
 def _opening(profile: Profile, count: int) -> Iterator["VirtualGpu"]:
     # Imported late: these modules use the private APIs whose presence was just checked.
+    from ampcheck.instrument.patching import Patches
     from ampcheck.virtual import autocast, fused, transfers
     from ampcheck.virtual.functions import Functions
     from ampcheck.virtual.kernels import Kernels
-    from ampcheck.virtual.patching import Patches
     from ampcheck.virtual.queries import Queries
     from ampcheck.virtual.state import VirtualGpu
 
@@ -83,3 +83,15 @@ def _replacing(gpu: "VirtualGpu", profile: Profile, count: int) -> Iterator["Vir
         yield gpu
     finally:
         gpu.profile, gpu.count, gpu.consulted = before
+
+
+@contextmanager
+def open_device(profile: Profile, count: int = 1) -> Iterator[torch.device]:
+    if profile.is_cpu:
+        yield torch.device("cpu")
+    elif profile.real:
+        with torch.cuda.device(profile.device_index):
+            yield torch.device("cuda", profile.device_index)
+    else:
+        with virtual_gpu(profile, count):
+            yield torch.device("cuda", 0)

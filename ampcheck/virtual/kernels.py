@@ -5,9 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.virtual import arithmetic, fused
-from ampcheck.virtual.limits import NotSimulated, refuse_nested
-from ampcheck.virtual.ops import (
+from ampcheck.instrument.ops import (
     HALF,
     Op,
     OpMode,
@@ -18,6 +16,8 @@ from ampcheck.virtual.ops import (
     outputs_of,
     tensors_in,
 )
+from ampcheck.virtual import arithmetic, fused
+from ampcheck.virtual.limits import NotSimulated, refuse_nested
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.virtual.ops import Op, mutates, overloads, storage_of
+from ampcheck.instrument.ops import Op, mutates, overloads, storage_of
 
 CPU = -1
 """A place is CPU or a GPU's index, as `Tensor.get_device` has it."""

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from ampcheck.instrument.patching import Patches
 from ampcheck.virtual import streams
 from ampcheck.virtual.limits import NotSimulated
-from ampcheck.virtual.patching import Patches
 from ampcheck.virtual.placement import Memory
 from ampcheck.virtual.state import VirtualGpu
 

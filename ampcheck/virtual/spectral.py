@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument.ops import mapped, tensors_in
 from ampcheck.virtual.limits import torch_release
-from ampcheck.virtual.ops import mapped, tensors_in
 
 TRANSFORMS = {
     getattr(torch.fft, f"{inverse}{kind}fft{rank}"): f"{inverse}{kind}fft{rank}"

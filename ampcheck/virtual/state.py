@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.hardware.profile import Profile
-from ampcheck.virtual.ops import Op, storage_of
+from ampcheck.instrument.ops import Op, storage_of
 from ampcheck.virtual.placement import CPU, Context, Memory, place_of, put
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.virtual.ops import storage_of
+from ampcheck.instrument.ops import storage_of
 from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu
 

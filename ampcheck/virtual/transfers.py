@@ -12,8 +12,8 @@ from torch.nn.parallel import comm
 from torch.optim import Optimizer
 from torch.utils import checkpoint
 
+from ampcheck.instrument.patching import Patches
 from ampcheck.virtual import streams
-from ampcheck.virtual.patching import Patches
 from ampcheck.virtual.placement import CPU, device_at, place_of, put
 from ampcheck.virtual.state import VirtualGpu
 

@@ -6,8 +6,8 @@ from examining import assert_quiet, examine, write_model
 
 from ampcheck import virtual_gpu
 from ampcheck.hardware.detect import detect_gpu
-from ampcheck.training.randomness import with_plain_dropout
 from ampcheck.virtual.fused import ATTENTION
+from ampcheck.watch.randomness import with_plain_dropout
 
 NOISY = """
     import numpy

@@ -8,7 +8,7 @@ import pytest
 import torch
 from examining import assert_quiet, examination_of, examine, target, write_model
 
-from ampcheck.checks.examination import NUMERIC
+from ampcheck.examination import NUMERIC
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,11 @@ import pytest
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.checks.tracing import Method, Tracer
 from ampcheck.cost.memory import live_peak
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import BASELINE, MODES
-from ampcheck.training.workload import Workload
+from ampcheck.measure.tracing import Method, Tracer
+from ampcheck.measure.workload import Workload
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 

@@ -9,10 +9,10 @@ import pytest
 from examining import examine, write_model
 
 from ampcheck import virtual_gpu
-from ampcheck.checks.tracing import Tracer
 from ampcheck.hardware.detect import detect_gpu
-from ampcheck.training import timing
-from ampcheck.training.timing import FEWEST_ROUNDS, Timing
+from ampcheck.measure import timing
+from ampcheck.measure.timing import FEWEST_ROUNDS, Timing
+from ampcheck.measure.tracing import Tracer
 
 WIDE = """
     def make_model():

@@ -10,14 +10,14 @@ from torch.profiler import profile as torch_profile
 
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.checks.tracing import Method, Tracer
 from ampcheck.cost.memory import live_peak, max_batch, step_memory
 from ampcheck.cost.recorder import Recorder
 from ampcheck.cost.rules import work_of
 from ampcheck.cost.shares import shares
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import BASELINE, MODES
-from ampcheck.training.workload import Workload
+from ampcheck.measure.tracing import Method, Tracer
+from ampcheck.measure.workload import Workload
 
 A100, CPU, FP16 = find_profile("a100"), find_profile("cpu"), MODES["fp16"]
 

@@ -9,7 +9,7 @@ from processes import assert_all_ended, wait_for
 from scripting import LOOP
 
 from ampcheck.errors import InputError
-from ampcheck.training.scripts.protection import landlock_version
+from ampcheck.sandbox.protection import landlock_version
 
 FILES = {"data/x.txt": "data", "out/best.pt": "best", "out/old/a.pt": "a", "log.txt": "day 1\n"}
 NOTE_PROCESSES = """

@@ -1,6 +1,6 @@
 import pytest
 
-from ampcheck.training.processes.preload import _library_imports
+from ampcheck.processes.preload import _library_imports
 
 
 def imports_of(folder, monkeypatch, **files):

@@ -5,11 +5,11 @@ from examining import assert_quiet, examine, write_model
 from scripting import DATA, LOOP
 
 from ampcheck.cases.settings import CHECKS, make_settings
-from ampcheck.checks.script_tracing import ScriptWorkload
+from ampcheck.executors.script.executor import Script
+from ampcheck.executors.script.tracing import ScriptWorkload
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
-from ampcheck.training.footprint import measure_footprint
-from ampcheck.training.scripts.executor import Script
+from ampcheck.measure.footprint import measure_footprint
 
 AS_A_MODULE = """
 def make_model():

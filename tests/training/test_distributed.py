@@ -8,12 +8,12 @@ from processes import assert_all_ended
 
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ModuleSource
+from ampcheck.compare.experiment import SCALED_FP32
 from ampcheck.errors import InputError
+from ampcheck.executors.runner import Runner
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, find_mode
-from ampcheck.training.plan import Overflow, Plan
-from ampcheck.training.runner import Runner
-from ampcheck.training.runs import SCALED_FP32
+from ampcheck.records.plan import Overflow, Plan
 
 # One module holds every step, so that the tests share the seconds that a server takes to start.
 STEPS = """
@@ -118,7 +118,7 @@ def runner(path):
 
 @pytest.fixture
 def examine(path, runner, monkeypatch):
-    monkeypatch.setattr("ampcheck.training.runner._executor", lambda *_: runner.executor)
+    monkeypatch.setattr("ampcheck.executors.runner._executor", lambda *_: runner.executor)
     monkeypatch.setattr(runner.executor, "close", lambda: None)
 
     def examine(step, *checks, timeout=300):
@@ -216,7 +216,7 @@ def test_real_gpus_must_be_as_many_as_ranks(runner, monkeypatch):
 
 
 def test_ranks_on_the_cpu_and_without_fork(tmp_path, monkeypatch):
-    monkeypatch.setattr("ampcheck.training.processes.launcher.CAN_FORK", False)
+    monkeypatch.setattr("ampcheck.processes.launcher.CAN_FORK", False)
     source = ModuleSource(path=write_model(tmp_path))
     runner = Runner(source, make_settings(world_size=2), lambda text: None)
     run = runner.run(find_profile("cpu"), Plan(mode=find_mode("bf16"), steps=2), "")

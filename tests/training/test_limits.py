@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ampcheck.training.runs import CONTROL_MULTIPLE, Comparison
-from ampcheck.training.sketch import WIDTH, checksum, norm, sketch
+from ampcheck.compare.experiment import CONTROL_MULTIPLE, Comparison
+from ampcheck.instrument.sketch import WIDTH, checksum, norm, sketch
 
 seeded = settings(derandomize=True, database=None, max_examples=40, deadline=None)
 errors = st.floats(0, 10)

@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.autocast_test_lists import AutocastTestLists
 
 from ampcheck import virtual_gpu
+from ampcheck.instrument.ops import tensors_in
+from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.autocast import POLICIES
-from ampcheck.virtual.ops import tensors_in
-from ampcheck.virtual.patching import Patches
 
 HALF, BF16, FULL, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64
 INPUTS = [[FULL], [HALF], [BF16], [DOUBLE], [HALF, FULL], [FULL, HALF], [HALF, BF16], [torch.int64]]

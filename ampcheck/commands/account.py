@@ -1,0 +1,89 @@
+"""The short account with which `ampcheck run` closes. One run gives findings, but no verdicts."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ampcheck.cost.shares import shares
+from ampcheck.diagnosis.advice import unaligned_sizes
+from ampcheck.diagnosis.crashes import known_cause
+from ampcheck.diagnosis.findings import finding, listed, number
+from ampcheck.diagnosis.headroom import headroom_warnings
+from ampcheck.diagnosis.overflows import overflow_warnings
+from ampcheck.diagnosis.unused_precision import explain_unused_precision
+from ampcheck.executors.script.as_written import Tally
+from ampcheck.hardware.profile import Profile
+from ampcheck.hardware.support import unsupported
+from ampcheck.measure.estimates import MEMORY_ERROR, TIME_ERROR, Estimate
+from ampcheck.measure.tracing import priced_as
+from ampcheck.verdict import Finding
+
+_FIND_THE_CAUSE = "`pytest --ampcheck-script` finds the op and the line."
+
+
+def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Finding]]:
+    """Facts by their labels, and findings."""
+    run, facts = tally.run, {}
+    findings = list(_crash_findings(tally))
+    if run.crash is not None and run.crash.unsimulated:
+        facts["not simulated"] = f"{run.crash.unsimulated} ({run.crash.site}). Use a real GPU."
+    if not tally.steps:
+        return facts | {"updates": "none: no optimizer stepped"}, findings
+    facts |= _numerics(tally)
+    findings += _numeric_findings(tally)
+    if run.dtypes and (reason := unsupported(profile, run.plan.mode)):
+        facts["precision"] += f". {reason}"
+    elif tally.probed is None:
+        facts["cost"] = "not estimated: that needs two updates that are not skipped"
+    else:
+        estimate = Estimate(tally.probed, profile, priced_as(run.plan.mode, tally.probed))
+        facts |= _costs(estimate)
+        if run.dtypes:
+            findings += unaligned_sizes(estimate, shares(estimate.trace, profile, estimate.mode))
+        findings += estimate.caveats()
+    return facts, findings
+
+
+def _numerics(tally: Tally) -> dict[str, str]:
+    run, skipped = tally.run, [str(step) for step in tally.skipped]
+    at = f" (step{'s' * (len(skipped) > 1)} {listed(skipped, 8)})" if skipped else ""
+    scale = f"loss scale {number(run.final_scale)}" if run.final_scale else "no loss scaling"
+    eagerly = "; torch.compile ran eagerly" if "compile" in run.sites else ""
+    return {
+        "precision": f"{' and '.join(sorted(run.dtypes)) or 'float32'}, {scale}{eagerly}",
+        "updates": f"{tally.steps:,}, of which {len(skipped):,} skipped{at}",
+        "overflows": f"{tally.overflows:,} (simulated)",
+    }
+
+
+def _costs(estimate: Estimate) -> dict[str, str]:
+    memory = estimate.memory
+    fit = "" if estimate.fits else f"; does not fit in {estimate.capacity_mib:,.0f} MiB"
+    idle = "; too small to keep the GPU busy" if estimate.time.too_small else ""
+    return {
+        "memory": f"peak {memory.peak_mib:,.0f} MiB, {memory.device_mib:,.0f} MiB on the device "
+        f"(estimated, ±{MEMORY_ERROR:.0%}){fit}",
+        "speed": f"{estimate.time.step_ms:,.1f} ms an update (estimated, ±{TIME_ERROR:.0%}){idle}",
+    }
+
+
+def _crash_findings(tally: Tally) -> Iterator[Finding]:
+    crash = tally.run.crash
+    if crash is not None and not crash.unsimulated and (cause := known_cause(crash)):
+        yield finding(tally.run, cause[0], crash.site, crash.headline, cause[1], crash.op)
+
+
+def _numeric_findings(tally: Tally) -> Iterator[Finding]:
+    run, backward = tally.run, tally.run.sites.get("backward")
+    if broken := tally.not_finite:
+        what = "The loss" if broken.what == "loss" else broken.what
+        message = f"{what} is {broken.value} at step {broken.step}."
+        yield finding(run, "not-finite", backward, message, _FIND_THE_CAUSE)
+    if not run.dtypes:
+        yield replace(explain_unused_precision(run, "cuda"), severity="info")
+    elif "float16" in run.dtypes and not run.uses_scaler:
+        message = "The script trains in float16 with no enabled GradScaler."
+        fix = "Call scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update()."
+        yield finding(run, "no-scaler", backward, message, fix, severity="warning")
+    if run.dtypes == {"float16"} and not broken:
+        yield from headroom_warnings(run)
+    yield from overflow_warnings(run)

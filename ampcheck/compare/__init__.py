@@ -1,0 +1,1 @@
+"""Which runs a question needs, and how far they may differ."""

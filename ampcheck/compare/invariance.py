@@ -1,0 +1,112 @@
+"""Scaling by a power of two is exact in FP32, so a correct step cannot tell two scales apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ampcheck.compare.experiment import (
+    CONTROL_MULTIPLE,
+    SCALED_FP32,
+    Errors,
+    Excess,
+    Runs,
+    worst_of,
+)
+from ampcheck.instrument.sketch import Sketches, norm
+from ampcheck.records.differences import differences, joint_norm, movement, relative
+from ampcheck.records.plan import Plan
+from ampcheck.records.run import Run
+
+HIGH_SCALE = 2.0**14
+GROWTH_INTERVAL = 2
+_EXACT = 1e-3
+"""Not 0, for code that adds a tiny epsilon to a scaled norm and is right all the same."""
+_WEIGHTS = 1e-2
+"""Adam makes more of such an epsilon than the gradients show."""
+_NEGLIGIBLE = 1e-3
+"""The share of the whole below which a tensor's own size no longer counts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dependence:
+    low: Run
+    high: Run
+    excess: Excess
+    update: int
+    """The first update that differs."""
+
+
+def update_period(run: Run) -> int:
+    """How many steps it takes for every optimizer to update."""
+    steps = sorted({update.step for update in run.updates if update.optimizer == 0})
+    first_round = max(update.step for update in run.first_updates) + 1
+    return max(first_round, steps[1] - steps[0] if len(steps) > 1 else 1)
+
+
+def scaled_run(runs: Runs, scale: float | None) -> Run:
+    """Two rounds of updates, after which the scale is due to grow."""
+    plan = Plan(
+        mode=SCALED_FP32,
+        steps=GROWTH_INTERVAL * update_period(runs.mixed),
+        initial_scale=scale,
+        growth_interval=GROWTH_INTERVAL,
+    )
+    return runs.run(plan, "scale invariance")
+
+
+def scale_dependence(runs: Runs) -> Dependence | None:
+    low, high = scaled_run(runs, 1.0), scaled_run(runs, HIGH_SCALE)
+    found = _dependence(runs, low, high)
+    if found is None and len(high.scalers) > 1:  # At one scale, they would pass for one scaler.
+        return _dependence(runs, low, scaled_run(runs, None))
+    return found
+
+
+def _dependence(runs: Runs, low: Run, high: Run) -> Dependence | None:
+    if low.crash is not None or high.crash is not None:
+        return None
+    count = min(len(low.updates), len(high.updates))
+    measures = [(number, partial(_gradient_errors, number), _EXACT) for number in range(count)]
+    for number, errors, floor in [*measures, (count - 1, partial(weight_errors), _WEIGHTS)]:
+        if (excess := beyond_noise(runs, high, low, errors, floor)).fails:
+            return Dependence(low=low, high=high, excess=excess, update=number)
+    return None
+
+
+def _gradient_errors(number: int, run: Run, expected: Run) -> Errors:
+    update = expected.updates[number]
+    seen = run.updates[min(number, len(run.updates) - 1)]
+    errors = _errors(seen.gradients or {}, update.gradients or {})
+    rates = zip(seen.learning_rates, update.learning_rates, strict=False)
+    return {f"the gradient of {name} at step {update.step}": errors[name] for name in errors} | {
+        f"learning rate {group} at step {update.step}": relative(abs(rate - wanted), wanted)
+        for group, (rate, wanted) in enumerate(rates)
+    }
+
+
+def weight_errors(run: Run, expected: Run) -> Errors:
+    moved, wanted = movement(run), movement(expected)
+    names = [name for name in wanted if name not in expected.buffers]
+    apart = joint_norm(differences(moved, wanted, names), names)
+    return {"the change in the weights": relative(apart, joint_norm(wanted, names))}
+
+
+def _errors(sketches: Sketches, expected: Sketches) -> Errors:
+    least = _NEGLIGIBLE * joint_norm(expected, expected)
+    apart = differences(sketches, expected, expected)
+    return {name: relative(norm(apart[name]), max(norm(expected[name]), least)) for name in apart}
+
+
+def beyond_noise(
+    runs: Runs, run: Run, expected: Run, errors: Callable[[Run, Run], Errors], floor: float
+) -> Excess:
+    """Demands equality only as far as repeats of one run are equal. Real GPUs' are not."""
+    seen = errors(run, expected)
+    allowed = floor
+    for repeat in (1, 2):
+        if worst_of(seen, dict.fromkeys(seen, allowed)).fails:
+            again = runs.run(replace(expected.plan, repeat=repeat), "repeat, to see the noise")
+            allowed = max(
+                [allowed, *(CONTROL_MULTIPLE * e for e in errors(again, expected).values())]
+            )
+    return worst_of(seen, dict.fromkeys(seen, allowed))

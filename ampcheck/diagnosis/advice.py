@@ -1,0 +1,155 @@
+"""Changes that would make the step faster, each with its estimated gain."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cache, partial
+
+from ampcheck.cost.changes import padded, with_channels_last, with_size_padded
+from ampcheck.cost.pricing import IMAGE_CHANNELS
+from ampcheck.cost.shares import Part, Shares
+from ampcheck.cost.units import Obstacle, required_multiples
+from ampcheck.measure.estimates import Estimate
+from ampcheck.verdict import Finding
+
+WORTHWHILE = 1.05
+LARGEST_BATCH_TRIED = 2**20
+_SIZES_NAMED = 3
+_NOTABLE_SHARE = 0.02
+
+
+def gain_text(gain: float) -> str:
+    if gain < 1.005:
+        return "estimated gain: under 1% at this batch size"
+    return f"estimated gain: {gain - 1:.0%}" if gain < 2 else f"estimated gain: {gain:.1f} times"
+
+
+def unaligned_sizes(estimate: Estimate, work: Shares) -> list[Finding]:
+    """The sizes that hold back the most work, first those that the libraries refuse."""
+    by_size: dict[int, list[Part]] = defaultdict(list)
+    for part in work.parts:
+        for size in _awkward_sizes(part, estimate):
+            by_size[size].append(part)
+    weights = {size: sum(part.flops for part in parts) for size, parts in by_size.items()}
+    refused = {s for s, parts in by_size.items() if any(part.obstacle for part in parts)}
+    sizes = [s for s in by_size if s in refused or weights[s] >= _NOTABLE_SHARE * work.flops]
+    sizes.sort(key=lambda size: (size not in refused, -weights[size]))
+    return [
+        _unaligned(estimate, size, by_size[size], weights[size] / work.flops)
+        for size in sizes[:_SIZES_NAMED]
+    ]
+
+
+def _awkward_sizes(part: Part, estimate: Estimate) -> set[int]:
+    if part.obstacle is Obstacle.UNALIGNED:
+        return set(required_multiples(part.product, estimate.profile))
+    if part.obstacle:
+        return set()
+    # Nobody can widen an image's channels or a single output, and the libraries expect those.
+    return {size for size in part.product.unaligned_sizes if size > IMAGE_CHANNELS}
+
+
+def _unaligned(estimate: Estimate, size: int, parts: list[Part], share: float) -> Finding:
+    part = max(parts, key=lambda part: ("backward" not in part.op, part.flops))
+    convolution, layer = part.product.convolution, layer_name(part)
+    what = (
+        f"{size:,} channels"
+        if convolution and size in part.product.sizes
+        else f"a size of {size:,}"
+    )
+    effect = (
+        "cannot use the Tensor Cores" if part.obstacle else "is padded or takes a slower kernel"
+    )
+    gain = estimate.gain_from(partial(with_size_padded, size))
+    return Finding(
+        code="unaligned-dimension",
+        severity="warning",
+        message=f"{layer} has {what}, which is no multiple of 8, so {share:.0%} of the matmul and "
+        f"convolution work {effect}.",
+        fix=f"Raise {size} to {padded(size)} ({gain_text(gain)}).",
+        op=part.op,
+        **part.place._asdict(),
+    )
+
+
+def layer_name(part: Part) -> str:
+    return f"Layer {part.place.module}" if part.place.module else f"One {part.op}"
+
+
+def channels_last(estimate: Estimate, work: Shares) -> list[Finding]:
+    transposing = [
+        (part, convolution)
+        for part in work.parts
+        if (convolution := part.product.convolution) and part.obstacle is None
+        if len(convolution.filter) > 1 and not convolution.channels_last
+    ]
+    if not transposing or (gain := estimate.gain_from(with_channels_last)) < WORTHWHILE:
+        return []
+    part, convolution = transposing[0]
+    layout = "channels_last_3d" if len(convolution.filter) == 3 else "channels_last"
+    finding = Finding(
+        code="channels-first",
+        severity="info",
+        message="Tensor Core convolutions want channels last, so cuDNN transposes around each.",
+        fix=f"Call .to(memory_format=torch.{layout}) on the model and the images "
+        f"({gain_text(gain)}).",
+        op=part.op,
+        **part.place._asdict(),
+    )
+    return [finding]
+
+
+def larger_batch(estimate: Estimate, size: int | None) -> list[Finding]:
+    """The first doubling that brings nearly all that a larger batch can bring."""
+    gains = {
+        batch: estimate.time.step_ms / estimate.time_at(batch).step_ms * batch / (size or 1)
+        for batch, _ in zip(_doublings(estimate, size), range(3), strict=False)
+    }
+    if not gains or max(gains.values()) < 1.15:
+        return []
+    batch = next(b for b, gain in gains.items() if gain * WORTHWHILE >= max(gains.values()))
+    finding = Finding(
+        code="small-batch",
+        severity="info",
+        message=f"At batch {size:,} the GPU spends part of the step waiting or on fixed costs.",
+        fix=f"Use batch {batch:,}, which fits ({gain_text(gains[batch])} in examples a second).",
+    )
+    return [finding]
+
+
+def paying_batch(
+    estimate: Estimate, baseline: Estimate, size: int | None, wanted: float
+) -> tuple[int, float] | None:
+    """About the smallest batch that fits and has the wanted speed-up, and that speed-up."""
+
+    @cache
+    def speedup(batch: int) -> float:
+        return baseline.time_at(batch).step_ms / estimate.time_at(batch).step_ms
+
+    doublings = _doublings(estimate, size) if baseline.traced.scalable else ()
+    enough = next((batch for batch in doublings if speedup(batch) >= wanted), None)
+    if enough is None:
+        return None
+    between = (enough * eighths // 8 for eighths in (5, 6, 7, 8))
+    return next((b, speedup(b)) for b in between if b and speedup(b) >= wanted)
+
+
+def _doublings(estimate: Estimate, size: int | None) -> Iterator[int]:
+    while size and (size := 2 * size) <= min(estimate.max_batch or 0, LARGEST_BATCH_TRIED):
+        yield size
+
+
+def slow_loader(loader_ms: float | None, step_ms: float, baseline_ms: float) -> list[Finding]:
+    if loader_ms is None or loader_ms <= step_ms:
+        return []
+    speedup = max(baseline_ms, loader_ms) / loader_ms
+    result = "AMP cannot help" if speedup < WORTHWHILE else f"AMP gains only {speedup:.2f} times"
+    finding = Finding(
+        code="slow-data-loader",
+        severity="warning",
+        message=f"The data takes {loader_ms:,.1f} ms a batch (measured on this machine) and the "
+        f"step {step_ms:,.1f} ms, so the GPU would idle {1 - step_ms / loader_ms:.0%} of the "
+        f"time and {result}.",
+        fix="Give the DataLoader more workers, or decode and augment ahead of time "
+        f"({gain_text(loader_ms / step_ms)}).",
+    )
+    return [finding]

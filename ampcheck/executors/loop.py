@@ -1,0 +1,135 @@
+"""Trains a model module as a plan says."""
+
+import io
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ampcheck.cases.case import Case
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import ModuleSource
+from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.isolation import isolated, seed_everything
+from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.sites import call_user, site_of_function
+from ampcheck.records.plan import Extreme, Plan
+from ampcheck.records.run import Run
+from ampcheck.training.batches import Batches, map_batch, tensors_of
+from ampcheck.training.loading import load_case
+from ampcheck.training.trainer import Trainer
+from ampcheck.virtual.gpu import open_device
+from ampcheck.virtual.transfers import update_one_tensor_at_a_time
+from ampcheck.watch.watcher import Watcher
+
+OnStep = Callable[[int], None]
+
+
+class Loop:
+    def __init__(self, source: ModuleSource, settings: Settings, folder: Path) -> None:
+        self.source, self.settings, self.folder = source, settings, folder
+        self.batches = Batches(settings.seed, folder)
+
+    def execute(self, profile: Profile, plan: Plan, on_step: OnStep) -> Run:
+        seed = self.settings.seed
+        with (
+            # A case is run many times, and a project's `-W error` is not meant for all of them.
+            warnings.catch_warnings(action="ignore"),
+            open_device(profile, self.settings.gpus) as device,
+            isolated(seed),
+        ):
+            watcher = Watcher(plan, seed, device, self.folder)
+            with watcher.watching():
+                if not profile.real:
+                    update_one_tensor_at_a_time(watcher.patches)
+                self._train(watcher, on_step)
+        return watcher.run
+
+    def close(self) -> None:
+        self.batches = Batches(self.settings.seed, self.folder)
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def batch(self, step: int) -> Any:
+        return self.batches.get(step)
+
+    def _train(self, watcher: Watcher, on_step: OnStep) -> None:
+        trainer = self._build(watcher)
+        if any(nn.parameter.is_lazy(parameter) for parameter in trainer.model.parameters()):
+            _materialise(trainer, self.batch(0))
+        watcher.begin(self.unwrap(trainer.model))
+        while not watcher.is_done:
+            on_step(watcher.step)
+            batch = self.batch(watcher.step)
+            if watcher.step == 0:
+                watcher.run.floating_inputs = sum(t.is_floating_point() for t in tensors_of(batch))
+                if watcher.plan.extreme is not None:
+                    batch = with_extreme(batch, watcher.plan.extreme)
+            is_omitted = watcher.step in watcher.plan.omitted_steps
+            watcher.end_step(0.0 if is_omitted else trainer.step(batch))
+            if watcher.step == watcher.plan.resume_after:
+                trainer = self._resumed(trainer, watcher)
+
+    def _build(self, watcher: Watcher) -> Trainer:
+        seed_everything(self.settings.seed)
+        case = load_case(self.source)
+        _describe(case, watcher.run)
+        self.batches.prepare(case)
+        seed_everything(self.settings.seed)
+        return Trainer(case, watcher.plan.mode, watcher.device, self.settings.loss_scale, self.wrap)
+
+    def _resumed(self, old: Trainer, watcher: Watcher) -> Trainer:
+        """A new process's view: a fresh module that knows only what was written to the file."""
+        file = io.BytesIO()
+        torch.save(call_user(old.case.save_state, old.model, old.optimizer, old.scaler), file)
+        file.seek(0)
+        with watcher.paused():
+            new = self._build(watcher)
+            state = torch.load(file, weights_only=False)
+            call_user(new.case.load_state, state, new.model, new.optimizer, new.scaler)
+        watcher.follow(self.unwrap(new.model))
+        return new
+
+
+def _materialise(trainer: Trainer, batch: Any) -> None:
+    """Lazy layers get their weights in a forward pass, so this runs a step up to its backward."""
+
+    class ReachedBackward(BaseException):
+        pass
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise ReachedBackward
+
+    with Patches() as patches, suppress(ReachedBackward):
+        patches.set(torch.autograd, "_engine_run_backward", stop)
+        trainer.step(batch)
+
+
+def _describe(case: Case, run: Run) -> None:
+    run.has_own_step = case.train_step is not None
+    run.can_resume = case.save_state is not None
+    run.sites["model"] = site_of_function(case.make_model)
+    if case.save_state is not None:
+        run.sites["save_state"] = site_of_function(case.save_state)
+
+
+def with_extreme(batch: Any, extreme: Extreme) -> Any:
+    numbers = count()
+
+    def change(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or next(numbers) != extreme.input:
+            return tensor
+        flat = tensor.detach().flatten().clone()
+        flat[: max(1, round(extreme.share * len(flat)))] = extreme.value
+        return flat.view(tensor.shape)
+
+    return map_batch(change, batch)

@@ -1,0 +1,121 @@
+"""Trains a model module under DistributedDataParallel, with a process for each rank."""
+
+import copy
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import ModuleSource
+from ampcheck.executors.loop import Loop, OnStep
+from ampcheck.hardware.profile import Profile
+from ampcheck.processes import group
+from ampcheck.processes.launcher import Launcher
+from ampcheck.processes.server import Setup
+from ampcheck.processes.worker import Worker
+from ampcheck.records.plan import Plan
+from ampcheck.records.run import Run
+from ampcheck.watch.watcher import Watcher
+
+
+class Ranks:
+    def __init__(self, source: ModuleSource, settings: Settings, folder: Path) -> None:
+        self.source, self.settings, self.folder = source, settings, folder
+        self._launcher = Launcher(self._setup, {})
+        self._patience = group.Patience(settings.timeout)
+
+    def _setup(self, profile: Profile) -> Setup:
+        return Setup(
+            file=self.source.path,
+            search_path=(str(self.source.path.parent), *sys.path),
+            profile=profile,
+            gpus=self.settings.world_size if profile.real else self.settings.gpus,
+            folder=self.folder,
+            redirects_writes=False,
+        )
+
+    def execute(self, profile: Profile, plan: Plan, on_step: OnStep) -> Run:
+        size, timeout = self.settings.world_size, self._patience.timeout
+        group.require_ranks(profile, size)
+        job = _Job(self.source, self.settings, self.folder, profile, plan)
+        outcomes = self._launcher.run(profile, job, size, timeout, on_step, group.settles)
+        self._patience.learn(outcomes)
+        run = group.joined(plan, outcomes)
+        run.consulted |= self._launcher.consulted
+        return run
+
+    def close(self) -> None:
+        self._launcher.close()
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: ModuleSource
+    settings: Settings
+    folder: Path
+    profile: Profile
+    plan: Plan
+
+    def __call__(self, worker: Worker) -> Run:
+        torch.set_num_threads(max(1, torch.get_num_threads() // self.settings.world_size))
+        profile = replace(self.profile, device_index=worker.rank)
+        return _Rank(self, worker).execute(profile, self.plan, worker.progress)
+
+
+class _Wrapper(DistributedDataParallel):
+    def __getattr__(self, name: str) -> Any:
+        """The same module must work with one rank, where `model.encoder` is the way to say it."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name == "module" or name.startswith("_"):
+                raise
+            return getattr(self.module, name)
+
+
+def _distributed(model: nn.Module) -> nn.Module:
+    """A container that cannot be called, such as a GAN's, has each of its networks wrapped."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        return model
+    if type(model).forward is not nn.Module.forward:
+        return _Wrapper(model, find_unused_parameters=True)
+    container = copy.copy(model)
+    container._modules = {name: _distributed(part) for name, part in model.named_children()}
+    return container
+
+
+class _Rank(Loop):
+    def __init__(self, job: _Job, worker: Worker) -> None:
+        super().__init__(job.source, job.settings, worker.folder)
+        self.folder = job.folder  # A snapshot outlives the worker, and its batches do not.
+        self.worker = worker
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        self._plain = model
+        return _distributed(model)
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        return self._plain
+
+    def batch(self, step: int) -> Any:
+        return super().batch(step * self.settings.world_size + self.worker.rank)
+
+    def _train(self, watcher: Watcher, on_step: OnStep) -> None:
+        watcher.rank = self.worker.rank
+        torch.distributed.init_process_group(
+            "nccl" if watcher.device.type == "cuda" else "gloo",  # Virtual GPUs answer with gloo.
+            init_method=group.meeting_place(self.worker),
+            rank=self.worker.rank,
+            world_size=self.settings.world_size,
+        )
+        try:
+            super()._train(watcher, on_step)
+        except RuntimeError as error:
+            if not group.was_left_behind(self.worker, watcher.step, error):
+                raise
+        group.note_last_step(self.worker, watcher.step)

@@ -1,0 +1,148 @@
+"""What happens in a script's own process."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import torch
+from torch import nn
+
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import ScriptSource
+from ampcheck.executors.loop import with_extreme
+from ampcheck.executors.script.guards import Guards
+from ampcheck.executors.script.launch import become_rank, run_unattended, seed_the_unseeded
+from ampcheck.executors.script.steps import Inputs, Steps
+from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.isolation import isolated
+from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.instrument.sketch import sketch
+from ampcheck.processes import group
+from ampcheck.processes.worker import Worker
+from ampcheck.records.plan import Plan
+from ampcheck.records.run import Run
+from ampcheck.sandbox.protection import protect
+from ampcheck.training.batches import tensors_of
+from ampcheck.virtual.gpu import open_device
+from ampcheck.virtual.transfers import update_one_tensor_at_a_time
+from ampcheck.watch.watcher import Watcher
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """What any run of a script needs around it."""
+
+    source: ScriptSource
+    settings: Settings
+    profile: Profile
+    folder: Path
+
+    @property
+    def gpus(self) -> int:
+        return max(self.settings.gpus, self.settings.world_size)
+
+    @contextmanager
+    def entered(self, worker: Worker) -> Iterator[torch.device]:
+        protect(
+            worker.folder, [self.folder, worker.folder.parent, *map(Path, self.settings.writable)]
+        )
+        warnings.simplefilter("ignore")
+        with (
+            open_device(replace(self.profile, device_index=0), self.gpus) as device,
+            isolated(self.settings.seed),
+            Patches() as patches,
+        ):
+            seed_the_unseeded(self.settings.seed, patches)
+            if self.settings.world_size > 1:
+                become_rank(worker, self.settings.world_size, patches)
+            yield device
+
+
+class Trial(NamedTuple):
+    run: Run
+    fingerprint: tuple[float, ...]
+    """Of the first weights and the first batch, which every run must share."""
+    has_ended: bool
+    """Whether the script came to its own end."""
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Carries out a plan."""
+
+    stage: Stage
+    plan: Plan
+
+    def __call__(self, worker: Worker) -> NoReturn:
+        with self.stage.entered(worker) as device:
+            _Watching(self, worker, device).run()
+
+
+class _Watching:
+    def __init__(self, job: Watch, worker: Worker, device: torch.device) -> None:
+        self.source, self.worker = job.stage.source, worker
+        self.is_real = job.stage.profile.real
+        self.watcher = Watcher(job.plan, job.stage.settings.seed, device, job.stage.folder)
+        self.watcher.rank = worker.rank
+        self.steps = Steps()
+        self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
+        self.guards = Guards(self._end_with_refused_loss)
+        self.fingerprint: tuple[float, ...] = ()
+
+    def run(self) -> NoReturn:
+        with self.watcher.watching():
+            if not self.is_real:
+                update_one_tensor_at_a_time(self.watcher.patches)
+            self.steps.install(self.watcher.patches)
+            try:
+                run_unattended(self.source)
+            except Exception as error:
+                self._end_with_refused_loss()
+                if not group.was_left_behind(self.worker, self.watcher.step, error):
+                    raise
+            self._end_with_refused_loss()
+            self.steps.end_last()
+        self._report(has_ended=True)
+
+    def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
+        watcher, tensors = self.watcher, tensors_of(inputs)
+        self.fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
+        watcher.run.sites["model"] = self.steps.model_site
+        watcher.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
+        watcher.begin(model)
+        self.guards.install(watcher.patches)
+        self.worker.progress(0)
+        extreme = watcher.plan.extreme
+        return inputs if extreme is None else with_extreme(inputs, extreme)
+
+    def _end_with_refused_loss(self) -> None:
+        if self.guards.refused:
+            self._end_step(self.guards.refused[0])
+
+    def _end_step(self, loss: float | None = None) -> None:
+        self.watcher.end_step(loss)
+        if self.watcher.is_done:
+            self.watcher.finish()
+            self._report(has_ended=False)
+        self.worker.progress(self.watcher.step)
+
+    def _report(self, has_ended: bool) -> NoReturn:
+        if self.watcher.run.crash is None:
+            group.note_last_step(self.worker, self.watcher.step)
+        self.worker.finish(Trial(self.watcher.run, self.fingerprint, has_ended))
+
+
+def _fingerprint(tensors: list[torch.Tensor]) -> tuple[float, ...]:
+    """A few of each tensor's values, mixed so that their order counts, as a share of its norm."""
+    found = []
+    with unobserved():
+        for values in map(sketch, tensors):
+            values = (values - values.mean()).nan_to_num(0, 0, 0).double()
+            phases = torch.arange(len(values), dtype=torch.float64, device="cpu")
+            size = float(values.norm()) or math.inf
+            found += [float(values @ (phases * rate).sin()) / size for rate in (1.0, 2.3, 0.4)]
+    return tuple(found)

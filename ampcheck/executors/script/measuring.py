@@ -1,0 +1,160 @@
+"""Looks at a script's steady steps, without the watcher's cost: for traces, times and memory."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ampcheck.executors.script.jobs import Stage
+from ampcheck.executors.script.launch import run_unattended
+from ampcheck.executors.script.steps import Inputs, Steps
+from ampcheck.hardware.modes import Mode
+from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.sites import Site
+from ampcheck.measure.footprint import Footprint
+from ampcheck.processes.worker import Worker
+from ampcheck.records.plan import Plan
+from ampcheck.records.run import Crash, Region
+from ampcheck.training.batches import batch_size_of, resized
+from ampcheck.training.precision import apply_tf32, precision
+from ampcheck.watch.watcher import Watcher
+
+MOST_SKIPS = 40
+
+
+class Probe:
+    """Sees only steps that update, and only after the one that fills the optimizer's state."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.regions: Mapping[Region, Site] = {}
+        """The autocast regions as the script wrote them."""
+        self._is_warm = False
+
+    def begin(self, model: nn.Module, patches: Patches) -> None:
+        """Called before the first step. `patches` lasts until there is a result."""
+
+    def start(self) -> None:
+        raise NotImplementedError
+
+    def stop(self) -> Any:
+        """The result, or None where another step is wanted."""
+        raise NotImplementedError
+
+    def before_step(self) -> None:
+        if self._is_warm:
+            self.start()
+
+    def after_step(self, was_skipped: bool) -> Any:
+        was_warm, self._is_warm = self._is_warm, self._is_warm or not was_skipped
+        return self.stop() if was_warm and not was_skipped else None
+
+
+class Stopwatch(Probe):
+    def __init__(self, device: torch.device, steps: int) -> None:
+        super().__init__(device)
+        self._steps, self._started = steps, 0.0
+        self._times: list[float] = []
+
+    def _now(self) -> float:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        return perf_counter()
+
+    def start(self) -> None:
+        self._started = self._now()
+
+    def stop(self) -> list[float] | None:
+        self._times.append((self._now() - self._started) * 1e3)
+        # The first is a second warm-up, for cuDNN's search and the allocator.
+        return self._times[1:] if len(self._times) > self._steps else None
+
+
+class MemoryGauge(Probe):
+    def start(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+    def stop(self) -> Footprint:
+        return Footprint(
+            allocated=torch.cuda.max_memory_allocated(self.device),
+            reserved=torch.cuda.max_memory_reserved(self.device),
+        )
+
+
+class Measurement(NamedTuple):
+    value: Any = None
+    """None where the script crashed, or ended too soon."""
+    batch_size: int | None = None
+    crash: Crash | None = None
+
+
+@dataclass(frozen=True)
+class Measure:
+    stage: Stage
+    mode: Mode
+    probe: Callable[[torch.device], Probe]
+    resize: tuple[int, int] | None = None
+    """DataLoaders' batches of the first size are given the second."""
+
+    def __call__(self, worker: Worker) -> Measurement:
+        with self.stage.entered(worker) as device:
+            try:
+                _Measuring(self, worker, device).run()
+            except Exception as error:
+                watcher = Watcher(Plan(mode=self.mode, steps=0), 0, device, worker.folder)
+                return Measurement(crash=watcher.describe(error))
+
+
+class _Measuring:
+    def __init__(self, job: Measure, worker: Worker, device: torch.device) -> None:
+        self.job, self.worker, self.device = job, worker, device
+        self.probe, self.steps, self.patches = job.probe(device), Steps(), Patches()
+        self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
+        self.steps.on_start = self._start_step
+        self.size: int | None = None
+        self.loader_size: int | None = None
+
+    def run(self) -> NoReturn:
+        with precision(self.job.mode, self.device.type) as regions, self.patches as patches:
+            self.probe.regions = regions.seen
+            patches.enter_context(torch.compiler.set_stance("force_eager"))
+            patches.wrap(GradScaler, "__init__", _starting_at_one)
+            patches.wrap(_BaseDataLoaderIter, "__next__", self._load)
+            self.steps.install(patches)
+            run_unattended(self.job.stage.source)
+            self.steps.end_last()
+            self.worker.finish(Measurement(batch_size=self.size))
+
+    def _load(self, original: Any, loader: Any) -> Any:
+        batch, resize = original(loader), self.job.resize
+        size = batch_size_of(batch, getattr(loader._index_sampler, "batch_size", None))
+        if resize and size == resize[0]:
+            batch, size = resized(batch, *resize), resize[1]
+        self.loader_size = size
+        return batch
+
+    def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
+        self.size = batch_size_of(inputs, self.loader_size)
+        self.probe.begin(model, self.patches)
+        return inputs
+
+    def _start_step(self) -> None:
+        self.worker.progress(self.steps.count)
+        apply_tf32(self.job.mode)
+        self.probe.before_step()
+
+    def _end_step(self) -> None:
+        value = self.probe.after_step(self.steps.was_skipped)
+        if value is not None or (self.steps.was_skipped and self.steps.count > MOST_SKIPS):
+            self.worker.finish(Measurement(value, self.size))
+
+
+def _starting_at_one(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+    """A step costs the same at any scale, and this one spares the early skips."""
+    original(scaler, *args, **kwargs)
+    scaler._init_scale = 1.0

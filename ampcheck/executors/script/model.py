@@ -1,0 +1,76 @@
+"""Tells which of a script's modules are its model."""
+
+import sys
+import traceback
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import nn
+
+from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.sites import Site, user_site
+
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+class Modules:
+    """Every module that the script has made, copied or loaded, and that is still alive."""
+
+    def __init__(self) -> None:
+        self._made: list[tuple[weakref.ref[nn.Module], Site]] = []
+
+    def install(self, patches: Patches) -> None:
+        patches.wrap(nn.Module, "__init__", self._remember)
+        patches.wrap(nn.Module, "__setstate__", self._remember)
+
+    def _remember(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        original(module, *args, **kwargs)
+        self._made.append((weakref.ref(module), user_site()))
+
+    def roots(self, trained: set[int], called: nn.Module) -> list[nn.Module]:
+        """The outermost modules that together hold the trained parameters."""
+        alive = [*(module for ref, _ in self._made if (module := ref()) is not None), called]
+        inner = {id(child) for module in alive for child in module.children()}
+        outermost = [module for module in alive if id(module) not in inner]
+        roots, missing = [], set(trained)
+        while missing and outermost:
+            best = max(outermost, key=lambda module: len(missing & _ids(module.parameters())))
+            if not missing & (held := _ids(best.parameters())):
+                break
+            roots.append(best)
+            missing -= held
+        return roots
+
+    def site_of(self, module: nn.Module) -> Site:
+        return next((site for ref, site in self._made if ref() is module), None) or user_site()
+
+
+def _ids(values: Iterable[Any]) -> set[int]:
+    return set(map(id, values))
+
+
+def unwrapped(module: Any) -> Any:
+    """Without what would put a prefix before the names that the user knows."""
+    while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
+        module = module._modules.get("_orig_mod", module._modules.get("module"))
+    return module
+
+
+def as_one_model(roots: list[nn.Module]) -> Any:
+    if len(roots) == 1:
+        return unwrapped(roots[0])
+    whole = nn.Module()
+    for root in roots:
+        name = _variable_of(root) or type(unwrapped(root)).__name__
+        name += str(len(whole._modules)) if name in whole._modules else ""
+        whole._modules[name] = unwrapped(root)
+    return whole
+
+
+def _variable_of(module: nn.Module) -> str | None:
+    """What the script calls it."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+    in_script = [frame for frame in frames if frame.f_globals.get("__name__") == "__main__"]
+    names = (n for f in reversed(in_script) for n, v in list(f.f_locals.items()) if v is module)
+    return next((name for name in names if name != "self"), None)

@@ -1,0 +1,178 @@
+"""Looking at aten ops as they run, on any device."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+HALF = (torch.float16, torch.bfloat16)
+Op = Any
+
+
+class OpMode(TorchDispatchMode):
+    """Sees each op below autocast and autograd. Subclasses write `run`."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # torch.compile is off wherever these modes run, and the guard would cost time on every op.
+        return False
+
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            if not isinstance(func, torch._ops.OpOverload):
+                return self.run_higher_order(func, args, kwargs or {})
+            return self.run(func, args, kwargs or {})
+
+    def run_higher_order(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For an operator that takes functions, whose own ops no mode sees."""
+        return op(*args, **kwargs)
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def overloads(names: str) -> frozenset[Op]:
+    """The aten ops of these names that the installed torch has. A bare name means all overloads."""
+    found = set()
+    for full_name in names.split():
+        name, _, overload = full_name.partition(".")
+        if packet := getattr(aten, name, None):
+            known = packet.overloads()
+            found |= {getattr(packet, each) for each in known if overload in ("", each)}
+    return frozenset(found)
+
+
+def op_name(op: Op) -> str:
+    return str(op.overloadpacket.__name__)
+
+
+@cache
+def mutates(op: Op) -> bool:
+    return bool(op._schema.is_mutable)
+
+
+@cache
+def makes_new_tensors(op: Op) -> bool:
+    """False for an op that returns what it wrote into."""
+    return not any(value.alias_info and value.alias_info.is_write for value in op._schema.returns)
+
+
+@cache
+def is_composite(op: Op) -> bool:
+    """Whether the op is only a recipe of others. Modes see these whole under inference_mode."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    name = op.name()
+    return (
+        torch._C._dispatch_has_kernel(name)
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not has_kernel(name, "CPU")
+    )
+
+
+def written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that the op changes in place."""
+    values = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return tensors_in(values)
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an op's arguments, which nest one level at most."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
+def outputs_of(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    return tensors_in(result) if isinstance(result, (list, tuple)) else []
+
+
+def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """An op's arguments or results with `change` applied to every tensor."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([mapped(change, item) for item in value])
+    if isinstance(value, dict):
+        return {key: mapped(change, item) for key, item in value.items()}
+    return value
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """What a tensor shares with its views. Attributes set on it last as long as the memory."""
+    try:
+        return tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            return storage_of(torch._C._functorch.get_unwrapped(tensor))
+        return tensor
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def current_node() -> Any:
+    """The autograd node that is running, or None outside backward."""
+    return torch._C._current_autograd_node()
+
+
+def last_node_number() -> int:
+    """Inside an op: the number of the autograd node that was just made for it."""
+    return int(torch.autograd._get_sequence_nr()) - 1
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+# These share their input's storage, though their schemas do not say so.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
+
+
+@cache
+def is_view(op: Op) -> bool:
+    """Whether the op touches only shapes and strides."""
+    changes_view = torch.Tag.inplace_view in op.tags
+    return op.is_view or changes_view or op_name(op) in _UNDECLARED_VIEWS
+
+
+@cache
+def is_pointwise(op: Op) -> bool:
+    """In-place variants often lack their op's tags, so the plain op's overloads are asked."""
+    packet = getattr(torch.ops.aten, op_name(op).removesuffix("_"), op.overloadpacket)
+    overloads = [getattr(packet, name) for name in packet.overloads()]
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+@cache
+def argument_names(op: Op) -> tuple[str, ...]:
+    return tuple(argument.name for argument in op._schema.arguments)
+
+
+def by_name(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(argument_names(op), args, strict=False)) | dict(kwargs)
+
+
+@cache
+def returns_only_arguments(op: Op) -> bool:
+    return op._schema.is_mutable and all(result.alias_info for result in op._schema.returns)

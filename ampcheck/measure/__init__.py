@@ -1,0 +1,1 @@
+"""Traces, times and weighs a step."""

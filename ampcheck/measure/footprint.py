@@ -1,0 +1,54 @@
+"""A step's memory on a real GPU, as its allocator reports it."""
+
+import gc
+from dataclasses import dataclass
+from functools import singledispatch
+
+import torch
+
+from ampcheck.hardware.modes import Mode
+from ampcheck.hardware.profile import Profile
+from ampcheck.measure.workload import Workload, copy_to, warm_up
+from ampcheck.training.batches import resized
+from ampcheck.training.precision import precision
+from ampcheck.training.trainer import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    allocated: int
+    reserved: int
+    """Peak bytes, without what this process held before."""
+
+
+@singledispatch
+def measure_footprint(workload: Workload, profile: Profile, mode: Mode) -> Footprint | None:
+    """None if the step runs out of memory."""
+    with workload.on(profile) as device, precision(mode, device.type):
+        _release()
+        before = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
+        try:
+            _steady_steps(workload, mode, device)
+            found = Footprint(
+                allocated=torch.cuda.max_memory_allocated(device) - before[0],
+                reserved=torch.cuda.max_memory_reserved(device) - before[1],
+            )
+        except torch.OutOfMemoryError:
+            found = None
+        _release()  # Only now: the exception's traceback held the step's tensors.
+    return found
+
+
+def _steady_steps(workload: Workload, mode: Mode, device: torch.device) -> None:
+    trainer = Trainer(workload.load(), mode, device, workload.settings.loss_scale)
+    batch = copy_to(device, workload.batch)
+    if workload.size and workload.data_size:
+        batch = resized(batch, workload.data_size, workload.size)
+    cycle = warm_up(trainer, lambda: batch)
+    torch.cuda.reset_peak_memory_stats(device)
+    cycle()
+
+
+def _release() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()

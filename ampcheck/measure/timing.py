@@ -1,0 +1,126 @@
+"""Times a step on the real device, in rounds that alternate between the baseline and the mode."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import singledispatch
+from math import comb
+from statistics import median
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from ampcheck.hardware.modes import BASELINE, Mode
+from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.switches import set_tf32, tf32_switches
+from ampcheck.measure.workload import Workload, copy_to, warm_up
+from ampcheck.training.batches import resized
+from ampcheck.training.precision import precision
+from ampcheck.training.trainer import Trainer
+
+FEWEST_ROUNDS, MOST_ROUNDS = 9, 101
+SECONDS = 2.0
+BIAS = 0.05
+"""What alternating cannot cancel: where each model landed in memory, and the caches."""
+_CHANCE = 0.002
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    step_ms: list[float]
+    baseline_ms: list[float]
+    """One value for each round."""
+
+    @property
+    def speedups(self) -> list[float]:
+        pairs = zip(self.baseline_ms, self.step_ms, strict=True)
+        return sorted(baseline / step for baseline, step in pairs)
+
+    @property
+    def speedup(self) -> float:
+        return median(self.speedups)
+
+    @property
+    def highest_plausible(self) -> float:
+        """By the sign test, which assumes nothing of the noise, the true speed-up is below this."""
+        speedups, chance, beyond = self.speedups, 0.0, 0
+        rounds = len(speedups)
+        while (chance := chance + comb(rounds, beyond) / 2**rounds) <= _CHANCE:
+            beyond += 1
+        return speedups[-max(beyond, 1)] * (1 + BIAS)
+
+
+class _Contender:
+    """A model in one mode. Its switches are set only while it has its turn."""
+
+    def __init__(self, workload: Workload, mode: Mode, device: torch.device, size: int | None):
+        self.mode, self.device = mode, device
+        self.times: list[float] = []
+        with precision(mode, device.type):
+            trainer = Trainer(workload.load(), mode, device, workload.settings.loss_scale)
+            batch = workload.batch
+            if size and workload.data_size:
+                batch = resized(batch, workload.data_size, size)
+            batch = copy_to(device, batch)
+            self._cycle = warm_up(trainer, lambda: batch)
+            self._tf32 = tf32_switches()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        with precision(self.mode, self.device.type):
+            set_tf32(*self._tf32)
+            self._synchronize()
+            yield
+
+    def timed(self) -> None:
+        start = perf_counter()
+        steps = self._cycle()
+        self._synchronize()
+        self.times.append((perf_counter() - start) / steps * 1e3)
+
+    def _synchronize(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+
+
+@singledispatch
+def time_steps(
+    workload: Workload,
+    profile: Profile,
+    mode: Mode,
+    size: int | None,
+    benchmark: Any = None,
+    fewest_rounds: int = FEWEST_ROUNDS,
+) -> Timing:
+    """`benchmark` is pytest-benchmark's fixture, which then times the mode's rounds as well."""
+    with workload.on(profile) as device, ExitStack() as turn:
+        baseline = _Contender(workload, BASELINE, device, size)
+        contender = _Contender(workload, mode, device, size)
+
+        def baseline_first() -> None:
+            turn.close()
+            with baseline.turn():
+                baseline.timed()
+            turn.enter_context(contender.turn())
+
+        # A second round of warm-up, for cuDNN's search and the allocator, also sets the pace.
+        _run_rounds(baseline_first, contender.timed, 1, None)
+        pace = (baseline.times.pop() + contender.times.pop()) / 1e3
+        rounds = max(fewest_rounds, min(MOST_ROUNDS, int(SECONDS / pace)))
+        _run_rounds(baseline_first, contender.timed, rounds, benchmark)
+    timing = Timing(step_ms=contender.times[:rounds], baseline_ms=baseline.times[:rounds])
+    if benchmark is not None:
+        benchmark.extra_info.update(baseline_ms=median(timing.baseline_ms), speedup=timing.speedup)
+    return timing
+
+
+def _run_rounds(
+    setup: Callable[[], None], timed: Callable[[], None], rounds: int, benchmark: Any
+) -> None:
+    if benchmark is not None and not benchmark.disabled:
+        benchmark.pedantic(timed, setup=setup, rounds=rounds)
+        return
+    for _ in range(rounds):
+        setup()
+        timed()

@@ -1,0 +1,148 @@
+"""A case as the memory and speed checks need it: one typical batch, and steady steps on it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ampcheck.cases.case import Case
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import ModuleSource
+from ampcheck.errors import InputError
+from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.isolation import isolated, seed_everything
+from ampcheck.instrument.sites import call_user
+from ampcheck.training.batches import (
+    Batches,
+    batch_size_of,
+    map_batch,
+    tensors_of,
+    unclear_batch_message,
+)
+from ampcheck.training.loading import load_case
+from ampcheck.training.trainer import Trainer
+from ampcheck.virtual.gpu import open_device
+
+MOST_STEPS_PER_UPDATE = 64
+_BATCHES_COMPARED = 8
+_BYTES_COMPARED = 16 * 2**20
+_LOADER_SECONDS = 2.0
+
+
+class Workload:
+    def __init__(self, source: ModuleSource, settings: Settings) -> None:
+        self.source, self.settings = source, settings
+        self.batch: Any = None
+        """On the CPU: the largest of the first few, since lengths may vary."""
+        self.data_size: int | None = None
+        """The batch size of the data as given; None where it is unclear."""
+        self._batches: Batches | None = None
+        self._loader_size: int | None = None
+
+    @property
+    def size(self) -> int | None:
+        """The batch size to estimate or measure at."""
+        return self.settings.batch_size or self.data_size
+
+    @contextmanager
+    def on(self, profile: Profile) -> Iterator[torch.device]:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            open_device(profile, self.settings.gpus) as device,
+            isolated(self.settings.seed),
+            # Compiling for the CPU takes minutes, and says nothing of a GPU.
+            torch.compiler.set_stance("force_eager") if profile.is_cpu else nullcontext(),
+        ):
+            yield device
+
+    def load(self) -> Case:
+        """The module afresh, seeded for `make_model`. Call it inside `on` and `precision`."""
+        seed_everything(self.settings.seed)
+        case = load_case(self.source)
+        if self._batches is None:
+            self._draw(case)
+        else:
+            self._batches.prepare(case)
+        if self.settings.batch_size and self.data_size is None:
+            raise InputError(unclear_batch_message(self.batch))
+        seed_everything(self.settings.seed)
+        return case
+
+    def _draw(self, case: Case) -> None:
+        with TemporaryDirectory(prefix="ampcheck-") as folder:
+            batches = Batches(self.settings.seed, Path(folder))
+            batches.prepare(replace(case, make_data=_Spied(case.make_data, self._note_loader)))
+            self.batch = batches.get(0)
+            for index in range(1, min(_BATCHES_COMPARED, _BYTES_COMPARED // _bytes(self.batch))):
+                self.batch = max(self.batch, batches.get(index), key=_bytes)
+        self.data_size = batch_size_of(self.batch, self._loader_size)
+        self._batches = batches
+
+    def _note_loader(self, data: Any) -> None:
+        size = getattr(data, "batch_size", None)
+        self._loader_size = size if isinstance(size, int) else None
+
+    def loader_ms(self) -> float | None:
+        """What `make_data()` takes for each batch once it has started; None if it has only one."""
+        data = call_user(self.load().make_data)
+        # Workers deliver in bursts, so there must be several batches for each.
+        wanted = _BATCHES_COMPARED * max(1, getattr(data, "num_workers", 0))
+        arrivals = []
+        for _ in data:
+            arrivals.append(perf_counter())
+            if len(arrivals) > wanted or arrivals[-1] - arrivals[0] > _LOADER_SECONDS:
+                break
+        intervals = len(arrivals) - 1
+        return (arrivals[-1] - arrivals[0]) / intervals * 1e3 if intervals > 0 else None
+
+
+class _Spied:
+    """`make_data`, with its result shown to `see`. `Batches` still finds its globals."""
+
+    def __init__(self, make_data: Callable[[], Any], see: Callable[[Any], None]) -> None:
+        self._make_data, self._see = make_data, see
+        self.__globals__ = getattr(make_data, "__globals__", {})
+
+    def __call__(self) -> Any:
+        self._see(data := call_user(self._make_data))
+        return data
+
+
+def _bytes(batch: Any) -> int:
+    return max(1, sum(tensor.numel() * tensor.itemsize for tensor in tensors_of(batch)))
+
+
+def copy_to(device: torch.device, batch: Any) -> Any:
+    """A step is free to change its batch, so each gets its own."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
+    return map_batch(copy, batch)
+
+
+def until_update(trainer: Trainer, next_batch: Callable[[], Any], at_most: int) -> int | None:
+    """Steps until the weights are updated, and says how many steps that took."""
+    updates = []
+    weights = list(trainer.model.parameters())
+    versions = [weight._version for weight in weights]
+    with register_optimizer_step_post_hook(lambda *_: updates.append(True)):
+        for steps in range(1, at_most + 1):
+            trainer.step(next_batch())
+            if updates or versions != [weight._version for weight in weights]:
+                return steps
+    return None
+
+
+def warm_up(trainer: Trainer, next_batch: Callable[[], Any]) -> Callable[[], int]:
+    """Creates the optimizer's state. What it returns runs one whole cycle, and counts its steps."""
+    updates = until_update(trainer, next_batch, MOST_STEPS_PER_UPDATE) is not None
+    at_most = MOST_STEPS_PER_UPDATE if updates else 1
+    return lambda: until_update(trainer, next_batch, at_most) or at_most

@@ -1,0 +1,232 @@
+"""Starts servers, has them run jobs, and waits for the workers' results, deaths or silence."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import IO, Any
+
+from ampcheck.hardware.profile import Profile
+from ampcheck.processes.environment import device_environment
+from ampcheck.processes.outcome import Outcome
+from ampcheck.processes.server import Setup
+from ampcheck.processes.worker import JOB, OUTPUT, STACK_SIGNAL, Job
+from ampcheck.virtual.state import behave_alike
+
+CAN_FORK = hasattr(os, "fork")
+START_SECONDS = 120.0
+"""The least time that the imports get, however short the timeout."""
+_POLL_SECONDS = 0.1
+_ENTRY = (
+    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
+    "from ampcheck.processes.server import main; main()"
+)
+_numbers = count()
+Events = SimpleQueue[list[str]]
+
+
+class _Server:
+    def __init__(self, setup: Setup, environment: Mapping[str, str], events: Events) -> None:
+        self.profile, self.events = setup.profile, events
+        self.consulted: set[str] = set()
+        self.is_ready = False
+        file = setup.folder / f"server{next(_numbers)}"
+        file.write_bytes(pickle.dumps(setup))
+        self.log = file.with_suffix(".log")
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _ENTRY, str(file)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+                env={**os.environ, **device_environment(setup.profile, setup.gpus), **environment},
+                start_new_session=True,
+            )
+        Thread(target=_forward, args=(self.process.stdout, events), daemon=True).start()
+        self.close = weakref.finalize(self, _close, self.process)
+
+    def serves(self, profile: Profile) -> bool:
+        if self.process.poll() is not None:
+            return False
+        if profile.real or self.profile.real:
+            return profile == self.profile
+        return behave_alike(self.profile, profile, self.consulted)
+
+    def start(self, folders: Sequence[Path]) -> None:
+        assert self.process.stdin is not None
+        with suppress(OSError):  # Its death is noticed by whoever waits for it.
+            self.process.stdin.write(json.dumps([str(f) for f in folders]).encode() + b"\n")
+
+    def stop_workers(self) -> None:
+        self.start([])
+        deadline = time.monotonic() + START_SECONDS
+        while self.is_ready and self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(Empty):
+                if self.next_event()[1] == "stopped":
+                    return
+        self.close()
+
+    def next_event(self) -> list[str]:
+        """Its rank, name and value. Raises `Empty` after a moment without one."""
+        _, event, value = found = self.events.get(timeout=_POLL_SECONDS)
+        if event == "consulted":
+            self.consulted, self.is_ready = set(filter(None, value.split(","))), True
+        return found
+
+
+def _forward(pipe: IO[bytes], events: Events) -> None:
+    with pipe:
+        for line in pipe:
+            events.put(line.decode().rstrip("\n").split(" "))
+
+
+def _close(process: "subprocess.Popen[bytes]") -> None:
+    assert process.stdin is not None
+    process.stdin.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+    _kill_group(process.pid)
+    process.wait()
+
+
+def _kill_group(pid: int) -> None:
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/T", "/F", "/PID", str(pid)], capture_output=True)
+        return
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+class Launcher:
+    """`setup` is for any profile: each kind of device gets a server of its own."""
+
+    def __init__(self, setup: Callable[[Profile], Setup], environment: Mapping[str, str]) -> None:
+        self._setup, self._environment = setup, environment
+        self._servers: list[_Server] = []
+        self.consulted: set[str] = set()
+        """The facts of a profile that libraries read as they were imported."""
+
+    def run(
+        self,
+        profile: Profile,
+        job: Job,
+        ranks: int,
+        timeout: float,
+        on_step: Callable[[int], None],
+        settles: Callable[[Any], bool] = lambda result: False,
+    ) -> list[Outcome]:
+        """One outcome for each rank. After a result that `settles` the run, none is waited for."""
+        setup = self._setup(profile)
+        shared = setup.folder / str(next(_numbers))
+        outcomes = [Outcome(folder=shared / str(rank)) for rank in range(ranks)]
+        for outcome in outcomes:
+            outcome.folder.mkdir(parents=True)
+            (outcome.folder / JOB).write_bytes(pickle.dumps(job))
+        servers = self._start(setup, [outcome.folder for outcome in outcomes])
+        try:
+            _Wait(servers, outcomes, on_step, settles).until_settled(timeout)
+        finally:
+            _stop(servers, outcomes)
+        self.consulted |= servers[0].consulted
+        for outcome, server in zip(outcomes, servers, strict=True):
+            outcome.read_traces(outcome.folder / OUTPUT if outcome.pid else server.log)
+        shutil.rmtree(shared, ignore_errors=True)
+        return outcomes
+
+    def _start(self, setup: Setup, folders: list[Path]) -> list[_Server]:
+        """The server of each rank."""
+        if not CAN_FORK:
+            events = Events()
+            return [_Server(replace(setup, only_job=f), self._environment, events) for f in folders]
+        server = next((each for each in self._servers if each.serves(setup.profile)), None)
+        if server is None:
+            self._servers.append(server := _Server(setup, self._environment, Events()))
+        server.start(folders)
+        return [server] * len(folders)
+
+    def close(self) -> None:
+        while self._servers:
+            self._servers.pop().close()
+
+
+def _stop(servers: list[_Server], outcomes: list[Outcome]) -> None:
+    if CAN_FORK:
+        servers[0].stop_workers()
+    for outcome, server in zip(outcomes, servers, strict=True):
+        if not CAN_FORK:
+            server.close()
+        elif outcome.pid and server.process.poll() is not None:
+            _kill_group(outcome.pid)  # A server that died could not.
+
+
+class _Wait:
+    def __init__(
+        self,
+        servers: list[_Server],
+        outcomes: list[Outcome],
+        on_step: Callable[[int], None],
+        settles: Callable[[Any], bool],
+    ) -> None:
+        self.servers, self.outcomes = servers, outcomes
+        self.on_step, self.settles = on_step, settles
+
+    def until_settled(self, timeout: float) -> None:
+        latest = time.monotonic()
+        while not self._is_settled():
+            has_started = all(outcome.pid for outcome in self.outcomes)
+            try:
+                rank, event, value = self.servers[0].next_event()
+            except Empty:
+                self._note_dead_servers()
+                limit = timeout if has_started else max(timeout, START_SECONDS)
+                if time.monotonic() - latest > limit:
+                    return self._give_up(limit)
+            else:
+                outcome = self.outcomes[int(rank)]
+                if has_started:
+                    outcome.longest_pause = max(outcome.longest_pause, time.monotonic() - latest)
+                latest = time.monotonic()
+                self._note(outcome, event, value)
+
+    def _is_settled(self) -> bool:
+        ended = [each for each in self.outcomes if each.is_done or each.status is not None]
+        is_decided = any(not each.is_done or self.settles(each.result) for each in ended)
+        return is_decided or len(ended) == len(self.outcomes)
+
+    def _note(self, outcome: Outcome, event: str, value: str) -> None:
+        if event == "pid":
+            outcome.pid = int(value)
+        elif event == "step":
+            outcome.step = int(value)
+            self.on_step(outcome.step)
+        elif event == "done":
+            outcome.read_result()
+        elif event == "exit" and not outcome.is_done:
+            outcome.status = int(value)
+
+    def _note_dead_servers(self) -> None:
+        for outcome, server in zip(self.outcomes, self.servers, strict=True):
+            if not outcome.is_done and server.process.poll() is not None:
+                outcome.status = server.process.returncode
+
+    def _give_up(self, limit: float) -> None:
+        for outcome in self.outcomes:
+            if not outcome.is_done:
+                outcome.silent_for = limit
+                if outcome.pid and STACK_SIGNAL is not None:
+                    with suppress(OSError):
+                        os.kill(outcome.pid, STACK_SIGNAL)
+        time.sleep(3 * _POLL_SECONDS)  # For them to write where they are.

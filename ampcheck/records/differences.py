@@ -1,0 +1,121 @@
+"""How far a run is from its reference."""
+
+from collections.abc import Iterable
+from math import hypot, inf
+from statistics import fmean
+
+from ampcheck.instrument.sketch import Sketches, norm
+from ampcheck.records.run import Run, Update
+
+WHOLE = "the whole model"
+FEW = 16
+"""With fewer elements than this, chance has a large say in a parameter's error."""
+_NOISE_SHARE = 1e-3
+_NOISE_SHARE_OF_ELEMENTS = 0.03
+_IDLE_SHARE = 0.05
+
+
+def relative(error: float, size: float) -> float:
+    return error / size if size > 0 else (0.0 if error == 0 else inf)
+
+
+def loss_sizes(reference: Run) -> list[float]:
+    """What each step's difference is a share of. The mean keeps a loss near zero in proportion."""
+    mean = fmean(map(abs, reference.losses))
+    return [max(abs(loss), mean) for loss in reference.losses]
+
+
+def loss_drifts(run: Run, reference: Run) -> list[float]:
+    rows = zip(run.losses, reference.losses, loss_sizes(reference), strict=False)
+    return [relative(abs(loss - expected), size) for loss, expected, size in rows]
+
+
+def movement(run: Run) -> Sketches:
+    """Buffers that hold infinities or changed their size have none."""
+    return {
+        name: run.end[name] - start
+        for name, start in run.start.items()
+        if name in run.end and run.end[name].shape == start.shape and norm(start) < inf
+    }
+
+
+def joint_norm(sketches: Sketches, names: Iterable[str]) -> float:
+    return hypot(*(norm(sketches[name]) for name in names))
+
+
+def differences(sketches: Sketches, expected: Sketches, names: Iterable[str]) -> Sketches:
+    """What is missing from `sketches` counts as zero."""
+    return {name: sketches.get(name, 0) - expected[name] for name in names}
+
+
+def joint_error(sketches: Sketches, expected: Sketches, names: list[str]) -> float:
+    error = joint_norm(differences(sketches, expected, names), names)
+    return relative(error, joint_norm(expected, names))
+
+
+def starts_alike(run: Run, reference: Run) -> bool:
+    """Up to the rounding of weights that one of them stores in 16 bits."""
+    names = [name for name in reference.start if name not in reference.buffers]
+    if any(run.sizes.get(name) != reference.sizes[name] for name in names):
+        return False
+    return joint_error(run.start, reference.start, names) < (0.01 if run.half_tensors else 1e-4)
+
+
+def owner(name: str) -> str:
+    """The module that holds a parameter."""
+    return name.rpartition(".")[0]
+
+
+def without_true_gradient(reference: Run) -> set[str]:
+    """Parameters whose gradient is only rounding noise, such as a bias before BatchNorm."""
+    largest: dict[str, float] = {}
+    for name, size in reference.peak_gradients.items():
+        largest[owner(name)] = max(size, largest.get(owner(name), 0.0))
+    return {
+        name
+        for name, size in reference.peak_gradients.items()
+        if size <= _NOISE_SHARE * largest[owner(name)]
+    }
+
+
+def true_movement(run: Run, reference: Run) -> Sketches:
+    """Without the elements that have no true gradient, such as the keys' part of a fused bias.
+
+    Adam moves those at full speed on rounding noise alone.
+    """
+    moved = movement(run)
+    for name in moved.keys() & reference.peak_elements.keys():
+        noise = _NOISE_SHARE_OF_ELEMENTS * reference.peak_gradients[name]
+        moved[name] = moved[name] * (reference.peak_elements[name] > noise)
+    return moved
+
+
+def learning_parameters(reference: Run) -> list[str]:
+    """Those whose training matters: they have a true gradient, and it moves them."""
+    moved = movement(reference)
+    names = [name for name in moved if name in reference.peak_gradients]
+    elements = sum(reference.sizes[name] for name in names)
+    typical = joint_norm(moved, names) / max(elements, 1) ** 0.5
+    noise = without_true_gradient(reference)
+    return [
+        name
+        for name in names
+        if name not in noise
+        and norm(moved[name]) >= _IDLE_SHARE * typical * reference.sizes[name] ** 0.5
+    ]
+
+
+def first_gradients(run: Run) -> Update | None:
+    """The first update alone is made at equal weights: it changes them for all later ones."""
+    return next((update for update in run.updates if update.taken and update.gradients), None)
+
+
+def gradients_at_equal_weights(run: Run) -> Sketches:
+    """Each optimizer's gradients in the first step that updated."""
+    first = first_gradients(run)
+    same_step = [update for update in run.updates if first and update.step == first.step]
+    return {
+        name: values
+        for update in reversed(same_step)
+        for name, values in (update.gradients or {}).items()
+    }

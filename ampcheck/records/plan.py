@@ -1,0 +1,75 @@
+"""What one run is asked to do. Equal plans share a run."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ampcheck.hardware.modes import Mode
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    """A closer look at every op of a run, from one step on."""
+
+    inspector: str
+    """An `Inspector` class, as "module:name"."""
+    first_step: int = 0
+
+
+@dataclass(frozen=True, kw_only=True, order=True)
+class Overflow:
+    """One element of one parameter's gradient is made infinite or NaN in one step."""
+
+    step: int
+    parameter: str
+    value: str = "inf"
+    rank: int | None = None
+    """In a distributed run, the only rank that overflows."""
+
+    def __str__(self) -> str:
+        rank = "" if self.rank is None else f" on rank {self.rank}"
+        return f"{self.value} in the gradient of {self.parameter} at step {self.step}{rank}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Extreme:
+    """Part of every floating input of the first batch is set to one value."""
+
+    value: float
+    share: float
+    input: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    mode: Mode
+    steps: int
+    until_first_update: bool = False
+    """Stop once every optimizer has updated."""
+    is_subject: bool = False
+    """The run that is judged: it stops early if its first updates are skipped, to start again
+    at a settled scale."""
+    watch_ranges: bool = False
+    repeat: int = 0
+    """Tells runs of one plan apart, to see the device's own noise."""
+
+    initial_scale: float | None = None
+    growth_interval: int | None = None
+    boost: float = 1.0
+    """A further loss scale, applied around backward whether or not the step has a scaler."""
+
+    perturbation: float = 0.0
+    """A control's weights start off by this relative amount."""
+    weights: Path | None = None
+    snapshot_after: int | None = None
+    keep_fp32: tuple[str, ...] = ()
+    extreme: Extreme | None = None
+
+    overflows: tuple[Overflow, ...] = ()
+    feigned_skips: tuple[tuple[int, int], ...] = ()
+    """(step, optimizer): the scaler is told of an overflow although the gradients are finite."""
+    omitted_steps: tuple[int, ...] = ()
+    learning_rates: tuple[tuple[float, ...], ...] = ()
+    """Imposed on each update in turn."""
+    resume_after: int | None = None
+
+    inspection: Inspection | None = None

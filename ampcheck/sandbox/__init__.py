@@ -1,0 +1,1 @@
+"""Protects the user's files and trackers from a script's trial runs."""

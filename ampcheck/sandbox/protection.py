@@ -1,0 +1,78 @@
+"""Keeps a trial run from changing the user's files or reporting to their trackers."""
+
+import ctypes
+import os
+import struct
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from ampcheck.sandbox.redirection import redirect_writes
+
+TRACKERS_OFF = {
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "offline",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+}
+_CACHE_VARIABLES = "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME"
+_CACHES = ("~/.cache", "~/Library/Caches", "~/.nv", "~/.triton")
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_PR_SET_NO_NEW_PRIVS = 38
+_WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
+
+
+def protect(scratch: Path, writable: Iterable[Path]) -> None:
+    """For the rest of this process's life, changes to files land in `scratch / "files"`."""
+    temporary = scratch / "tmp"
+    temporary.mkdir(parents=True, exist_ok=True)
+    tempfile.tempdir = os.environ["TMPDIR"] = str(temporary)
+    os.environ.update(TRACKERS_OFF, MLFLOW_TRACKING_URI=f"sqlite:///{temporary / 'mlflow.db'}")
+    folders = [scratch, *writable, *caches()]
+    redirect_writes(scratch / "files", folders)
+    if version := landlock_version():
+        _refuse_other_writes(version, [*folders, Path("/dev"), Path("/proc")])
+
+
+def caches() -> list[Path]:
+    """Downloads must outlast a run. A project that lives in a cache is protected all the same."""
+    names = [*_CACHES, *filter(None, map(os.environ.get, _CACHE_VARIABLES.split()))]
+    folders = (Path(os.path.expanduser(name)).resolve() for name in names)
+    return [folder for folder in folders if not Path.cwd().is_relative_to(folder)]
+
+
+def make_folders(writable: Iterable[Path]) -> None:
+    """The kernel can only be told of folders that exist."""
+    named = filter(None, map(os.environ.get, _CACHE_VARIABLES.split()))
+    for folder in (*map(str, writable), "~/.cache", *named):
+        with suppress(OSError):
+            os.makedirs(os.path.expanduser(folder), exist_ok=True)
+
+
+def landlock_version() -> int:
+    """0 where it is missing. The first version refuses every move between folders: no use here."""
+    version = _call(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+    return version if version >= 2 else 0
+
+
+def _refuse_other_writes(version: int, folders: list[Path]) -> None:
+    """Native code and subprocesses bypass the redirection, so Linux's Landlock stops them."""
+    rights = _WRITE_FILE | _REMOVE_AND_MAKE | _REFER | (_TRUNCATE if version >= 3 else 0)
+    ruleset = _call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
+    for folder in filter(os.path.isdir, folders):
+        descriptor = os.open(folder, os.O_PATH)
+        _call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+        os.close(descriptor)
+    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call(_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def _call(*arguments: int | bytes | None) -> int:
+    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    return int(ctypes.CDLL(None).syscall(*words))

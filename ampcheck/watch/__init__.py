@@ -1,0 +1,1 @@
+"""Carries out a plan on code that something else drives, and fills a `Run`."""

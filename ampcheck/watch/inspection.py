@@ -1,0 +1,43 @@
+"""The way in for diagnosis: a closer look at some steps of a run."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from ampcheck.instrument.ops import Op, OpMode
+from ampcheck.records.plan import Inspection
+
+if TYPE_CHECKING:
+    from ampcheck.watch.watcher import Watcher
+
+
+class Inspector(OpMode):
+    """Sees every op of the inspected steps. What `result` returns must be picklable."""
+
+    def __init__(self, watcher: "Watcher", inspection: Inspection) -> None:
+        super().__init__()
+        self.watcher, self.inspection = watcher, inspection
+
+    @property
+    def is_active(self) -> bool:
+        return self.watcher.has_begun and self.watcher.step >= self.inspection.first_step
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.inspect(op, args, kwargs) if self.is_active else op(*args, **kwargs)
+
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        """Called with the tensors on which `backward` was called."""
+
+    def after_backward(self) -> None:
+        """Called when that `backward` has returned."""
+
+    @classmethod
+    def from_step(cls, first_step: int) -> Inspection:
+        """What a plan holds to ask for this inspector."""
+        return Inspection(inspector=f"{cls.__module__}:{cls.__name__}", first_step=first_step)
+
+    def result(self) -> Any:
+        raise NotImplementedError

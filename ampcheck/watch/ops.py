@@ -1,0 +1,95 @@
+"""What a run notes op by op: the dtypes used, value ranges, and work after a skipped update."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.instrument.ops import (
+    HALF,
+    Op,
+    OpMode,
+    aten,
+    current_node,
+    in_backward,
+    mutates,
+    node_number,
+    op_name,
+    outputs_of,
+    overloads,
+    storage_of,
+    tensors_in,
+    written,
+)
+from ampcheck.instrument.patching import unobserved
+from ampcheck.instrument.sites import Site
+from ampcheck.records.run import Range
+from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
+from ampcheck.watch import randomness
+
+if TYPE_CHECKING:
+    from ampcheck.watch.watcher import Watcher
+
+_PRODUCTS = MATMULS | CONVOLUTIONS
+_GROWING = _PRODUCTS | overloads("add add_ sub mul mul_ div sum pow exp")
+_AVERAGING = overloads("add add_ mul lerp lerp_ _foreach_add_ _foreach_lerp_ _foreach_mul")
+_CAST = aten._to_copy.default
+
+
+class Observer(OpMode):
+    def __init__(self, watcher: "Watcher") -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        watcher = self.watcher
+        try:
+            is_random = randomness.is_random(op)
+            result = randomness.draw(op, args, kwargs) if is_random else op(*args, **kwargs)
+        except Exception as error:
+            node = current_node()
+            watcher.failed_op = error, op_name(op), None if node is None else node_number(node)
+            raise
+        output = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(output, Tensor) and output.dtype in HALF and not op.is_view:
+            self._note_half(op, args, output)
+        if watcher.idle_weights and op in _AVERAGING:
+            self._note_average(op, args, kwargs, result)
+        return result
+
+    def _note_half(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
+        watcher = self.watcher
+        if not watcher.has_begun:
+            watcher.note("half")
+        elif not in_backward():
+            if op is not _CAST or args[0].requires_grad:
+                watcher.run.dtypes.add(str(output.dtype).removeprefix("torch."))
+            if watcher.is_watching_ranges and op in _GROWING and output.numel():
+                self._note_range(op, output)
+
+    def _note_range(self, op: Op, output: Tensor) -> None:
+        if output.layout != torch.strided or output.is_nested:
+            return
+        with unobserved():
+            low, high = map(float, torch.aminmax(output))
+            sample = output.flatten()[:: output.numel() // 1024 * 2 + 1].abs().float()
+            smallest = float(sample.masked_fill(sample == 0, torch.inf).min())
+        # Masks are large and negative on purpose.
+        largest = max(high, -low) if op in _PRODUCTS else max(high, 0.0)
+        site, step = self.watcher.site(), self.watcher.step
+        ranges: dict[tuple[Site, Op], Range] = self.watcher.ranges
+        seen = ranges.setdefault(
+            (site, op), Range(site=site, op=op_name(op), smallest=smallest, largest={})
+        )
+        seen.smallest = min(seen.smallest, smallest)
+        seen.largest[step] = max(seen.largest.get(step, 0.0), largest)
+
+    def _note_average(self, op: Op, args: Any, kwargs: Any, result: Any) -> None:
+        """An EMA reads weights, outside autograd, although their update was just skipped."""
+        inputs = tensors_in(args)
+        if in_backward() or (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+            return
+        targets = written(op, args, kwargs) if mutates(op) else outputs_of(result)
+        read = {id(storage_of(t)) for t in inputs} - {id(storage_of(t)) for t in targets}
+        if read & self.watcher.idle_weights:
+            self.watcher.note("average after skip")

@@ -1,0 +1,210 @@
+"""Watches every optimizer's attempts to update."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ampcheck.instrument.ops import storage_of
+from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.instrument.sites import user_site
+from ampcheck.instrument.sketch import LARGEST_EXACT, checksum, norm, sketch, total, zero_share
+from ampcheck.records.run import Update
+from ampcheck.watch.poison import Poison
+
+if TYPE_CHECKING:
+    from ampcheck.watch.watcher import Watcher
+
+KEPT_GRADIENTS = 3
+
+
+class Updates:
+    def __init__(self, watcher: "Watcher") -> None:
+        self.watcher = watcher
+        self.current: Update | None = None
+        self.first: dict[int, Update] = {}
+        self.latest: dict[int, Update] = {}
+        """By optimizer."""
+        self._taken: Counter[int] = Counter()
+        self._optimizers: list[Any] = []
+        self._depth = 0
+        self._was_called = False
+        self._checksums: dict[str, int] = {}
+        self.poison = Poison(watcher)
+
+    def install(self, patches: Patches) -> None:
+        patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        patches.enter_context(register_optimizer_step_post_hook(self._after_step))
+        patches.wrap(Optimizer, "__init__", self._create)
+        patches.wrap(Optimizer, "zero_grad", self._clear)
+        patches.wrap(torch.nn.Module, "zero_grad", self._clear)
+        patches.wrap(LRScheduler, "step", self._schedule)
+
+    @property
+    def is_stepping(self) -> bool:
+        """Inside an optimizer's own arithmetic, which a closure's forward and backward are not."""
+        return self._depth > 0 and self.current is not None and self._was_called
+
+    def number(self, optimizer: Any) -> int:
+        if not any(optimizer is known for known in self._optimizers):
+            self._optimizers.append(optimizer)
+        return next(n for n, known in enumerate(self._optimizers) if known is optimizer)
+
+    def forget_optimizers(self) -> None:
+        """After resuming, the new optimizers take the numbers of the old."""
+        self._optimizers.clear()
+
+    def _create(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        self.watcher.note("optimizer")
+        original(optimizer, *args, **kwargs)
+
+    def _clear(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.watcher.run.updates:
+            self.watcher.note("zero_grad")
+        return original(*args, **kwargs)
+
+    def _schedule(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.watcher.idle_weights:
+            self.watcher.note("scheduler after skip")
+        return original(*args, **kwargs)
+
+    def _parameters(self, optimizer: Any) -> dict[str, Tensor]:
+        owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        return {self.watcher.name_of(parameter): parameter for parameter in owned}
+
+    def _gradients(self, optimizer: Any) -> dict[str, Tensor]:
+        with unobserved():
+            parameters = self._parameters(optimizer).items()
+            return {name: p.grad for name, p in parameters if p.grad is not None}
+
+    def before_gradients_are_read(self, optimizer: Any) -> None:
+        if self.watcher.plan.overflows:
+            self.poison.plant_where_missed(self._gradients(optimizer))
+
+    def begin(self, optimizer: Any) -> Update:
+        self.before_gradients_are_read(optimizer)
+        run = self.watcher.run
+        imposed = self.watcher.plan.learning_rates[len(run.updates) : len(run.updates) + 1]
+        for group, rate in zip(optimizer.param_groups, *imposed, strict=False) if imposed else ():
+            group["lr"] = rate
+        self.current = Update(
+            step=self.watcher.step,
+            optimizer=self.number(optimizer),
+            site=user_site(),
+            parameters=tuple(self._gradients(optimizer)),
+            learning_rates=tuple(float(g.get("lr") or 0) for g in optimizer.param_groups),
+        )
+        self._was_called, self._checksums = False, {}
+        self.watcher.idle_weights.clear()
+        return self.current
+
+    @contextmanager
+    def watching_foreign(self, optimizer: Any) -> Iterator[None]:
+        """A scaler steps anything that has `param_groups` and `step`, where no hook reaches."""
+
+        def step(original: Any, *args: Any, **kwargs: Any) -> Any:
+            self._before_step(optimizer, (), {})
+            result = original(*args, **kwargs)
+            self._after_step(optimizer, (), {})
+            return result
+
+        with Patches() as patches:
+            if not isinstance(optimizer, Optimizer):
+                patches.wrap(optimizer, "step", step)
+            yield
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        if self._depth > 1:
+            return None  # A wrapper calls the optimizer inside it.
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._take_gradients(optimizer)
+            return None
+
+        def then_take_gradients() -> Any:
+            loss = closure()
+            if not self._was_called or self.current is None:
+                self._take_gradients(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], then_take_gradients, *args[2:]), kwargs
+        return args, {**kwargs, "closure": then_take_gradients}
+
+    def _take_gradients(self, optimizer: Any) -> None:
+        if not self.watcher.has_begun:
+            return
+        run = self.watcher.run
+        update = self.current or self.begin(optimizer)
+        self._was_called = True
+        gradients = self._gradients(optimizer)
+        fused_scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales itself.
+        scale = 1.0 if fused_scale is None else total(fused_scale)
+        with unobserved():
+            sketches = {name: sketch(gradient) / scale for name, gradient in gradients.items()}
+        sizes = {name: norm(s) / max(run.sizes[name], 1) ** 0.5 for name, s in sketches.items()}
+        update.overflowed = not all(map(math.isfinite, sizes.values()))
+        if update.overflowed or self.poison.is_in(gradients):
+            self._checksums = self._state(optimizer)
+            return
+        for name, size in sizes.items():
+            run.peak_gradients[name] = max(size, run.peak_gradients.get(name, 0.0))
+            if run.sizes[name] <= LARGEST_EXACT:
+                with unobserved():
+                    latest = sketches[name].abs()
+                    run.peak_elements[name] = latest.max(run.peak_elements.get(name, latest))
+        kept = self._taken[update.optimizer]
+        if kept < KEPT_GRADIENTS:
+            update.gradients = sketches
+        if kept == 0:
+            update.zero_shares = {name: zero_share(g) for name, g in gradients.items()}
+            run.epsilons += [
+                g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float
+            ]
+
+    def _state(self, optimizer: Any) -> dict[str, int]:
+        found = {}
+        for name, parameter in self._parameters(optimizer).items():
+            found[name] = checksum(parameter)
+            for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items():
+                if isinstance(value, Tensor):
+                    found[f"{key} of {name}"] = checksum(value)
+        return found
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        if self._depth == 0 and self.current is not None and self.current.scaler is None:
+            self.end(optimizer, found_overflow=False)
+
+    def end(self, optimizer: Any, found_overflow: bool) -> None:
+        update, self.current = self.current, None
+        assert update is not None
+        gradients = self._gradients(optimizer)
+        update.planted = self.poison.is_in(gradients)
+        self.poison.forget(gradients)
+        update.overflowed |= found_overflow
+        if self._checksums:
+            before = self._checksums
+            after = self._state(optimizer).items()
+            # A fused optimizer creates its state even when it skips.
+            update.changed = tuple(key for key, value in after if before.get(key, value) != value)
+        update.taken = self._was_called and (bool(update.changed) or not update.overflowed)
+        self.watcher.run.updates.append(update)
+        self.first.setdefault(update.optimizer, update)
+        self.latest[update.optimizer] = update
+        self._taken[update.optimizer] += update.taken
+        if not update.taken:
+            with torch._C.DisableTorchFunction():
+                weights = self._parameters(optimizer).values()
+                self.watcher.idle_weights.update(id(storage_of(weight)) for weight in weights)
