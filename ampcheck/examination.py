@@ -20,14 +20,13 @@ from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
 from ampcheck.records.run import Run
 from ampcheck.verdict import Verdict
-from ampcheck.virtual.limits import require_private_apis, untested_torch
+from ampcheck.virtual.limits import untested_torch
 
 NUMERIC = ("runs", "parity", "gradients", "scaler")
 
 
 class Examination:
     def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
-        require_private_apis()
         if warning := untested_torch():
             warnings.warn(warning, stacklevel=2)
         self._runner = Runner(source, settings, progress)

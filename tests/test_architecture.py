@@ -45,3 +45,33 @@ def test_only_the_plugin_knows_pytest():
         if any(name.split(".")[0] in ("pytest", "_pytest") for name in imported_by(path))
     }
     assert knowing == {"plugin"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def private_names(path):
+    """What the file imports from torch, reads or patches although its name is private."""
+    yield from (n for n in imported_by(path) if n.startswith("torch") and "._" in n)
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and is_private(node.attr):
+            if ast.unparse(node.value) not in ("self", "cls", "super()", "aten"):
+                yield node.attr
+        elif isinstance(node, ast.Call) and re.search(
+            r"(wrap|\.set|attr)$", ast.unparse(node.func)
+        ):
+            names = (getattr(argument, "value", None) for argument in node.args[1:2])
+            yield from (name for name in names if isinstance(name, str) and is_private(name))
+
+
+def test_one_file_names_what_is_private_to_torch_and_checks_it_all():
+    not_torchs = r"_ampcheck\w+|_(asdict|replace|make|getframe|exit|callback|target|fixtureinfo)"
+    private = MODULES["ampcheck.instrument.private"]
+    for path in set(MODULES.values()) - {private}:
+        own = set(re.findall(r"self\.(_\w+)|$", path.read_text()))
+        names = {n for n in private_names(path) if not re.fullmatch(not_torchs, n)}
+        assert names <= own, path
+    calls = [n for n in ast.walk(ast.parse(private.read_text())) if isinstance(n, ast.Call)]
+    checked = [call.args[1].value for call in calls if ast.unparse(call.func) == "_require"]
+    assert set(private_names(private)) <= set(" ".join(checked).split())

@@ -2,8 +2,8 @@
 
 from ampcheck.cost.shares import Shares
 from ampcheck.cost.units import Obstacle
-from ampcheck.hardware.detect import cpu_has_bf16
 from ampcheck.hardware.target import Target
+from ampcheck.instrument.private import cpu_has_bf16
 
 _GENERATIONS = {3: "Kepler", 5: "Maxwell", 6: "Pascal"}
 

@@ -94,7 +94,7 @@ def _full_precision(estimate: Estimate, work: Shares) -> list[Finding]:
         message=f"{layers} in {part.product.dtype}: {share:.1%} of the work.",
         fix=fix,
         op=part.op,
-        **part.place._asdict(),
+        **part.place.as_fields(),
     )
     return [finding]
 
@@ -114,7 +114,7 @@ def _no_kernel(work: Shares, obstacle: Obstacle, fix: str) -> list[Finding]:
         message=f"{layers} off the Tensor Cores, since {obstacle.value}: {share:.1%} of the work.",
         fix=fix,
         op=part.op,
-        **part.place._asdict(),
+        **part.place.as_fields(),
     )
     return [finding]
 

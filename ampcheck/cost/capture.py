@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _python_dispatch
 
 from ampcheck.cost.fused import fused_kernels
 from ampcheck.cost.hollow import HollowTensors
 from ampcheck.cost.recorder import Recorder
 from ampcheck.cost.shapes import Layout
-from ampcheck.cost.trace import Attention, Place
+from ampcheck.cost.trace import Attention
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.sites import Site
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.placement import CPU, place_of
 
@@ -29,7 +30,7 @@ class Capture:
 @contextmanager
 def capture(
     device: torch.device,
-    locate: Callable[[bool], Place] = lambda with_line: Place(),
+    locate: Callable[[], Site] = Site,
     hollow: HollowTensors | None = None,
 ) -> Iterator[Capture]:
     """Records what runs on `device`: the CPU, or the virtual GPU that is open."""
@@ -55,7 +56,7 @@ def hollow_out_meta(model: nn.Module, hollow: HollowTensors) -> nn.Module:
     """Replaces a model's meta tensors with hollow ones, and keeps tied weights tied."""
     made: dict[int, tuple[Tensor, Tensor]] = {}
     for module in model.modules():
-        tables: list[dict[str, Any]] = [module._parameters, module._buffers, vars(module)]
+        tables: list[dict[str, Any]] = [*private.tensor_tables(module), vars(module)]
         for table in tables:
             for name, old in list(table.items()):
                 if isinstance(old, Tensor) and old.is_meta:
@@ -69,14 +70,14 @@ def hollow_out_meta(model: nn.Module, hollow: HollowTensors) -> nn.Module:
 @contextmanager
 def _beneath_other_modes(mode: HollowTensors) -> Iterator[None]:
     """The virtual GPU must still see each op, to say where its results are."""
-    with _python_dispatch._disable_current_modes() as others, mode:
+    with private.dispatch_modes_set_aside() as others, mode:
         for other in reversed(others):
-            _python_dispatch._push_mode(other)
+            private.push_dispatch_mode(other)
         try:
             yield
         finally:
             for _ in others:
-                _python_dispatch._pop_mode()
+                private.pop_dispatch_mode()
 
 
 def _watch_reads(hollow: HollowTensors, patches: Patches) -> None:

@@ -12,9 +12,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck.cost.recorder import Recorder
 from ampcheck.cost.trace import Attention
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import Op, aten, by_name, mapped, op_name, tensors_in
 from ampcheck.instrument.patching import Patches
-from ampcheck.virtual.fused import ATTENTION, RECURRENT, decomposed, enabled_backends
+from ampcheck.instrument.private import decomposed
+from ampcheck.virtual.fused import ATTENTION, RECURRENT, enabled_backends
 from ampcheck.virtual.state import VirtualGpu
 
 # Values for each hidden unit and time step in cuDNN's reserve space: the gates and the states.
@@ -51,7 +53,7 @@ class _AsOneOp(torch.autograd.Function):
     def backward(ctx: Any, *incoming: Tensor) -> Any:
         kernel, inputs = ctx.kernel, ctx.saved_tensors[:-2]
         needed = ctx.needs_input_grad[1:]
-        with kernel.recorder.paused(), torch._C.DisableTorchFunction():
+        with kernel.recorder.paused(), private.no_function_modes():
             scratch = kernel.scratch()
             if kernel.compute:
                 found = _recomputed_gradients(ctx, inputs, incoming)
@@ -94,7 +96,7 @@ def fused_kernels(
 
 def _softmax(op: Op, kernel: Any, tensor: Tensor, dim: int, dtype: Any = None) -> Any:
     """CUDA widens float16 inside the kernel, where the CPU makes a copy first."""
-    with torch._C.DisableTorchFunction():
+    with private.no_function_modes():
         if tensor.dtype == torch.float16 and dtype == torch.float32:
             return kernel(tensor, dim, True)
         return decomposed(op, tensor, dim, dtype)

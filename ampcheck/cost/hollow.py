@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.cost.shapes import Layout, map_layouts, result_layouts
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import (
     Op,
     OpMode,
@@ -71,7 +72,7 @@ class HollowTensors(OpMode):
         offset = self._made % 2**20 * 64
         if len(self._mapping) < offset + size:
             self._mapping = _reserve(2 * size + 2**26)
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        with private.no_function_modes(), private.no_dispatch_modes():
             tensor = torch.empty(0 if size else layout.shape, dtype=layout.dtype, device="cpu")
             if size:
                 flat = torch.frombuffer(self._mapping, dtype=torch.uint8, count=size, offset=offset)
@@ -123,7 +124,7 @@ class HollowTensors(OpMode):
                 targets[0].set_(self.empty(result_layouts(op, args, kwargs)))
             self._unknown.update(map(storage_of, targets))
             if returns_only_arguments(op):
-                returned = targets[: len(op._schema.returns)]
+                returned = targets[: len(private.schema_of(op).returns)]
                 return returned[0] if len(returned) == 1 else tuple(returned) or None
         if op is aten.nonzero.default and self._guess is not None:
             return self.empty(Layout.contiguous((args[0].numel(), args[0].dim()), torch.int64))

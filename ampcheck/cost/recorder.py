@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.cost.trace import Block, Call, Operand, Place, Trace
+from ampcheck.cost.trace import Block, Call, Operand, Trace
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import (
     Op,
     OpMode,
@@ -19,13 +20,14 @@ from ampcheck.instrument.ops import (
     is_view,
     last_node_number,
     mutates,
-    node_number,
     op_name,
     outputs_of,
     storage_of,
     tensors_in,
     written,
 )
+from ampcheck.instrument.private import node_number
+from ampcheck.instrument.sites import Site
 from ampcheck.virtual.limits import refuse_nested
 
 # The arguments, other than tensors, that the rules in `rules.py` read.
@@ -40,21 +42,21 @@ _VIEW = Call("view")
 class Recorder(OpMode):
     """Works on real and on hollow tensors. Enter it after the virtual GPU.
 
-    `on_device` tells the device's tensors from the host's; `locate` gives the running module, and
-    with True also the user's line, which costs a walk up the stack.
+    `on_device` tells the device's tensors from the host's; `locate` gives the running module and
+    the user's line, which costs a walk up the stack.
     """
 
     def __init__(
         self,
         on_device: Callable[[Tensor], bool] = lambda tensor: True,
-        locate: Callable[[bool], Place] = lambda with_line: Place(),
+        locate: Callable[[], Site] = Site,
     ) -> None:
         super().__init__()
         self._on_device, self._locate = on_device, locate
         self._calls: dict[Call, int] = {}
         self._ops: list[int] = []
-        self._places: list[Place] = []
-        self._forward_places: dict[int, Place] = {}
+        self._places: list[Site] = []
+        self._forward_places: dict[int, Site] = {}
         self._blocks: list[Block] = []
         self._earlier: list[int] = []
         self._events: list[int] = []
@@ -64,7 +66,7 @@ class Recorder(OpMode):
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         """Counts tensors that were there before the recording, such as the weights."""
-        with torch._C.DisableTorchFunction():
+        with private.no_function_modes():
             for tensor in tensors:
                 self._track(tensor, op=-1, slot=len(self._earlier))
 
@@ -102,7 +104,7 @@ class Recorder(OpMode):
     ) -> None:
         if self._paused:
             return
-        with torch._C.DisableTorchFunction():
+        with private.no_function_modes():
             self.adopt(inputs)
             for slot, tensor in enumerate(outputs):
                 self._track(tensor, len(self._ops), slot)
@@ -119,7 +121,7 @@ class Recorder(OpMode):
         if is_view(op):
             # Autograd detaches what it saves only because a dispatch mode is on.
             if name != "detach":
-                self._append(_VIEW, Place())
+                self._append(_VIEW, Site())
             return result
         inputs = tensors_in((*args, *kwargs.values()))
         outputs = outputs_of(result) or (written(op, args, kwargs) if mutates(op) else [])
@@ -128,15 +130,15 @@ class Recorder(OpMode):
         self.record(name, inputs, outputs, _options(op, args, kwargs), with_line)
         return result
 
-    def _append(self, call: Call, place: Place) -> None:
+    def _append(self, call: Call, place: Site) -> None:
         self._ops.append(self._calls.setdefault(call, len(self._calls)))
         self._places.append(place)
 
-    def _place(self, with_line: bool) -> Place:
+    def _place(self, with_line: bool) -> Site:
         node = current_node()
         if node is not None and not torch.is_grad_enabled():
-            return self._forward_places.get(node_number(node), Place())
-        place = self._locate(with_line)
+            return self._forward_places.get(node_number(node), Site())
+        place = self._locate() if with_line else Site()
         self._forward_places.setdefault(last_node_number(), place)
         return place
 

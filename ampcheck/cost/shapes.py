@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import Op, op_name
 
 # Their kernels keep channels_last, and their meta kernels do not always say so.
@@ -100,7 +101,7 @@ def _on_meta(value: Any) -> Any:
 @lru_cache(maxsize=20_000)
 def _ask_meta_kernel(op: Op, args: tuple[Any, ...], items: tuple[Any, ...]) -> Any:
     kwargs = dict(_on_meta(items))
-    if any(a.name == "device" and a.kwarg_only for a in op._schema.arguments):
+    if any(a.name == "device" and a.kwarg_only for a in private.schema_of(op).arguments):
         kwargs["device"] = torch.device("meta")
         kwargs.pop("pin_memory", None)
     with warnings.catch_warnings(action="ignore"):

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ampcheck.cost.rules import work_of
-from ampcheck.cost.trace import Place, Trace
+from ampcheck.cost.trace import Trace
 from ampcheck.cost.units import Obstacle, obstacle
 from ampcheck.cost.work import Product
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.sites import Site
 
 
 class Part(NamedTuple):
     op: str
-    place: Place
+    place: Site
     product: Product
     obstacle: Obstacle | None
     flops: float

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import attention_backend
+from ampcheck.instrument.sites import Site
 
 HALF = ("float16", "bfloat16")
 
@@ -64,14 +65,6 @@ class Call(NamedTuple):
         return dict(self.options).get(name, default)
 
 
-class Place(NamedTuple):
-    """Where an op came from. A backward op has the place of its forward op."""
-
-    module: str | None = None
-    file: str | None = None
-    line: int | None = None
-
-
 class Block(NamedTuple):
     """One allocation. It keeps a shape, so that it can be scaled to another batch size."""
 
@@ -93,7 +86,8 @@ class Trace:
     """Each distinct call, once."""
     ops: tuple[int, ...]
     """The calls in the order in which they ran."""
-    places: tuple[Place, ...]
+    places: tuple[Site, ...]
+    """Where each op came from. A backward op has the place of its forward op."""
     blocks: tuple[Block, ...]
     events: tuple[int, ...]
     """`n` allocates block n, and `~n` frees it."""
@@ -108,5 +102,5 @@ class Trace:
         return self.ops[self.steady_op :]
 
     @property
-    def steady_places(self) -> tuple[Place, ...]:
+    def steady_places(self) -> tuple[Site, ...]:
         return self.places[self.steady_op :]

@@ -67,7 +67,7 @@ def _unaligned(estimate: Estimate, size: int, parts: list[Part], share: float) -
         f"convolution work {effect}.",
         fix=f"Raise {size} to {padded(size)} ({gain_text(gain)}).",
         op=part.op,
-        **part.place._asdict(),
+        **part.place.as_fields(),
     )
 
 
@@ -93,7 +93,7 @@ def channels_last(estimate: Estimate, work: Shares) -> list[Finding]:
         fix=f"Call .to(memory_format=torch.{layout}) on the model and the images "
         f"({gain_text(gain)}).",
         op=part.op,
-        **part.place._asdict(),
+        **part.place.as_fields(),
     )
     return [finding]
 

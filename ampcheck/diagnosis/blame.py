@@ -5,7 +5,8 @@ from typing import Literal
 
 import torch
 
-from ampcheck.instrument.ops import current_node, last_node_number, node_number
+from ampcheck.instrument.ops import current_node, last_node_number
+from ampcheck.instrument.private import node_number
 from ampcheck.instrument.sites import Site
 from ampcheck.watch.watcher import Watcher
 

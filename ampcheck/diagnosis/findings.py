@@ -1,6 +1,6 @@
 """Makes a finding that points at the user's own code."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 from ampcheck.instrument.sites import Site
 from ampcheck.records.run import Run
@@ -21,8 +21,9 @@ def finding(
     if site.file is None:
         model = run.sites.get("model", Site())
         site = replace(site, file=model.file, line=model.line)
-    place = asdict(replace(site, module=site.module or None))
-    return Finding(code=code, message=message, fix=fix, op=op, severity=severity, **place)
+    return Finding(
+        code=code, message=message, fix=fix, op=op, severity=severity, **site.as_fields()
+    )
 
 
 def number(value: float) -> str:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ampcheck.compare.experiment import Runs
 from ampcheck.diagnosis.blame import is_custom
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import (
     Op,
     current_node,
@@ -58,7 +59,7 @@ class GradientEvents(Inspector):
         self._backward_site = self.watcher.site()
         self._add(kind="root", site=self._backward_site, size=_size(roots))
         for node in _custom_nodes(roots):
-            site = last_line_of(node._forward_cls.backward)
+            site = last_line_of(private.function_of(node).backward)
             node.register_hook(lambda out, into, site=site: self._note_function(site, out, into))
 
     def _note_function(self, site: Site, results: Any, incoming: Any) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.diagnosis.blame import MASKED, Blame
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF, Op, storage_of, widened
 
 
@@ -73,7 +74,7 @@ class Store:
     """Keeps each shadow on its tensor's storage, so that views share it and it ends with them."""
 
     def of(self, tensor: Tensor) -> Shadow | None:
-        with torch._C.DisableTorchFunction():
+        with private.no_function_modes():
             shadow = getattr(storage_of(tensor), "_ampcheck_shadow", None)
             return (
                 shadow if shadow and (shadow.owner, shadow.dtype) == (self, tensor.dtype) else None

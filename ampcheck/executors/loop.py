@@ -15,6 +15,7 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument import private
 from ampcheck.instrument.isolation import isolated, seed_everything
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import call_user, site_of_function
@@ -110,7 +111,7 @@ def _materialise(trainer: Trainer, batch: Any) -> None:
         raise ReachedBackward
 
     with Patches() as patches, suppress(ReachedBackward):
-        patches.set(torch.autograd, "_engine_run_backward", stop)
+        patches.set(*private.RUN_BACKWARD, stop)
         trainer.step(batch)
 
 

@@ -14,6 +14,7 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
 from ampcheck.executors.loop import Loop, OnStep
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument import private
 from ampcheck.processes import group
 from ampcheck.processes.launcher import Launcher
 from ampcheck.processes.server import Setup
@@ -85,7 +86,9 @@ def _distributed(model: nn.Module) -> nn.Module:
     if type(model).forward is not nn.Module.forward:
         return _Wrapper(model, find_unused_parameters=True)
     container = copy.copy(model)
-    container._modules = {name: _distributed(part) for name, part in model.named_children()}
+    private.set_children(
+        container, {name: _distributed(part) for name, part in model.named_children()}
+    )
     return container
 
 

@@ -38,13 +38,6 @@ def why_no_gpu() -> str:
     return "" if free else " ".join(problems)
 
 
-def cpu_has_bf16() -> bool:
-    """Without these instructions, bfloat16 matmuls are many times slower than FP32."""
-    import torch
-
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
-
-
 def _survey() -> tuple[dict[int, int], list[str]]:
     """The free bytes of each usable GPU, and what is wrong with the others."""
     import torch

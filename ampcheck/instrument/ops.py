@@ -6,26 +6,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from ampcheck.instrument import private
 
 aten = torch.ops.aten
 HALF = (torch.float16, torch.bfloat16)
 Op = Any
 
 
-class OpMode(TorchDispatchMode):
+class OpMode(private.EagerDispatchMode):
     """Sees each op below autocast and autograd. Subclasses write `run`."""
 
     supports_higher_order_operators = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        # torch.compile is off wherever these modes run, and the guard would cost time on every op.
-        return False
-
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            if not isinstance(func, torch._ops.OpOverload):
+        with private.no_function_modes():
+            if not isinstance(func, private.OpOverload):
                 return self.run_higher_order(func, args, kwargs or {})
             return self.run(func, args, kwargs or {})
 
@@ -54,22 +50,24 @@ def op_name(op: Op) -> str:
 
 @cache
 def mutates(op: Op) -> bool:
-    return bool(op._schema.is_mutable)
+    return bool(private.schema_of(op).is_mutable)
 
 
 @cache
 def makes_new_tensors(op: Op) -> bool:
     """False for an op that returns what it wrote into."""
-    return not any(value.alias_info and value.alias_info.is_write for value in op._schema.returns)
+    return not any(
+        value.alias_info and value.alias_info.is_write for value in private.schema_of(op).returns
+    )
 
 
 @cache
 def is_composite(op: Op) -> bool:
     """Whether the op is only a recipe of others. Modes see these whole under inference_mode."""
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_kernel = private.has_kernel_for_key
     name = op.name()
     return (
-        torch._C._dispatch_has_kernel(name)
+        private.has_kernel(name)
         and has_kernel(name, "CompositeImplicitAutograd")
         and not has_kernel(name, "CPU")
     )
@@ -79,7 +77,7 @@ def written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tenso
     """The tensors that the op changes in place."""
     values = [
         args[index] if index < len(args) else kwargs.get(argument.name)
-        for index, argument in enumerate(op._schema.arguments)
+        for index, argument in enumerate(private.schema_of(op).arguments)
         if argument.alias_info is not None and argument.alias_info.is_write
     ]
     return tensors_in(values)
@@ -122,27 +120,23 @@ def storage_of(tensor: Tensor) -> Any:
     try:
         return tensor.untyped_storage()
     except (NotImplementedError, RuntimeError):
-        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            return storage_of(torch._C._functorch.get_unwrapped(tensor))
+        if private.is_functorch_wrapper(tensor):
+            return storage_of(private.inside_functorch_wrapper(tensor))
         return tensor
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return private.current_graph_task() != -1
 
 
 def current_node() -> Any:
     """The autograd node that is running, or None outside backward."""
-    return torch._C._current_autograd_node()
+    return private.current_autograd_node()
 
 
 def last_node_number() -> int:
     """Inside an op: the number of the autograd node that was just made for it."""
-    return int(torch.autograd._get_sequence_nr()) - 1
-
-
-def node_number(node: Any) -> int:
-    return int(node._sequence_nr())
+    return int(private.next_node_number()) - 1
 
 
 # These share their input's storage, though their schemas do not say so.
@@ -166,7 +160,7 @@ def is_pointwise(op: Op) -> bool:
 
 @cache
 def argument_names(op: Op) -> tuple[str, ...]:
-    return tuple(argument.name for argument in op._schema.arguments)
+    return tuple(argument.name for argument in private.schema_of(op).arguments)
 
 
 def by_name(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -175,4 +169,6 @@ def by_name(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str,
 
 @cache
 def returns_only_arguments(op: Op) -> bool:
-    return op._schema.is_mutable and all(result.alias_info for result in op._schema.returns)
+    return private.schema_of(op).is_mutable and all(
+        result.alias_info for result in private.schema_of(op).returns
+    )

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from ampcheck.instrument import private
+
 _ABSENT = object()
 
 
@@ -38,7 +40,7 @@ class Patches(ExitStack):
 
     def kernels(self, key: str, kernels: dict[Any, Callable[..., Any]]) -> None:
         """Registers Python kernels for aten ops on one dispatch key."""
-        library = self.enter_context(torch.library._scoped_library("aten", "IMPL"))
+        library = self.enter_context(private.scoped_library("aten", "IMPL"))
         with warnings.catch_warnings(action="ignore"):
             for op, kernel in kernels.items():
                 library.impl(op, kernel, key, allow_override=True)
@@ -71,9 +73,9 @@ def _erase_entry(owner: Any, name: str) -> None:
 def unobserved() -> Iterator[None]:
     """Plain torch for ampcheck's own arithmetic: no mode, no autocast, no autograd."""
     with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableAutocast(),
+        private.no_function_modes(),
+        private.no_dispatch_modes(),
+        private.no_autocast(),
         torch.no_grad(),
     ):
         yield

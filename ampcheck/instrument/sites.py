@@ -5,7 +5,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from types import FrameType
@@ -14,19 +14,27 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from ampcheck.instrument import private
+
 _OURS = (Path(__file__).parents[1], Path(torch.__file__).parent)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_MODULE_CALL = nn.Module._call_impl.__code__
+_MODULE_CALL = getattr(*private.MODULE_CALL).__code__
 _RUNNERS = {"_pytest", "pluggy", "pytest", "xdist", "execnet", "hypothesis", "pytest_benchmark"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
+    """A place in the user's code: their line, the library line it led to, and the module."""
+
     file: str | None = None
     line: int | None = None
     library_file: str | None = None
     library_line: int | None = None
     module: str | None = None
+
+    def as_fields(self) -> dict[str, Any]:
+        """As a `Finding` takes them. The model itself, whose name is "", is no module to name."""
+        return asdict(replace(self, module=self.module or None))
 
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.line}" if self.file else "an unknown line"

@@ -10,6 +10,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import unobserved
 
 WIDTH = 2039  # A prime, so that no layer's rows line up with it.
@@ -19,7 +20,7 @@ Sketches = dict[str, Tensor]
 
 @lru_cache(maxsize=64)
 def _signs(count: int, device: torch.device) -> Tensor:
-    generator = torch._C.Generator().manual_seed(0)
+    generator = private.Generator().manual_seed(0)
     bits = torch.randint(2, (count,), generator=generator, dtype=torch.float32, device="cpu")
     signs = bits * 2 - 1
     # Their sum is made the root of their count, so that a uniform change keeps its length too.

@@ -6,15 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils import _device
 
-_C: Any = torch._C
+from ampcheck.instrument import private
+
 _PRECISIONS = [("generic", "all")] + [
     (backend, op) for backend in ("cuda", "mkldnn") for op in ("all", "matmul", "conv", "rnn")
 ]
-_FLAGS = """
-    cudnn_enabled cudnn_benchmark cudnn_deterministic cublas_allow_fp16_accumulation
-"""
 
 
 def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
@@ -22,15 +19,15 @@ def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
     return [
         (torch.get_default_dtype, torch.set_default_dtype),
         (torch.get_num_threads, torch.set_num_threads),
-        (torch.is_grad_enabled, _C._set_grad_enabled),
+        (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        (lambda: _device.CURRENT_DEVICE, torch.set_default_device),
+        (private.default_device, torch.set_default_device),
         (cuda.math_sdp_enabled, cuda.enable_math_sdp),
         (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
         (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),
         (cuda.cudnn_sdp_enabled, cuda.enable_cudnn_sdp),
-        *((getattr(_C, f"_get_{flag}"), getattr(_C, f"_set_{flag}")) for flag in _FLAGS.split()),
+        *private.library_switches,
     ]
 
 
@@ -44,11 +41,11 @@ def restoring_tf32() -> Iterator[None]:
     """torch has an old and a new set of TF32 switches. Writing an old one also writes the new."""
     with ExitStack() as stack:
         for key in reversed(_PRECISIONS):
-            read = partial(_C._get_fp32_precision_getter, *key)
-            stack.callback(_restore, read, partial(_C._set_fp32_precision_setter, *key), read())
+            read = partial(private.get_fp32_precision, *key)
+            stack.callback(_restore, read, partial(private.set_fp32_precision, *key), read())
         for read_old, write_old in (
             (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
-            (_C._get_cudnn_allow_tf32, _C._set_cudnn_allow_tf32),
+            (private.get_cudnn_tf32, private.set_cudnn_tf32),
         ):
             try:
                 stack.callback(write_old, read_old())
@@ -59,8 +56,8 @@ def restoring_tf32() -> Iterator[None]:
 
 def set_tf32(matmul: bool, convolution: bool) -> None:
     torch.set_float32_matmul_precision("highest")
-    _C._set_cublas_allow_tf32(matmul)
-    _C._set_cudnn_allow_tf32(convolution)
+    private.set_cublas_tf32(matmul)
+    private.set_cudnn_tf32(convolution)
 
 
 def tf32_switches() -> tuple[bool, bool]:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF, Op, OpMode, aten, mapped, mutates, tensors_in, widened
 from ampcheck.instrument.patching import Patches
 
@@ -27,4 +28,4 @@ def keep_everything_fp32(patches: Patches) -> None:
     patches.enter_context(_Widening())
     patches.in_new_threads(_Widening)
     # Code that allows only the flash backend could not run in FP32 otherwise.
-    patches.wrap(torch._C, "_set_sdp_use_math", lambda original, enabled: original(True))
+    patches.wrap(*private.SET_MATH_ATTENTION, lambda original, enabled: original(True))

@@ -80,7 +80,7 @@ class Estimate:
             "pass over its inputs and results, which is too little if it does much arithmetic.",
             fix="If these ops matter to the step, measure it on a real GPU.",
             op=names[0],
-            **places[names[0]]._asdict(),
+            **places[names[0]].as_fields(),
         )
         return [finding]
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,11 +13,11 @@ from torch import nn
 from ampcheck.cost.capture import Capture, capture, hollow_out_meta, state_of
 from ampcheck.cost.hollow import HollowTensors
 from ampcheck.cost.scaling import ScalableTrace
-from ampcheck.cost.trace import Attention, Place, Trace
+from ampcheck.cost.trace import Attention, Trace
 from ampcheck.errors import InputError
-from ampcheck.hardware.detect import cpu_has_bf16
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.sites import module_names, user_site
 from ampcheck.instrument.switches import tf32_switches
 from ampcheck.measure.workload import Workload, copy_to, warm_up
@@ -164,10 +165,6 @@ class Tracer:
             hollow = HollowTensors(lambda: user_site(names).module is not None, method.guess)
             hollow.skips_initialisation = method is Method.UNINITIALISED
 
-        def locate(with_line: bool) -> Place:
-            site = user_site(names) if with_line else None
-            return Place(site.module or None, site.file, site.line) if site else Place()
-
         with ExitStack() as stack:
             device = stack.enter_context(self.workload.on(replace(profile, real=profile.is_cpu)))
             regions = stack.enter_context(precision(mode, device.type))
@@ -175,7 +172,7 @@ class Tracer:
                 stack.enter_context(FastCpuHalf())
             case = self.workload.load()
             case = replace(case, make_model=self._watching_meta(case.make_model, hollow))
-            captured = stack.enter_context(capture(device, locate, hollow))
+            captured = stack.enter_context(capture(device, partial(user_site, names), hollow))
             with captured.recorder.paused():
                 trainer = Trainer(case, mode, device, self.workload.settings.loss_scale)
             stack.callback(trainer.model.zero_grad)  # Parts of the model may outlive the trace.

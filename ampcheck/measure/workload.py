@@ -17,6 +17,7 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
 from ampcheck.errors import InputError
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument import private
 from ampcheck.instrument.isolation import isolated, seed_everything
 from ampcheck.instrument.sites import call_user
 from ampcheck.training.batches import (
@@ -132,11 +133,11 @@ def until_update(trainer: Trainer, next_batch: Callable[[], Any], at_most: int) 
     """Steps until the weights are updated, and says how many steps that took."""
     updates = []
     weights = list(trainer.model.parameters())
-    versions = [weight._version for weight in weights]
+    versions = [private.version_of(weight) for weight in weights]
     with register_optimizer_step_post_hook(lambda *_: updates.append(True)):
         for steps in range(1, at_most + 1):
             trainer.step(next_batch())
-            if updates or versions != [weight._version for weight in weights]:
+            if updates or versions != [private.version_of(weight) for weight in weights]:
                 return steps
     return None
 

@@ -21,6 +21,7 @@ from typing import NoReturn
 import torch
 
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument import private
 from ampcheck.processes.preload import import_all, preload
 from ampcheck.processes.worker import IMPORTS, send, work
 from ampcheck.sandbox.redirection import redirect_writes
@@ -55,7 +56,7 @@ def main() -> None:
         work(setup.only_job, events)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    import_all(["torch._dynamo", "ampcheck.executors.runner"])
+    import_all([private.COMPILER_MODULE, "ampcheck.executors.runner"])
     # Libraries remember what they learn of the GPU as they are imported.
     with nullcontext() if setup.profile.real else virtual_gpu(setup.profile, setup.gpus):
         server = _Server(commands, events, threads)

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from ampcheck.instrument import private
 from ampcheck.sandbox.overlay import Overlay
 
 Rule = Callable[..., Any]
@@ -189,7 +190,7 @@ def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
     yield builtins, "open", _open, 0
     yield shutil, "rmtree", _remove, 0
     # These open their files outside Python.
-    yield torch.serialization, "_open_zipfile_writer", _write, 0
+    yield *private.OPEN_ZIP_WRITER, _write, 0
     yield torch.UntypedStorage, "from_file", _read, 0
     with suppress(ImportError):
         yield import_module("sqlite3"), "connect", _connect, 0

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.amp import GradScaler
-from torch.nn.modules.batchnorm import _BatchNorm
+
+from ampcheck.instrument import private
 
 
 def use_master_weights(model: nn.Module, dtype: torch.dtype) -> None:
@@ -16,7 +17,7 @@ def use_master_weights(model: nn.Module, dtype: torch.dtype) -> None:
     """
     lender = _Lender(dtype)
     for module in model.modules():
-        if not isinstance(module, _BatchNorm):
+        if not isinstance(module, private.BatchNorm):
             for name, buffer in module.named_buffers(recurse=False):
                 if buffer.is_floating_point():
                     setattr(module, name, buffer.to(dtype))
@@ -36,7 +37,9 @@ class _Lender:
             return
         copies: dict[int, torch.Tensor] = {}
         for module in outermost.modules():
-            slots: dict[str, Any] = {} if isinstance(module, _BatchNorm) else module._parameters
+            if isinstance(module, private.BatchNorm):
+                continue
+            slots, _ = private.tensor_tables(module)
             for name, master in slots.items():
                 if master is not None and master.is_floating_point():
                     if id(master) not in copies:

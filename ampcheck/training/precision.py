@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch.amp import GradScaler
 
-from ampcheck.hardware.detect import cpu_has_bf16
 from ampcheck.hardware.modes import BASELINE, Mode
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF, in_backward
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.sites import Site, user_site
 from ampcheck.instrument.switches import restoring_tf32, set_tf32
 from ampcheck.instrument.widening import keep_everything_fp32
@@ -62,8 +63,8 @@ class Regions:
 
     def enter(self, original: Any, region: Any) -> Any:
         stack = self.open.setdefault(threading.get_ident(), [])
-        written = region.fast_dtype, region._enabled
-        is_16_bit = region._enabled and region.fast_dtype in HALF
+        written_dtype, was_enabled = region.fast_dtype, private.is_enabled(region)
+        is_16_bit = was_enabled and region.fast_dtype in HALF
         is_ours = is_16_bit and region.device == self.device_type
         in_thread = threading.get_ident() != self.main_thread
         # Backward and DataParallel's threads reopen a region, which is therefore a nested one.
@@ -71,14 +72,15 @@ class Regions:
         if not in_backward():
             self._note(region, in_thread, outermost)
         if is_16_bit and not self.mode.autocast:
-            region._enabled = False
+            private.set_enabled(region, False)
         elif is_ours and outermost:
             region.fast_dtype = dtype_of(self.mode)
-        stack.append(is_ours and region._enabled)
+        stack.append(is_ours and private.is_enabled(region))
         try:
             return original(region)
         finally:
-            region.fast_dtype, region._enabled = written
+            region.fast_dtype = written_dtype
+            private.set_enabled(region, was_enabled)
 
     def exit(self, original: Any, region: Any, *exception: Any) -> Any:
         if stack := self.open.get(threading.get_ident()):
@@ -89,7 +91,7 @@ class Regions:
         described = Region(
             device_type=region.device,
             dtype=str(region.fast_dtype).removeprefix("torch."),
-            enabled=bool(region._enabled),
+            enabled=private.is_enabled(region),
             in_thread=in_thread,
             outermost=outermost,
         )
@@ -99,17 +101,17 @@ class Regions:
 
 def _made_disabled(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
     original(scaler, *args, **kwargs)
-    scaler._enabled = False
+    private.set_enabled(scaler, False)
 
 
 def _without_onednn(original: Any, *args: Any, **kwargs: Any) -> Any:
     """CPU autocast hands a bf16 LSTM to oneDNN even on processors where oneDNN has none."""
-    before = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
+    before = private.get_onednn()
+    private.set_onednn(False)
     try:
         return original(*args, **kwargs)
     finally:
-        torch._C._set_mkldnn_enabled(before)
+        private.set_onednn(before)
 
 
 def apply_tf32(mode: Mode) -> None:
@@ -132,5 +134,5 @@ def precision(mode: Mode, device_type: str) -> Iterator[Regions]:
         if not mode.is_16_bit and mode != BASELINE:
             keep_everything_fp32(patches)
         if device_type == "cpu" and mode.is_16_bit and not cpu_has_bf16():
-            patches.wrap(torch._VF, "lstm", _without_onednn)
+            patches.wrap(*private.LSTM, _without_onednn)
         yield regions

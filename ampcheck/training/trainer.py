@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from ampcheck.cases.case import Case
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, Mode
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import widened
 from ampcheck.instrument.sites import call_user
 from ampcheck.training.batches import map_batch
@@ -63,7 +64,7 @@ class Trainer:
         if len(places) == 1 or any(place.type != self.device.type for place in places):
             model.to(self.device)  # A model that is spread over several GPUs stays so.
         if self._is_reference:
-            model._apply(widened)
+            private.convert_tensors(model, widened)
         elif self.mode.master_weights:
             use_master_weights(model, dtype_of(self.mode))
         elif self.mode.casts_model:

@@ -15,7 +15,7 @@ from ampcheck.instrument.ops import (
     tensors_in,
     widened,
 )
-from ampcheck.virtual.limits import torch_release
+from ampcheck.instrument.private import torch_release
 
 MATMULS = overloads(
     "mm.default addmm.default bmm.default baddbmm.default addbmm.default mv.default "

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import Op, aten, mapped, overloads, tensors_in
 from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.fused import RECURRENT
 from ampcheck.virtual.placement import CPU, place_of
 
-KEY = torch._C.DispatchKey.AutocastCUDA
-_KEY_SET = torch._C.DispatchKeySet(KEY)
+KEY = private.DispatchKey.AutocastCUDA
+_KEY_SET = private.DispatchKeySet(KEY)
 
 
 def _default(names: str) -> frozenset[Op]:
@@ -51,7 +52,7 @@ _LISTS = {
 
 
 def _has_rule(op: Op) -> bool:
-    return torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutocastCUDA")
+    return private.has_kernel_for_key(op.name(), "AutocastCUDA")
 
 
 # An op joins only where the installed torch has a rule for it, so older releases keep theirs.
@@ -87,7 +88,7 @@ class Autocast:
         original()
 
     def _kernel(self, op: Op, *args: Any, **kwargs: Any) -> Any:
-        with torch._C._ExcludeDispatchKeyGuard(_KEY_SET), torch._C.DisableTorchFunction():
+        with private.excluding_keys(_KEY_SET), private.no_function_modes():
             if all(place_of(tensor) == CPU for tensor in tensors_in(args)):
                 return op(*args, **kwargs)
             policy = POLICIES[op]
@@ -112,7 +113,9 @@ class Autocast:
     def _cast(self, dtype: torch.dtype, tensor: Tensor) -> Tensor:
         if tensor.dtype == dtype or not is_eligible(tensor):
             return tensor
-        is_weight = tensor.requires_grad and tensor.is_leaf and not tensor._is_view()
+        is_weight = (
+            tensor.requires_grad and tensor.is_leaf and not private.is_view_of_another(tensor)
+        )
         if not (
             is_weight
             and tensor.dtype == torch.float32
@@ -138,7 +141,7 @@ def _cache_keeps_gradients() -> bool:
     CPU autocast shares the cache's code, so it can be asked.
     """
     with (
-        torch._C._DisableTorchDispatch(),
+        private.no_dispatch_modes(),
         torch.inference_mode(False),
         torch.autocast("cpu", cache_enabled=True),
     ):

@@ -5,20 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import Op, OpMode, mapped, outputs_of, tensors_in
 
 
 @cache
 def has_autocast_rule(op: Any) -> bool:
-    if isinstance(op, torch._ops.OpOverloadPacket):
+    if isinstance(op, private.OpOverloadPacket):
         return any(has_autocast_rule(getattr(op, name)) for name in op.overloads())
     return (
         op.namespace != "aten"
-        and torch._C._dispatch_has_kernel(op.name())
-        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutocastCUDA")
+        and private.has_kernel(op.name())
+        and private.has_kernel_for_key(op.name(), "AutocastCUDA")
     )
 
 
@@ -42,7 +41,12 @@ def _ask_the_rule(op: Any, args: Any, kwargs: Any) -> tuple[list[torch.dtype], l
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")
 
     probe = _Probe()
-    with _disable_current_modes(), torch._C.DisableTorchFunction(), FakeTensorMode(), probe:
+    with (
+        private.dispatch_modes_set_aside(),
+        private.no_function_modes(),
+        private.FakeTensorMode(),
+        probe,
+    ):
         try:
             results = outputs_of(op(*mapped(fake, args), **mapped(fake, kwargs)))
         except Exception:
@@ -56,6 +60,6 @@ def run_with_its_rule(op: Any, args: Any, kwargs: Any) -> Any:
     if len(input_dtypes) != len(tensors_in([*args, *kwargs.values()])):
         return op(*args, **kwargs)
     args, kwargs = mapped(lambda tensor: tensor.to(input_dtypes.pop(0)), (args, kwargs))
-    with torch._C._DisableAutocast():
+    with private.no_autocast():
         result = op(*args, **kwargs)
     return mapped(lambda out: out.to(output_dtypes.pop(0)) if output_dtypes else out, result)

@@ -6,20 +6,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils import _device
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import tensors_in
 from ampcheck.virtual import extensions, spectral
 from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
 from ampcheck.virtual.tensor_methods import METHODS
 
-_CPU_AUTOCAST = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-_CONSTRUCTORS = _device._device_constructors()
+_CPU_AUTOCAST = private.DispatchKeySet(private.DispatchKey.AutocastCPU)
+_CONSTRUCTORS = private.tensor_constructors()
 _MAY_SHARE_MEMORY = {torch.as_tensor, torch.asarray}
 _FROM_DATA = _MAY_SHARE_MEMORY | {torch.tensor, torch.sparse_coo_tensor}
 _GETTER = type(Tensor.shape.__get__)  # type: ignore[attr-defined]
-_LIBRARY_OP = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_LIBRARY_OP = (private.OpOverload, private.OpOverloadPacket)
 # These move their small arguments to the right device themselves.
 _UNCHECKED = {
     torch.nn.functional.ctc_loss,
@@ -43,7 +43,7 @@ class Functions(TorchFunctionMode):
         if not gpu.is_open:
             return func(*args, **kwargs)
         if func in METHODS:
-            with torch._C.DisableTorchFunction():
+            with private.no_function_modes():
                 result = METHODS[func](gpu, *args, **kwargs)
             if result is not NotImplemented:
                 return _as_subclass(result, args, types)
@@ -53,7 +53,7 @@ class Functions(TorchFunctionMode):
             kwargs = {**kwargs, "pin_memory": False}
         device = kwargs.get("device")
         if device is None and func in _CONSTRUCTORS:
-            device = _device.CURRENT_DEVICE
+            device = private.default_device()
         if device is not None and (place := gpu.place_named(device)) is not None:
             return self._make(func, args, {**kwargs, "device": "cpu"}, place)
         return self._call(func, args, kwargs)
@@ -78,7 +78,7 @@ class Functions(TorchFunctionMode):
             if place == CPU:
                 return func(*args, **kwargs)
             if torch.is_autocast_enabled("cpu"):
-                with torch._C._ExcludeDispatchKeyGuard(_CPU_AUTOCAST):
+                with private.excluding_keys(_CPU_AUTOCAST):
                     return self._call_on_gpu(func, args, kwargs, place)
             return self._call_on_gpu(func, args, kwargs, place)
         finally:
@@ -95,7 +95,7 @@ class Functions(TorchFunctionMode):
             return extensions.run_with_its_rule(func, args, kwargs)
         if func is Tensor.__repr__:
             with self:
-                return torch._tensor_str._str(*args, **kwargs)
+                return private.tensor_text(*args, **kwargs)
         result = func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
             self.gpu.put(result, place)
@@ -116,7 +116,7 @@ class Functions(TorchFunctionMode):
 def _place_of_call(func: Any, args: Any, kwargs: Any) -> int:
     if func in _CONSTRUCTORS and not (func in _FROM_DATA and args and isinstance(args[0], Tensor)):
         return CPU
-    with torch._C.DisableTorchFunction():
+    with private.no_function_modes():
         for tensor in tensors_in(args) or tensors_in(kwargs.values()):
             if (place := place_of(tensor)) != CPU:
                 return place
@@ -127,7 +127,7 @@ def _as_subclass(result: Any, args: Any, types: Any) -> Any:
     """A tensor subclass keeps its class and attributes when it is moved."""
     if not types or type(result) is not Tensor or type(args[0]) not in types:
         return result
-    with torch._C.DisableTorchFunction():
+    with private.no_function_modes():
         converted = result.as_subclass(type(args[0]))
     vars(converted).update(vars(args[0]))
     return converted

@@ -8,14 +8,15 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck.hardware.support import attention_backend
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF, Op, aten, mapped, overloads, tensors_in, widened
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.private import decomposed
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 
 ATTENTION = aten.scaled_dot_product_attention.default
 RECURRENT = overloads("lstm gru rnn_tanh rnn_relu")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
@@ -26,15 +27,10 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
 
 
 def run_composite(gpu: VirtualGpu, op: Op, *args: Any, **kwargs: Any) -> Any:
-    with torch._C.DisableTorchFunction():
+    with private.no_function_modes():
         if op in gpu.fused and place_of(args[0]) != CPU:
             return gpu.fused[op](*args, **kwargs)
         return decomposed(op, *args, **kwargs)
-
-
-def decomposed(op: Op, *args: Any, **kwargs: Any) -> Any:
-    """torch's own recipe for a composite op."""
-    return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def _in_fp32(op: Op, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
@@ -100,7 +96,7 @@ def _recurrent(gpu: VirtualGpu, op: Op, *args: Any) -> Any:
     floating = [tensor for tensor in tensors_in(args) if tensor.is_floating_point()]
     check_mix(op, args, floating, place_of(args[0]))
     dtypes = {tensor.dtype for tensor in floating}
-    with torch._C._DisableAutocast():
+    with private.no_autocast():
         if len(dtypes) == 1 and (dtype := dtypes.pop()) in HALF:
             return _in_fp32(op, args, {}, dtype)
         return decomposed(op, *args)

@@ -4,27 +4,30 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
-from typing import TYPE_CHECKING
 
 import torch
 
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
-from ampcheck.virtual.limits import require_private_apis, untested_torch
+from ampcheck.instrument import private
+from ampcheck.instrument.patching import Patches
+from ampcheck.virtual import autocast, fused, transfers
+from ampcheck.virtual.functions import Functions
+from ampcheck.virtual.kernels import Kernels
+from ampcheck.virtual.limits import untested_torch
+from ampcheck.virtual.queries import Queries
+from ampcheck.virtual.state import VirtualGpu
 
-if TYPE_CHECKING:
-    from ampcheck.virtual.state import VirtualGpu
-
-_open: list["VirtualGpu"] = []
+_open: list[VirtualGpu] = []
 
 
-def active_gpu() -> "VirtualGpu | None":
+def active_gpu() -> VirtualGpu | None:
     return _open[-1] if _open else None
 
 
 @contextmanager
-def virtual_gpu(profile: Profile | str | PathLike[str], count: int = 1) -> Iterator["VirtualGpu"]:
+def virtual_gpu(profile: Profile | str | PathLike[str], count: int = 1) -> Iterator[VirtualGpu]:
     """Runs CUDA code on the CPU as `count` GPUs of this profile would."""
     if not isinstance(profile, Profile):
         profile = find_profile(str(profile))
@@ -32,7 +35,6 @@ def virtual_gpu(profile: Profile | str | PathLike[str], count: int = 1) -> Itera
         raise InputError("virtual_gpu needs a GPU's profile, and `cpu` is none.")
     if count < 1:
         raise InputError(f"virtual_gpu needs a count of 1 or more, not {count}.")
-    require_private_apis()
     if warning := untested_torch():
         warnings.warn(warning, stacklevel=3)
     outer = active_gpu()
@@ -41,20 +43,12 @@ def virtual_gpu(profile: Profile | str | PathLike[str], count: int = 1) -> Itera
 
 
 @contextmanager
-def _opening(profile: Profile, count: int) -> Iterator["VirtualGpu"]:
-    # Imported late: these modules use the private APIs whose presence was just checked.
-    from ampcheck.instrument.patching import Patches
-    from ampcheck.virtual import autocast, fused, transfers
-    from ampcheck.virtual.functions import Functions
-    from ampcheck.virtual.kernels import Kernels
-    from ampcheck.virtual.queries import Queries
-    from ampcheck.virtual.state import VirtualGpu
-
+def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
     gpu = VirtualGpu(profile, count)
 
     @contextmanager
     def in_this_thread() -> Iterator[None]:
-        with torch._C._IncludeDispatchKeyGuard(autocast.KEY), Kernels(gpu), Functions(gpu):
+        with private.including_key(autocast.KEY), Kernels(gpu), Functions(gpu):
             yield
 
     with Patches() as patches:
@@ -67,14 +61,14 @@ def _opening(profile: Profile, count: int) -> Iterator["VirtualGpu"]:
         autocast.Autocast().install(patches)
         fused.install(gpu, patches)
         transfers.install(gpu, patches)
-        patches.wrap(torch.autograd, "_engine_run_backward", Functions(gpu).during_backward)
+        patches.wrap(*private.RUN_BACKWARD, Functions(gpu).during_backward)
         patches.in_new_threads(in_this_thread)
         patches.enter_context(in_this_thread())
         yield gpu
 
 
 @contextmanager
-def _replacing(gpu: "VirtualGpu", profile: Profile, count: int) -> Iterator["VirtualGpu"]:
+def _replacing(gpu: VirtualGpu, profile: Profile, count: int) -> Iterator[VirtualGpu]:
     """A virtual GPU inside another takes its place for the time being."""
     before = gpu.profile, gpu.count, gpu.consulted
     gpu.profile, gpu.consulted = profile, set()

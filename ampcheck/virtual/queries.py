@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
 from ampcheck.virtual import streams
 from ampcheck.virtual.limits import NotSimulated
@@ -67,7 +68,6 @@ class Queries:
             ([torch.cuda, torch.cuda.graphs], _graphs()),
             ([torch.accelerator], self._accelerator()),
             ([torch.accelerator, torch.accelerator.memory], self._memory()),
-            ([torch._C], self._bindings()),
             ([torch.cuda.nvtx], dict.fromkeys(["range_push", "range_pop", "mark"], _nothing)),
             ([torch.cuda.amp.common], {"amp_definitely_not_available": _always(False)}),
             ([torch.backends.cuda], {"is_built": _always(True)}),
@@ -77,6 +77,7 @@ class Queries:
             for owner in owners:
                 for name, answer in answers.items():
                     patches.set(owner, name, answer)
+        self._install_internals(patches)
 
     def index(self, device: Any = None) -> int:
         place = self.gpu.place_named("cuda" if device is None else getattr(device, "idx", device))
@@ -96,16 +97,12 @@ class Queries:
         return {
             "is_available": _always(True),
             "is_initialized": _always(True),
-            "_initialized": True,
             "init": _nothing,
-            "_lazy_init": _nothing,
             "synchronize": _nothing,
             "ipc_collect": _nothing,
             "device_count": lambda: gpu.count,
             "current_device": self.index,
             "set_device": lambda device: _nothing(self.exchange(device)),
-            "_exchange_device": self.exchange,
-            "_maybe_exchange_device": self.exchange,
             "can_device_access_peer": _always(True),
             "get_device_properties": lambda device=None: Properties(gpu, self.index(device)),
             "get_arch_list": lambda: ["sm_{}{}".format(*gpu.consult("capability"))],
@@ -168,17 +165,15 @@ class Queries:
             "set_stream": _nothing,
         }
 
-    def _bindings(self) -> dict[str, Any]:
-        """What torch's Python code calls directly."""
-        return {
-            "_get_accelerator": _always(torch.device("cuda")),
-            "_accelerator_getDeviceIndex": self.index,
-            "_accelerator_setDeviceIndex": self.exchange,
-            "_accelerator_exchangeDevice": self.exchange,
-            "_accelerator_maybeExchangeDevice": self.exchange,
-            "_accelerator_synchronizeDevice": _nothing,
-            "_cuda_clearCublasWorkspaces": _nothing,
-        }
+    def _install_internals(self, patches: Patches) -> None:
+        """What torch's own Python code calls directly."""
+        patches.set(*private.CUDA_IS_STARTED, True)
+        patches.set(*private.GET_ACCELERATOR, _always(torch.device("cuda")))
+        patches.set(*private.GET_DEVICE, self.index)
+        for place in private.EXCHANGE_DEVICE:
+            patches.set(*place, self.exchange)
+        for place in private.DRIVER_CALLS:
+            patches.set(*place, _nothing)
 
     def _cudnn(self) -> dict[str, Any]:
         def version() -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.instrument.ops import mapped, tensors_in
-from ampcheck.virtual.limits import torch_release
+from ampcheck.instrument.private import torch_release
 
 TRANSFORMS = {
     getattr(torch.fft, f"{inverse}{kind}fft{rank}"): f"{inverse}{kind}fft{rank}"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import Op, storage_of
 from ampcheck.virtual.placement import CPU, Context, Memory, place_of, put
 
@@ -89,5 +90,5 @@ class VirtualGpu:
     def _returned(self, gradients: Any, place: int) -> Any:
         if not self.is_open or gradients[0] is None:
             return None
-        with torch._C.DisableTorchFunction():
+        with private.no_function_modes():
             return (self.moved(gradients[0], place),)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from ampcheck.instrument import private
+
 _Generator = torch.Generator
 _Stream = torch.Stream
 
@@ -33,7 +35,7 @@ class Stream:
     cuda_stream = stream_id = priority = 0
 
     def __init__(self, device: Any = None, *args: Any, **kwargs: Any) -> None:
-        self.device_index = torch.cuda._get_device_index(device, optional=True)
+        self.device_index = private.device_index(device, optional=True)
         self.device = torch.device("cuda", self.device_index)
 
     def __enter__(self) -> "Stream":

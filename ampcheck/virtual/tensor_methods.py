@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import storage_of
 from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu
@@ -56,10 +57,10 @@ def _device(gpu: VirtualGpu, *args: Any, **kwargs: Any) -> torch.device:
     return torch.device(*args, **kwargs)
 
 
-@_replaces(torch._C._nn._parse_to)
+@_replaces(private.parse_to)
 def _parse_to(gpu: VirtualGpu, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = _with_indices_as_cuda(args, kwargs)
-    device, *rest = torch._C._nn._parse_to(*args, **kwargs)
+    device, *rest = private.parse_to(*args, **kwargs)
     if args and isinstance(args[0], Tensor) and not args[0].is_meta:
         device = device_at(place_of(args[0]))
     return device, *rest
@@ -149,7 +150,7 @@ def _set_data(gpu: VirtualGpu, tensor: Tensor, data: Tensor) -> Any:
     return NotImplemented
 
 
-@_replaces(torch._pack_padded_sequence)
+@_replaces(private.pack_padded_sequence)
 def _pack(gpu: VirtualGpu, tensor: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     if (place := place_of(lengths)) != CPU:
         raise RuntimeError(
@@ -158,9 +159,9 @@ def _pack(gpu: VirtualGpu, tensor: Tensor, lengths: Tensor, batch_first: bool) -
     return NotImplemented
 
 
-@_replaces(torch._pad_packed_sequence)
+@_replaces(private.pad_packed_sequence)
 def _pad(gpu: VirtualGpu, data: Tensor, *args: Any) -> Any:
     with gpu.making_at(place_of(data)):
-        padded, lengths = torch._pad_packed_sequence(data, *args)
+        padded, lengths = private.pad_packed_sequence(data, *args)
     gpu.put(lengths, CPU)
     return padded, lengths

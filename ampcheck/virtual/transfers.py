@@ -1,7 +1,6 @@
 """Code in torch that works on devices below the level of ops: files, collectives, grouping."""
 
 import gc
-import sys
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
@@ -9,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.parallel import comm
-from torch.optim import Optimizer
-from torch.utils import checkpoint
 
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
 from ampcheck.virtual import streams
 from ampcheck.virtual.placement import CPU, device_at, place_of, put
@@ -20,24 +18,21 @@ from ampcheck.virtual.state import VirtualGpu
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
     entry = (0, _saved_location, partial(_restored, gpu))
-    patches.set(
-        torch.serialization, "_package_registry", [entry, *torch.serialization._package_registry]
-    )
+    patches.set(*private.STORAGE_LOCATIONS, [entry, *getattr(*private.STORAGE_LOCATIONS)])
     patches.wrap(torch.UntypedStorage, "cuda", lambda _, *a, **k: _storage_cuda(gpu, *a, **k))
     if _collector_strips_storages():
-        patches.wrap(torch.serialization, "_save", _save_keeping_places)
-    patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _grouped)
-    checks = checkpoint._allowed_determinism_checks_to_fns
+        patches.wrap(*private.SAVE, _save_keeping_places)
+    patches.wrap(*private.GROUP_TENSORS, _grouped)
+    checks = getattr(*private.CHECKPOINT_CHECKS)
     patches.set(
-        checkpoint,
-        "_allowed_determinism_checks_to_fns",
+        *private.CHECKPOINT_CHECKS,
         {**checks, "default": partial(_as_torch_sees_it, checks["default"])},
     )
     patches.set(comm, "broadcast_coalesced", _broadcast)
     patches.set(comm, "scatter", _scatter)
     patches.set(comm, "gather", _gather)
     patches.set(comm, "reduce_add_coalesced", _reduce_add)
-    patches.set(torch.nn.parallel._functions, "_get_stream", streams.Stream)
+    patches.set(*private.SCATTER_STREAM, streams.Stream)
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
@@ -45,7 +40,7 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
 
 def _as_torch_sees_it(describe: Any, tensor: Tensor) -> Any:
     """Checkpointing compares a tensor seen from inside an op with one seen from outside."""
-    with torch._C.DisableTorchFunction():
+    with private.no_function_modes():
         return describe(tensor)
 
 
@@ -94,7 +89,7 @@ def _storage_cuda(gpu: VirtualGpu, storage: Any, device: Any = None, **kwargs: A
 def _grouped(original: Any, lists: Sequence[Sequence[Any]], with_indices: bool = False) -> Any:
     """Optimizers and gradient clipping batch their tensors by device."""
     groups = {}
-    with torch._C.DisableTorchFunction():
+    with private.no_function_modes():
         places = [place_of(tensor) for tensor in lists[0]]
         for place in dict.fromkeys(places):
             rows = [row for row, each in enumerate(places) if each == place]
@@ -107,7 +102,7 @@ def _grouped(original: Any, lists: Sequence[Sequence[Any]], with_indices: bool =
 
 def update_one_tensor_at_a_time(patches: Patches) -> None:
     """Optimizers default to foreach on CUDA. On the CPU it gives the same numbers more slowly."""
-    patches.set(sys.modules[Optimizer.__module__], "_get_foreach_kernels_supported_devices", list)
+    patches.set(*private.FOREACH_DEVICES, list)
 
 
 def _broadcast(tensors: Sequence[Tensor], devices: Sequence[Any], *_: Any) -> list[list[Tensor]]:

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import unobserved
 
 
 def perturb(parameters: Iterable[Tensor], size: float, seed: int) -> None:
     """Multiplies each weight by a random factor within `size` of 1."""
-    generator = torch._C.Generator().manual_seed(seed)
+    generator = private.Generator().manual_seed(seed)
     with unobserved():
         for parameter in parameters:
             factors = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")

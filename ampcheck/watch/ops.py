@@ -13,7 +13,6 @@ from ampcheck.instrument.ops import (
     current_node,
     in_backward,
     mutates,
-    node_number,
     op_name,
     outputs_of,
     overloads,
@@ -22,6 +21,7 @@ from ampcheck.instrument.ops import (
     written,
 )
 from ampcheck.instrument.patching import unobserved
+from ampcheck.instrument.private import node_number
 from ampcheck.instrument.sites import Site
 from ampcheck.records.run import Range
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS

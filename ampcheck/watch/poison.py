@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import in_backward
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sketch import norm, sketch, total
@@ -48,7 +49,7 @@ class Poison:
             if overflow.rank in (None, watcher.rank) or not in_backward():
                 with unobserved():
                     gradient: Any = parameter.grad
-                    values = gradient._values() if gradient.is_sparse else gradient
+                    values = private.sparse_values(gradient) if gradient.is_sparse else gradient
                     values[(0,) * values.dim()] = float(overflow.value)
                 self._poisoned.add(name)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF, Op, aten, mapped, mutates, op_name, tensors_in, widened
 from ampcheck.instrument.patching import Patches
 from ampcheck.virtual import fused
@@ -45,7 +46,7 @@ def unfuse_dropout(patches: Patches) -> None:
 
 
 def with_plain_dropout(op: Op, *args: Any, **kwargs: Any) -> Any:
-    names = [argument.name for argument in op._schema.arguments]
+    names = [argument.name for argument in private.schema_of(op).arguments]
     given = dict(zip(names, args, strict=False)) | kwargs
     if given.get("dropout_p"):
         with sdpa_kernel(SDPBackend.MATH):

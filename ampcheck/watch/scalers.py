@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.amp import GradScaler
 
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import Site, user_site
 from ampcheck.instrument.sketch import total
@@ -26,9 +27,9 @@ class Scalers:
 
     def install(self, patches: Patches) -> None:
         patches.wrap(GradScaler, "__init__", self._create)
-        patches.wrap(GradScaler, "_lazy_init_scale_growth_tracker", self._start)
+        patches.wrap(*private.SCALER_FIRST_USE, self._start)
         patches.wrap(GradScaler, "scale", self._scale)
-        patches.wrap(GradScaler, "_unscale_grads_", self._unscale)
+        patches.wrap(*private.SCALER_UNSCALE, self._unscale)
         patches.wrap(GradScaler, "step", self._step)
         patches.wrap(GradScaler, "update", self._update)
 
@@ -39,7 +40,7 @@ class Scalers:
         if not scaler.is_enabled():
             watcher.note("disabled scaler")
         elif watcher.plan.initial_scale is not None:
-            scaler._init_scale = watcher.plan.initial_scale
+            private.set_initial_scale(scaler, watcher.plan.initial_scale)
 
     def _adopt(self, scaler: GradScaler) -> None:
         """A scaler from a module that stays imported is lent a fresh state for this run."""
@@ -49,10 +50,10 @@ class Scalers:
         patches, plan = self.watcher.patches, self.watcher.plan
         patches.callback(vars(scaler).update, dict(vars(scaler)))
         if scaler.is_enabled():
-            scaler._enabled = plan.mode.scales_loss
-            scaler._init_scale = plan.initial_scale or scaler._init_scale
-            scaler._scale = scaler._growth_tracker = None
-            scaler._per_optimizer_states = scaler._per_optimizer_states.copy()
+            private.set_enabled(scaler, plan.mode.scales_loss)
+            private.restart(scaler)
+            if plan.initial_scale is not None:
+                private.set_initial_scale(scaler, plan.initial_scale)
 
     def _start(self, original: Any, scaler: GradScaler, device: Any) -> None:
         if self.watcher.plan.growth_interval is not None:
@@ -109,7 +110,7 @@ class Scalers:
         update = self.watcher.updates.begin(optimizer)
         update.scaler, update.scale = self._number(scaler), scaler.get_scale()
         result = original(scaler, optimizer, *a, **kw)
-        flags = scaler._found_inf_per_device(optimizer).values()
+        flags = private.overflow_flags(scaler, optimizer)
         self.watcher.updates.end(optimizer, found_overflow=any(map(total, flags)))
         return result
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import storage_of
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import user_site
@@ -205,6 +206,6 @@ class Updates:
         self.latest[update.optimizer] = update
         self._taken[update.optimizer] += update.taken
         if not update.taken:
-            with torch._C.DisableTorchFunction():
+            with private.no_function_modes():
                 weights = self._parameters(optimizer).values()
                 self.watcher.idle_weights.update(id(storage_of(weight)) for weight in weights)

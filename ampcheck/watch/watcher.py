@@ -14,14 +14,13 @@ from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ampcheck.errors import InputError
-from ampcheck.hardware.detect import cpu_has_bf16
-from ampcheck.instrument import weights
+from ampcheck.instrument import private, weights
 from ampcheck.instrument.isolation import derived_seed, seed_everything
 from ampcheck.instrument.ops import HALF, Op, in_backward
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.sites import Site, module_names, site_of_error, user_site
 from ampcheck.instrument.sketch import sketch, total
 from ampcheck.records.plan import Plan
@@ -92,7 +91,7 @@ class Watcher:
         threads.install(self, regions, patches)
         if self.device.type == "cuda":
             randomness.unfuse_dropout(patches)
-        patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        patches.wrap(*private.RUN_BACKWARD, self._backward)
         patches.enter_context(Observer(self))
         patches.in_new_threads(lambda: Observer(self))
         if self.inspector is not None:
@@ -153,7 +152,7 @@ class Watcher:
         run.half_batch_norms = [
             name
             for name, module in model.named_modules()
-            if isinstance(module, _BatchNorm) and f"{name}.running_var" in run.half_tensors
+            if isinstance(module, private.BatchNorm) and f"{name}.running_var" in run.half_tensors
         ]
         # A buffer may hold infinities on purpose, as a mask does.
         self._finite = [name for name, values in run.start.items() if math.isfinite(total(values))]

@@ -4,10 +4,11 @@ from ampcheck.cost.constants import CONSTANTS
 from ampcheck.cost.pricing import Pricer
 from ampcheck.cost.rules import work_of
 from ampcheck.cost.timeline import step_time
-from ampcheck.cost.trace import Call, Operand, Place, Trace
+from ampcheck.cost.trace import Call, Operand, Trace
 from ampcheck.cost.work import Product
 from ampcheck.hardware.catalog import all_profiles, find_profile
 from ampcheck.hardware.modes import BASELINE, MODES
+from ampcheck.instrument.sites import Site
 
 A100 = find_profile("a100")
 GPUS = [profile for profile in all_profiles() if not profile.is_cpu]
@@ -20,7 +21,7 @@ def tflops(profile, dtype, size=8192, mode=BASELINE):
 
 def trace_of(*calls):
     ops = tuple(range(len(calls)))
-    return Trace(calls=calls, ops=ops, places=(Place(),) * len(ops), blocks=(), events=())
+    return Trace(calls=calls, ops=ops, places=(Site(),) * len(ops), blocks=(), events=())
 
 
 def relu(elements):

@@ -1,5 +1,6 @@
 """What `torch.cuda` answers, and that torch is left as it was found."""
 
+import runpy
 import threading
 
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from ampcheck import virtual_gpu
 from ampcheck.errors import InputError
-from ampcheck.virtual import limits
+from ampcheck.instrument import private
 
 
 def test_queries_answer_from_the_profile():
@@ -70,4 +71,4 @@ def test_an_untested_torch_gets_a_warning(monkeypatch):
 def test_a_torch_without_the_private_apis_gets_a_clear_error(monkeypatch):
     monkeypatch.delattr(torch._C, "_IncludeDispatchKeyGuard")
     with pytest.raises(InputError, match=r"lacks torch\._C\._IncludeDispatchKeyGuard"):
-        limits.require_private_apis()
+        runpy.run_path(private.__file__)

@@ -15,6 +15,7 @@ from ampcheck.executors.script.launch import run_script, search_path
 from ampcheck.executors.script.measuring import MOST_SKIPS, Probe
 from ampcheck.executors.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import MODES
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import site_of_error
@@ -57,7 +58,7 @@ class _Bystander(Watcher):
         self.patches.wrap(torch.autocast, "__enter__", self._enter)
 
     def _enter(self, original: Any, region: Any) -> Any:
-        if region._enabled and region.fast_dtype in HALF:
+        if private.is_enabled(region) and region.fast_dtype in HALF:
             self.regions.mode = _MODES[region.fast_dtype]
         return original(region)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sketch import total
 
@@ -29,7 +30,7 @@ class Guards:
         for owner, names in _READERS:
             for name in names.split():
                 patches.wrap(owner, name, self._read)
-        patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        patches.wrap(*private.RUN_BACKWARD, self._backward)
 
     def _read(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if args and _could_be_a_loss(args[0]) and not math.isfinite(value := total(args[0])):
@@ -44,5 +45,5 @@ class Guards:
 
 
 def _could_be_a_loss(value: Any) -> bool:
-    with torch._C.DisableTorchFunction():
+    with private.no_function_modes():
         return isinstance(value, Tensor) and value.requires_grad and value.numel() == 1

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 from torch.amp import GradScaler
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ampcheck.executors.script.jobs import Stage
 from ampcheck.executors.script.launch import run_unattended
 from ampcheck.executors.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import Mode
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import Site
 from ampcheck.measure.footprint import Footprint
@@ -124,7 +124,7 @@ class _Measuring:
             self.probe.regions = regions.seen
             patches.enter_context(torch.compiler.set_stance("force_eager"))
             patches.wrap(GradScaler, "__init__", _starting_at_one)
-            patches.wrap(_BaseDataLoaderIter, "__next__", self._load)
+            patches.wrap(private.LoaderIterator, "__next__", self._load)
             self.steps.install(patches)
             run_unattended(self.job.stage.source)
             self.steps.end_last()
@@ -132,7 +132,7 @@ class _Measuring:
 
     def _load(self, original: Any, loader: Any) -> Any:
         batch, resize = original(loader), self.job.resize
-        size = batch_size_of(batch, getattr(loader._index_sampler, "batch_size", None))
+        size = batch_size_of(batch, private.loader_batch_size(loader))
         if resize and size == resize[0]:
             batch, size = resized(batch, *resize), resize[1]
         self.loader_size = size
@@ -157,4 +157,4 @@ class _Measuring:
 def _starting_at_one(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
     """A step costs the same at any scale, and this one spares the early skips."""
     original(scaler, *args, **kwargs)
-    scaler._init_scale = 1.0
+    private.set_initial_scale(scaler, 1.0)

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import Site, user_site
 
@@ -52,19 +53,21 @@ def _ids(values: Iterable[Any]) -> set[int]:
 
 def unwrapped(module: Any) -> Any:
     """Without what would put a prefix before the names that the user knows."""
-    while isinstance(module, _WRAPPERS) or "_orig_mod" in module._modules:
-        module = module._modules.get("_orig_mod", module._modules.get("module"))
-    return module
+    inner = module.module if isinstance(module, _WRAPPERS) else private.inside_compiled(module)
+    return module if inner is None else unwrapped(inner)
 
 
 def as_one_model(roots: list[nn.Module]) -> Any:
     if len(roots) == 1:
         return unwrapped(roots[0])
-    whole = nn.Module()
+    parts: dict[str, nn.Module] = {}
     for root in roots:
         name = _variable_of(root) or type(unwrapped(root)).__name__
-        name += str(len(whole._modules)) if name in whole._modules else ""
-        whole._modules[name] = unwrapped(root)
+        if name in parts:
+            name += str(len(parts))
+        parts[name] = unwrapped(root)
+    whole = nn.Module()
+    private.set_children(whole, parts)  # A variable may be called what no attribute may be.
     return whole
 
 

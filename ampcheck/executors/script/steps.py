@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ampcheck.errors import InputError
 from ampcheck.executors.script.model import Modules, as_one_model, unwrapped
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import in_backward
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import Site
@@ -61,9 +62,9 @@ class Steps:
         self._modules.install(patches.enter_context(self._finding))
         patches.wrap(Optimizer, "__init__", self._create_optimizer)
         patches.wrap(GradScaler, "__init__", self._create_scaler)
-        patches.wrap(nn.Module, "_call_impl", self._forward)
+        patches.wrap(*private.MODULE_CALL, self._forward)
         patches.wrap(GradScaler, "scale", self._scale)
-        patches.wrap(torch.autograd, "_engine_run_backward", self._backward)
+        patches.wrap(*private.RUN_BACKWARD, self._backward)
         patches.wrap(GradScaler, "step", self._step_through_scaler)
         patches.wrap(GradScaler, "update", self._rescale)
         patches.enter_context(register_optimizer_step_post_hook(self._after_update))
@@ -143,7 +144,7 @@ class Steps:
         self._note_attempt(optimizer)
         if scaler.is_enabled():
             with unobserved():
-                self.was_skipped |= any(scaler._found_inf_per_device(optimizer).values())
+                self.was_skipped |= any(private.overflow_flags(scaler, optimizer))
         return result
 
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

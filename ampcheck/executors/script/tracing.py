@@ -7,20 +7,20 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cost.capture import capture, state_of
 from ampcheck.cost.scaling import ScalableTrace
-from ampcheck.cost.trace import Place, Trace
+from ampcheck.cost.trace import Trace
 from ampcheck.errors import InputError
 from ampcheck.executors.script.executor import Script, why_it_gave_up
 from ampcheck.executors.script.measuring import Measure, Measurement, MemoryGauge, Probe, Stopwatch
 from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.detect import cpu_has_bf16
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.sites import module_names, user_site
 from ampcheck.instrument.switches import tf32_switches
 from ampcheck.measure.footprint import Footprint, measure_footprint
@@ -39,17 +39,12 @@ _STEPS_A_PROCESS = 3
 
 class TraceProbe(Probe):
     def begin(self, model: nn.Module, patches: Patches) -> None:
-        names = module_names(model)
-
-        def locate(with_line: bool) -> Place:
-            site = user_site(names) if with_line else None
-            return Place(site.module, site.file, site.line) if site else Place()
-
+        locate = partial(user_site, module_names(model))
         if self.device.type == "cpu" and not cpu_has_bf16():
             patches.enter_context(FastCpuHalf())
         self._capture = patches.enter_context(capture(self.device, locate))
         self._capture.recorder.adopt(state_of(model))
-        patches.wrap(_BaseDataLoaderIter, "__next__", self._load)
+        patches.wrap(private.LoaderIterator, "__next__", self._load)
 
     def _load(self, original: Any, loader: Any) -> Any:
         with self._capture.recorder.paused():

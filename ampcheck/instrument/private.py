@@ -1,0 +1,257 @@
+"""Everything private to torch that ampcheck relies on. No other file names any of it.
+
+Importing this module is the start-up check: on a torch that lacks one of these names it raises an
+`InputError` that says which, before any of the user's code has run.
+
+Names in capitals are places to patch, as in `patches.wrap(*RUN_BACKWARD, around)`.
+"""
+
+import re
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.utils.data import DataLoader, TensorDataset
+
+from ampcheck.errors import InputError
+
+OLDEST_TORCH, NEWEST_TORCH = (2, 9), (2, 14)
+
+
+def torch_release() -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", torch.__version__)[:2])
+
+
+def _lacking(name: str) -> InputError:
+    tested = "{}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
+    return InputError(
+        f"torch {torch.__version__} lacks {name}, which ampcheck needs. "
+        f"Install a torch from {tested}, or a newer ampcheck."
+    )
+
+
+def _find(path: str) -> Any:
+    """The object at `torch.<path>`. A colon ends the module's name where that needs importing."""
+    try:
+        return resolve_name(f"torch.{path}" if ":" in path else f"torch:{path}")
+    except (ImportError, AttributeError):
+        raise _lacking(f"torch.{path.replace(':', '.')}") from None
+
+
+def _place(path: str) -> tuple[Any, str]:
+    """The owner and the name of the object at `torch.<path>`."""
+    _find(path)
+    owner, name = re.split(r"[.:](?=\w+$)", path)
+    return _find(f"{owner}:" if path.endswith(f":{name}") else owner), name
+
+
+def _require(sample: object, attributes: str) -> None:
+    """For attributes that only an instance has."""
+    for name in attributes.split():
+        if not hasattr(sample, name):
+            raise _lacking(f"{type(sample).__name__}.{name}")
+
+
+# The dispatcher and its modes
+
+DispatchKey = _find("_C.DispatchKey")
+DispatchKeySet = _find("_C.DispatchKeySet")
+OpOverload = _find("_ops.OpOverload")
+OpOverloadPacket = _find("_ops.OpOverloadPacket")
+FakeTensorMode = _find("_subclasses.FakeTensorMode")
+TorchDispatchMode: Any = _find("utils._python_dispatch:TorchDispatchMode")
+including_key = _find("_C._IncludeDispatchKeyGuard")
+excluding_keys = _find("_C._ExcludeDispatchKeyGuard")
+no_function_modes = _find("_C.DisableTorchFunction")
+no_dispatch_modes = _find("_C._DisableTorchDispatch")
+no_autocast = _find("_C._DisableAutocast")
+dispatch_modes_set_aside = _find("utils._python_dispatch:_disable_current_modes")
+push_dispatch_mode = _find("utils._python_dispatch:_push_mode")
+pop_dispatch_mode = _find("utils._python_dispatch:_pop_mode")
+has_kernel = _find("_C._dispatch_has_kernel")
+has_kernel_for_key = _find("_C._dispatch_has_kernel_for_dispatch_key")
+scoped_library = _find("library._scoped_library")
+_require(torch.ops.aten.add.Tensor, "_schema _op_dk")
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A mode without the guard against torch.compile, which would cost time on every op."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def decomposed(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs torch's own recipe for a composite op."""
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# Tensors and autograd
+
+RUN_BACKWARD = _place("autograd._engine_run_backward")
+Generator = _find("_C.Generator")
+is_view_of_another = _find("Tensor._is_view")
+sparse_values = _find("Tensor._values")
+is_functorch_wrapper = _find("_C._functorch.is_functorch_wrapped_tensor")
+inside_functorch_wrapper = _find("_C._functorch.get_unwrapped")
+current_autograd_node = _find("_C._current_autograd_node")
+current_graph_task = _find("_C._current_graph_task_id")
+next_node_number = _find("autograd._get_sequence_nr")
+tensor_text = _find("_tensor_str._str")
+parse_to = _find("_C._nn._parse_to")
+pack_padded_sequence = _find("_pack_padded_sequence")
+pad_packed_sequence = _find("_pad_packed_sequence")
+_require(Tensor, "_version")
+_require(_find("autograd.graph.Node"), "_sequence_nr")
+_require(_find("autograd.Function._backward_cls"), "_forward_cls")
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count that rises whenever the tensor is changed in place."""
+    return tensor._version
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def function_of(node: Any) -> Any:
+    """The `torch.autograd.Function` that made an autograd node."""
+    return node._forward_cls
+
+
+# Modules and data
+
+MODULE_CALL = _place("nn.Module._call_impl")
+LSTM = _place("_VF.lstm")
+BatchNorm = _find("nn.modules.batchnorm._BatchNorm")
+LoaderIterator = _find("utils.data.dataloader._BaseDataLoaderIter")
+convert_tensors = _find("nn.Module._apply")
+_require(nn.Module(), "_modules _parameters _buffers")
+_require(
+    iter(DataLoader(TensorDataset(torch.empty(0, device="cpu")), generator=Generator())),
+    "_index_sampler",
+)
+
+
+def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts in which a module keeps its own parameters and its own buffers."""
+    return module._parameters, module._buffers
+
+
+def set_children(module: nn.Module, children: dict[str, Any]) -> None:
+    module._modules = children
+
+
+def inside_compiled(module: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, or None for any other."""
+    return module._modules.get("_orig_mod")
+
+
+def loader_batch_size(iterator: Any) -> int | None:
+    return getattr(iterator._index_sampler, "batch_size", None)
+
+
+# Autocast and the scaler
+
+SCALER_FIRST_USE = _place("amp.GradScaler._lazy_init_scale_growth_tracker")
+SCALER_UNSCALE = _place("amp.GradScaler._unscale_grads_")
+_require(torch.autocast("cpu"), "_enabled")
+_require(
+    GradScaler("cpu"),
+    "_enabled _init_scale _scale _growth_tracker _per_optimizer_states _found_inf_per_device",
+)
+
+
+def is_enabled(region: torch.autocast) -> bool:
+    return bool(region._enabled)
+
+
+def set_enabled(region_or_scaler: Any, enabled: bool) -> None:
+    region_or_scaler._enabled = enabled
+
+
+def set_initial_scale(scaler: GradScaler, scale: float) -> None:
+    scaler._init_scale = scale
+
+
+def restart(scaler: GradScaler) -> None:
+    """Makes a scaler start from its initial scale when it is next used."""
+    scaler._scale = scaler._growth_tracker = None
+    scaler._per_optimizer_states = scaler._per_optimizer_states.copy()
+
+
+def overflow_flags(scaler: GradScaler, optimizer: Any) -> list[Tensor]:
+    """After `scaler.step`: one flag for each device, non-zero where a gradient overflowed."""
+    return list(scaler._found_inf_per_device(optimizer).values())
+
+
+# Global switches
+
+SET_MATH_ATTENTION = _place("_C._set_sdp_use_math")
+get_fp32_precision = _find("_C._get_fp32_precision_getter")
+set_fp32_precision = _find("_C._set_fp32_precision_setter")
+_find("backends.cudnn.conv")
+
+
+def _switch(name: str) -> tuple[Any, Any]:
+    return _find(f"_C._get_{name}"), _find(f"_C._set_{name}")
+
+
+get_cudnn_tf32, set_cudnn_tf32 = _switch("cudnn_allow_tf32")
+get_cublas_tf32, set_cublas_tf32 = _switch("cublas_allow_tf32")
+get_onednn, set_onednn = _switch("mkldnn_enabled")
+library_switches = [
+    _switch("cudnn_enabled"),
+    _switch("cudnn_benchmark"),
+    _switch("cudnn_deterministic"),
+    _switch("cublas_allow_fp16_accumulation"),
+]
+_DEFAULT_DEVICE = _place("utils._device:CURRENT_DEVICE")
+_bf16_instructions = _find("cpu._is_avx512_bf16_supported"), _find("cpu._is_amx_tile_supported")
+
+
+def default_device() -> torch.device | None:
+    """What `torch.set_default_device` was last given."""
+    return getattr(*_DEFAULT_DEVICE)
+
+
+def cpu_has_bf16() -> bool:
+    """Without these instructions, bfloat16 matmuls are many times slower than FP32."""
+    return any(is_supported() for is_supported in _bf16_instructions)
+
+
+# What the virtual GPU stands in for
+
+COMPILER_MODULE = "torch._dynamo"
+tensor_constructors = _find("utils._device:_device_constructors")
+device_index = _find("cuda._get_device_index")
+CUDA_IS_STARTED = _place("cuda._initialized")
+GET_ACCELERATOR = _place("_C._get_accelerator")
+GET_DEVICE = _place("_C._accelerator_getDeviceIndex")
+EXCHANGE_DEVICE = [
+    _place("cuda._exchange_device"),
+    _place("cuda._maybe_exchange_device"),
+    _place("_C._accelerator_setDeviceIndex"),
+    _place("_C._accelerator_exchangeDevice"),
+    _place("_C._accelerator_maybeExchangeDevice"),
+]
+DRIVER_CALLS = [
+    _place("cuda._lazy_init"),
+    _place("_C._accelerator_synchronizeDevice"),
+    (_find("_C"), "_cuda_clearCublasWorkspaces"),  # Only CUDA builds have it, and need it.
+]
+STORAGE_LOCATIONS = _place("serialization._package_registry")
+SAVE = _place("serialization._save")
+OPEN_ZIP_WRITER = _place("serialization._open_zipfile_writer")
+GROUP_TENSORS = _place("_C._group_tensors_by_device_and_dtype")
+FOREACH_DEVICES = _place("optim.optimizer:_get_foreach_kernels_supported_devices")
+CHECKPOINT_CHECKS = _place("utils.checkpoint:_allowed_determinism_checks_to_fns")
+SCATTER_STREAM = _place("nn.parallel._functions._get_stream")
