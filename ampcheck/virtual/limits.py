@@ -13,12 +13,13 @@ _NEEDS_A_DRIVER = {
     r"must be (?:a|on) CUDA|Expected \S+is_cuda\(\)": "a CUDA extension",
     r"not compiled with CUDA|no NVIDIA driver|CUDA driver|libcuda\.so": "a call to the CUDA driver",
 }
+# By their path in site-packages. An error that passes through one of these is the simulator's.
 _PACKAGES = {
     "triton": "a Triton kernel",
-    "cpp_extension": "a CUDA extension",
     "cupy": "CuPy",
-    "flex_attention": "flex_attention",
-    "_higher_order_ops": "a compiled operator such as torch.cond",
+    "torch/utils/cpp_extension": "a CUDA extension",
+    "torch/nn/attention/flex_attention": "flex_attention",
+    "torch/_higher_order_ops": "a compiled operator such as torch.cond",
 }
 
 
@@ -39,9 +40,9 @@ def unsimulated_feature(error: BaseException) -> str | None:
     if isinstance(error, NotSimulated):
         return error.feature
     for frame in traceback.extract_tb(error.__traceback__):
-        for part in Path(frame.filename).with_suffix("").parts[-4:]:
-            if part in _PACKAGES:
-                return _PACKAGES[part]
+        for package, feature in _PACKAGES.items():
+            if re.search(rf"/(site|dist)-packages/{package}[/.]", Path(frame.filename).as_posix()):
+                return feature
     for pattern, feature in _NEEDS_A_DRIVER.items():
         if match := re.search(pattern, str(error)):
             return feature.format(*match.groups())
