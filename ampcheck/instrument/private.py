@@ -93,6 +93,11 @@ def decomposed(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def run_shared_kernel(op: Any, *args: Any) -> Any:
+    """Runs a kernel that all devices share, so that the modes now active see the ops inside it."""
+    return op._op_dk(DispatchKey.CompositeExplicitAutograd, *args)
+
+
 # Tensors and autograd
 
 RUN_BACKWARD = _place("autograd._engine_run_backward")

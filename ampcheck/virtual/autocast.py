@@ -11,6 +11,7 @@ from ampcheck.instrument.ops import Op, aten, mapped, overloads, tensors_in
 from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.fused import RECURRENT
 from ampcheck.virtual.placement import CPU, place_of
+from ampcheck.virtual.state import VirtualGpu
 
 KEY = private.DispatchKey.AutocastCUDA
 _KEY_SET = private.DispatchKeySet(KEY)
@@ -61,9 +62,10 @@ POLICIES = {op: name for name, ops in _LISTS.items() for op in ops if _has_rule(
 POLICIES |= dict.fromkeys(RECURRENT, "float16")
 # These have no rule, but their kernels end in a matmul that autocast lowers. It cannot reach into a
 # kernel that a dispatch mode calls.
-POLICIES |= dict.fromkeys(
-    _default("affine_grid_generator linalg_pinv.atol_rtol_tensor"), "lower_result"
-)
+ENDS_IN_A_MATMUL = _default("affine_grid_generator linalg_pinv.atol_rtol_tensor")
+POLICIES |= dict.fromkeys(ENDS_IN_A_MATMUL, "lower_result")
+# This one's kernel is nothing but an addmm.
+POLICIES[aten._sparse_addmm.default] = "lower"
 
 
 def is_eligible(value: Any) -> bool:
@@ -76,7 +78,8 @@ def is_eligible(value: Any) -> bool:
 
 
 class Autocast:
-    def __init__(self) -> None:
+    def __init__(self, gpu: VirtualGpu) -> None:
+        self._context = gpu.context
         self._weights: dict[int, tuple[Tensor, Tensor]] = {}
 
     def install(self, patches: Patches) -> None:
@@ -100,8 +103,7 @@ class Autocast:
             if policy == "fp32_norm":
                 return _norm(op, *args, **kwargs)
             if policy == "lower_result":
-                result = op(*args, **kwargs)
-                return result.to(_dtype_for("lower", args)) if is_eligible(result) else result
+                return self._with_lower_result(op, args, kwargs)
             if policy == "fp32_result":
                 chosen = any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
                 if is_eligible(args[0]) and not chosen:
@@ -109,6 +111,15 @@ class Autocast:
                 return op(*args, **kwargs)
             cast = partial(self._cast, _dtype_for(policy, args))
             return op(*mapped(cast, args), **mapped(cast, kwargs))
+
+    def _with_lower_result(self, op: Op, args: Any, kwargs: Any) -> Any:
+        """The result is rounded below autograd, which must save it in 16 bits as on CUDA."""
+        if is_eligible(args[0]):
+            self._context.matmul_dtype = torch.get_autocast_dtype("cuda")
+        try:
+            return op(*args, **kwargs)
+        finally:
+            self._context.matmul_dtype = None
 
     def _cast(self, dtype: torch.dtype, tensor: Tensor) -> Tensor:
         if tensor.dtype == dtype or not is_eligible(tensor):

@@ -9,8 +9,8 @@ from torch.overrides import TorchFunctionMode
 
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import tensors_in
-from ampcheck.virtual import extensions, spectral
-from ampcheck.virtual.placement import CPU, place_of
+from ampcheck.virtual import extensions, spectral, streams
+from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu
 from ampcheck.virtual.tensor_methods import METHODS
 
@@ -61,6 +61,7 @@ class Functions(TorchFunctionMode):
     def _make(self, func: Any, args: Any, kwargs: Any, place: int) -> Any:
         if func in _MAY_SHARE_MEMORY:
             return self.gpu.moved(self._call(func, args, kwargs), place)
+        _check_generator(kwargs, args, place)
         with self.gpu.making_at(place):
             result = func(*args, **kwargs)
         if func in _FROM_DATA:
@@ -75,6 +76,7 @@ class Functions(TorchFunctionMode):
         context.call = place = _place_of_call(func, args, kwargs)
         context.checked = func not in _UNCHECKED
         try:
+            _check_generator(kwargs, args, place)
             if place == CPU:
                 return func(*args, **kwargs)
             if torch.is_autocast_enabled("cpu"):
@@ -111,6 +113,16 @@ class Functions(TorchFunctionMode):
                 return run(*args, **kwargs)
         finally:
             context.call, context.checked = before
+
+
+def _check_generator(kwargs: Any, args: Any, place: int) -> None:
+    generator = kwargs.get("generator")
+    if isinstance(generator, private.Generator):
+        tensors = tensors_in([*args, *kwargs.values()])
+        if not any(tensor.is_meta for tensor in tensors) and "meta" not in str(
+            kwargs.get("device")
+        ):
+            streams.check_generator(generator, device_at(place).type)
 
 
 def _place_of_call(func: Any, args: Any, kwargs: Any) -> int:

@@ -5,22 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ampcheck.hardware.support import attention_backend
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF, Op, aten, mapped, overloads, tensors_in, widened
-from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.private import decomposed
+from ampcheck.virtual.attention import ATTENTION, attention
+from ampcheck.virtual.attention import enabled_backends as enabled_backends
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 
-ATTENTION = aten.scaled_dot_product_attention.default
+_CUMPROD_BACKWARD = aten.cumprod_backward.default
 RECURRENT = overloads("lstm gru rnn_tanh rnn_relu")
 
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
-    gpu.fused[ATTENTION] = partial(_attention, gpu)
+    gpu.fused[ATTENTION] = partial(attention, gpu)
+    gpu.fused[_CUMPROD_BACKWARD] = partial(_cumprod_backward, gpu)
     gpu.fused[aten.dropout.default] = _dropout
     gpu.fused |= {op: partial(_recurrent, gpu, op) for op in RECURRENT}
     patches.kernels("AutogradCPU", {op: partial(run_composite, gpu, op) for op in gpu.fused})
@@ -33,43 +34,16 @@ def run_composite(gpu: VirtualGpu, op: Op, *args: Any, **kwargs: Any) -> Any:
         return decomposed(op, *args, **kwargs)
 
 
-def _in_fp32(op: Op, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
-    result = decomposed(op, *mapped(widened, args), **mapped(widened, kwargs))
-    return mapped(lambda out: out.to(dtype), result)
-
-
-def _attention(gpu: VirtualGpu, *args: Any, **kwargs: Any) -> Any:
-    """Every CUDA backend keeps the scores in FP32, so they differ here only in what they accept."""
-    query, key, value = args[:3]
-    mask = args[3] if len(args) > 3 else kwargs.get("attn_mask")
-    tensors = [query, key, value] if mask is None else [query, key, value, mask]
-    check_mix(ATTENTION, args, tensors, place_of(query))
-    if not torch.backends.cuda.math_sdp_enabled():
-        _require_fused_backend(gpu, query, has_mask=mask is not None)
-    accepted = mask is None or mask.dtype in (torch.bool, torch.float32, query.dtype)
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
-        if query.dtype in HALF and query.dtype == key.dtype == value.dtype and accepted:
-            return _in_fp32(ATTENTION, args, kwargs, query.dtype)
-        return decomposed(ATTENTION, *args, **kwargs)
-
-
-def enabled_backends() -> frozenset[str]:
-    cuda = torch.backends.cuda
-    switches = {
-        "cudnn": cuda.cudnn_sdp_enabled(),
-        "flash": cuda.flash_sdp_enabled(),
-        "efficient": cuda.mem_efficient_sdp_enabled(),
-        "math": cuda.math_sdp_enabled(),
-    }
-    return frozenset(name for name, is_on in switches.items() if is_on)
-
-
-def _require_fused_backend(gpu: VirtualGpu, query: Tensor, has_mask: bool) -> None:
-    gpu.consult("capability")
-    gpu.consult("cudnn")
-    dtype = str(query.dtype).removeprefix("torch.")
-    if not attention_backend(gpu.profile, dtype, query.shape[-1], has_mask, enabled_backends()):
-        raise RuntimeError("No available kernel. Aborting execution.")
+def _cumprod_backward(
+    gpu: VirtualGpu, gradient: Tensor, factors: Tensor, dim: int, products: Tensor
+) -> Any:
+    """The formula that a GPU uses. Under a dispatch mode torch takes one of quadratic cost."""
+    with unobserved():
+        is_plain = factors.dim() and not private.is_functorch_wrapper(factors)
+        can_divide = is_plain and factors.is_floating_point() and gpu.rounds and factors.all()
+    if not can_divide:
+        return decomposed(_CUMPROD_BACKWARD, gradient, factors, dim, products)
+    return (products * gradient).flip(dim).cumsum(dim).flip(dim) / factors
 
 
 def _dropout(tensor: Tensor, p: float, train: bool) -> Any:
@@ -98,5 +72,5 @@ def _recurrent(gpu: VirtualGpu, op: Op, *args: Any) -> Any:
     dtypes = {tensor.dtype for tensor in floating}
     with private.no_autocast():
         if len(dtypes) == 1 and (dtype := dtypes.pop()) in HALF:
-            return _in_fp32(op, args, {}, dtype)
+            return mapped(lambda out: out.to(dtype), decomposed(op, *mapped(widened, args)))
         return decomposed(op, *args)

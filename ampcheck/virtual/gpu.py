@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from os import PathLike
 
 import torch
@@ -17,6 +18,7 @@ from ampcheck.virtual.functions import Functions
 from ampcheck.virtual.kernels import Kernels
 from ampcheck.virtual.limits import untested_torch
 from ampcheck.virtual.queries import Queries
+from ampcheck.virtual.rules.products import WITH_OUT_DTYPE, product_with_out_dtype
 from ampcheck.virtual.state import VirtualGpu
 
 _open: list[VirtualGpu] = []
@@ -58,8 +60,9 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
         patches.callback(_open.pop)
         patches.callback(setattr, gpu, "is_open", False)
         Queries(gpu).install(patches)
-        autocast.Autocast().install(patches)
+        autocast.Autocast(gpu).install(patches)
         fused.install(gpu, patches)
+        patches.kernels("CPU", {op: partial(product_with_out_dtype, op) for op in WITH_OUT_DTYPE})
         transfers.install(gpu, patches)
         patches.wrap(*private.RUN_BACKWARD, Functions(gpu).during_backward)
         patches.in_new_threads(in_this_thread)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument import private
 from ampcheck.instrument.ops import (
-    HALF,
     Op,
     OpMode,
     aten,
@@ -16,16 +16,16 @@ from ampcheck.instrument.ops import (
     outputs_of,
     tensors_in,
 )
-from ampcheck.virtual import arithmetic, fused
+from ampcheck.virtual import fused, rules
+from ampcheck.virtual.autocast import ENDS_IN_A_MATMUL
 from ampcheck.virtual.limits import NotSimulated, refuse_nested
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 
 _CPU_DEVICE = torch.device("cpu")
-_TF32_OPS = arithmetic.MATMULS | arithmetic.CONVOLUTIONS
 _LIFT = aten.lift_fresh.default
 _PACK = aten._pack_padded_sequence.default
-_HISTOGRAM = aten.histc.default
+_DISTANCES = aten._euclidean_dist.default
 _DROPOUT = aten.native_dropout.default
 
 
@@ -52,6 +52,8 @@ class Kernels(OpMode):
         if place == CPU:
             return op(*args, **kwargs)
         result = self._compute(op, args, kwargs, tensors)
+        if op in ENDS_IN_A_MATMUL and gpu.context.matmul_dtype is not None:
+            result = result.to(gpu.context.matmul_dtype)
         if makes_new_tensors(op):
             self._put_results(op, args, result, place)
         return result
@@ -78,20 +80,10 @@ class Kernels(OpMode):
             return op(*args, **kwargs)
         if op is _DROPOUT:
             return fused.native_dropout(*args, **kwargs)
-        if op is _HISTOGRAM and not args[0].is_floating_point():  # Only CUDA counts integers.
-            return op(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
-        if op in arithmetic.HAS_16_BIT_RULE and tensors:
-            dtype = tensors[0].dtype
-            if dtype in HALF:
-                return arithmetic.run_as_cuda(op, args, kwargs, tensors)
-            if (
-                op in _TF32_OPS
-                and all(tensor.dtype == torch.float32 for tensor in tensors)
-                and arithmetic.asks_for_tf32(op)
-                and self.gpu.consult("has_tf32")
-            ):
-                return arithmetic.run_in_tf32(op, args, kwargs)
-        return op(*args, **kwargs)
+        if op is _DISTANCES:  # Its kernel is a recipe with a matmul, which may use TF32.
+            with self:
+                return private.run_shared_kernel(op, *args)
+        return rules.run_as_cuda(self.gpu, op, args, kwargs, tensors)
 
     def _put_results(self, op: Op, args: Any, result: Any, place: int) -> None:
         outputs = outputs_of(result)

@@ -53,6 +53,8 @@ class Context(threading.local):
     checked = False
     last = CPU
     """The place of the latest op. Backward formulas make their temporaries there."""
+    matmul_dtype: torch.dtype | None = None
+    """What autocast makes of the matmul inside the op that is running."""
 
 
 def place_of(tensor: Tensor) -> int:

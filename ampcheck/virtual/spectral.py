@@ -1,5 +1,6 @@
 """cuFFT's 16-bit transforms, which the CPU lacks."""
 
+import math
 from typing import Any
 
 import torch
@@ -38,7 +39,22 @@ def transform(function: Any, args: Any, kwargs: Any) -> Tensor:
             "cuFFT only supports dimensions whose sizes are powers of two when computing in half "
             f"precision, but got a signal size of {sizes}"
         )
+    # cuFFT stores the plain sums in 16 bits, and torch normalises them afterwards.
+    parts = torch.view_as_real(result.resolve_conj()) if result.is_complex() else result
+    sums = parts.detach() * _divisor(TRANSFORMS[function], math.prod(sizes), args, kwargs)
+    parts = parts + torch.where(sums.half().isinf(), sums.sign() * math.inf, 0)
+    result = torch.view_as_complex(parts) if result.is_complex() else parts
     return result.to(_NARROWER[result.dtype])
+
+
+def _divisor(name: str, size: int, args: Any, kwargs: Any) -> float:
+    """By what the transform is normalised."""
+    if name == "stft":
+        return math.sqrt(size) if kwargs.get("normalized") else 1
+    norm = (args[3] if len(args) > 3 else kwargs.get("norm")) or "backward"
+    if norm == "ortho":
+        return math.sqrt(size)
+    return size if name.startswith("i") == (norm == "backward") else 1
 
 
 def _widened(tensor: Tensor) -> Tensor:

@@ -34,6 +34,8 @@ class VirtualGpu:
         self.consulted: set[str] = set()
         self.fused: dict[Op, Callable[..., Any]] = {}
         """What runs in place of the ops for which CUDA has a single kernel."""
+        self.notice: Callable[[str], None] = lambda event: None
+        """Called, from the user's line, when a kernel does something that would surprise them."""
 
     def resize(self, count: int) -> None:
         self.count = count

@@ -64,6 +64,15 @@ class _CudaGenerator(_Generator):
         return torch.device("cuda", 0)
 
 
+def check_generator(generator: Any, device_type: str) -> None:
+    """The default generator is exempt, since it stands for the GPU's as well as the CPU's."""
+    if generator.device.type != device_type and generator is not torch.default_generator:
+        raise RuntimeError(
+            f"Expected a '{device_type}' device type for generator "
+            f"but found '{generator.device.type}'"
+        )
+
+
 class _MakesGenerators(type):
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _Generator)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import storage_of
+from ampcheck.instrument.ops import storage_of, tensors_in
 from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu
 
@@ -147,6 +147,17 @@ def _data(gpu: VirtualGpu, tensor: Tensor) -> Any:
 def _set_data(gpu: VirtualGpu, tensor: Tensor, data: Tensor) -> Any:
     if tensor.layout != torch.strided:
         gpu.put(tensor, place_of(data))
+    return NotImplemented
+
+
+@_replaces(torch.tensor_split, Tensor.tensor_split)
+def _split(gpu: VirtualGpu, input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    for indices in tensors_in([*args, *kwargs.values()]):
+        if (place := place_of(indices)) != CPU:
+            raise RuntimeError(
+                f"tensor_split expected tensor_indices_or_sections to be on cpu, "
+                f"but it's on cuda:{place}"
+            )
     return NotImplemented
 
 

@@ -12,7 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck import virtual_gpu
 from ampcheck.instrument.switches import restoring_tf32, set_tf32
-from ampcheck.virtual.arithmetic import rounded_once, rounded_to_tf32
+from ampcheck.virtual.rules.products import rounded_to_tf32
+from ampcheck.virtual.rules.wide import rounded_once
 
 seeded = settings(derandomize=True, database=None, max_examples=100, deadline=None)
 

@@ -14,6 +14,8 @@ SAMPLES = 4
 NEEDS_CUDA_ITSELF = r"jiterator|torch\.ops\.aten\._\w+_attention|_scaled_mm|without_cudnn"
 # Their samples take no notice of the dtype that is asked for.
 IGNORE_THE_DTYPE = {"broadcast_shapes", "nn.functional.silu.complex"}
+# op_db lists CUDA's dtypes for it although the test is for the CPU only. An H200 refused it.
+ONLY_ON_THE_CPU = {"sparse.mm.reduce"}
 # op_db lists bfloat16 for these only where it finds a GPU.
 LISTED_ONLY_WITH_A_GPU = {"addbmm", "bmm", "matmul", "__rmatmul__", "nn.functional.bilinear"}
 
@@ -43,7 +45,7 @@ def test_kernels_match_op_db(dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
     ops = [op for op in op_db if not re.search(NEEDS_CUDA_ITSELF, op.full_name)]
-    ops = [op for op in ops if op.full_name not in IGNORE_THE_DTYPE]
+    ops = [op for op in ops if op.full_name not in IGNORE_THE_DTYPE | ONLY_ON_THE_CPU]
     with virtual_gpu("a100"):
         problems = {op.full_name: found for op in ops if (found := problem(op, dtype))}
     assert len(ops) > 500

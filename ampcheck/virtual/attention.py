@@ -1,0 +1,89 @@
+"""`scaled_dot_product_attention` as CUDA's backends compute it.
+
+All of them keep the scores in FP32. They differ in what they accept, and in two kinds of mask:
+
+| Mask | cuDNN | memory-efficient | math |
+|---|---|---|---|
+| Boolean, with a row that is all False | The row attends to every key | Zeros | Zeros |
+| FP32, for 16-bit queries | Its bytes are read as 16-bit numbers | Raises | Right |
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ampcheck.hardware.support import attention_backend
+from ampcheck.instrument import private
+from ampcheck.instrument.ops import HALF, aten, by_name, mapped, tensors_in, widened
+from ampcheck.instrument.patching import unobserved
+from ampcheck.virtual.placement import check_mix, place_of
+from ampcheck.virtual.state import VirtualGpu
+
+ATTENTION = aten.scaled_dot_product_attention.default
+EMPTY_ROWS, MISREAD_MASK = "empty attention rows", "misread attention mask"
+"""What `VirtualGpu.notice` is told when cuDNN gives other values than the other backends would."""
+
+
+def attention(gpu: VirtualGpu, *args: Any, **kwargs: Any) -> Any:
+    given = by_name(ATTENTION, args, kwargs)
+    mask = given.get("attn_mask")
+    check_mix(ATTENTION, args, tensors_in(given.values()), place_of(args[0]))
+    if not torch.backends.cuda.math_sdp_enabled() and not _backend(gpu, given):
+        raise RuntimeError("No available kernel. Aborting execution.")
+    dtype = args[0].dtype
+    accepted = mask is None or mask.dtype in (torch.bool, torch.float32, dtype)
+    is_16_bit = dtype in HALF and accepted and len({each.dtype for each in args[:3]}) == 1
+    if is_16_bit:
+        if mask is not None:
+            given["attn_mask"] = _mask_as_read(gpu, given, mask)
+        given = mapped(widened, given)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
+        result = private.decomposed(ATTENTION, **given)
+    return result.to(dtype) if is_16_bit else result
+
+
+def enabled_backends() -> frozenset[str]:
+    cuda = torch.backends.cuda
+    switches = {
+        "cudnn": cuda.cudnn_sdp_enabled(),
+        "flash": cuda.flash_sdp_enabled(),
+        "efficient": cuda.mem_efficient_sdp_enabled(),
+        "math": cuda.math_sdp_enabled(),
+    }
+    return frozenset(name for name, is_on in switches.items() if is_on)
+
+
+def _backend(gpu: VirtualGpu, given: dict[str, Any]) -> str | None:
+    """Ask only where the answer matters: a run that has asked is not shared between cards."""
+    query, mask = given["query"], given.get("attn_mask")
+    enabled = enabled_backends()
+    if query.dim() != 4:
+        return "math" if "math" in enabled else None
+    gpu.consult("capability")
+    gpu.consult("cudnn")
+    dtype = str(query.dtype).removeprefix("torch.")
+    return attention_backend(gpu.profile, dtype, query.shape[-1], mask is not None, enabled)
+
+
+def _mask_as_read(gpu: VirtualGpu, given: dict[str, Any], mask: Tensor) -> Tensor:
+    if private.is_functorch_wrapper(mask):  # Under vmap, no branch can depend on its values.
+        return mask
+    if mask.dtype == torch.bool:
+        with unobserved():
+            has_empty_rows = not mask.any(-1).all()
+        if has_empty_rows and _backend(gpu, given) == "cudnn":
+            # torch gives cuDNN -65,504 for False, not -inf, and softmax takes no notice of a
+            # constant that is added to a whole row.
+            gpu.notice(EMPTY_ROWS)
+            return mask | ~mask.any(-1, keepdim=True)
+    elif mask.dtype == torch.float32:
+        backend = _backend(gpu, given)
+        if backend == "efficient":
+            raise RuntimeError("invalid dtype for bias - should match query's dtype")
+        if backend == "cudnn":
+            gpu.notice(MISREAD_MASK)
+            halves = mask.detach().flatten().contiguous().view(given["query"].dtype)
+            return halves[: mask.numel()].view(mask.shape)
+    return mask

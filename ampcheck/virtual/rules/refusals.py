@@ -1,0 +1,39 @@
+"""Kernels that only one of the two devices has, from torch's op_db and native_functions.yaml."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.instrument.ops import op_name, overloads
+from ampcheck.instrument.private import torch_release
+from ampcheck.virtual.rules.scalars import C_NAMES
+from ampcheck.virtual.rules.table import Call, rule
+
+_NO_16_BIT_KERNEL = overloads("igamma.default igammac.default histc.default")
+if torch_release() < (2, 14):
+    _NO_16_BIT_KERNEL |= overloads("angle.default")
+
+
+@rule(_NO_16_BIT_KERNEL)
+@rule("_embedding_bag_per_sample_weights_backward.default", dtypes=(torch.bfloat16,))
+def _refuse_the_dtype(call: Call, *args: Any, **kwargs: Any) -> None:
+    name = C_NAMES[call.dtype]
+    raise NotImplementedError(f"\"{op_name(call.op)}_cuda\" not implemented for '{name}'")
+
+
+@rule(
+    "histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors "
+    "_sparse_mm_reduce_impl _spdiags",
+    dtypes=None,
+)
+def _refuse(call: Call, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(
+        f"Could not run '{call.op.name()}' with arguments from the 'CUDA' backend."
+    )
+
+
+@rule("histc.default", dtypes=(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
+def _count_integers(call: Call, values: Tensor, *args: Any) -> Tensor:
+    """Only CUDA has this."""
+    return call.op(values.double(), *args).to(call.dtype)
