@@ -48,3 +48,17 @@ def test_dtypes_are_equal_and_values_agree_within_rounding(name, dtype):
         assert simulated.dtype == measured.dtype
         error = (simulated.float() - measured.float()).norm() / measured.float().norm()
         assert error < 8 * torch.finfo(dtype).eps
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_probes_agree(pytestconfig, monkeypatch):
+    monkeypatch.syspath_prepend(pytestconfig.rootpath / "recordings/arithmetic")
+    import fidelity
+
+    profile = detect_gpu()
+    with torch.cuda.device(profile.device_index):
+        real = fidelity.observe_all()
+    if not profile.has_bf16_and_tf32:
+        real = {key: seen for key, seen in real.items() if not key.endswith(("bfloat16", "bf16"))}
+    wrong = fidelity.disagreements(real, replace(profile, real=False))
+    assert len(wrong) <= len(real) * fidelity.SLACK, "\n".join(map(": ".join, wrong.items()))
