@@ -15,11 +15,19 @@ Op = Any
 
 
 class OpMode(private.EagerDispatchMode):
-    """Sees each op below autocast and autograd. Subclasses write `run`."""
+    """Sees each op below autocast and autograd. Subclasses write `run`.
+
+    It sees plain tensors only. An op on a DTensor or the like goes to that class first, and what
+    the class then does to the tensors inside it comes here.
+    """
 
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if private.is_faking():  # DTensor, for one, tries each op on tensors that have no values.
+            return func(*args, **(kwargs or {}))
+        if types and any(map(wraps_tensors, types)) and isinstance(func, private.OpOverload):
+            return NotImplemented
         with private.no_function_modes():
             if not isinstance(func, private.OpOverload):
                 return self.run_higher_order(func, args, kwargs or {})
@@ -115,8 +123,32 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype in HALF else tensor
 
 
+@cache
+def wraps_tensors(kind: type) -> bool:
+    """Whether this subclass of Tensor, such as DTensor, has no memory but that of other tensors."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def parts_of(wrapper: Any) -> dict[str, Tensor]:
+    """The tensors directly inside such a subclass, by attribute. None while it is being built."""
+    try:
+        parts = {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
+    except AttributeError:
+        return {}
+    return {name: part for name, part in parts.items() if isinstance(part, Tensor)}
+
+
+def plain_tensors(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold a subclass's values, the main one first. For any other, itself."""
+    if not wraps_tensors(type(tensor)):
+        return [tensor]
+    return [plain for part in parts_of(tensor).values() for plain in plain_tensors(part)]
+
+
 def storage_of(tensor: Tensor) -> Any:
     """What a tensor shares with its views. Attributes set on it last as long as the memory."""
+    if type(tensor) is not Tensor:
+        tensor = next(iter(plain_tensors(tensor)), tensor)
     try:
         return tensor.untyped_storage()
     except (NotImplementedError, RuntimeError):

@@ -72,10 +72,11 @@ def _erase_entry(owner: Any, name: str) -> None:
 @contextmanager
 def unobserved() -> Iterator[None]:
     """Plain torch for ampcheck's own arithmetic: no mode, no autocast, no autograd."""
-    with (
-        private.no_function_modes(),
-        private.no_dispatch_modes(),
-        private.no_autocast(),
-        torch.no_grad(),
-    ):
-        yield
+    # The modes are lifted off, not the dispatch that calls them: a DTensor would crash without it.
+    modes = [private.pop_dispatch_mode() for _ in range(private.count_dispatch_modes())]
+    try:
+        with private.no_function_modes(), private.no_autocast(), torch.no_grad():
+            yield
+    finally:
+        for mode in reversed(modes):
+            private.push_dispatch_mode(mode)

@@ -73,6 +73,9 @@ pop_dispatch_mode = _find("utils._python_dispatch:_pop_mode")
 has_kernel = _find("_C._dispatch_has_kernel")
 has_kernel_for_key = _find("_C._dispatch_has_kernel_for_dispatch_key")
 scoped_library = _find("library._scoped_library")
+count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+_get_dispatch_mode = _find("_C._get_dispatch_mode")
+_FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
 _require(torch.ops.aten.add.Tensor, "_schema _op_dk")
 
 
@@ -82,6 +85,11 @@ class EagerDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def is_faking() -> bool:
+    """Whether ops now make fake tensors."""
+    return _get_dispatch_mode(_FAKE_MODE) is not None
 
 
 def schema_of(op: Any) -> Any:
@@ -113,6 +121,9 @@ tensor_text = _find("_tensor_str._str")
 parse_to = _find("_C._nn._parse_to")
 pack_padded_sequence = _find("_pack_padded_sequence")
 pad_packed_sequence = _find("_pad_packed_sequence")
+no_function_override = _find("_C._disabled_torch_function_impl")
+subclasses_override = _find("_C._is_torch_function_enabled")
+ragged_sizes = _find("nested._internal.nested_tensor:_tensor_symint_registry")
 _require(Tensor, "_version")
 _require(_find("autograd.graph.Node"), "_sequence_nr")
 _require(_find("autograd.Function._backward_cls"), "_forward_cls")
@@ -254,6 +265,7 @@ DRIVER_CALLS = [
     (_find("_C"), "_cuda_clearCublasWorkspaces"),  # Only CUDA builds have it, and need it.
 ]
 STORAGE_LOCATIONS = _place("serialization._package_registry")
+MAKE_WRAPPER = _place("Tensor._make_wrapper_subclass")
 SAVE = _place("serialization._save")
 OPEN_ZIP_WRITER = _place("serialization._open_zipfile_writer")
 GROUP_TENSORS = _place("_C._group_tensors_by_device_and_dtype")

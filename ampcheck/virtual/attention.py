@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck.hardware.support import attention_backend
@@ -42,6 +43,30 @@ def attention(gpu: VirtualGpu, *args: Any, **kwargs: Any) -> Any:
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         result = private.decomposed(ATTENTION, **given)
     return result.to(dtype) if is_16_bit else result
+
+
+def jagged_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Attention within each sequence of nested tensors, for which only CUDA has fused kernels."""
+    sequences = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
+    results = [
+        F.scaled_dot_product_attention(*(each[None] for each in sequence), *args, **kwargs)[0]
+        for sequence in sequences
+    ]
+    values = torch.cat([result.transpose(0, 1) for result in results])
+    lengths = [result.shape[1] for result in results]
+    return torch.nested.nested_tensor_from_jagged(
+        values, query.offsets(), min_seqlen=min(lengths), max_seqlen=max(lengths)
+    ).transpose(1, 2)
+
+
+def is_jagged(query: Any = None, *args: Any, **kwargs: Any) -> bool:
+    """Whether this is attention over packed sequences: batch, heads, a ragged length, features."""
+    return (
+        getattr(query, "layout", None) == torch.jagged
+        and query.dim() == 4
+        and isinstance(query.shape[2], torch.SymInt)
+        and query.lengths() is None
+    )
 
 
 def enabled_backends() -> frozenset[str]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import Op, OpMode, mapped, outputs_of, tensors_in
+from ampcheck.instrument.ops import Op, mapped, outputs_of, tensors_in
 
 
 @cache
@@ -21,14 +21,15 @@ def has_autocast_rule(op: Any) -> bool:
     )
 
 
-class _Probe(OpMode):
+class _Probe(private.EagerDispatchMode):
     """Notes the dtypes with which a library's op arrives below autocast."""
 
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: list[torch.dtype] = []
 
-    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def __torch_dispatch__(self, op: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         if op.namespace not in ("aten", "prim") and not self.dtypes:
             self.dtypes = [tensor.dtype for tensor in tensors_in([*args, *kwargs.values()])]
         return op(*args, **kwargs)

@@ -1,20 +1,23 @@
 """The virtual GPU's upper half: Python sees `cuda` where torch itself sees the CPU."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import tensors_in
-from ampcheck.virtual import extensions, spectral, streams
+from ampcheck.instrument.ops import in_backward, tensors_in, wraps_tensors
+from ampcheck.virtual import attention, extensions, spectral, streams
 from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu
 from ampcheck.virtual.tensor_methods import METHODS
 
 _CPU_AUTOCAST = private.DispatchKeySet(private.DispatchKey.AutocastCPU)
+_CPU_DEVICE = torch.device("cpu")
 _CONSTRUCTORS = private.tensor_constructors()
 _MAY_SHARE_MEMORY = {torch.as_tensor, torch.asarray}
 _FROM_DATA = _MAY_SHARE_MEMORY | {torch.tensor, torch.sparse_coo_tensor}
@@ -42,6 +45,11 @@ class Functions(TorchFunctionMode):
         gpu = self.gpu
         if not gpu.is_open:
             return func(*args, **kwargs)
+        if types and any(map(_has_its_own_functions, types)) and private.subclasses_override():
+            if func is F.scaled_dot_product_attention and attention.is_jagged(*args, **kwargs):
+                with self:
+                    return attention.jagged_attention(*args, **kwargs)
+            return NotImplemented  # The subclass goes first, and so its code sees `cuda` too.
         if func in METHODS:
             with private.no_function_modes():
                 result = METHODS[func](gpu, *args, **kwargs)
@@ -52,6 +60,8 @@ class Functions(TorchFunctionMode):
         if kwargs.get("pin_memory"):
             kwargs = {**kwargs, "pin_memory": False}
         device = kwargs.get("device")
+        if device == _CPU_DEVICE and isinstance(func, private.OpOverload) and in_backward():
+            device = None  # A subclass passes on what autograd takes for the device of its input.
         if device is None and func in _CONSTRUCTORS:
             device = private.default_device()
         if device is not None and (place := gpu.place_named(device)) is not None:
@@ -113,6 +123,11 @@ class Functions(TorchFunctionMode):
                 return run(*args, **kwargs)
         finally:
             context.call, context.checked = before
+
+
+@cache
+def _has_its_own_functions(kind: Any) -> bool:
+    return wraps_tensors(kind) and kind.__torch_function__ is not private.no_function_override
 
 
 def _check_generator(kwargs: Any, args: Any, place: int) -> None:

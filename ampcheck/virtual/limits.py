@@ -30,9 +30,9 @@ class NotSimulated(RuntimeError):
 
 
 def refuse_nested(tensors: list[torch.Tensor]) -> None:
-    """They have no one storage to mark with a device, and no shape to price."""
+    """They have no shape to price. Jagged ones never come here, only the tensors inside them."""
     if any(tensor.is_nested for tensor in tensors):
-        raise NotSimulated("nested tensors")
+        raise NotSimulated("nested tensors of the strided layout")
 
 
 def unsimulated_feature(error: BaseException) -> str | None:

@@ -72,6 +72,7 @@ class Queries:
             ([torch.cuda.amp.common], {"amp_definitely_not_available": _always(False)}),
             ([torch.backends.cuda], {"is_built": _always(True)}),
             ([torch.backends.cudnn], self._cudnn()),
+            ([torch.Tensor], {"record_stream": _nothing}),
             ([torch], {"Generator": streams.Generator}),
         ):
             for owner in owners:
@@ -220,7 +221,7 @@ def _random() -> dict[str, Any]:
         "manual_seed_all": manual_seed,
         "seed": _nothing,
         "seed_all": _nothing,
-        "initial_seed": generator.initial_seed,
+        "initial_seed": lambda: generator.initial_seed(),
     }
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import Op, storage_of
+from ampcheck.instrument.ops import Op, parts_of, plain_tensors, storage_of, wraps_tensors
 from ampcheck.virtual.placement import CPU, Context, Memory, place_of, put
 
 
@@ -47,7 +47,8 @@ class VirtualGpu:
         return _fact(self.profile, name)
 
     def put(self, tensor: Tensor, place: int) -> None:
-        put(storage_of(tensor), place, self.memories)
+        for plain in plain_tensors(tensor):
+            put(storage_of(plain), place, self.memories)
 
     def place_named(self, device: Any) -> int | None:
         """The place that a `device` argument means, or None for a device such as meta."""
@@ -85,9 +86,19 @@ class VirtualGpu:
             return tensor.to(**conversion)
         with self.making_at(place):
             copy: Tensor = tensor.to(**{**conversion, "device": "cpu", "copy": True})
+        if wraps_tensors(type(copy)):
+            self._move_parts(copy, place)
         if copy.grad_fn is not None:
             copy.grad_fn.register_hook(lambda gradients, _: self._returned(gradients, origin))
         return copy
+
+    def _move_parts(self, wrapper: Tensor, place: int) -> None:
+        """A subclass sees a move from the CPU to the CPU, and may leave its parts as they are."""
+        for name, part in parts_of(wrapper).items():
+            if part.numel() and place_of(part) != place:
+                setattr(wrapper, name, moved := self.moved(part.detach(), place))
+                if part in private.ragged_sizes:  # A nested tensor's shape is tied to its offsets.
+                    private.ragged_sizes[moved] = private.ragged_sizes[part]
 
     def _returned(self, gradients: Any, place: int) -> Any:
         if not self.is_open or gradients[0] is None:

@@ -38,7 +38,6 @@ METHODS[_TENSOR.device.__get__] = _on_gpu(device_at)
 METHODS[_TENSOR.is_cuda.__get__] = _on_gpu(lambda place: True)
 METHODS[_TENSOR.is_cpu.__get__] = _on_gpu(lambda place: False)
 METHODS[Tensor.get_device] = METHODS[torch.get_device] = _on_gpu(lambda place: place)  # type: ignore[attr-defined]
-METHODS[Tensor.record_stream] = lambda gpu, tensor, stream: None
 METHODS[Tensor.is_pinned] = lambda gpu, tensor, *_: hasattr(storage_of(tensor), "_ampcheck_pinned")
 
 

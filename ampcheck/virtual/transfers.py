@@ -22,6 +22,8 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     patches.wrap(torch.UntypedStorage, "cuda", lambda _, *a, **k: _storage_cuda(gpu, *a, **k))
     if _collector_strips_storages():
         patches.wrap(*private.SAVE, _save_keeping_places)
+    make_wrapper = partial(_wrapper_on_the_cpu, getattr(*private.MAKE_WRAPPER))
+    patches.set(*private.MAKE_WRAPPER, staticmethod(make_wrapper))
     patches.wrap(*private.GROUP_TENSORS, _grouped)
     checks = getattr(*private.CHECKPOINT_CHECKS)
     patches.set(
@@ -36,6 +38,17 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
+
+
+def _wrapper_on_the_cpu(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """A tensor subclass copies the device of what it wraps, and autograd must not see `cuda`."""
+
+    def on_the_cpu(value: Any) -> Any:
+        is_gpu = isinstance(value, (str, torch.device)) and str(value).startswith("cuda")
+        return torch.device("cpu") if is_gpu else value
+
+    with private.no_function_modes():
+        return original(*map(on_the_cpu, args), **{k: on_the_cpu(v) for k, v in kwargs.items()})
 
 
 def _as_torch_sees_it(describe: Any, tensor: Tensor) -> Any:
