@@ -11,7 +11,12 @@ from ampcheck.virtual.rules.products import (
 )
 from ampcheck.virtual.rules.wide import rounded_once
 
-MATMULS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | WITH_OUT_DTYPE | overloads("_grouped_mm")
+MATMULS = (
+    MATRIX_PRODUCTS
+    | VECTOR_PRODUCTS
+    | WITH_OUT_DTYPE
+    | overloads("_grouped_mm _scaled_mm.default _scaled_mm_v2.default")
+)
 _SLOW_IN_16_BITS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | CONVOLUTIONS
 
 

@@ -1,0 +1,144 @@
+"""`torch._scaled_mm`, the product of two FP8 matrices, as cuBLAS accepts and computes it.
+
+The conditions are those of PyTorch's aten/src/ATen/native/cuda/ScaledBlas.cpp. Casts to FP8 need no
+rule: both devices use the same code.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.instrument.ops import HALF, by_name
+from ampcheck.virtual.limits import NotSimulated
+from ampcheck.virtual.rules.table import Call, rule
+
+_FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
+_BLOCK = 128
+"""The side of a block that shares a scale, and the depth that fast accumulation is modelled in."""
+_BY_TENSOR, _BY_ROW = 0, 1
+"""As `torch.nn.functional.ScalingType` numbers them."""
+_ACCUMULATOR_BITS = 13
+"""The fraction bits that Hopper's FP8 instructions keep. Simulated bit by bit, this gives the 0.05%
+that an H200 lost on sums of 128 positive products."""
+_LOSS_IN_LAST_PLACES = 1 / 3
+"""What truncation takes from a product on average: less than half, since products are short."""
+_SPLITS, _FEW_RESULTS, _GREAT_DEPTH = 4, 2**20, 4096
+"""cuBLAS splits a deep product with few results between cores, by a rule that it does not publish.
+Four parts explain the one such product that was recorded."""
+
+
+@rule("_scaled_mm.default _scaled_mm_v2.default", dtypes=None)
+def _scaled_mm(call: Call, left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    given = by_name(call.op, (left, right, *args), kwargs)
+    capability = call.gpu.consult("capability")
+    if capability < (8, 9):
+        raise RuntimeError(
+            "torch._scaled_mm is only supported on CUDA devices with compute capability "
+            ">= 9.0 or 8.9, or ROCm MI300+"
+        )
+    left_scale, right_scale = _scales(given)
+    bias, dtype = given.get("bias"), given.get("out_dtype") or left.dtype
+    _check_factors(left, right)
+    _check_bias(bias, dtype)
+    kinds = _scaling(left, left_scale), _scaling(right.T, right_scale.t())
+    if None in kinds or (kinds[0] != kinds[1] and "block" not in kinds):
+        raise RuntimeError(
+            f"Invalid scaling configuration: for {list(left.shape)} @ {list(right.shape)}, the "
+            "scales must be float32, and both be single values, or (M, 1) and (1, N), or blocks of "
+            f"128. Got {list(left_scale.shape)} and {list(right_scale.shape)}."
+        )
+    if "row" in kinds and dtype not in HALF and capability != (9, 0):
+        raise ValueError(
+            "Only bf16 and fp16 high precision output types are supported for row-wise scaling."
+        )
+    if "block" in kinds:
+        if capability != (9, 0):
+            raise NotImplementedError("Scaling by blocks of 128 is only supported in CUDA for SM90")
+        result = _unscaled(left, left_scale) @ _unscaled(right.T, right_scale.t()).T
+    else:
+        is_fast = given.get("use_fast_accum") and capability == (9, 0)
+        result = (_fast_product if is_fast else torch.mm)(left.float(), right.float())
+        result = result * left_scale.reshape(-1, 1) * right_scale.reshape(1, -1)
+    return (result if bias is None else result + bias).to(dtype)
+
+
+def _scales(given: dict[str, Any]) -> list[Tensor]:
+    """The newer op takes lists of scales, and names their recipes."""
+    scales = [given["scale_a"], given["scale_b"]]
+    if "recipe_a" in given:
+        if not {*given["recipe_a"], *given["recipe_b"]} <= {_BY_TENSOR, _BY_ROW}:
+            raise NotSimulated("scaled_mm with block scales")
+        scales = [each[0] for each in scales]
+    if any(scale.element_size() == 1 for scale in scales):
+        raise NotSimulated("the MX and NVFP4 formats")
+    return scales
+
+
+def _check_factors(left: Tensor, right: Tensor) -> None:
+    if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
+        raise RuntimeError(f"mat1 and mat2 cannot be multiplied ({left.shape} and {right.shape})")
+    if left.shape[1] % 16:
+        raise RuntimeError(
+            "Expected trailing dimension of mat1 to be divisible by 16 but got mat1 shape: "
+            "({}x{}).".format(*left.shape)
+        )
+    if right.shape[1] % 16:
+        raise RuntimeError("mat2 shape ({}x{}) must be divisible by 16".format(*right.shape))
+    if left.dtype not in _FORMATS or right.dtype not in _FORMATS:
+        raise RuntimeError(f"Expected Float8 matrices, got {left.dtype} and {right.dtype}")
+    if left.dtype == right.dtype == torch.float8_e5m2:
+        raise ValueError("Multiplication of two Float8_e5m2 matrices is not supported")
+    if left.numel() and (left.stride(1) != 1 or right.stride(0) != 1):
+        raise RuntimeError(
+            "Only multiplication of row-major and column-major matrices is supported by cuBLASLt"
+        )
+
+
+def _check_bias(bias: Tensor | None, dtype: torch.dtype) -> None:
+    if bias is not None and dtype == torch.float32:
+        raise RuntimeError("Bias is not supported when out_dtype is set to Float32")
+    if bias is not None and bias.dtype not in ((dtype,) if dtype in HALF else HALF):
+        raise RuntimeError(f"Bias cannot be {bias.dtype} to compute {dtype} output")
+
+
+def _scaling(rows: Tensor, scale: Tensor) -> str | None:
+    """What shares a scale, or None if the scale does not fit these rows."""
+    count, blocks = len(rows), math.ceil(rows.shape[1] / _BLOCK)
+    if scale.dtype != torch.float32:
+        return None
+    if scale.numel() == 1 and (count != 1 or scale.dim() < 2):
+        return "tensor"
+    if scale.shape == (count, 1):
+        return "row"
+    return (
+        "block" if scale.shape in ((count, blocks), (math.ceil(count / _BLOCK), blocks)) else None
+    )
+
+
+def _unscaled(rows: Tensor, scale: Tensor) -> Tensor:
+    scale = torch.atleast_2d(scale)
+    for dim, size in enumerate(rows.shape):
+        if scale.shape[dim] not in (1, size):
+            scale = scale.repeat_interleave(_BLOCK, dim).narrow(dim, 0, size)
+    return rows.float() * scale
+
+
+def _fast_product(left: Tensor, right: Tensor) -> Tensor:
+    """With `use_fast_accum`, the sum never moves to an FP32 register, and each product is cut off
+    at the sum's last place. Sums of like signs come out too small; mixed signs lose little."""
+    is_split = len(left) * right.shape[1] < _FEW_RESULTS and len(right) >= _GREAT_DEPTH
+    parts = _SPLITS if is_split else 1
+    result = left.new_zeros(len(left), right.shape[1])
+    for rows, columns in zip(left.chunk(parts, 1), right.chunk(parts), strict=True):
+        total = torch.zeros_like(result)
+        for a, b in zip(rows.split(_BLOCK, 1), columns.split(_BLOCK), strict=True):
+            added = a @ b
+            halfway = torch.add(total, added, alpha=0.5)
+            last_place = halfway.abs_().log2_().floor_().sub_(_ACCUMULATOR_BITS).exp2_()
+            typical_product = torch.outer(a.abs().mean(1), b.abs().mean(0))
+            lost = last_place.mul_(_LOSS_IN_LAST_PLACES).div_(typical_product).nan_to_num_(0)
+            total += added.mul_(1 - lost.clamp_(max=1))
+        result += total
+    return result
