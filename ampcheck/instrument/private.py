@@ -272,3 +272,23 @@ GROUP_TENSORS = _place("_C._group_tensors_by_device_and_dtype")
 FOREACH_DEVICES = _place("optim.optimizer:_get_foreach_kernels_supported_devices")
 CHECKPOINT_CHECKS = _place("utils.checkpoint:_allowed_determinism_checks_to_fns")
 SCATTER_STREAM = _place("nn.parallel._functions._get_stream")
+
+
+def compiler_switches() -> list[tuple[Any, str]]:
+    """Where Dynamo switches itself off, switches to a compiler, and chooses that compiler.
+
+    They are looked up late, because importing Dynamo takes a second.
+    """
+    names = "set_eval_frame", "_maybe_set_eval_frame", "_callback_from_stance"
+    return [_place(f"_dynamo.eval_frame:{name}") for name in names]
+
+
+def flex_attention_parts() -> tuple[Any, Any, tuple[Any, str], tuple[Any, str]]:
+    """Its operator, that operator in plain torch, the switch that stops it from compiling, and
+    the function with which it indexes what a `score_mod` has captured."""
+    return (
+        _find("_higher_order_ops.flex_attention:flex_attention"),
+        _find("_higher_order_ops.flex_attention:math_attention"),
+        _place("nn.attention.flex_attention:_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"),
+        _place("_dynamo._trace_wrapped_higher_order_op:mod_index"),
+    )

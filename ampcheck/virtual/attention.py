@@ -18,11 +18,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ampcheck.hardware.support import attention_backend
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF, aten, by_name, mapped, tensors_in, widened
-from ampcheck.instrument.patching import unobserved
-from ampcheck.virtual.placement import check_mix, place_of
+from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 
 ATTENTION = aten.scaled_dot_product_attention.default
+FLEX = "flex_attention"
 EMPTY_ROWS, MISREAD_MASK = "empty attention rows", "misread attention mask"
 """What `VirtualGpu.notice` is told when cuDNN gives other values than the other backends would."""
 
@@ -67,6 +68,32 @@ def is_jagged(query: Any = None, *args: Any, **kwargs: Any) -> bool:
         and isinstance(query.shape[2], torch.SymInt)
         and query.lengths() is None
     )
+
+
+def install_flex_attention(gpu: VirtualGpu, patches: Patches) -> None:
+    """Its kernel needs a compiler. torch's plain form of it needs none, and autograd follows it."""
+    operator, plain, skips_compiling, indexing = private.flex_attention_parts()
+
+    def in_fp32(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Any:
+        result, *statistics = plain(*mapped(widened, (query, key, value)), *args)
+        return result.to(query.dtype), *statistics
+
+    def call(original: Any, self: Any, *args: Any) -> Any:
+        if place_of(args[0]) == CPU:
+            return original(self, *args)
+        inputs = args[:3]
+        if (
+            torch.is_autocast_enabled("cuda")
+            and private.DispatchKey.AutocastCUDA in self.py_kernels
+        ):
+            inputs = mapped(lambda tensor: tensor.to(torch.get_autocast_dtype("cuda")), inputs)
+        with private.no_autocast():
+            return gpu.fused[FLEX](*inputs, *args[3:])
+
+    gpu.fused[FLEX] = in_fp32
+    patches.wrap(type(operator), "__call__", call)
+    patches.set(*skips_compiling, True)
+    patches.set(*indexing, aten.index.Tensor)  # Its own has a gradient only when compiled.
 
 
 def enabled_backends() -> frozenset[str]:

@@ -10,7 +10,7 @@ from ampcheck.instrument import private
 from ampcheck.instrument.ops import HALF, Op, aten, mapped, overloads, tensors_in, widened
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.private import decomposed
-from ampcheck.virtual.attention import ATTENTION, attention
+from ampcheck.virtual.attention import ATTENTION, attention, install_flex_attention
 from ampcheck.virtual.attention import enabled_backends as enabled_backends
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
@@ -25,6 +25,7 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     gpu.fused[aten.dropout.default] = _dropout
     gpu.fused |= {op: partial(_recurrent, gpu, op) for op in RECURRENT}
     patches.kernels("AutogradCPU", {op: partial(run_composite, gpu, op) for op in gpu.fused})
+    install_flex_attention(gpu, patches)
 
 
 def run_composite(gpu: VirtualGpu, op: Op, *args: Any, **kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
-from ampcheck.virtual import autocast, fused, transfers
+from ampcheck.virtual import autocast, compiled, fused, transfers
 from ampcheck.virtual.functions import Functions
 from ampcheck.virtual.kernels import Kernels
 from ampcheck.virtual.limits import untested_torch
@@ -56,6 +56,7 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
     with Patches() as patches:
         # First, because it imports torch._dynamo, which keeps what it finds in torch.cuda.
         patches.enter_context(torch.compiler.set_stance("force_eager"))
+        compiled.follow_compiled_calls(patches)
         _open.append(gpu)
         patches.callback(_open.pop)
         patches.callback(setattr, gpu, "is_open", False)

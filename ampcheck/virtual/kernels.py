@@ -1,5 +1,6 @@
 """The virtual GPU's lower half: every aten op runs here, on the place of its inputs."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from ampcheck.instrument.ops import (
     outputs_of,
     tensors_in,
 )
-from ampcheck.virtual import fused, rules
+from ampcheck.virtual import compiled, fused, rules
 from ampcheck.virtual.autocast import ENDS_IN_A_MATMUL
 from ampcheck.virtual.limits import NotSimulated, refuse_nested
 from ampcheck.virtual.placement import CPU, check_mix, place_of
@@ -83,6 +84,9 @@ class Kernels(OpMode):
         if op is _DISTANCES:  # Its kernel is a recipe with a matmul, which may use TF32.
             with self:
                 return private.run_shared_kernel(op, *args)
+        if region := compiled.compiled_region():
+            eagerly = partial(rules.run_as_cuda, self.gpu, op, args, kwargs, tensors)
+            return compiled.run_compiled(region, op, args, kwargs, eagerly)
         return rules.run_as_cuda(self.gpu, op, args, kwargs, tensors)
 
     def _put_results(self, op: Op, args: Any, result: Any, place: int) -> None:

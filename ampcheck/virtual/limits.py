@@ -18,8 +18,7 @@ _PACKAGES = {
     "triton": "a Triton kernel",
     "cupy": "CuPy",
     "torch/utils/cpp_extension": "a CUDA extension",
-    "torch/nn/attention/flex_attention": "flex_attention",
-    "torch/_higher_order_ops": "a compiled operator such as torch.cond",
+    "torch/_higher_order_ops/(?!flex_attention)\\w+": "a compiled operator such as torch.cond",
 }
 
 

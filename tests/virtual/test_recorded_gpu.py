@@ -4,7 +4,6 @@ import pytest
 
 # For 16x16 matrices cuBLAS chose a kernel without TF32, and cuFFT rounds inside its transforms.
 KNOWN = {"pinv tf32", "rfft_normalised half"}
-NOT_SIMULATED = ("scaled_mm", "flex", "jagged", "compiled")
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -13,5 +12,4 @@ def test_the_virtual_gpu_agrees_with_the_h200(pytestconfig, monkeypatch):
     import fidelity
 
     wrong = fidelity.disagreements(fidelity.read(fidelity.H200), "h100")
-    wrong = {key: how for key, how in wrong.items() if not key.startswith(NOT_SIMULATED)}
     assert {key: how for key, how in wrong.items() if key not in KNOWN} == {}
