@@ -4,15 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ampcheck.api.call import check
     from ampcheck.cases.case import Case
+    from ampcheck.errors import InputError
+    from ampcheck.report.summary import Report
     from ampcheck.training.keep import keep_fp32
     from ampcheck.virtual.gpu import virtual_gpu
 
-__all__ = ["Case", "keep_fp32", "virtual_gpu"]
+__all__ = ["Case", "InputError", "Report", "check", "keep_fp32", "virtual_gpu"]
 __version__ = "0.1.0"
 
 # pytest imports this package in every run, so torch waits until one of these is used.
-_HOMES = {"Case": "cases.case", "keep_fp32": "training.keep", "virtual_gpu": "virtual.gpu"}
+_HOMES = {
+    "Case": "cases.case",
+    "InputError": "errors",
+    "Report": "report.summary",
+    "check": "api.call",
+    "keep_fp32": "training.keep",
+    "virtual_gpu": "virtual.gpu",
+}
 
 
 def __getattr__(name: str) -> Any:

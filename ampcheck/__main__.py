@@ -1,3 +1,5 @@
+"""`python -m ampcheck`."""
+
 import sys
 
 from ampcheck.cli import main

@@ -1,4 +1,11 @@
-"""Every finding's code. Codes are stable, and each has a section in docs/findings.md."""
+"""The names of the checks and of their findings. Users' files depend on them, so they are stable.
+
+Each finding's code has a section in docs/findings.md.
+"""
+
+CHECKS = ("runs", "parity", "gradients", "scaler", "memory", "speed", "tensor_cores")
+LOAD = "load"
+"""Stands for the check in the result of a module that could not be loaded."""
 
 _BY_CHECK = {
     "runs": """

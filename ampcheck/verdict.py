@@ -10,6 +10,8 @@ Severity = Literal["error", "warning", "info"]
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
+    """One thing that is wrong or worth knowing: what it is, where, and what to do about it."""
+
     code: str
     """Stable, and described in docs/findings.md."""
     message: str
@@ -29,6 +31,8 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """What one check concluded about one case, on one profile and in one mode."""
+
     outcome: Outcome
     reason: str = ""
     """What was seen, what was allowed and at which step, or why the check did not look."""
@@ -41,6 +45,11 @@ class Verdict:
 
     parity: `loss`, `reference_loss` and `allowed` (the band's half width), one value a step.
     scaler: `scale`, one value a step, and `skipped`, the steps whose update was skipped.
+    speed: `rounds_ms`, the step's time in each round, where it was measured.
     runs: `ranges`, a list of {module, op, smallest, largest}, and the dtype's `limits`
     as {smallest, largest}.
     """
+
+    @property
+    def is_red(self) -> bool:
+        return self.outcome in ("failed", "error")

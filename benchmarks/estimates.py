@@ -45,9 +45,9 @@ def real_step() -> float:
 
 
 def estimate(batch_size: int) -> float:
+    from ampcheck.api.examination import Examination
     from ampcheck.cases.settings import make_settings
     from ampcheck.cases.source import ModuleSource
-    from ampcheck.examination import Examination
     from ampcheck.hardware.catalog import all_profiles
     from ampcheck.hardware.modes import MODES
     from ampcheck.hardware.target import Target

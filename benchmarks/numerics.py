@@ -20,14 +20,14 @@ import transformers as hf
 from models import CASES
 
 import ampcheck
+from ampcheck.api.examination import Examination
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.examination import NUMERIC, Examination
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.target import Target
 from ampcheck.instrument.patching import Patches
-from ampcheck.watch.ops import Observer
+from ampcheck.watch.ops import OpRecorder
 
 BY_NAME = {case.name: case for case in CASES}
 STEP_ROUNDS = 9
@@ -83,6 +83,9 @@ def plain_run(name: str) -> dict[str, float]:
     return {"seconds": seconds(lambda: stepper(name, "cpu", None)(steps))}
 
 
+NUMERIC = ("runs", "parity", "gradients", "scaler")
+
+
 def examination(name: str) -> Examination:
     source = ModuleSource(path=Path(__file__).with_name("models.py").absolute(), case_name=name)
     return Examination(source, make_settings(**BY_NAME[name].AMPCHECK), lambda text: None)
@@ -104,7 +107,7 @@ def checks(name: str) -> dict[str, float]:
         watching.append(seconds(lambda: original(*args)))
 
     with Patches() as patches:
-        patches.wrap(Observer, "_note_range", timed)
+        patches.wrap(OpRecorder, "_note_range", timed)
         scaler = seconds(lambda: check(case, ("scaler",), ["t4"]))
         default = scaler + seconds(lambda: check(case, NUMERIC, None))
     everywhere = default + seconds(lambda: check(case, NUMERIC, ["all"]))

@@ -1,15 +1,15 @@
 """Checks training scripts that are given as text."""
 
+import shlex
 import textwrap
-from contextlib import closing
 from dataclasses import replace
 
-from examining import target
+from checking import NUMERIC, by_check
 
+import ampcheck
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ScriptSource
-from ampcheck.examination import NUMERIC, Examination
-from ampcheck.executors.script.executor import Script
+from ampcheck.executors.script.trials import Trials
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
 from ampcheck.processes.launcher import Launcher
@@ -59,32 +59,32 @@ class Project:
         self.path, self.scratch = path, scratch
         self.source = ScriptSource(path=path / "train.py")
         (scratch / "imports.py").write_text(imports)
-        setup = Script(self.source, make_settings(gpus=2), scratch)._setup
+        setup = Trials(self.source, make_settings(gpus=2), scratch)._setup
         self.launcher = Launcher(
             lambda profile: replace(setup(profile), file=scratch / "imports.py"), TRACKERS_OFF
         )
 
     def enter(self, monkeypatch):
         monkeypatch.chdir(self.path)
-        monkeypatch.setattr("ampcheck.executors.script.executor.Launcher", lambda *_: self.launcher)
-        monkeypatch.setattr(Script, "close", lambda script: None)
+        monkeypatch.setattr("ampcheck.executors.script.trials.Launcher", lambda *_: self.launcher)
+        monkeypatch.setattr(Trials, "close", lambda script: None)
         return self
 
     def write(self, text, start=LOOP):
         self.source.path.write_text(start + textwrap.dedent(text))
 
     def examine(self, checks=NUMERIC, mode="fp16", profile="a100", **settings):
-        settings = make_settings(**{"steps": 6, **settings})
-        with closing(Examination(self.source, settings, lambda text: None)) as examination:
-            return {check: examination.verdict(check, target(profile, mode)) for check in checks}
+        settings = {"steps": 6, "checks": checks, "modes": mode, "profiles": profile, **settings}
+        command = shlex.join([str(self.source.path), *self.source.arguments])
+        return by_check(ampcheck.check(script=command, **settings))
 
     def verdict(self, check="runs", **options):
         return self.examine([check], **options)[check]
 
     def run(self, steps=3, **settings):
-        script = Script(self.source, make_settings(**settings), self.scratch)
+        script = Trials(self.source, make_settings(**settings), self.scratch)
         plan = Plan(mode=find_mode("fp16"), steps=steps)
-        return script.execute(find_profile("a100"), plan, lambda step: None)
+        return script.run(find_profile("a100"), plan, lambda step: None)
 
     def marked_line(self):
         lines = self.source.path.read_text().splitlines()

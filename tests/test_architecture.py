@@ -2,7 +2,11 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
+
+from ampcheck.checks import REGISTRY
+from ampcheck.codes import CHECKS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "ampcheck"
@@ -38,6 +42,27 @@ def test_every_folder_is_in_the_table_and_imports_only_from_above():
             assert used <= {*order[: order.index(layer) + 1], *SHARED}, path
 
 
+def test_no_import_circle():
+    def modules_used(path):
+        return {n if n in MODULES else n.rpartition(".")[0] for n in imported_by(path)}
+
+    graph = {name: modules_used(path) & MODULES.keys() for name, path in MODULES.items()}
+    # The package names its public objects for type checkers, and gives others its version.
+    del graph["ampcheck"]
+    assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
+
+
+def test_folders_stay_small_and_checks_holds_checks():
+    for folder in {path.parent for path in MODULES.values()}:
+        assert len(list(folder.glob("*.py"))) <= 20, folder
+    assert tuple(REGISTRY) == CHECKS
+    assert len(list(PACKAGE.glob("checks/*.py"))) <= len(CHECKS) + 3
+
+
+def test_every_module_says_what_it_is():
+    assert [n for n, p in MODULES.items() if not ast.get_docstring(ast.parse(p.read_text()))] == []
+
+
 def test_only_the_plugin_knows_pytest():
     knowing = {
         path.relative_to(ROOT).parts[1]
@@ -66,7 +91,9 @@ def private_names(path):
 
 
 def test_one_file_names_what_is_private_to_torch_and_checks_it_all():
-    not_torchs = r"_ampcheck\w+|_(asdict|replace|make|getframe|exit|callback|target|fixtureinfo)"
+    not_torchs = (
+        r"_ampcheck\w+|_(asdict|replace|make|getframe|exit|callback|target|fixtureinfo|make_stats)"
+    )
     private = MODULES["ampcheck.instrument.private"]
     for path in set(MODULES.values()) - {private}:
         own = set(re.findall(r"self\.(_\w+)|$", path.read_text()))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from examining import write_model
+from checking import write_model
 
 ROOT = Path(__file__).parents[1]
 

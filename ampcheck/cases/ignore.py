@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ampcheck.cases.values import WrongValue, one_of, trimmed
+from ampcheck.codes import CODES
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import find_mode
 from ampcheck.hardware.target import Target
@@ -18,6 +19,8 @@ _FORM = '{"code": "reason"} or {"code": {"module": "head", "reason": "..."}}'
 
 @dataclass(frozen=True, kw_only=True)
 class Ignore:
+    """One rule of the `ignore` setting."""
+
     code: str
     reason: str
     module: str | None = None
@@ -72,8 +75,6 @@ def _from_line(line: str) -> dict[str, str]:
 
 
 def _checked(entry: Mapping[str, Any]) -> Ignore:
-    from ampcheck.codes import CODES
-
     given = {one_of("field", key, _FIELDS): text for key, text in entry.items() if text is not None}
     if "code" not in given or not all(isinstance(text, str) for text in given.values()):
         raise WrongValue(_FORM)

@@ -7,12 +7,11 @@ from typing import Any
 
 from ampcheck.cases import values
 from ampcheck.cases.ignore import Ignore, read_ignores
+from ampcheck.codes import CHECKS
 from ampcheck.errors import InputError, unknown
 from ampcheck.hardware.modes import find_mode
 from ampcheck.hardware.target import Target
 from ampcheck.verdict import Finding
-
-CHECKS = ("runs", "parity", "gradients", "scaler", "memory", "speed", "tensor_cores")
 
 MAX_STEPS = 10_000
 MAX_SEED = 2**32 - 1  # NumPy takes no larger one.
@@ -23,6 +22,8 @@ MAX_TIMEOUT = 86_400
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """A case's settings. docs/running.md describes each."""
+
     steps: int = 30
     seed: int = 0
     profiles: tuple[str, ...] | None = None

@@ -1,11 +1,15 @@
-"""Where a case comes from. Picklable, so that another process can load the same case."""
+"""Where a case comes from. Another process can load the same case from a module or a script."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
+from ampcheck.cases.case import Case
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleSource:
+    """A model module, or one `Case` in it."""
+
     path: Path
     case_name: str | None = None
     """The name of one `Case` in the file, or None where the file itself is the case."""
@@ -17,6 +21,8 @@ class ModuleSource:
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptSource:
+    """A training script with its arguments."""
+
     path: Path
     arguments: tuple[str, ...] = ()
     module: str | None = None
@@ -27,4 +33,19 @@ class ScriptSource:
         return self.path.stem
 
 
-Source = ModuleSource | ScriptSource
+@dataclass(frozen=True, kw_only=True)
+class LiveSource:
+    """A case that exists only in this process, as one that is made in a notebook does."""
+
+    case: Case
+    path: Path
+    """Where it would be if it were a file. The paths in its settings start from its folder."""
+
+    @property
+    def name(self) -> str:
+        return self.case.name
+
+
+CaseSource = ModuleSource | LiveSource
+"""Whatever gives the functions of a `Case`."""
+Source = CaseSource | ScriptSource

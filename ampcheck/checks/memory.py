@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ampcheck.checks.costing import at_batch, estimate_if_any, estimator_of, judging_crashes
-from ampcheck.compare.experiment import Runs
+from ampcheck.checks._costing import at_batch, estimate_if_any
+from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.allocator import MIB
-from ampcheck.cost.memory import context_bytes, live_peak
+from ampcheck.cost.memory import context_bytes
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.measure.estimates import MEMORY_ERROR, Estimate, as_warning
-from ampcheck.measure.footprint import measure_footprint
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
@@ -30,18 +29,17 @@ class _Usage:
         return 0.0 if self.measured else MEMORY_ERROR
 
 
-@judging_crashes
-def memory(runs: Runs) -> Verdict:
+def memory(experiment: Experiment) -> Verdict:
     """Peak memory is within the limits and the GPU's size, give or take the estimate's error."""
-    estimate = estimate_if_any(runs, runs.target.mode)
-    usage, baseline = _usage(runs, runs.target.mode), None
+    estimate = estimate_if_any(experiment, experiment.target.mode)
+    usage, baseline = _usage(experiment, experiment.target.mode), None
     with suppress(StepFailed):  # A step that only runs in 16 bits still has a peak.
-        baseline = _usage(runs, BASELINE)
-    limits = [*_over_limit(runs, usage), *_over_ratio(runs, usage, baseline)]
-    findings = [*limits, *(_too_large(runs, usage, estimate) if estimate else ())]
+        baseline = _usage(experiment, BASELINE)
+    limits = [*_over_limit(experiment, usage), *_over_ratio(experiment, usage, baseline)]
+    findings = [*limits, *(_too_large(experiment, usage, estimate) if estimate else ())]
     findings.sort(key=lambda finding: finding.severity != "error")
     failed = bool(findings) and findings[0].severity == "error"
-    summary = _summary(runs, usage, baseline)
+    summary = _summary(experiment, usage, baseline)
     verdict = Verdict(
         outcome="failed" if failed else "passed",
         reason=f"{findings[0].message} {summary}" if failed else summary,
@@ -52,44 +50,28 @@ def memory(runs: Runs) -> Verdict:
             "device_mib": usage.device_mib,
             "max_batch": usage.max_batch,
             "baseline_max_batch": baseline.max_batch if baseline else None,
-            "batch_size": estimator_of(runs).workload.size,
+            "batch_size": experiment.executor.size,
             "estimate_error": usage.error or None,
         },
         findings=(*findings, *(estimate.caveats() if estimate and not usage.measured else ())),
     )
     broke_a_limit = any(finding.severity == "error" for finding in limits)
     # Nobody sets `batch_size` for the CPU at hand, though it is among the default profiles.
-    unasked = not runs.target.profile_named or runs.target.profile.is_cpu
+    unasked = not experiment.target.profile_named or experiment.target.profile.is_cpu
     return as_warning(verdict) if failed and unasked and not broke_a_limit else verdict
 
 
-def _usage(runs: Runs, mode: Mode) -> _Usage:
-    usage: _Usage = runs.shared(("memory", runs.target.profile, mode), lambda: _find(runs, mode))
-    return usage
-
-
-def _find(runs: Runs, mode: Mode) -> _Usage:
-    estimator, profile = estimator_of(runs), runs.target.profile
-    estimate, workload = estimate_if_any(runs, mode), estimator.workload
-    can_run = profile.real and not estimator.tracer.is_meta
-    if can_run and not profile.is_cpu:
-        return _on_the_gpu(runs, mode, estimate)
-    assert estimate is not None
-    if can_run and workload.size == workload.data_size:
-        peak = live_peak(estimator.tracer.real_trace(profile, mode)) / MIB
-        return _measured(peak, peak, estimate)
-    return _estimated(estimate)
-
-
-def _on_the_gpu(runs: Runs, mode: Mode, estimate: Estimate | None) -> _Usage:
-    profile = runs.target.profile
-    runs.progress(f"measuring memory in {mode.name}")
-    try:
-        footprint = measure_footprint(estimator_of(runs).workload, profile, mode)
-    except Exception as error:
-        raise StepFailed(error) from error
-    if footprint is not None:
-        device = footprint.reserved + context_bytes(profile)
+def _usage(experiment: Experiment, mode: Mode) -> _Usage:
+    """Measured where the device is at hand and can run the step at its size, else estimated."""
+    executor, profile = experiment.executor, experiment.target.profile
+    estimate = estimate_if_any(experiment, mode)
+    is_resized_on_cpu = profile.is_cpu and executor.size != executor.data_size
+    if not profile.real or executor.is_meta or is_resized_on_cpu:
+        assert estimate is not None
+        return _estimated(estimate)
+    executor.progress(f"measuring memory in {mode.name}")
+    if footprint := experiment.measurements.footprint(profile, mode):
+        device = footprint.reserved + (0 if profile.is_cpu else context_bytes(profile))
         return _measured(footprint.allocated / MIB, device / MIB, estimate)
     if estimate is None:
         raise StepFailed(torch.OutOfMemoryError("The GPU ran out of memory."))
@@ -109,17 +91,17 @@ def _estimated(estimate: Estimate) -> _Usage:
     return _Usage(peak_mib=peak, device_mib=device, max_batch=estimate.max_batch, measured=False)
 
 
-def _summary(runs: Runs, usage: _Usage, baseline: _Usage | None) -> str:
+def _summary(experiment: Experiment, usage: _Usage, baseline: _Usage | None) -> str:
     how = "measured" if usage.measured else f"estimated, ±{MEMORY_ERROR:.0%}"
     against = f", against {_mib(baseline.peak_mib)} without AMP" if baseline else ""
-    text = f"Peak {_mib(usage.peak_mib)}{at_batch(runs)}{against} ({how})."
+    text = f"Peak {_mib(usage.peak_mib)}{at_batch(experiment)}{against} ({how})."
     if usage.max_batch and baseline and baseline.max_batch is not None:
         text += f" Largest batch, estimated: {usage.max_batch:,}, against {baseline.max_batch:,}."
     return text
 
 
-def _over_limit(runs: Runs, usage: _Usage) -> list[Finding]:
-    limit = runs.settings.max_memory_mib
+def _over_limit(experiment: Experiment, usage: _Usage) -> list[Finding]:
+    limit = experiment.settings.max_memory_mib
     if limit is None or usage.peak_mib <= limit:
         return []
     message = f"The peak of {_mib(usage.peak_mib)} is above max_memory_mib, {limit:,g}."
@@ -127,8 +109,8 @@ def _over_limit(runs: Runs, usage: _Usage) -> list[Finding]:
     return [_finding("memory-limit", message, fix, usage.peak_mib / limit, usage.error)]
 
 
-def _over_ratio(runs: Runs, usage: _Usage, baseline: _Usage | None) -> list[Finding]:
-    limit = runs.settings.max_memory_ratio
+def _over_ratio(experiment: Experiment, usage: _Usage, baseline: _Usage | None) -> list[Finding]:
+    limit = experiment.settings.max_memory_ratio
     if limit is None:
         return []
     if baseline is None:
@@ -145,8 +127,8 @@ def _over_ratio(runs: Runs, usage: _Usage, baseline: _Usage | None) -> list[Find
     return [_finding("memory-ratio", message, fix, ratio / limit, max(usage.error, baseline.error))]
 
 
-def _too_large(runs: Runs, usage: _Usage, estimate: Estimate) -> list[Finding]:
-    profile, needed = runs.target.profile, estimate.memory.needed_mib
+def _too_large(experiment: Experiment, usage: _Usage, estimate: Estimate) -> list[Finding]:
+    profile, needed = experiment.target.profile, estimate.memory.needed_mib
     capacity = estimate.capacity_mib
     if not usage.ran_out and (usage.measured or estimate.fits):
         return []
@@ -156,9 +138,11 @@ def _too_large(runs: Runs, usage: _Usage, estimate: Estimate) -> list[Finding]:
         fix = "Use a larger GPU, activation checkpointing, or an optimizer with less state."
     sizes = f"it needs about {_mib(needed)}, and {profile.name} has {_mib(capacity)}"
     if usage.ran_out:
-        message = f"The GPU ran out of memory{at_batch(runs)}: {sizes}, which others may share."
+        message = (
+            f"The GPU ran out of memory{at_batch(experiment)}: {sizes}, which others may share."
+        )
         return [Finding(code="out-of-memory", message=message, fix=fix)]
-    message = f"The step does not fit{at_batch(runs)}: {sizes}."
+    message = f"The step does not fit{at_batch(experiment)}: {sizes}."
     return [_finding("out-of-memory", message, fix, needed / capacity, usage.error)]
 
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from ampcheck.checks.outcomes import broken_in_fp32, verdict
-from ampcheck.compare.experiment import Comparison, Errors, Excess, Runs
+from ampcheck.checks._shared import broken_in_fp32, verdict
+from ampcheck.compare.comparison import Comparison, Deviation, Errors
+from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.causes import explain_collapse, explain_drift, explain_stall
 from ampcheck.diagnosis.findings import number, percent
 from ampcheck.instrument.sketch import norm
@@ -25,75 +26,87 @@ from ampcheck.records.differences import (
 from ampcheck.records.run import Run
 from ampcheck.verdict import Verdict
 
+# An error below its floor passes without a control. A floor too low costs only controls.
 LOSS_FLOOR = 8.0
-"""In epsilons of the mode."""
+"""In epsilons of the mode, as is the next: what a few layers' roundings add up to."""
 BUFFER_FLOOR = 16.0
 PATH_FLOOR = 2.0
 """In square roots of epsilon: Adam turns a share of flipped signs into the root of that share."""
 DISTANCE_FLOOR = 0.2
+"""Rounding turns the weights' path but hardly shortens it. A wrong step size does."""
 PARAMETER_FLOOR = 0.6
+"""One parameter is noisier than all. One that stands still is off by 1, and must fail."""
 STALL_FLOOR = 0.8
+"""Only a buffer that has nearly stopped counts, since statistics may rightly settle sooner."""
 NOISY_GRADIENT = 0.3
 """Adam makes a parameter wander whose gradient is noisier than this."""
 
 
-def parity(runs: Runs) -> Verdict:
-    main = runs.main
-    if not any(update.taken for update in main.mixed.updates):
+def parity(experiment: Experiment) -> Iterator[Verdict]:
+    comparison = experiment.comparison
+    if not any(update.taken for update in comparison.mixed.updates):
         reason = "The scaler skipped every update, so the model did not train."
-        return verdict(runs, "failed", reason, explain_collapse(runs))
-    if main.reference.is_broken:
-        return broken_in_fp32(runs, main.reference)
-    drifts = loss_drifts(main.mixed, main.reference)
-    loss = _loss_excess(runs, max(drifts))
+        yield verdict(experiment, "failed", reason, explain_collapse(experiment))
+        return
+    if comparison.reference.is_broken:
+        yield broken_in_fp32(experiment, comparison.reference)
+        return
+    drifts = loss_drifts(comparison.mixed, comparison.reference)
+    loss = _loss_deviation(experiment, max(drifts))
     data = {
         "metrics": {"loss_drift": loss.seen, "allowed_loss_drift": loss.allowed},
         "series": {
-            "loss": main.mixed.losses,
-            "reference_loss": main.reference.losses,
-            "allowed": [loss.allowed * size for size in loss_sizes(main.reference)],
+            "loss": comparison.mixed.losses,
+            "reference_loss": comparison.reference.losses,
+            "allowed": [loss.allowed * size for size in loss_sizes(comparison.reference)],
         },
     }
     if loss.fails:
         step = next(step for step, drift in enumerate(drifts) if drift > loss.allowed)
         reason = (
-            f"The loss leaves FP32's curve at step {step}: {number(main.mixed.losses[step])} "
-            f"against {number(main.reference.losses[step])}. It drifts by up to "
+            f"The loss leaves FP32's curve at step {step}: {number(comparison.mixed.losses[step])} "
+            f"against {number(comparison.reference.losses[step])}. It drifts by up to "
             f"{percent(loss.seen)}, and {percent(loss.allowed)} is allowed."
         )
-        return verdict(runs, "failed", reason, explain_drift(runs, WHOLE, step), **data)
-    for excess, seen in _weight_excesses(main):
-        if excess.fails:
+        yield verdict(experiment, "failed", reason, explain_drift(experiment, WHOLE, step), **data)
+    for deviation, seen in _weight_deviations(comparison):
+        if deviation.fails:
             reason = (
-                f"After step {len(drifts) - 1}, {excess.name} {seen} {percent(excess.seen)}, "
-                f"and {percent(excess.allowed)} is allowed."
+                f"After step {len(drifts) - 1}, {deviation.name} {seen} {percent(deviation.seen)}, "
+                f"and {percent(deviation.allowed)} is allowed."
             )
-            return verdict(runs, "failed", reason, explain_drift(runs, excess.name, 0), **data)
-    if (stall := _stall_excess(main)).fails and (cause := explain_stall(runs, stall.name)):
+            yield verdict(
+                experiment, "failed", reason, explain_drift(experiment, deviation.name, 0), **data
+            )
+    if (stall := _stall_deviation(comparison)).fails and (
+        cause := explain_stall(experiment, stall.name)
+    ):
         reason = (
             f"After step {len(drifts) - 1}, {stall.name} has moved {percent(stall.seen)} less than "
             f"in FP32, and {percent(stall.allowed)} is allowed."
         )
-        return verdict(runs, "failed", reason, cause, **data)
-    return verdict(runs, "passed", "", **data)
+        yield verdict(experiment, "failed", reason, cause, **data)
+    yield verdict(experiment, "passed", "", **data)
 
 
-def _loss_excess(runs: Runs, drift: float) -> Excess:
-    if runs.settings.loss_tolerance is not None:
-        return Excess(name="loss", seen=drift, allowed=runs.settings.loss_tolerance)
-    reference = runs.main.reference
-    floor = LOSS_FLOOR * runs.target.mode.epsilon
-    return runs.main.excess(lambda run: {"loss": max(loss_drifts(run, reference))}, {"loss": floor})
+def _loss_deviation(experiment: Experiment, drift: float) -> Deviation:
+    if experiment.settings.loss_tolerance is not None:
+        return Deviation(name="loss", seen=drift, allowed=experiment.settings.loss_tolerance)
+    reference = experiment.comparison.reference
+    floor = LOSS_FLOOR * experiment.target.mode.epsilon
+    return experiment.comparison.deviation(
+        lambda run: {"loss": max(loss_drifts(run, reference))}, {"loss": floor}
+    )
 
 
-def _weight_excesses(main: Comparison) -> Iterator[tuple[Excess, str]]:
-    reference, epsilon = main.reference, main.runs.target.mode.epsilon
+def _weight_deviations(comparison: Comparison) -> Iterator[tuple[Deviation, str]]:
+    reference, epsilon = comparison.reference, comparison.plan.mode.epsilon
     expected = true_movement(reference, reference)
-    learning = [name for name in learning_parameters(reference) if name in main.mixed.sizes]
-    groups = {name: [name] for name in _steady(main, learning)}
+    learning = [name for name in learning_parameters(reference) if name in comparison.mixed.sizes]
+    groups = {name: [name] for name in _steady(comparison, learning)}
     # Such as a moving average, which changes with no gradient.
     stored_in_half = (
-        main.mixed.half_tensors.keys() & expected.keys() - reference.peak_gradients.keys()
+        comparison.mixed.half_tensors.keys() & expected.keys() - reference.peak_gradients.keys()
     )
     groups |= {name: [name] for name in sorted(stored_in_half) if norm(expected[name]) > 0}
     floors = dict.fromkeys(groups, PARAMETER_FLOOR)
@@ -109,53 +122,55 @@ def _weight_excesses(main: Comparison) -> Iterator[tuple[Excess, str]]:
         return {name: joint_error(moved, expected, group) for name, group in groups.items()}
 
     yield (
-        main.excess(distances, floors | {WHOLE: DISTANCE_FLOOR}),
+        comparison.deviation(distances, floors | {WHOLE: DISTANCE_FLOOR}),
         "has moved a distance that differs from FP32's by",
     )
     yield (
-        main.excess(paths, floors | {WHOLE: PATH_FLOOR * epsilon**0.5}),
+        comparison.deviation(paths, floors | {WHOLE: PATH_FLOOR * epsilon**0.5}),
         "has changed in a way that differs from FP32's change by",
     )
-    yield _buffer_excess(main), "differs from FP32's by"
+    yield _buffer_deviation(comparison), "differs from FP32's by"
 
 
-def _steady(main: Comparison, names: list[str]) -> list[str]:
+def _steady(comparison: Comparison, names: list[str]) -> list[str]:
     """The parameters whose own movement can be judged. `gradients` judges the others."""
-    seen, expected = (gradients_at_equal_weights(run) for run in (main.mixed, main.reference))
+    seen, expected = (
+        gradients_at_equal_weights(run) for run in (comparison.mixed, comparison.reference)
+    )
     return [
         name
         for name in names
-        if main.reference.sizes[name] >= FEW
+        if comparison.reference.sizes[name] >= FEW
         and (name not in expected or joint_error(seen, expected, [name]) < NOISY_GRADIENT)
     ]
 
 
-def _stall_excess(main: Comparison) -> Excess:
+def _stall_deviation(comparison: Comparison) -> Deviation:
     """A slow average that stands still is close to FP32's for now, and far from it later."""
-    expected = movement(main.reference)
-    names = _moving_buffers(main)
+    expected = movement(comparison.reference)
+    names = _moving_buffers(comparison)
 
     def shortfalls(run: Run) -> Errors:
         moved = movement(run)
         lengths = {name: norm(moved[name]) for name in names if name in moved}
         return {name: max(0.0, 1 - lengths[name] / norm(expected[name])) for name in lengths}
 
-    return main.excess(shortfalls, dict.fromkeys(names, STALL_FLOOR))
+    return comparison.deviation(shortfalls, dict.fromkeys(names, STALL_FLOOR))
 
 
-def _moving_buffers(main: Comparison) -> list[str]:
-    expected, seen = movement(main.reference), movement(main.mixed)
+def _moving_buffers(comparison: Comparison) -> list[str]:
+    expected, seen = movement(comparison.reference), movement(comparison.mixed)
     return [
         name
-        for name in sorted(main.reference.buffers & expected.keys() & seen.keys())
+        for name in sorted(comparison.reference.buffers & expected.keys() & seen.keys())
         if norm(expected[name]) > 0 and seen[name].shape == expected[name].shape
     ]
 
 
-def _buffer_excess(main: Comparison) -> Excess:
-    reference, epsilon = main.reference, main.runs.target.mode.epsilon
-    expected, seen = movement(reference), movement(main.mixed)
-    names = _moving_buffers(main)
+def _buffer_deviation(comparison: Comparison) -> Deviation:
+    reference, epsilon = comparison.reference, comparison.plan.mode.epsilon
+    expected, seen = movement(reference), movement(comparison.mixed)
+    names = _moving_buffers(comparison)
     sizes = {name: max(norm(expected[name]), norm(reference.end[name])) for name in names}
     # A bias with no true gradient wanders under Adam, and the running mean behind it follows.
     wander = max(
@@ -174,4 +189,4 @@ def _buffer_excess(main: Comparison) -> Excess:
         name: BUFFER_FLOOR * epsilon + 2 * wander * reference.sizes[name] ** 0.5 / sizes[name]
         for name in names
     }
-    return main.excess(errors, floors)
+    return comparison.deviation(errors, floors)

@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cache, partial
 from math import isclose
 
-from ampcheck.cases.source import ScriptSource
-from ampcheck.checks.outcomes import broken_in_fp32, verdict
-from ampcheck.compare.experiment import SETTLING_MARGIN, Runs
+from ampcheck.checks._shared import broken_in_fp32, verdict
+from ampcheck.compare.comparison import SETTLING_MARGIN
+from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.invariance import (
     GROWTH_INTERVAL,
     HIGH_SCALE,
@@ -29,63 +29,73 @@ from ampcheck.diagnosis.causes import explain_collapse
 from ampcheck.diagnosis.findings import finding, number, percent
 from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Verdict
 
 Fault = tuple[str, Finding]
 
 UNSETTLED_SHARE = 1 / 3
 UNSETTLED_SKIPS = 4
+"""A settled scaler skips once in 2,000 updates. A short run may have a few skips by chance."""
 _LEAK = 0.02
 """A step may rightly treat a real overflow a little differently from a feigned one."""
 
 
-def scaler(runs: Runs) -> Verdict:
-    clean = scaled_run(runs, HIGH_SCALE)
+def without_scaler(experiment: Experiment) -> str | None:
+    mode = experiment.target.mode
+    return None if mode.scales_loss else f"{mode.name} uses no loss scaling."
+
+
+def scaler(experiment: Experiment) -> Iterator[Verdict]:
+    clean = scaled_run(experiment, HIGH_SCALE)
     if clean.crash is not None:
-        return broken_in_fp32(runs, clean)
-    mixed = runs.mixed
+        yield broken_in_fp32(experiment, clean)
+        return
+    mixed = experiment.mixed
     data = {
         "metrics": {
             "skipped_steps": len({update.step for update in mixed.skipped}),
-            "warm_up_skips": sum(len(run.skipped) for run in runs.main.attempts[:-1]),
+            "warm_up_skips": sum(len(run.skipped) for run in experiment.comparison.attempts[:-1]),
             "final_scale": mixed.final_scale,
         },
         "series": {"scale": _scales(mixed), "skipped": sorted({u.step for u in mixed.skipped})},
     }
-    accepted: list[Finding] = []
-    for reason, cause in _faults(runs, clean):
-        if cause.severity == "error" and runs.settings.ignored(cause, runs.target) is None:
-            return verdict(runs, "failed", reason, cause, *accepted, **data)
-        accepted.append(cause)
-    planted = [_planted(runs, schedule, clean) for schedule in one_for_each_optimizer(clean)]
+    doubts: list[Finding] = []
+    for reason, cause in _faults(experiment, clean):
+        if cause.severity == "error":
+            yield verdict(experiment, "failed", reason, cause, **data)
+        else:
+            doubts.append(cause)
+    planted = [_planted(experiment, schedule, clean) for schedule in one_for_each_optimizer(clean)]
     warnings = {found.code: found for run in planted for found in overflow_warnings(run)}
-    return verdict(runs, "passed", "", *warnings.values(), *accepted, **data)
+    yield verdict(experiment, "passed", "", *warnings.values(), *doubts, **data)
 
 
-def _faults(runs: Runs, clean: Run) -> Iterator[Fault]:
-    if clean.uses_scaler and (dependence := scale_dependence(runs)):
-        excess = dependence.excess
+def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
+    if clean.uses_scaler and (dependence := scale_dependence(experiment)):
+        deviation = dependence.deviation
         yield (
-            f"The update depends on the loss scale. In FP32, {excess.name} differs by "
-            f"{percent(excess.seen)} between scale 1 and a larger one, and "
-            f"{percent(excess.allowed)} is allowed.",
-            explain_scale_dependence(runs, dependence),
+            f"The update depends on the loss scale. In FP32, {deviation.name} differs by "
+            f"{percent(deviation.seen)} between scale 1 and a larger one, and "
+            f"{percent(deviation.allowed)} is allowed.",
+            explain_scale_dependence(experiment, dependence),
         )
-    yield from _overflow_fault(runs, clean)
+    yield from _overflow_fault(experiment, clean)
     yield from _growth_fault(clean)
-    yield from _settling_fault(runs)
+    yield from _settling_fault(experiment)
     if clean.can_resume:
-        yield from _resume_fault(runs, clean)
+        yield from _resume_fault(experiment, clean)
 
 
-def _planted(runs: Runs, schedule: Schedule, clean: Run) -> Run:
-    return runs.run(plan_for(schedule, clean), "planted overflow")
+def _planted(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:
+    return experiment.run(plan_for(schedule, clean), "planted overflow")
 
 
-def _overflow_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
-    rounds, examples = (2, 1) if runs.is_large else (3, 3 if runs.is_slow_to_start else 6)
-    for fault_of in (cache(partial(judge, runs, clean)) for judge in (_mishandling, _leak)):
+def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
+    rounds, examples = (
+        (2, 1) if experiment.is_large else (3, 3 if experiment.executor.is_slow_to_start else 6)
+    )
+    for fault_of in (cache(partial(judge, experiment, clean)) for judge in (_mishandling, _leak)):
         found = smallest_failing(schedules(clean, rounds), fault_of, examples)
         found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
         if found and (cause := fault_of(found)):
@@ -94,24 +104,26 @@ def _overflow_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
             return
 
 
-def _mishandling(runs: Runs, clean: Run, schedule: Schedule) -> Finding | None:
-    return next(overflow_faults(runs, _planted(runs, schedule, clean), clean), None)
+def _mishandling(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
+    return next(overflow_faults(experiment, _planted(experiment, schedule, clean), clean), None)
 
 
-def _leak(runs: Runs, clean: Run, schedule: Schedule) -> Finding | None:
-    run = _planted(runs, schedule, clean)
+def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
+    run = _planted(experiment, schedule, clean)
     attempted = {update.step for update in run.updates}
     has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < len(run.losses))
     if has_own_guard or not run.skipped or any(update.scaler is None for update in run.skipped):
         return None
     for plan in without_skipped_updates(run, clean):
-        excess = beyond_noise(runs, run, runs.run(plan, "run without them"), weight_errors, _LEAK)
-        if not excess.fails:
+        deviation = beyond_noise(
+            experiment, run, experiment.run(plan, "run without them"), weight_errors, _LEAK
+        )
+        if not deviation.fails:
             return None
-    apart = percent(excess.seen)
+    apart = percent(deviation.seen)
     cause = leak(run, f"The weights end {apart} away from a run without those updates.")
     # A script's steps cannot be left out, which a step that keeps its own history needs to match.
-    return replace(cause, severity="warning") if isinstance(runs.source, ScriptSource) else cause
+    return cause if experiment.executor.can_omit_steps else replace(cause, severity="warning")
 
 
 def _growth_fault(clean: Run) -> Iterator[Fault]:
@@ -135,18 +147,18 @@ def _skips_too_often(run: Run) -> bool:
     return is_often or skipped == steps
 
 
-def _holds_at_a_lower_scale(runs: Runs, run: Run) -> bool:
+def _holds_at_a_lower_scale(experiment: Experiment, run: Run) -> bool:
     """Gradients that grow, as when a loss term sets in, cost a burst of skips and nothing more."""
     scale = (run.final_scale or 0.0) / SETTLING_MARGIN
     if not run.scale_fell or scale < 1:
         return False
-    plan = replace(run.plan, initial_scale=scale, is_subject=False, watch_ranges=False)
-    again = runs.run(plan, "run at a lower scale")
+    plan = replace(run.plan, initial_scale=scale, restarts_after_skips=False, watch_ranges=False)
+    again = experiment.run(plan, "run at a lower scale")
     return not again.is_broken and not _skips_too_often(again)
 
 
-def _settling_fault(runs: Runs) -> Iterator[Fault]:
-    run = runs.mixed
+def _settling_fault(experiment: Experiment) -> Iterator[Fault]:
+    run = experiment.mixed
     if not _skips_too_often(run):
         return
     skipped, steps = {u.step for u in run.skipped}, {u.step for u in run.updates}
@@ -166,18 +178,18 @@ def _settling_fault(runs: Runs) -> Iterator[Fault]:
                 "Use a longer growth_interval (the default is 2000), or a lower static loss_scale.",
             ),
         )
-    elif not _holds_at_a_lower_scale(runs, run):
-        yield f"The scale collapses: {reason}", explain_collapse(runs)
+    elif not _holds_at_a_lower_scale(experiment, run):
+        yield f"The scale collapses: {reason}", explain_collapse(experiment)
 
 
-def _resume_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
+def _resume_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     schedule, period = next(one_for_each_optimizer(clean)), update_period(clean)
     plan = plan_for(schedule, clean)
     plan = replace(plan, steps=plan.steps + period)
-    unbroken = runs.run(plan, "unbroken run")
-    resumed = runs.run(replace(plan, resume_after=2 * period), "resumed run")
+    unbroken = experiment.run(plan, "unbroken run")
+    resumed = experiment.run(replace(plan, resume_after=2 * period), "resumed run")
     reason = f"A run saved after the overflow at step {schedule[0].step} does not resume as it was."
-    site = resumed.sites["save_state"]
+    site = resumed.sites[Moment.SAVE_STATE]
     if resumed.crash is not None:
         message, fix = f"Resuming raises {resumed.crash.kind}: {resumed.crash.message}", _SAVE_ALL
         yield reason, finding(resumed, "resume-differs", resumed.crash.site, message, fix)
@@ -186,10 +198,10 @@ def _resume_fault(runs: Runs, clean: Run) -> Iterator[Fault]:
         message = f"The scaler is forgotten: the resumed run ends at scale {seen}, not {wanted}."
         fix = "Save scaler.state_dict(), and restore it with scaler.load_state_dict()."
         yield reason, finding(resumed, "scaler-not-saved", site, message, fix)
-    elif (excess := beyond_noise(runs, resumed, unbroken, weight_errors, 0.0)).fails:
+    elif (deviation := beyond_noise(experiment, resumed, unbroken, weight_errors, 0.0)).fails:
         message = (
-            f"The weights differ by {percent(excess.seen)} of their change, and the device's own "
-            f"noise allows {percent(excess.allowed)}."
+            f"The weights differ by {percent(deviation.seen)} of their change, and the device's "
+            f"own noise allows {percent(deviation.allowed)}."
         )
         yield reason, finding(resumed, "resume-differs", site, message, _SAVE_ALL)
 

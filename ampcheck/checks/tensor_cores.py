@@ -4,9 +4,11 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 
-from ampcheck.checks.costing import estimator_of, judging_crashes
-from ampcheck.checks.marks import conv3d_mark, hardware_mark
-from ampcheck.compare.experiment import Runs
+from ampcheck.checks._costing import (
+    conv3d_xfail_reason,
+    hardware_xfail_reason,
+)
+from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.changes import with_products_in
 from ampcheck.cost.shares import Part, Shares, shares
 from ampcheck.cost.units import Obstacle
@@ -18,15 +20,14 @@ from ampcheck.verdict import Finding, Verdict
 _FIXABLE = (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)
 
 
-@judging_crashes
-def tensor_cores(runs: Runs) -> Verdict:
+def tensor_cores(experiment: Experiment) -> Verdict:
     """The share is at least `min_tensor_core_share`, or nothing that the user can do raises it."""
-    target, wanted = runs.target, runs.settings.min_tensor_core_share
+    target, wanted = experiment.target, experiment.settings.min_tensor_core_share
     if target.profile.is_cpu:
         return _skipped("A CPU has no Tensor Cores.")
     if target.mode == FP32:
         return _skipped("fp32 keeps off the Tensor Cores by design.")
-    estimate = estimator_of(runs).estimate(target.profile, target.mode)
+    estimate = experiment.estimator.estimate(target.profile, target.mode)
     work = shares(estimate.trace, target.profile, estimate.mode)
     if not work.parts:
         return _skipped("The step has no matmul or convolution.")
@@ -39,20 +40,23 @@ def tensor_cores(runs: Runs) -> Verdict:
         metrics={"tensor_core_share": share, "gflop": work.flops / estimate.trace.steps / 1e9},
         findings=(*findings, *estimate.caveats()),
     )
-    if mark := hardware_mark(target):
-        return replace(verdict, outcome="xfailed", reason=mark)
+    if why := hardware_xfail_reason(target):
+        return replace(verdict, outcome="xfailed", reason=why)
     if share >= wanted:
         return verdict
     if work.of(None, *_FIXABLE) < wanted:
-        mark = conv3d_mark(target, work) or "Depthwise convolutions cannot, whatever their sizes."
-        return replace(verdict, outcome="xfailed", reason=f"{seen} {mark}")
+        why = (
+            conv3d_xfail_reason(target, work)
+            or "Depthwise convolutions cannot, whatever their sizes."
+        )
+        return replace(verdict, outcome="xfailed", reason=f"{seen} {why}")
     failed = replace(
         verdict,
         outcome="failed",
         reason=f"{seen} min_tensor_core_share is {wanted:.0%}.",
         findings=(replace(findings[0], severity="error"), *verdict.findings[1:]),
     )
-    binding = target.profile_named or runs.settings.is_set("min_tensor_core_share")
+    binding = target.profile_named or experiment.settings.is_set("min_tensor_core_share")
     return failed if binding else as_warning(failed)
 
 

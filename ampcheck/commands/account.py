@@ -15,6 +15,7 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
 from ampcheck.measure.estimates import MEMORY_ERROR, TIME_ERROR, Estimate
 from ampcheck.measure.tracing import priced_as
+from ampcheck.records.run import Moment
 from ampcheck.verdict import Finding
 
 _FIND_THE_CAUSE = "`pytest --ampcheck-script` finds the op and the line."
@@ -47,7 +48,7 @@ def _numerics(tally: Tally) -> dict[str, str]:
     run, skipped = tally.run, [str(step) for step in tally.skipped]
     at = f" (step{'s' * (len(skipped) > 1)} {listed(skipped, 8)})" if skipped else ""
     scale = f"loss scale {number(run.final_scale)}" if run.final_scale else "no loss scaling"
-    eagerly = "; torch.compile ran eagerly" if "compile" in run.sites else ""
+    eagerly = "; torch.compile ran eagerly" if Moment.COMPILE in run.sites else ""
     return {
         "precision": f"{' and '.join(sorted(run.dtypes)) or 'float32'}, {scale}{eagerly}",
         "updates": f"{tally.steps:,}, of which {len(skipped):,} skipped{at}",
@@ -73,7 +74,7 @@ def _crash_findings(tally: Tally) -> Iterator[Finding]:
 
 
 def _numeric_findings(tally: Tally) -> Iterator[Finding]:
-    run, backward = tally.run, tally.run.sites.get("backward")
+    run, backward = tally.run, tally.run.sites.get(Moment.BACKWARD)
     if broken := tally.not_finite:
         what = "The loss" if broken.what == "loss" else broken.what
         message = f"{what} is {broken.value} at step {broken.step}."

@@ -2,12 +2,15 @@
 
 import argparse
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ampcheck.cases.locate import locate, model_files
-from ampcheck.cases.settings import Settings, combine, read_layer
-from ampcheck.cases.source import ModuleSource
+from ampcheck.api.agenda import BrokenCase, RequestedCase, agenda
+from ampcheck.cases.layers import Layers
+from ampcheck.cases.requests import module_requests
+from ampcheck.cases.settings import read_layer
+from ampcheck.cases.source import Source
 from ampcheck.commands.table import table
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, Mode, find_mode
@@ -16,6 +19,7 @@ from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.support import unsupported
 
 if TYPE_CHECKING:
+    from ampcheck.executors.base import Executor
     from ampcheck.measure.estimates import Estimator
 
 _HEADER = ("profile", "mode", "step ms", "speed-up", "peak MiB", "largest batch", "")
@@ -35,34 +39,31 @@ def run(options: argparse.Namespace) -> int:
     gpus = [profile for profile, _ in chosen if not profile.is_cpu]
     if not gpus:
         raise InputError("compare estimates GPUs, and `cpu` is none. See `ampcheck profiles`.")
-    for source, settings in _cases(options):
-        print(_comparison(source, settings, gpus), end="\n\n")
+    from ampcheck.executors.runner import Runner
+
+    for case in _cases(options):
+        with closing(Runner(case.source, case.settings, progress=lambda text: None)) as runner:
+            print(_comparison(case.source, runner.executor, gpus), end="\n\n")
     return 0
 
 
-def _cases(options: argparse.Namespace) -> Iterator[tuple[ModuleSource, Settings]]:
+def _cases(options: argparse.Namespace) -> Iterator[RequestedCase]:
     typed = {"modes": options.mode and ",".join(options.mode), "batch_size": options.batch_size}
-    command_line = read_layer(typed, "the command line")
-    path = locate(options.model_module, [Path.cwd()])
-    files = list(model_files(path)) if path.is_dir() else [path]
-    if not files:
-        raise InputError(f"{path} holds no model module.")
-
-    from ampcheck.training.loading import find_cases
-
-    for file in files:
-        for source, own in find_cases(file):
-            layer = read_layer(own, f"AMPCHECK of {file.name}", file.parent)
-            yield source, combine(layer, command_line)
+    layers, root = Layers(command_line=read_layer(typed, "the command line")), Path.cwd()
+    requests = list(module_requests(options.model_module, [root]))
+    for entries in agenda(requests, layers, root).values():
+        for entry in entries:
+            if isinstance(entry, BrokenCase):
+                raise InputError(entry.message)
+            yield entry
 
 
-def _comparison(source: ModuleSource, settings: Settings, gpus: list[Profile]) -> str:
+def _comparison(source: Source, executor: "Executor", gpus: list[Profile]) -> str:
     from ampcheck.measure.estimates import MEMORY_ERROR, TIME_ERROR, Estimator
-    from ampcheck.measure.tracing import StepFailed, Tracer
-    from ampcheck.measure.workload import Workload
+    from ampcheck.measure.tracing import StepFailed
 
-    estimator = Estimator(Tracer(Workload(source, settings), progress=lambda text: None))
-    modes = [BASELINE, *map(find_mode, settings.modes)]
+    estimator = Estimator(executor.trace)
+    modes = [BASELINE, *map(find_mode, executor.settings.modes)]
     pairs = [(gpu, mode) for gpu in gpus for mode in modes if not unsupported(gpu, mode)]
     try:
         rows = [_row(estimator, gpu, mode) for gpu, mode in pairs]
@@ -71,7 +72,7 @@ def _comparison(source: ModuleSource, settings: Settings, gpus: list[Profile]) -
             f"The step of {source.name} raises {failure}\n"
             f"`pytest --ampcheck {source.path.name}` finds the cause."
         ) from None
-    size = estimator.workload.size
+    size = executor.size
     title = (
         f"{source.name}{f' at batch {size:,}' if size else ''}: estimated, with a mean error of "
         f"{TIME_ERROR:.0%} for time and {MEMORY_ERROR:.0%} for memory. The baseline has no AMP."

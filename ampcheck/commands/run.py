@@ -81,11 +81,11 @@ def _run(
     return tally.status, [
         f"ampcheck: on a virtual {profile.name}, {source.path.name} {tally.ending}.",
         *(f"  {label:<10} {text}" for label, text in facts.items()),
-        *([line for each in findings for line in _told(each)] or ["  findings   none"]),
+        *([line for each in findings for line in _describe(each)] or ["  findings   none"]),
     ]
 
 
-def _told(finding: Finding) -> Iterator[str]:
+def _describe(finding: Finding) -> Iterator[str]:
     place = f" {Path(finding.file).name}:{finding.line}" if finding.file else ""
     yield f"  {finding.severity:<10} {finding.code}{place}: {finding.message}"
     yield f"  {'':<10} Fix: {finding.fix}"

@@ -1,235 +1,81 @@
-"""The runs that a check may ask for, on one profile and in one mode."""
+"""What a check is given: one case on one target, with every run and figure made on demand."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeVar
 
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import ScriptSource, Source
-from ampcheck.errors import InputError
+from ampcheck.compare.comparison import Comparison
+from ampcheck.compare.measurements import Measurements
+from ampcheck.executors.base import Executor
 from ampcheck.executors.runner import LARGE_MODEL, Runner
-from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.target import Target
-from ampcheck.records.differences import starts_alike
-from ampcheck.records.plan import Overflow, Plan
+from ampcheck.measure.estimates import Estimator
+from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
 from ampcheck.verdict import Evidence
 
-T = TypeVar("T")
-Errors = Mapping[str, float]
-
-SCALED_FP32 = replace(FP32, scales_loss=True)
-"""FP32 with the scaler on. Scaling by a power of two is exact there, and nothing overflows."""
-CONTROLS = 3
-RETRIES = 2
-CONTROL_MULTIPLE = 4.0
-LOWEST_SCALE = 2.0**-14
-SETTLING_MARGIN = 4.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Excess:
-    """The part of a comparison that came closest to its limit, or went furthest past it."""
-
-    name: str
-    seen: float
-    allowed: float
-    limits: Errors = field(default_factory=dict)
-    """What was allowed for every part."""
-
-    @property
-    def fails(self) -> bool:
-        return not self.seen <= self.allowed
-
-    @property
-    def ratio(self) -> float:
-        if self.allowed > 0 and self.seen == self.seen:
-            return self.seen / self.allowed
-        return float("inf") if self.fails else 0.0
-
 
 @dataclass
-class Runs:
+class Experiment:
+    """A case on one profile and in one mode.
+
+    Nothing runs until a check asks for it, and then only once:
+
+        experiment.mixed                   # the steps in the mode
+        experiment.comparison.reference    # the same steps in FP32
+        experiment.run(plan, "purpose")    # any other run
+
+    The runner and the measurements belong to the case, so its experiments share what they can.
+    """
+
     runner: Runner
+    measurements: Measurements
     target: Target
-    benchmark: Any = None
     keep_fp32: tuple[str, ...] = ()
-    """A fix that is being tried."""
-    memo: dict[Hashable, Any] = field(default_factory=dict)
+    """Modules that stay in FP32, as when a fix is tried."""
 
     @property
-    def source(self) -> Source:
-        return self.runner.source
+    def executor(self) -> Executor:
+        return self.runner.executor
+
+    @property
+    def estimator(self) -> Estimator:
+        return self.measurements.estimator
 
     @property
     def settings(self) -> Settings:
-        return self.runner.settings
+        return self.executor.settings
 
     @property
     def evidence(self) -> Evidence:
         return "measured" if self.target.profile.real else "simulated"
 
-    def progress(self, text: str) -> None:
-        self.runner.progress(text)
-
-    def shared(self, key: Hashable, compute: Callable[[], T]) -> T:
-        """Computed once for all the profiles and modes of the case."""
-        if key not in self.memo:
-            self.memo[key] = compute()
-        value: T = self.memo[key]
-        return value
-
     def run(self, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         return self.runner.run(self.target.profile, plan, purpose, like)
 
     @cached_property
-    def main(self) -> "Comparison":
+    def comparison(self) -> Comparison:
         """The compared steps."""
         mode, steps = self.target.mode, self.settings.steps
         plan = Plan(mode=mode, steps=steps, watch_ranges=mode.is_16_bit, keep_fp32=self.keep_fp32)
-        return Comparison(self, plan, snapshot_after=max(1, steps // 3))
+        return Comparison(self.runner, self.target.profile, plan, snapshot_after=max(1, steps // 3))
 
     @cached_property
-    def later(self) -> "Comparison":
+    def later(self) -> Comparison:
         """One update from weights that have trained a while, when no layer is still all zero."""
         plan = replace(
-            self.main.mixed.plan,
-            weights=self.main.reference.snapshot,
+            self.mixed.plan,
+            weights=self.comparison.reference.plan,
             until_first_update=True,
             watch_ranges=False,
         )
-        return Comparison(self, plan)
+        return Comparison(self.runner, self.target.profile, plan)
 
     @property
     def mixed(self) -> Run:
-        return self.main.mixed
+        return self.comparison.mixed
 
     @property
     def is_large(self) -> bool:
         """Whether searches should keep to a few runs."""
         return sum(self.mixed.sizes.values()) > LARGE_MODEL
-
-    @property
-    def is_slow_to_start(self) -> bool:
-        """Whether each run needs processes of its own."""
-        return isinstance(self.source, ScriptSource) or self.settings.world_size > 1
-
-
-@dataclass
-class Comparison:
-    """A run in the mode, its FP32 reference, and controls that show what rounding does."""
-
-    runs: Runs
-    plan: Plan
-    snapshot_after: int | None = None
-
-    @cached_property
-    def attempts(self) -> list[Run]:
-        """Early skips are normal, so the run starts again until its first updates are taken."""
-        attempts = [self._attempt(replace(self.plan, is_subject=True))]
-        while (scale := _lower_scale(attempts[-1])) is not None:
-            attempts.append(self._attempt(replace(attempts[-1].plan, initial_scale=scale)))
-        return attempts
-
-    def _attempt(self, plan: Plan) -> Run:
-        return self.runs.run(plan, plan.mode.name)
-
-    @property
-    def mixed(self) -> Run:
-        return self.attempts[-1]
-
-    @cached_property
-    def reference(self) -> Run:
-        """It skips the updates that the mixed run skipped."""
-        mixed = self.mixed
-        skips = [(u.step, u.parameters[0]) for u in mixed.skipped if u.parameters]
-        reference = self._reference(skips)
-        # A step with a guard of its own skips an update without asking the optimizer.
-        attempted = {update.step for update in mixed.updates}
-        unasked = [
-            (update.step, update.parameters[0])
-            for update in reference.updates
-            if update.parameters and update.step not in attempted
-        ]
-        return self._reference(skips + unasked) if unasked and attempted else reference
-
-    def _reference(self, skips: list[tuple[int, str]]) -> Run:
-        plan = Plan(
-            mode=SCALED_FP32 if skips else FP32,
-            steps=len(self.mixed.losses) if self.plan.until_first_update else self.plan.steps,
-            initial_scale=1.0 if skips else None,
-            overflows=tuple(Overflow(step=step, parameter=name) for step, name in skips),
-            weights=self.plan.weights,
-            snapshot_after=self.snapshot_after,
-        )
-        reference = self.runs.run(plan, "FP32 reference", like=self.mixed)
-        if not reference.is_broken and not starts_alike(self.mixed, reference):
-            raise InputError(
-                "The model starts with other weights in each run, so runs cannot be compared. "
-                "Make a new model each time, from the generators of torch, NumPy or random."
-            )
-        return reference
-
-    def controls(self, steps: int | None = None) -> Iterator[Run]:
-        """FP32 runs whose weights start off by the mode's epsilon. Each is made when asked for."""
-        plan = replace(
-            self.reference.plan,
-            steps=steps or self.reference.plan.steps,
-            perturbation=self.runs.target.mode.epsilon,
-            snapshot_after=None,
-        )
-        for repeat in range(CONTROLS):
-            control = self.runs.run(replace(plan, repeat=repeat), "FP32 control", like=self.mixed)
-            if not control.is_broken:
-                yield control
-
-    def retries(self, steps: int | None = None) -> Iterator[Run]:
-        """The mixed run from a control's weights. A fault shows again, and bad luck does not.
-
-        One ReLU or argmax that rounding flips can move a small parameter's gradient a long way.
-        """
-        plan = replace(
-            self.mixed.plan,
-            steps=steps or self.mixed.plan.steps,
-            perturbation=self.runs.target.mode.epsilon,
-            is_subject=False,
-            watch_ranges=False,
-        )
-        for repeat in range(RETRIES):
-            retry = self.runs.run(replace(plan, repeat=repeat), f"{plan.mode.name} again")
-            if not retry.is_broken:
-                yield retry
-
-    def excess(
-        self, errors: Callable[[Run], Errors], floors: Errors, steps: int | None = None
-    ) -> Excess:
-        """Holds each error of the mixed run to its floor or a multiple of the controls' error.
-
-        `steps` is how many steps of a control `errors` needs.
-        """
-        seen, allowed = dict(errors(self.mixed)), dict(floors)
-        controls, retries = self.controls(steps), self.retries(steps)
-        while worst_of(seen, allowed).fails and (control := next(controls, None)):
-            for name, error in errors(control).items():
-                allowed[name] = max(allowed.get(name, 0.0), CONTROL_MULTIPLE * error)
-        while worst_of(seen, allowed).fails and (retry := next(retries, None)):
-            for name, error in errors(retry).items():
-                if error <= allowed[name] and not seen[name] <= allowed[name]:
-                    seen[name] = error
-        return worst_of(seen, allowed)
-
-
-def worst_of(seen: Errors, allowed: Errors) -> Excess:
-    excesses = (
-        Excess(name=name, seen=seen[name], allowed=allowed[name], limits=allowed) for name in seen
-    )
-    return max(excesses, key=lambda e: e.ratio, default=Excess(name="", seen=0.0, allowed=0.0))
-
-
-def _lower_scale(run: Run) -> float | None:
-    """The scale at which to start again, or None where that is not needed or cannot help."""
-    can_help = run.scale_fell and run.plan.initial_scale != LOWEST_SCALE
-    if run.is_broken or not run.began_with_a_skip or not can_help:
-        return None
-    return max((run.final_scale or 0.0) / SETTLING_MARGIN, LOWEST_SCALE)

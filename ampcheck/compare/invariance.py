@@ -4,34 +4,35 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ampcheck.compare.experiment import (
-    CONTROL_MULTIPLE,
-    SCALED_FP32,
-    Errors,
-    Excess,
-    Runs,
-    worst_of,
-)
+from ampcheck.compare.comparison import CONTROL_MULTIPLE, Deviation, Errors, worst_of
+from ampcheck.compare.experiment import Experiment
+from ampcheck.hardware.modes import SCALED_FP32
 from ampcheck.instrument.sketch import Sketches, norm
 from ampcheck.records.differences import differences, joint_norm, movement, relative
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
 
 HIGH_SCALE = 2.0**14
+"""Compared with scale 1. It is far enough from 1 for any clipping of scaled gradients to show."""
 GROWTH_INTERVAL = 2
 _EXACT = 1e-3
-"""Not 0, for code that adds a tiny epsilon to a scaled norm and is right all the same."""
+"""How far gradients may differ between two scales.
+
+It is above 0 for code that adds a tiny epsilon to a scaled norm, and is right all the same.
+"""
 _WEIGHTS = 1e-2
-"""Adam makes more of such an epsilon than the gradients show."""
+"""The same for the weights' change. Adam makes more of such an epsilon than gradients show."""
 _NEGLIGIBLE = 1e-3
 """The share of the whole below which a tensor's own size no longer counts."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dependence:
+    """Two runs that differ only in their loss scale, and the first update in which that shows."""
+
     low: Run
     high: Run
-    excess: Excess
+    deviation: Deviation
     update: int
     """The first update that differs."""
 
@@ -43,33 +44,33 @@ def update_period(run: Run) -> int:
     return max(first_round, steps[1] - steps[0] if len(steps) > 1 else 1)
 
 
-def scaled_run(runs: Runs, scale: float | None) -> Run:
+def scaled_run(experiment: Experiment, scale: float | None) -> Run:
     """Two rounds of updates, after which the scale is due to grow."""
     plan = Plan(
         mode=SCALED_FP32,
-        steps=GROWTH_INTERVAL * update_period(runs.mixed),
+        steps=GROWTH_INTERVAL * update_period(experiment.mixed),
         initial_scale=scale,
         growth_interval=GROWTH_INTERVAL,
     )
-    return runs.run(plan, "scale invariance")
+    return experiment.run(plan, "scale invariance")
 
 
-def scale_dependence(runs: Runs) -> Dependence | None:
-    low, high = scaled_run(runs, 1.0), scaled_run(runs, HIGH_SCALE)
-    found = _dependence(runs, low, high)
+def scale_dependence(experiment: Experiment) -> Dependence | None:
+    low, high = scaled_run(experiment, 1.0), scaled_run(experiment, HIGH_SCALE)
+    found = _dependence(experiment, low, high)
     if found is None and len(high.scalers) > 1:  # At one scale, they would pass for one scaler.
-        return _dependence(runs, low, scaled_run(runs, None))
+        return _dependence(experiment, low, scaled_run(experiment, None))
     return found
 
 
-def _dependence(runs: Runs, low: Run, high: Run) -> Dependence | None:
+def _dependence(experiment: Experiment, low: Run, high: Run) -> Dependence | None:
     if low.crash is not None or high.crash is not None:
         return None
     count = min(len(low.updates), len(high.updates))
     measures = [(number, partial(_gradient_errors, number), _EXACT) for number in range(count)]
     for number, errors, floor in [*measures, (count - 1, partial(weight_errors), _WEIGHTS)]:
-        if (excess := beyond_noise(runs, high, low, errors, floor)).fails:
-            return Dependence(low=low, high=high, excess=excess, update=number)
+        if (deviation := beyond_noise(experiment, high, low, errors, floor)).fails:
+            return Dependence(low=low, high=high, deviation=deviation, update=number)
     return None
 
 
@@ -98,14 +99,20 @@ def _errors(sketches: Sketches, expected: Sketches) -> Errors:
 
 
 def beyond_noise(
-    runs: Runs, run: Run, expected: Run, errors: Callable[[Run, Run], Errors], floor: float
-) -> Excess:
+    experiment: Experiment,
+    run: Run,
+    expected: Run,
+    errors: Callable[[Run, Run], Errors],
+    floor: float,
+) -> Deviation:
     """Demands equality only as far as repeats of one run are equal. Real GPUs' are not."""
     seen = errors(run, expected)
     allowed = floor
     for repeat in (1, 2):
         if worst_of(seen, dict.fromkeys(seen, allowed)).fails:
-            again = runs.run(replace(expected.plan, repeat=repeat), "repeat, to see the noise")
+            again = experiment.run(
+                replace(expected.plan, repeat=repeat), "repeat, to see the noise"
+            )
             allowed = max(
                 [allowed, *(CONTROL_MULTIPLE * e for e in errors(again, expected).values())]
             )

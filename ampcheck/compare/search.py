@@ -10,8 +10,8 @@ from hypothesis import HealthCheck, Phase, Verbosity, configuration, find, setti
 from hypothesis.errors import NoSuchExample
 from hypothesis.strategies import SearchStrategy
 
-from ampcheck.compare.experiment import SCALED_FP32
 from ampcheck.compare.invariance import update_period
+from ampcheck.hardware.modes import SCALED_FP32
 from ampcheck.records.plan import Overflow, Plan
 from ampcheck.records.run import Run
 

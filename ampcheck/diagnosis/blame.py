@@ -8,7 +8,7 @@ import torch
 from ampcheck.instrument.ops import current_node, last_node_number
 from ampcheck.instrument.private import node_number
 from ampcheck.instrument.sites import Site
-from ampcheck.watch.watcher import Watcher
+from ampcheck.watch.state import RunState
 
 Kind = Literal["overflow", "underflow", "flush", "rounding"]
 MASKED = 1e3
@@ -20,6 +20,8 @@ Other values that are not finite have more, and all finite ones less.
 
 @dataclass(frozen=True, kw_only=True)
 class Blame:
+    """One op that is held responsible for an error, and what it did."""
+
     kind: Kind
     op: str
     site: Site
@@ -35,6 +37,8 @@ class Blame:
 
 @dataclass
 class Analysis:
+    """What the FP32 shadows showed in the inspected steps."""
+
     loss: Blame | None = None
     gradients: dict[str, Blame] = field(default_factory=dict)
     tensors: dict[str, Blame] = field(default_factory=dict)
@@ -56,20 +60,20 @@ class Analysis:
 class Locator:
     """An op in backward belongs to the line that ran its forward."""
 
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
+    def __init__(self, state: RunState) -> None:
+        self._state = state
         self._forward_sites: dict[int, Site] = {}
 
     def note_forward(self) -> None:
         if (number := last_node_number()) not in self._forward_sites:
-            self._forward_sites[number] = self._watcher.site()
+            self._forward_sites[number] = self._state.site()
 
     def site(self) -> Site:
         node = current_node()
         is_recomputing = torch.is_grad_enabled()
         if node is None or is_recomputing or is_custom(node):
-            return self._watcher.site()
-        return self._forward_sites.get(node_number(node)) or self._watcher.site()
+            return self._state.site()
+        return self._forward_sites.get(node_number(node)) or self._state.site()
 
 
 def is_custom(node: object) -> bool:

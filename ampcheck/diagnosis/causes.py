@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ampcheck.compare.experiment import Comparison, Excess, Runs, worst_of
+from ampcheck.compare.comparison import Comparison, Deviation, worst_of
+from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.invariance import scale_dependence
 from ampcheck.diagnosis.findings import finding, number
 from ampcheck.diagnosis.numerics import (
@@ -19,35 +20,35 @@ from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
 from ampcheck.instrument.sites import Site
 from ampcheck.records.differences import WHOLE, learning_parameters, owner
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding
 
 
-def explain_drift(runs: Runs, name: str, step: int) -> Finding:
+def explain_drift(experiment: Experiment, name: str, step: int) -> Finding:
     """`name` is the weight or buffer that differs, and `step` is where the loss does."""
-    run = runs.mixed
-    if cause := _scale_dependence(runs):
+    run = experiment.mixed
+    if cause := _scale_dependence(experiment):
         return cause
     if name in run.half_tensors:
         return lost_updates(run, name)
-    learning = learning_parameters(runs.main.reference)
-    lost = lost_shares(run, runs.main.reference)
+    learning = learning_parameters(experiment.comparison.reference)
+    lost = lost_shares(run, experiment.comparison.reference)
     for each in [each for each in lost if each in learning and name in (each, WHOLE)][:1]:
-        if cause := explain_underflow(runs, runs.main, each, "error"):
+        if cause := explain_underflow(experiment, experiment.comparison, each, "error"):
             return cause
     for analysed in dict.fromkeys([step, first_update_step(run) + 1]):
         plan = replace(run.plan, steps=analysed + 1)
-        analysis = analysis_of(runs, plan, max(analysed - 1, 0))
-        if cause := explain_difference(runs, run, analysis, name):
+        analysis = analysis_of(experiment, plan, max(analysed - 1, 0))
+        if cause := explain_difference(experiment, run, analysis, name):
             return cause
     stored = [each for each in [*learning, *sorted(run.buffers)] if each in run.half_tensors]
     return lost_updates(run, stored[0]) if stored else _unexplained(run, name)
 
 
-def explain_stall(runs: Runs, name: str) -> Finding | None:
+def explain_stall(experiment: Experiment, name: str) -> Finding | None:
     """For a buffer that hardly moves. None where no 16-bit op has a part in its update."""
-    run = runs.mixed
-    if (blame := analysis_of_first_update(runs, run).rounded.get(name)) is None:
+    run = experiment.mixed
+    if (blame := analysis_of_first_update(experiment, run).rounded.get(name)) is None:
         return None
     return finding(
         run,
@@ -59,39 +60,41 @@ def explain_stall(runs: Runs, name: str) -> Finding | None:
     )
 
 
-def explain_gradient(runs: Runs, comparison: Comparison, name: str) -> Finding:
+def explain_gradient(experiment: Experiment, comparison: Comparison, name: str) -> Finding:
     run = comparison.mixed
-    if cause := _scale_dependence(runs):
+    if cause := _scale_dependence(experiment):
         return cause
-    if cause := explain_difference(runs, run, analysis_of_first_update(runs, run), name):
+    if cause := explain_difference(
+        experiment, run, analysis_of_first_update(experiment, run), name
+    ):
         return cause
     rounded = sorted(run.buffers & run.half_tensors.keys())
-    if rounded and "half" in run.sites:
+    if rounded and Moment.CAST_TO_16_BITS in run.sites:
         message = f"This cast rounds {rounded[0]} to {run.half_tensors[rounded[0]]} for good."
-        site = replace(run.sites["half"], module=owner(rounded[0]))
+        site = replace(run.sites[Moment.CAST_TO_16_BITS], module=owner(rounded[0]))
         return finding(run, "precision-loss", site, message, "Keep that buffer in float32.")
     return _unexplained(run, name)
 
 
-def only_near_ties(runs: Runs, run: Run, excess: Excess) -> Finding | None:
+def only_near_ties(experiment: Experiment, run: Run, deviation: Deviation) -> Finding | None:
     """A warning, where the gradients are right for the rankings that the mode happened to make."""
-    analysis = analysis_of_first_update(runs, run)
-    if analysis.ranking is None or _scale_dependence(runs):
+    analysis = analysis_of_first_update(experiment, run)
+    if analysis.ranking is None or _scale_dependence(experiment):
         return None
-    errors = {name: error for name, error in analysis.errors.items() if name in excess.limits}
-    if not errors or worst_of(errors, excess.limits).fails:
+    errors = {name: error for name, error in analysis.errors.items() if name in deviation.limits}
+    if not errors or worst_of(errors, deviation.limits).fails:
         return None
     ties = near_ties(run, analysis)
     return ties and replace(ties, severity="warning")
 
 
-def explain_collapse(runs: Runs) -> Finding:
+def explain_collapse(experiment: Experiment) -> Finding:
     """For a run whose updates were skipped however low the scale fell."""
-    run = runs.mixed
+    run = experiment.mixed
     step = run.skipped[0].step if run.began_with_a_skip else run.skipped[-1].step
-    blames = analysis_of_step(runs, run, step).gradients.values()
+    blames = analysis_of_step(experiment, run, step).gradients.values()
     if blame := max(blames, key=lambda each: each.error + (each.kind == "overflow"), default=None):
-        return explain_blame(runs, run, blame)
+        return explain_blame(experiment, run, blame)
     return finding(
         run,
         "scale-collapse",
@@ -102,13 +105,15 @@ def explain_collapse(runs: Runs) -> Finding:
     )
 
 
-def _scale_dependence(runs: Runs) -> Finding | None:
-    dependence = scale_dependence(runs) if runs.mixed.uses_scaler else None
-    return explain_scale_dependence(runs, dependence) if dependence else None
+def _scale_dependence(experiment: Experiment) -> Finding | None:
+    dependence = scale_dependence(experiment) if experiment.mixed.uses_scaler else None
+    return explain_scale_dependence(experiment, dependence) if dependence else None
 
 
 def _unexplained(run: Run, name: str) -> Finding:
-    site = replace(run.sites.get("forward", Site()), module=None if name == WHOLE else owner(name))
+    site = replace(
+        run.sites.get(Moment.FORWARD, Site()), module=None if name == WHOLE else owner(name)
+    )
     return finding(
         run,
         "differs-from-fp32",

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.diagnosis.blame import Analysis, Blame
-from ampcheck.diagnosis.shadow_values import Call
+from ampcheck.diagnosis.shadow_values import ShadowedCall
 from ampcheck.instrument.ops import op_name, outputs_of, overloads, storage_of, tensors_in
 from ampcheck.instrument.sites import Site
 
@@ -20,7 +20,7 @@ class Choices:
     def __init__(self, analysis: Analysis, notable_share: float) -> None:
         self._analysis, self._notable_share = analysis, notable_share
 
-    def compare(self, call: Call, output: Tensor, exact: Tensor, site: Site) -> None:
+    def compare(self, call: ShadowedCall, output: Tensor, exact: Tensor, site: Site) -> None:
         origin = call.rounded_by
         if origin is None or output.shape != exact.shape or output.equal(exact):
             return

@@ -2,10 +2,10 @@
 
 import re
 
-from ampcheck.compare.experiment import Runs
+from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding
 from ampcheck.diagnosis.numerics import analysis_of_step
-from ampcheck.records.run import Crash, Run
+from ampcheck.records.run import Crash, Moment, Run
 from ampcheck.verdict import Finding
 
 _DEVICE_MISMATCH = (
@@ -85,15 +85,15 @@ def known_cause(crash: Crash) -> tuple[str, str] | None:
     return next(known, None)
 
 
-def explain_crash(runs: Runs, run: Run) -> Finding:
+def explain_crash(experiment: Experiment, run: Run) -> Finding:
     crash = run.crash
     assert crash is not None
     site = crash.site
     if crash.node is not None and crash.step is not None:
-        site = analysis_of_step(runs, run, crash.step).raised_at or site
+        site = analysis_of_step(experiment, run, crash.step).raised_at or site
     code, fix = known_cause(crash) or _UNKNOWN
     if code == "half-parameters":
-        site = run.sites.get("half", site)
+        site = run.sites.get(Moment.CAST_TO_16_BITS, site)
     if crash.is_hang:
         code, fix = (
             "rank-failed",

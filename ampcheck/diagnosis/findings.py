@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from ampcheck.instrument.sites import Site
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Severity
 
 
@@ -19,7 +19,7 @@ def finding(
     """Where no line of the user's is on the stack, the line that makes the model led there."""
     site = site or Site()
     if site.file is None:
-        model = run.sites.get("model", Site())
+        model = run.sites.get(Moment.MODEL_MADE, Site())
         site = replace(site, file=model.file, line=model.line)
     return Finding(
         code=code, message=message, fix=fix, op=op, severity=severity, **site.as_fields()

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ampcheck.compare.experiment import Runs
+from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.blame import is_custom
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import (
@@ -25,13 +25,15 @@ from ampcheck.instrument.ops import (
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import Site, last_line_of
 from ampcheck.instrument.sketch import norm, sketch
-from ampcheck.records.plan import Inspection, Plan
+from ampcheck.records.plan import Plan
 from ampcheck.watch.inspection import Inspector
-from ampcheck.watch.watcher import Watcher
+from ampcheck.watch.state import RunState
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
+    """One thing done to a loss or a gradient, with the size of the result."""
+
     kind: Literal["root", "derived", "function", "hook", "unscale", "write", "read"]
     site: Site
     op: str | None = None
@@ -47,8 +49,10 @@ def _size(tensors: Any) -> float:
 
 
 class GradientEvents(Inspector):
-    def __init__(self, watcher: Watcher, inspection: Inspection) -> None:
-        super().__init__(watcher, inspection)
+    """The inspector that lists these events."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self.events: list[Event] = []
         self._backward_site = Site()
 
@@ -56,7 +60,7 @@ class GradientEvents(Inspector):
         return self.events
 
     def before_backward(self, roots: list[Tensor]) -> None:
-        self._backward_site = self.watcher.site()
+        self._backward_site = self.state.site()
         self._add(kind="root", site=self._backward_site, size=_size(roots))
         for node in _custom_nodes(roots):
             site = last_line_of(private.function_of(node).backward)
@@ -66,27 +70,27 @@ class GradientEvents(Inspector):
         self._add(kind="function", site=site, size=_size(results), size_before=_size(incoming))
 
     def _add(self, **fields: Any) -> None:
-        self.events.append(Event(update=len(self.watcher.run.updates), **fields))
+        self.events.append(Event(update=len(self.state.run.updates), **fields))
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op.is_view or self.watcher.updates.is_stepping:
+        if op.is_view or self.state.is_stepping:
             return op(*args, **kwargs)
         result = op(*args, **kwargs)
         outputs = written(op, args, kwargs) if mutates(op) else outputs_of(result)
         if kind := self._kind(op, args, outputs):
-            self._add(kind=kind, site=self.watcher.site(), op=op_name(op), size=_size(outputs))
+            self._add(kind=kind, site=self.state.site(), op=op_name(op), size=_size(outputs))
         return result
 
     def _kind(self, op: Op, args: Any, outputs: list[Tensor]) -> Any:
         if in_backward():
-            site = self.watcher.site()
+            site = self.state.site()
             is_users = site.file is not None and site.line != self._backward_site.line
             return "hook" if is_users and not is_custom(current_node()) else None
         with unobserved():
-            tensors = self.watcher.tensors.values()
+            tensors = self.state.tensors.values()
             held = {id(storage_of(t.grad)) for t in tensors if t.is_leaf and t.grad is not None}
         if mutates(op) and any(id(storage_of(tensor)) in held for tensor in outputs):
-            return "unscale" if self.watcher.scalers.is_unscaling else "write"
+            return "unscale" if self.state.is_unscaling else "write"
         inputs = tensors_in(args)
         if inputs and outputs and id(storage_of(inputs[0])) in held:
             # A result of the same shape is a new gradient, as in `p.grad = p.grad.clamp(...)`.
@@ -106,6 +110,6 @@ def _custom_nodes(roots: list[Tensor]) -> Iterator[Any]:
                 yield node
 
 
-def events_of(runs: Runs, plan: Plan) -> list[Event]:
+def events_of(experiment: Experiment, plan: Plan) -> list[Event]:
     inspected = replace(plan, inspection=GradientEvents.from_step(0))
-    return runs.run(inspected, "diagnosis").inspection or []
+    return experiment.run(inspected, "diagnosis").inspection or []

@@ -5,16 +5,16 @@ from math import log
 from statistics import median
 from typing import Any
 
-import torch
-
 from ampcheck.diagnosis.findings import finding, number, percent
 from ampcheck.records.run import Range, Run
-from ampcheck.training.precision import dtype_of
 from ampcheck.verdict import Finding
 
 _CLOSE = 0.25
+"""A share of the largest value from which one unusual batch is enough to overflow."""
 _WORTH_PROJECTING = 0.01
+"""Below this share, growth in the first steps says nothing of where a value ends."""
 _SOON = 1000
+"""In steps. A few dozen support no projection further than this."""
 _FEWEST_POINTS = 5
 _STEADY = 0.9
 """Noise puts this share of seven points' pairs in rising order once in 190 times."""
@@ -35,7 +35,7 @@ def _in_range(run: Run) -> list[Range]:
 def headroom(run: Run) -> float | None:
     """The factor by which the largest value could grow."""
     ranges = _in_range(run)
-    return torch.finfo(dtype_of(run.plan.mode)).max / _peak(ranges[0]) if ranges else None
+    return run.plan.mode.compute.largest / _peak(ranges[0]) if ranges else None
 
 
 def _steps_left(seen: Range, limit: float) -> float | None:
@@ -50,7 +50,7 @@ def _steps_left(seen: Range, limit: float) -> float | None:
 
 
 def headroom_warnings(run: Run) -> list[Finding]:
-    limit = torch.finfo(dtype_of(run.plan.mode)).max
+    limit = run.plan.mode.compute.largest
     warnings = []
     for seen in _in_range(run):
         share, left = _peak(seen) / limit, _steps_left(seen, limit)
@@ -75,7 +75,7 @@ def range_series(run: Run) -> dict[str, Any]:
     """Each module's op that came closest to the limit."""
     closest = {seen.site.module: seen for seen in reversed(_in_range(run))}
     charted = sorted(closest.values(), key=_peak, reverse=True)[:_MOST_CHARTED]
-    info = torch.finfo(dtype_of(run.plan.mode))
+    limits = run.plan.mode.compute
     return {
         "ranges": [
             {
@@ -86,5 +86,5 @@ def range_series(run: Run) -> dict[str, Any]:
             }
             for seen in sorted(charted, key=run.ranges.index)
         ],
-        "limits": {"smallest": info.smallest_normal * info.eps, "largest": info.max},
+        "limits": {"smallest": limits.smallest, "largest": limits.largest},
     }

@@ -4,38 +4,37 @@ from dataclasses import replace
 
 import torch
 
-from ampcheck.compare.experiment import Runs
+from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.blame import MASKED, Analysis, Blame
 from ampcheck.diagnosis.findings import finding, listed, number, percent
 from ampcheck.diagnosis.shadow import Shadows
-from ampcheck.hardware.modes import MODES
+from ampcheck.hardware.modes import FLOAT16, MODES
 from ampcheck.hardware.support import unsupported
 from ampcheck.instrument.ops import aten, op_name
 from ampcheck.instrument.sites import Site
 from ampcheck.records.differences import first_gradients, learning_parameters, owner
 from ampcheck.records.plan import Plan
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 
-_FLOAT16_SMALLEST = 2.0**-24
 _AUTOCAST_LOWERS = {op_name(op) for op in (*MATMULS, *CONVOLUTIONS, aten._to_copy.default)}
 
 
-def analysis_of(runs: Runs, plan: Plan, step: int) -> Analysis:
+def analysis_of(experiment: Experiment, plan: Plan, step: int) -> Analysis:
     """Runs the plan again, with FP32 shadows from `step` on."""
     inspection = Shadows.from_step(step)
-    plan = replace(plan, inspection=inspection, watch_ranges=False, is_subject=False)
-    analysis: Analysis | None = runs.run(plan, "diagnosis").inspection
+    plan = replace(plan, inspection=inspection, watch_ranges=False, restarts_after_skips=False)
+    analysis: Analysis | None = experiment.run(plan, "diagnosis").inspection
     return analysis or Analysis()
 
 
-def analysis_of_step(runs: Runs, run: Run, step: int) -> Analysis:
-    return analysis_of(runs, replace(run.plan, steps=step + 1), step)
+def analysis_of_step(experiment: Experiment, run: Run, step: int) -> Analysis:
+    return analysis_of(experiment, replace(run.plan, steps=step + 1), step)
 
 
-def analysis_of_first_update(runs: Runs, run: Run) -> Analysis:
-    return analysis_of(runs, replace(run.plan, steps=first_update_step(run) + 1), 0)
+def analysis_of_first_update(experiment: Experiment, run: Run) -> Analysis:
+    return analysis_of(experiment, replace(run.plan, steps=first_update_step(run) + 1), 0)
 
 
 def first_update_step(run: Run) -> int:
@@ -43,20 +42,20 @@ def first_update_step(run: Run) -> int:
     return update.step if update else 0
 
 
-def explain_not_finite(runs: Runs, run: Run) -> Finding:
+def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     assert run.not_finite is not None
     step, what = run.not_finite.step, run.not_finite.what
     if what != "loss" and what not in run.buffers and (update := _spoilt_update(run, what)):
         return update
-    analysis = analysis_of_step(runs, run, step)
+    analysis = analysis_of_step(experiment, run, step)
     blame = analysis.tensors.get(what) or analysis.gradients.get(what) or analysis.loss
     # A step that guards against a NaN loss never shows it to backward.
     if blame := blame or analysis.first_not_finite or next(iter(analysis.overflows), None):
-        return explain_blame(runs, run, blame)
+        return explain_blame(experiment, run, blame)
     return finding(
         run,
         "not-finite",
-        run.sites.get("backward" if what == "loss" else "optimizer"),
+        run.sites.get(Moment.BACKWARD if what == "loss" else Moment.OPTIMIZER_MADE),
         "No single op of that step disagrees with FP32, so earlier updates led here.",
         "Look at the `gradients` check with fewer steps, or lower the learning rate.",
     )
@@ -70,12 +69,12 @@ def _spoilt_update(run: Run, name: str) -> Finding | None:
         return direct_step(run, update.site)
     if update.overflowed or run.half_tensors.get(name) != "float16":
         return None
-    vanishing = [epsilon for epsilon in run.epsilons if epsilon < _FLOAT16_SMALLEST / 2]
+    vanishing = [epsilon for epsilon in run.epsilons if epsilon < FLOAT16.smallest / 2]
     cause = f"eps={vanishing[0]:g} rounds to zero there" if vanishing else "small values vanish"
     return finding(
         run,
         "epsilon-vanishes",
-        run.sites.get("optimizer"),
+        run.sites.get(Moment.OPTIMIZER_MADE),
         f"The optimizer keeps its moments in float16, like the weights, and {cause}. "
         f"Its update of {name} divides by zero although the gradient is finite.",
         "Keep FP32 weights (mode fp16 or fp16_master), or train in bf16. eps=1e-4 avoids the "
@@ -94,7 +93,7 @@ def direct_step(run: Run, site: Site) -> Finding:
     )
 
 
-def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
+def explain_blame(experiment: Experiment, run: Run, blame: Blame) -> Finding:
     op = "A cast" if blame.op == "_to_copy" else blame.op
     where = " in backward" if blame.in_backward else ""
     in_fp32 = "Compute this in float32, by calling .float() on its inputs"
@@ -105,7 +104,7 @@ def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
             "Compute its inputs in float32 too, inside torch.autocast(..., enabled=False), since "
             ".float() on a rounded value comes too late"
         )
-    bf16 = _or_bf16(runs) if blame.dtype == "float16" else ""
+    bf16 = _or_bf16(experiment) if blame.dtype == "float16" else ""
     if blame.kind == "overflow":
         limit = number(torch.finfo(getattr(torch, blame.dtype)).max)
         code = "backward-overflow" if blame.in_backward else "forward-overflow"
@@ -144,13 +143,15 @@ def explain_blame(runs: Runs, run: Run, blame: Blame) -> Finding:
     return finding(run, code, blame.site, message, fix, blame.op)
 
 
-def _or_bf16(runs: Runs) -> str:
-    profile = runs.target.profile
+def _or_bf16(experiment: Experiment) -> str:
+    profile = experiment.target.profile
     lacking = f" (not on {profile.name})" if unsupported(profile, MODES["bf16"]) else ""
     return f"; or train in bf16{lacking}"
 
 
-def explain_difference(runs: Runs, run: Run, analysis: Analysis, name: str) -> Finding | None:
+def explain_difference(
+    experiment: Experiment, run: Run, analysis: Analysis, name: str
+) -> Finding | None:
     """`name` is the weight or buffer that differs most."""
     if analysis.stale:
         weight, site = analysis.stale
@@ -165,9 +166,9 @@ def explain_difference(runs: Runs, run: Run, analysis: Analysis, name: str) -> F
         )
     blame = analysis.tensors.get(name) or analysis.gradients.get(name)
     blame = blame or analysis.loss or analysis.decision
-    learning = analysis.gradients.keys() & learning_parameters(runs.main.reference)
+    learning = analysis.gradients.keys() & learning_parameters(experiment.comparison.reference)
     blame = blame or _commonest([analysis.gradients[each] for each in sorted(learning)])
-    return explain_blame(runs, run, blame) if blame else near_ties(run, analysis)
+    return explain_blame(experiment, run, blame) if blame else near_ties(run, analysis)
 
 
 def near_ties(run: Run, analysis: Analysis) -> Finding | None:
@@ -191,7 +192,7 @@ def _commonest(blames: list[Blame]) -> Blame | None:
 def lost_updates(run: Run, name: str) -> Finding:
     """For a weight or buffer that is stored in 16 bits and did not move as in FP32."""
     dtype = run.half_tensors[name]
-    site = replace(run.sites.get("half", Site()), module=owner(name))
+    site = replace(run.sites.get(Moment.CAST_TO_16_BITS, Site()), module=owner(name))
     if owner(name) in run.half_batch_norms:
         return replace(batch_norm_in_half(run), severity="error", module=owner(name))
     return finding(
@@ -209,7 +210,7 @@ def batch_norm_in_half(run: Run) -> Finding:
     return finding(
         run,
         "batchnorm-in-half",
-        replace(run.sites.get("half", Site()), module=run.half_batch_norms[0]),
+        replace(run.sites.get(Moment.CAST_TO_16_BITS, Site()), module=run.half_batch_norms[0]),
         f"BatchNorm keeps its running statistics in 16 bits ({listed(run.half_batch_norms)}), "
         "where their small changes are lost and a variance can overflow.",
         "Call .float() on the BatchNorm layers. They accept 16-bit inputs.",

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import isclose
 
-from ampcheck.compare.experiment import Runs
+from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding, listed, number
 from ampcheck.diagnosis.gradient_events import events_of
 from ampcheck.diagnosis.numerics import direct_step
-from ampcheck.records.run import Run, Update
+from ampcheck.records.run import Moment, Run, Update
 from ampcheck.verdict import Finding
 
 _UPDATE_EVERY_TIME = (
@@ -16,11 +16,11 @@ _UPDATE_EVERY_TIME = (
 )
 
 
-def overflow_faults(runs: Runs, run: Run, clean: Run) -> Iterator[Finding]:
+def overflow_faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
     """In the order in which they happened. `clean` is the same step with no overflow."""
     for index, update in enumerate(run.updates):
         if update.taken and (update.planted or update.overflowed):
-            yield _not_skipped(runs, run, update)
+            yield _not_skipped(experiment, run, update)
         elif not update.taken:
             yield from _scale_faults(run, index)
             if not update.planted and not _was_planted_near(run, update):
@@ -59,19 +59,19 @@ def _was_planted_near(run: Run, update: Update) -> bool:
     return any(max(earlier, default=-1) < o.step <= update.step for o in run.plan.overflows)
 
 
-def _not_skipped(runs: Runs, run: Run, update: Update) -> Finding:
+def _not_skipped(experiment: Experiment, run: Run, update: Update) -> Finding:
     if not run.uses_scaler:
         return finding(
             run,
             "no-scaler",
-            run.sites.get("disabled scaler") or run.sites.get("backward"),
+            run.sites.get(Moment.DISABLED_SCALER_MADE) or run.sites.get(Moment.BACKWARD),
             "The step trains in float16 with no enabled GradScaler. Small gradients flush to zero, "
             "and one overflow ruins the weights.",
             "Call scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update().",
         )
     if update.scaler is None:
         return direct_step(run, update.site)
-    events = events_of(runs, replace(run.plan, steps=update.step + 1))
+    events = events_of(experiment, replace(run.plan, steps=update.step + 1))
     site, op = next(((e.site, e.op) for e in events if e.kind == "write"), (update.site, None))
     if update.overflowed:
         return finding(
@@ -128,7 +128,7 @@ def _kept_gradients(run: Run, clean: Run, update: Update) -> Finding:
     return finding(
         run,
         "gradients-not-cleared",
-        clean.sites.get("zero_grad") or run.sites.get("zero_grad") or update.site,
+        clean.sites.get(Moment.ZERO_GRAD) or run.sites.get(Moment.ZERO_GRAD) or update.site,
         f"The update at step {update.step} is skipped too, although nothing overflowed in it. The "
         "old overflow is still in the gradients, so training never resumes.",
         "Call optimizer.zero_grad() after every scaler.step(), whether or not it was skipped.",
@@ -166,7 +166,7 @@ def _rank_faults(run: Run) -> Iterator[Finding]:
             yield finding(
                 run,
                 "ranks-diverge",
-                run.sites.get("backward"),
+                run.sites.get(Moment.BACKWARD),
                 f"Rank 0 skipped steps {skips[0]} and ends at scale {scales[0]}. "
                 f"Rank {rank} skipped {skips[1]} and ends at {scales[1]}. "
                 f"Weights that differ: {listed(apart) or 'none'}.",
@@ -183,10 +183,10 @@ def overflow_warnings(run: Run) -> Iterator[Finding]:
         )
         after = next(following, skipped)
         if after.learning_rates != skipped.learning_rates:
-            site = run.sites.get("scheduler after skip") or skipped.site
+            site = run.sites.get(Moment.SCHEDULER_AFTER_SKIP) or skipped.site
             message = "The learning rate's schedule advances on a step whose update was skipped."
             yield finding(run, "scheduler-on-skip", site, message, only_after, severity="warning")
-    if "average after skip" in run.sites:
-        site = run.sites["average after skip"]
+    if Moment.AVERAGE_AFTER_SKIP in run.sites:
+        site = run.sites[Moment.AVERAGE_AFTER_SKIP]
         message = "A moving average of the weights advances on a step whose update was skipped."
         yield finding(run, "ema-on-skip", site, message, only_after, severity="warning")

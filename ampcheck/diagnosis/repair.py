@@ -1,11 +1,16 @@
 """Tries the fix: finds the fewest modules that must stay in FP32, and runs the check again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
-from ampcheck.compare.experiment import Runs
+from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import listed
 from ampcheck.diagnosis.numerics import analysis_of_step
+from ampcheck.errors import InputError
+from ampcheck.hardware.modes import BASELINE
+from ampcheck.measure.estimates import Estimator
+from ampcheck.measure.tracing import StepFailed
 from ampcheck.records.differences import owner
 from ampcheck.verdict import Finding, Verdict
 
@@ -20,23 +25,32 @@ _FIXABLE = {
     "banned-op",
 }
 _ROUNDS = 4
+"""Each round costs a whole check, and adds a module or goes one level outwards."""
 
-Check = Callable[[Runs], Verdict]
+Judge = Callable[[Experiment], Verdict]
 Modules = tuple[str, ...]
 
 
-def with_tried_fix(
-    runs: Runs, check: Check, verdict: Verdict, cost: Callable[[Modules], str]
-) -> Verdict:
-    """`cost` says in words what keeping those modules in FP32 does to the step time."""
+def is_fixable(experiment: Experiment, cause: Finding) -> bool:
+    """Whether `keep_fp32` on the module at fault could remove this fault."""
+    return experiment.target.mode.autocast and cause.code in _FIXABLE and bool(cause.module)
+
+
+def keeping(experiment: Experiment, modules: Iterable[str]) -> Experiment:
+    """The same experiment, with these modules in FP32 as well."""
+    return replace(experiment, keep_fp32=_outermost({*experiment.keep_fp32, *modules}))
+
+
+def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Verdict:
+    """The failed verdict, whose first finding now says what came of trying its fix."""
     cause = verdict.findings[0]
-    if not runs.target.mode.autocast or cause.code not in _FIXABLE or not cause.module:
+    if not is_fixable(experiment, cause):
         return verdict
-    kept, passes = _search(runs, check, cause)
+    kept, passes = _search(experiment, judge, cause)
     if passes:
         call = ", ".join(["model", *(f'"{name}"' for name in kept)])
         fix = (
-            f"ampcheck.keep_fp32({call}) (tried: the check then passes{cost(kept)}). "
+            f"ampcheck.keep_fp32({call}) (tried: the check then passes{_cost(experiment, kept)}). "
             f"Or by hand: {cause.fix[0].lower()}{cause.fix[1:]}"
         )
     else:
@@ -44,32 +58,48 @@ def with_tried_fix(
     return replace(verdict, findings=(replace(cause, fix=fix, tried=True), *verdict.findings[1:]))
 
 
-def _search(runs: Runs, check: Check, cause: Finding) -> tuple[Modules, bool]:
+def _cost(experiment: Experiment, kept: Modules) -> str:
+    """A clause on what the fix does to the step time, or nothing where that cannot be told."""
+    profile, mode = experiment.target.profile, experiment.target.mode
+    if profile.is_cpu:
+        return ""
+    # A step that raises has no time of its own to compare with.
+    other, name = (BASELINE, "in FP32") if experiment.mixed.crash else (mode, "without it")
+    repaired = Estimator(partial(experiment.executor.trace, keep_fp32=kept))
+    try:
+        after = repaired.estimate(profile, mode).time.step_ms
+        before = experiment.estimator.estimate(profile, other).time.step_ms
+    except (StepFailed, InputError):
+        return ""
+    return f", and a step takes an estimated {after / before:.2f} times as long as {name}"
+
+
+def _search(experiment: Experiment, judge: Judge, cause: Finding) -> tuple[Modules, bool]:
     needed: set[str] = set()
     kept: Modules = ()
-    trial = runs
+    trial = experiment
     for _ in range(_ROUNDS):
-        overflowing = _overflowing(trial, cause)
+        overflowing = overflowing_modules(trial, cause)
         suspect = _outside(cause.module or "", kept)
         if not (overflowing - set(kept) or suspect):
             break
         needed |= overflowing
         kept = _outermost({*kept, *(overflowing - set(kept) or [suspect])})
-        trial = replace(runs, keep_fp32=kept)
-        verdict = check(trial)
+        trial = keeping(experiment, kept)
+        verdict = judge(trial)
         if verdict.outcome == "passed":
-            return _without_spares(runs, check, kept, needed), True
+            return _without_spares(experiment, judge, kept, needed), True
         if not verdict.findings or (cause := verdict.findings[0]).code not in _FIXABLE:
             break
     return kept, False
 
 
-def _overflowing(runs: Runs, cause: Finding) -> set[str]:
+def overflowing_modules(experiment: Experiment, cause: Finding) -> set[str]:
     """Each of these holds a value that is out of range, so no fix can do without it."""
-    broken = runs.mixed.not_finite
+    broken = experiment.mixed.not_finite
     if broken is None or cause.code != "forward-overflow":
         return set()
-    overflows = analysis_of_step(runs, runs.mixed, broken.step).overflows
+    overflows = analysis_of_step(experiment, experiment.mixed, broken.step).overflows
     return {blame.site.module for blame in overflows if blame.site.module}
 
 
@@ -85,9 +115,11 @@ def _outermost(modules: set[str]) -> Modules:
     return tuple(sorted(modules - inner))
 
 
-def _without_spares(runs: Runs, check: Check, kept: Modules, needed: set[str]) -> Modules:
+def _without_spares(
+    experiment: Experiment, judge: Judge, kept: Modules, needed: set[str]
+) -> Modules:
     for name in sorted(set(kept) - needed):
         fewer = tuple(other for other in kept if other != name)
-        if fewer and check(replace(runs, keep_fp32=fewer)).outcome == "passed":
+        if fewer and judge(keeping(experiment, fewer)).outcome == "passed":
             kept = fewer
     return kept

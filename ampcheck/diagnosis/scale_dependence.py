@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import isfinite, log
 
-from ampcheck.compare.experiment import Runs
+from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.invariance import HIGH_SCALE, Dependence
 from ampcheck.diagnosis.findings import finding
 from ampcheck.diagnosis.gradient_events import Event, events_of
@@ -77,13 +77,14 @@ def _power(at_one: float, at_high: float) -> float | None:
     return round(log(at_high / at_one, HIGH_SCALE), 4) if is_known else None
 
 
-def explain_scale_dependence(runs: Runs, dependence: Dependence) -> Finding:
+def explain_scale_dependence(experiment: Experiment, dependence: Dependence) -> Finding:
     run = dependence.high
     if run.plan.initial_scale is None:
         code, message, fix = _MIXED_SCALERS
         return finding(run, code, run.scalers[1].first_used, message, fix)
     low, high = (
-        events_of(runs, replace(each.plan, growth_interval=None)) for each in (dependence.low, run)
+        events_of(experiment, replace(each.plan, growth_interval=None))
+        for each in (dependence.low, run)
     )
     events = [
         _Scaled(a, _power(a.size, b.size), _power(a.size_before, b.size_before))

@@ -14,8 +14,8 @@ from torch import Tensor
 from ampcheck.diagnosis.blame import MASKED, Analysis, Blame, Kind, Locator
 from ampcheck.diagnosis.choices import Choices
 from ampcheck.diagnosis.shadow_values import (
-    Call,
     Shadow,
+    ShadowedCall,
     Store,
     disagreement,
     is_tracked,
@@ -37,10 +37,9 @@ from ampcheck.instrument.ops import (
 )
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sketch import checksum
-from ampcheck.records.plan import Inspection
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.randomness import is_random
-from ampcheck.watch.watcher import Watcher
+from ampcheck.watch.state import RunState
 
 _CAST = aten._to_copy.default
 _MOVING = overloads(
@@ -55,19 +54,22 @@ _UNINITIALISED = overloads(
 _DISAGREES = 4.0
 """Epsilons of error above which a value no longer agrees with FP32."""
 _AMPLIFIES = 8.0
+"""An op that multiplies its input's error by more than this is looked at as a cause itself."""
 
 
 class Shadows(Inspector):
-    def __init__(self, watcher: Watcher, inspection: Inspection) -> None:
-        super().__init__(watcher, inspection)
+    """The inspector that runs each op a second time on FP32 shadows, and fills an `Analysis`."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
         self.analysis = Analysis()
-        self._locator = Locator(watcher)
-        self._threshold = _DISAGREES * watcher.plan.mode.epsilon
+        self._locator = Locator(state)
+        self._threshold = _DISAGREES * state.plan.mode.epsilon
         self._store = Store()
         self._choices = Choices(self.analysis, self._threshold)
 
     def result(self) -> Analysis:
-        for name, tensor in self.watcher.tensors.items():
+        for name, tensor in self.state.tensors.items():
             if (shadow := self._store.of(tensor)) and shadow.cause:
                 self.analysis.tensors[name] = shadow.cause
             if shadow and shadow.rounded_by:
@@ -82,7 +84,7 @@ class Shadows(Inspector):
 
     def after_backward(self) -> None:
         with unobserved():
-            for name, tensor in self.watcher.tensors.items():
+            for name, tensor in self.state.tensors.items():
                 gradient = tensor.grad if tensor.is_leaf else None
                 if gradient is not None and (shadow := self._store.of(gradient)):
                     self.analysis.errors.setdefault(name, shadow.error)
@@ -92,17 +94,17 @@ class Shadows(Inspector):
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._locator.note_forward()
         try:
-            result = self._with_shadow(Call(op, args, kwargs))
+            result = self._with_shadow(ShadowedCall(op, args, kwargs))
         except Exception:
             self.analysis.raised_at = self._locator.site()
             raise
         self._choices.follow(args, result)
         return result
 
-    def _with_shadow(self, call: Call) -> Any:
+    def _with_shadow(self, call: ShadowedCall) -> Any:
         op, args, kwargs = call.op, call.args, call.kwargs
         targets = written(op, args, kwargs) if mutates(op) else []
-        is_updating = self.watcher.updates.current or self.watcher.scalers.is_unscaling
+        is_updating = self.state.update or self.state.is_unscaling
         if is_updating or op in _UNINITIALISED or (is_random(op) and targets):
             for tensor in targets:
                 self._store.forget(tensor)
@@ -125,7 +127,7 @@ class Shadows(Inspector):
                     self._choices.compare(call, output, values, self._locator.site())
         return result
 
-    def _in_place(self, call: Call, targets: list[Tensor]) -> Any:
+    def _in_place(self, call: ShadowedCall, targets: list[Tensor]) -> Any:
         if not all(is_tracked(tensor) and tensor.numel() for tensor in targets):
             return call.op(*call.args, **call.kwargs)
         with unobserved():
@@ -137,7 +139,7 @@ class Shadows(Inspector):
                 self._judge(call, 0, tensor, shadow, None)
         return result
 
-    def _in_fp32(self, call: Call, value_of: Any, result: Any) -> list[Tensor]:
+    def _in_fp32(self, call: ShadowedCall, value_of: Any, result: Any) -> list[Tensor]:
         if call.op is aten.native_dropout.default:
             return [value_of(call.args[0]) * result[1] / (1 - call.args[1])]
         kwargs = {
@@ -151,7 +153,7 @@ class Shadows(Inspector):
         return []
 
     def _judge(
-        self, call: Call, index: int, output: Tensor, shadow: Shadow, exact: Tensor | None
+        self, call: ShadowedCall, index: int, output: Tensor, shadow: Shadow, exact: Tensor | None
     ) -> None:
         if exact is None:
             exact = shadow.view(output)
@@ -173,7 +175,7 @@ class Shadows(Inspector):
         if error >= shadow.error or not is_part:
             shadow.error, shadow.cause = error, cause
 
-    def _blame(self, call: Call, output: Tensor, kind: Kind, value: float = 0.0) -> Blame:
+    def _blame(self, call: ShadowedCall, output: Tensor, kind: Kind, value: float = 0.0) -> Blame:
         return Blame(
             kind=kind,
             op=op_name(call.op),
@@ -183,7 +185,9 @@ class Shadows(Inspector):
             value=value,
         )
 
-    def _note_rounding(self, call: Call, output: Tensor, shadow: Shadow, exact: Tensor) -> None:
+    def _note_rounding(
+        self, call: ShadowedCall, output: Tensor, shadow: Shadow, exact: Tensor
+    ) -> None:
         rounded_by = call.rounded_by
         flushed_by = call.flushed_by
         if output.dtype in HALF and (call.op not in _MOVING or rounded_by is None):
@@ -198,14 +202,14 @@ class Shadows(Inspector):
         if output.dtype in HALF and not in_backward():
             self._note_overflow(call, output, exact)
             is_weight = call.op is _CAST and call.args[0].requires_grad
-            if is_weight and (name := self.watcher.known_name(call.args[0])):
+            if is_weight and (name := self.state.tensor_names.get(id(call.args[0]))):
                 shadow.weight = name, checksum(call.args[0])
 
-    def _passes_zeros_on(self, call: Call) -> bool:
+    def _passes_zeros_on(self, call: ShadowedCall) -> bool:
         """Adding an epsilon is where the user meant the zeros to end."""
         return call.op not in _CANCELLING and not op_name(call.op).startswith("clamp")
 
-    def _note_overflow(self, call: Call, output: Tensor, exact: Tensor) -> None:
+    def _note_overflow(self, call: ShadowedCall, output: Tensor, exact: Tensor) -> None:
         """Every op that leaves the range by itself, even after an earlier one spoilt the step."""
         limit = torch.finfo(output.dtype).max
         if (largest := largest_of(exact)) > limit and float(exact.nan_to_num().max()) > limit / 2:
@@ -217,16 +221,16 @@ class Shadows(Inspector):
             ):
                 self.analysis.overflows.append(self._blame(call, output, "overflow", largest))
 
-    def _note_stale_weights(self, call: Call) -> None:
+    def _note_stale_weights(self, call: ShadowedCall) -> None:
         for shadow in call.inputs:
             if shadow.weight and not in_backward() and self.analysis.stale is None:
                 name, when_cast = shadow.weight
-                if checksum(self.watcher.tensors[name]) != when_cast:
+                if checksum(self.state.tensors[name]) != when_cast:
                     self.analysis.stale = name, self._locator.site()
 
     def _new_cause(
         self,
-        call: Call,
+        call: ShadowedCall,
         index: int,
         output: Tensor,
         exact: Tensor,

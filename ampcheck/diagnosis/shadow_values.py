@@ -14,6 +14,8 @@ from ampcheck.instrument.ops import HALF, Op, storage_of, widened
 
 @dataclass
 class Shadow:
+    """A storage's values in FP32 arithmetic, how far the real ones are off, and who did that."""
+
     owner: object
     dtype: torch.dtype
     values: Tensor
@@ -53,7 +55,9 @@ def largest_of(values: Tensor) -> float:
 
 
 @dataclass
-class Call:
+class ShadowedCall:
+    """One call of an op, with the shadows of its inputs."""
+
     op: Op
     args: Any
     kwargs: Any

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from ampcheck.compare.experiment import Comparison, Runs
+from ampcheck.compare.comparison import Comparison
+from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding, number, percent
 from ampcheck.diagnosis.numerics import analysis_of_first_update
 from ampcheck.instrument.sites import Site
@@ -13,13 +14,16 @@ from ampcheck.records.differences import (
     owner,
     without_true_gradient,
 )
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Severity
 
 NOTABLE = 0.1
 """The share of a gradient's non-zero elements that must be lost before it is reported."""
 _FELT = 0.004
-"""The error that it must cause. Most of a softmax's gradient is far too small to be missed."""
+"""The error that the lost elements must cause: four of float16's epsilons, as rounding alone may.
+
+Most of a softmax's gradient is far too small to be missed.
+"""
 _LARGEST_BOOST = 40
 
 
@@ -46,14 +50,14 @@ def _zero_shares(run: Run) -> dict[str, float]:
 
 
 def explain_underflow(
-    runs: Runs, comparison: Comparison, name: str, severity: Severity
+    experiment: Experiment, comparison: Comparison, name: str, severity: Severity
 ) -> Finding | None:
     """None where no scale brings the gradient back, so that its zeros have another cause."""
     run = comparison.mixed
     update = first_gradients(run)
     assert update is not None
-    boost, overflows = _smallest_boost(runs, comparison, name)
-    if boost is None or (overflows and _spoilt_in_forward(runs, run, name)):
+    boost, overflows = _smallest_boost(experiment, comparison, name)
+    if boost is None or (overflows and _spoilt_in_forward(experiment, run, name)):
         return None
     needed = number(update.scale * boost)
     if overflows:
@@ -72,17 +76,19 @@ def explain_underflow(
         f"{percent(lost_shares(run, comparison.reference)[name])} of the gradient of {name} "
         f"underflows to zero at a loss scale of {number(update.scale)}. {smallest}."
     )
-    site = replace(run.sites.get("backward", Site()), module=owner(name))
+    site = replace(run.sites.get(Moment.BACKWARD, Site()), module=owner(name))
     return finding(run, "gradient-underflow", site, message, fix, severity=severity)
 
 
-def _spoilt_in_forward(runs: Runs, run: Run, name: str) -> bool:
+def _spoilt_in_forward(experiment: Experiment, run: Run, name: str) -> bool:
     """As when a square overflows, and the division by that infinity makes everything zero."""
-    blame = analysis_of_first_update(runs, run).gradients.get(name)
+    blame = analysis_of_first_update(experiment, run).gradients.get(name)
     return blame is not None and not blame.in_backward
 
 
-def _smallest_boost(runs: Runs, comparison: Comparison, name: str) -> tuple[float | None, bool]:
+def _smallest_boost(
+    experiment: Experiment, comparison: Comparison, name: str
+) -> tuple[float | None, bool]:
     """Bisects on the exponent. Also says whether other gradients overflow first."""
     update = first_gradients(comparison.mixed)
     assert update is not None
@@ -90,12 +96,12 @@ def _smallest_boost(runs: Runs, comparison: Comparison, name: str) -> tuple[floa
         comparison.mixed.plan,
         steps=update.step + 1,
         until_first_update=False,
-        is_subject=False,
+        restarts_after_skips=False,
         watch_ranges=False,
     )
 
     def boosted(exponent: int) -> Run:
-        return runs.run(replace(plan, boost=2.0**exponent), "search for a scale")
+        return experiment.run(replace(plan, extra_loss_scale=2.0**exponent), "search for a scale")
 
     def overflows(run: Run) -> bool:
         return run.is_broken or any(each.overflowed for each in run.updates)

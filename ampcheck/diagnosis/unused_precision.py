@@ -1,13 +1,13 @@
 """Why a model did not run in the mode's precision."""
 
 from ampcheck.diagnosis.findings import finding
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Severity
 
 
 def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
     dtype = run.plan.mode.dtype
-    if site := run.sites.get("thread in another dtype"):
+    if site := run.sites.get(Moment.THREAD_IN_ANOTHER_DTYPE):
         return finding(
             run,
             "autocast-lost-in-thread",
@@ -17,7 +17,7 @@ def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
             f'Open torch.autocast("cuda", dtype=torch.{dtype}) inside the model\'s forward, or use '
             "DistributedDataParallel.",
         )
-    if site := run.sites.get("thread without autocast"):
+    if site := run.sites.get(Moment.THREAD_WITHOUT_AUTOCAST):
         return finding(
             run,
             "autocast-lost-in-thread",
@@ -46,4 +46,4 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
             fix = "Enable it in this mode. It must not depend on whether the scaler is enabled."
             return finding(run, "autocast-unused", site, "This autocast region is disabled.", fix)
     message = "No op that autocast lowers ran on float32 tensors inside an enabled region."
-    return finding(run, "autocast-unused", run.sites.get("forward"), message, wrap)
+    return finding(run, "autocast-unused", run.sites.get(Moment.FORWARD), message, wrap)

@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -13,14 +12,16 @@ from torch import Tensor, nn
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import ModuleSource
+from ampcheck.cases.source import CaseSource
+from ampcheck.executors.base import OnStep
 from ampcheck.hardware.profile import Profile
-from ampcheck.instrument import private
+from ampcheck.instrument import events
+from ampcheck.instrument.events import Turn
 from ampcheck.instrument.isolation import isolated, seed_everything
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import call_user, site_of_function
 from ampcheck.records.plan import Extreme, Plan
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.training.batches import Batches, map_batch, tensors_of
 from ampcheck.training.loading import load_case
 from ampcheck.training.trainer import Trainer
@@ -28,15 +29,15 @@ from ampcheck.virtual.gpu import open_device
 from ampcheck.virtual.transfers import update_one_tensor_at_a_time
 from ampcheck.watch.watcher import Watcher
 
-OnStep = Callable[[int], None]
-
 
 class Loop:
-    def __init__(self, source: ModuleSource, settings: Settings, folder: Path) -> None:
+    """Builds a module's model afresh for each plan, and feeds it the same batches."""
+
+    def __init__(self, source: CaseSource, settings: Settings, folder: Path) -> None:
         self.source, self.settings, self.folder = source, settings, folder
         self.batches = Batches(settings.seed, folder)
 
-    def execute(self, profile: Profile, plan: Plan, on_step: OnStep) -> Run:
+    def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         seed = self.settings.seed
         with (
             # A case is run many times, and a project's `-W error` is not meant for all of them.
@@ -44,15 +45,12 @@ class Loop:
             open_device(profile, self.settings.gpus) as device,
             isolated(seed),
         ):
-            watcher = Watcher(plan, seed, device, self.folder)
+            watcher = Watcher(plan, seed, device, self.folder, weights)
             with watcher.watching():
                 if not profile.real:
-                    update_one_tensor_at_a_time(watcher.patches)
+                    update_one_tensor_at_a_time(watcher.state.patches)
                 self._train(watcher, on_step)
         return watcher.run
-
-    def close(self) -> None:
-        self.batches = Batches(self.settings.seed, self.folder)
 
     def wrap(self, model: nn.Module) -> nn.Module:
         return model
@@ -69,15 +67,15 @@ class Loop:
             _materialise(trainer, self.batch(0))
         watcher.begin(self.unwrap(trainer.model))
         while not watcher.is_done:
-            on_step(watcher.step)
-            batch = self.batch(watcher.step)
-            if watcher.step == 0:
+            on_step(watcher.state.step)
+            batch = self.batch(watcher.state.step)
+            if watcher.state.step == 0:
                 watcher.run.floating_inputs = sum(t.is_floating_point() for t in tensors_of(batch))
-                if watcher.plan.extreme is not None:
-                    batch = with_extreme(batch, watcher.plan.extreme)
-            is_omitted = watcher.step in watcher.plan.omitted_steps
+                if watcher.state.plan.extreme is not None:
+                    batch = with_extreme(batch, watcher.state.plan.extreme)
+            is_omitted = watcher.state.step in watcher.state.plan.omitted_steps
             watcher.end_step(0.0 if is_omitted else trainer.step(batch))
-            if watcher.step == watcher.plan.resume_after:
+            if watcher.state.step == watcher.state.plan.resume_after:
                 trainer = self._resumed(trainer, watcher)
 
     def _build(self, watcher: Watcher) -> Trainer:
@@ -86,7 +84,9 @@ class Loop:
         _describe(case, watcher.run)
         self.batches.prepare(case)
         seed_everything(self.settings.seed)
-        return Trainer(case, watcher.plan.mode, watcher.device, self.settings.loss_scale, self.wrap)
+        return Trainer(
+            case, watcher.state.plan.mode, watcher.state.device, self.settings.loss_scale, self.wrap
+        )
 
     def _resumed(self, old: Trainer, watcher: Watcher) -> Trainer:
         """A new process's view: a fresh module that knows only what was written to the file."""
@@ -111,16 +111,16 @@ def _materialise(trainer: Trainer, batch: Any) -> None:
         raise ReachedBackward
 
     with Patches() as patches, suppress(ReachedBackward):
-        patches.set(*private.RUN_BACKWARD, stop)
+        events.BACKWARD.subscribe(patches, Turn.STEPS, stop)
         trainer.step(batch)
 
 
 def _describe(case: Case, run: Run) -> None:
     run.has_own_step = case.train_step is not None
     run.can_resume = case.save_state is not None
-    run.sites["model"] = site_of_function(case.make_model)
+    run.sites[Moment.MODEL_MADE] = site_of_function(case.make_model)
     if case.save_state is not None:
-        run.sites["save_state"] = site_of_function(case.save_state)
+        run.sites[Moment.SAVE_STATE] = site_of_function(case.save_state)
 
 
 def with_extreme(batch: Any, extreme: Extreme) -> Any:

@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.executors.loop import Loop, OnStep
+from ampcheck.executors.base import OnStep
+from ampcheck.executors.loop import Loop
+from ampcheck.executors.module import Module
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
 from ampcheck.processes import group
@@ -24,9 +27,20 @@ from ampcheck.records.run import Run
 from ampcheck.watch.watcher import Watcher
 
 
-class Ranks:
-    def __init__(self, source: ModuleSource, settings: Settings, folder: Path) -> None:
-        self.source, self.settings, self.folder = source, settings, folder
+class Ranks(Module):
+    """Trains on real `torch.distributed` ranks. A step is measured as one rank runs it alone."""
+
+    is_slow_to_start = True
+
+    def __init__(
+        self,
+        source: ModuleSource,
+        settings: Settings,
+        folder: Path,
+        progress: Callable[[str], None],
+    ) -> None:
+        super().__init__(source, settings, folder, progress)
+        self.source: ModuleSource = source
         self._launcher = Launcher(self._setup, {})
         self._patience = group.Patience(settings.timeout)
 
@@ -40,14 +54,14 @@ class Ranks:
             redirects_writes=False,
         )
 
-    def execute(self, profile: Profile, plan: Plan, on_step: OnStep) -> Run:
+    def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         size, timeout = self.settings.world_size, self._patience.timeout
         group.require_ranks(profile, size)
-        job = _Job(self.source, self.settings, self.folder, profile, plan)
+        job = _Job(self.source, self.settings, self.folder, profile, plan, weights)
         outcomes = self._launcher.run(profile, job, size, timeout, on_step, group.settles)
         self._patience.learn(outcomes)
         run = group.joined(plan, outcomes)
-        run.consulted |= self._launcher.consulted
+        run.profile_facts_read |= self._launcher.profile_facts_read
         return run
 
     def close(self) -> None:
@@ -61,11 +75,12 @@ class _Job:
     folder: Path
     profile: Profile
     plan: Plan
+    weights: Path | None
 
     def __call__(self, worker: Worker) -> Run:
         torch.set_num_threads(max(1, torch.get_num_threads() // self.settings.world_size))
         profile = replace(self.profile, device_index=worker.rank)
-        return _Rank(self, worker).execute(profile, self.plan, worker.progress)
+        return _Rank(self, worker).run(profile, self.plan, worker.progress, self.weights)
 
 
 class _Wrapper(DistributedDataParallel):
@@ -109,9 +124,11 @@ class _Rank(Loop):
         return super().batch(step * self.settings.world_size + self.worker.rank)
 
     def _train(self, watcher: Watcher, on_step: OnStep) -> None:
-        watcher.rank = self.worker.rank
+        watcher.state.rank = self.worker.rank
         torch.distributed.init_process_group(
-            "nccl" if watcher.device.type == "cuda" else "gloo",  # Virtual GPUs answer with gloo.
+            "nccl"
+            if watcher.state.device.type == "cuda"
+            else "gloo",  # Virtual GPUs answer with gloo.
             init_method=group.meeting_place(self.worker),
             rank=self.worker.rank,
             world_size=self.settings.world_size,
@@ -119,6 +136,6 @@ class _Rank(Loop):
         try:
             super()._train(watcher, on_step)
         except RuntimeError as error:
-            if not group.was_left_behind(self.worker, watcher.step, error):
+            if not group.was_left_behind(self.worker, watcher.state.step, error):
                 raise
-        group.note_last_step(self.worker, watcher.step)
+        group.note_last_step(self.worker, watcher.state.step)

@@ -4,11 +4,12 @@ import gc
 from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Protocol
 
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import ScriptSource, Source
-from ampcheck.executors.loop import Loop, OnStep
+from ampcheck.cases.source import LiveSource, ScriptSource, Source
+from ampcheck.errors import InputError
+from ampcheck.executors.base import Executor
+from ampcheck.executors.module import Module
 from ampcheck.executors.ranks import Ranks
 from ampcheck.executors.script.executor import Script
 from ampcheck.hardware.modes import FP32
@@ -18,34 +19,42 @@ from ampcheck.records.run import Run
 from ampcheck.virtual.state import behave_alike
 
 LARGE_MODEL = 10_000_000
-
-
-class Executor(Protocol):
-    def execute(self, profile: Profile, plan: Plan, on_step: OnStep) -> Run: ...
-    def close(self) -> None: ...
+"""The number of weights from which a run takes seconds, and its garbage is worth collecting."""
 
 
 class Runner:
+    """Turns plans into runs.
+
+    A plan is run once for all the profiles that the code cannot tell apart: a model that never
+    asks which GPU it is on trains alike on a T4 and on an A100. Nothing is kept between
+    invocations, because a stale pass would be the worst result.
+    """
+
     def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
-        self.source, self.settings, self.progress = source, settings, progress
         self._folder = TemporaryDirectory(prefix="ampcheck-")
-        self.executor = _executor(source, settings, Path(self._folder.name))
-        self._made: dict[Plan, list[tuple[Profile, Run]]] = {}
+        self.executor = _executor(source, settings, Path(self._folder.name), progress)
+        self._made: dict[Plan, dict[Profile, Run]] = {}
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         """`like` is the run that this one will be compared with."""
-        made = self._made.setdefault(plan, [])
-        for other, run in made:
-            if _serves(run, other, profile, like):
-                return run
+        made = self._made.setdefault(plan, {})
+        if profile not in made:
+            shared = (run for other, run in made.items() if _serves(run, other, profile, like))
+            made[profile] = next(shared, None) or self._make(profile, plan, purpose)
+        return made[profile]
 
+    def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
         def on_step(step: int) -> None:
-            self.progress(f"{purpose}, step {step + 1} of {plan.steps}")
+            self.executor.progress(f"{purpose}, step {step + 1} of {plan.steps}")
 
-        run = self.executor.execute(profile, plan, on_step)
+        if plan.weights is None:
+            run = self.executor.run(profile, plan, on_step, None)
+        else:
+            origin = self.run(profile, plan.weights, "FP32 reference")
+            run = self.executor.run(profile, plan, on_step, origin.snapshot)
+            run.profile_facts_read |= origin.profile_facts_read
         if sum(run.sizes.values()) > LARGE_MODEL:
             gc.collect()  # Optimizers and hooks form cycles, which would outlive the next build.
-        made.append((profile, run))
         return run
 
     def close(self) -> None:
@@ -54,22 +63,29 @@ class Runner:
         self._folder.cleanup()
 
 
-def _executor(source: Source, settings: Settings, folder: Path) -> Executor:
+def _executor(
+    source: Source, settings: Settings, folder: Path, progress: Callable[[str], None]
+) -> Executor:
     if isinstance(source, ScriptSource):
-        return Script(source, settings, folder)
-    return (Ranks if settings.world_size > 1 else Loop)(source, settings, folder)
+        return Script(source, settings, folder, progress)
+    if settings.world_size == 1:
+        return Module(source, settings, folder, progress)
+    if isinstance(source, LiveSource):
+        raise InputError(
+            "With world_size, each rank is a process that loads the case for itself. Put the case "
+            "in a file, and give ampcheck.check its path."
+        )
+    return Ranks(source, settings, folder, progress)
 
 
 def _serves(run: Run, made_on: Profile, wanted: Profile, like: Run | None) -> bool:
-    if made_on == wanted:
-        return True
     if not made_on.real and not wanted.real:
-        return behave_alike(made_on, wanted, run.consulted)
+        return behave_alike(made_on, wanted, run.profile_facts_read)
     # The CPU and a virtual GPU do the same FP32 arithmetic, if the code does not tell them apart.
     return (
         all(profile.is_cpu or not profile.real for profile in (made_on, wanted))
         and run.plan.mode == FP32
-        and not (run.has_own_step or run.is_broken or run.consulted or run.plan.inspection)
+        and not (run.has_own_step or run.is_broken or run.profile_facts_read or run.plan.inspection)
         and like is not None
         and like.sizes == run.sizes
     )

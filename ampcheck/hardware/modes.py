@@ -1,36 +1,81 @@
-"""The precision modes."""
+"""The number formats, and the precision modes that are made of them."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ampcheck.errors import unknown
 
 
 @dataclass(frozen=True, kw_only=True)
+class Format:
+    """A floating-point format, with the figures that `torch.finfo` gives for it."""
+
+    dtype: str
+    """Its name in torch."""
+    itemsize: int
+    epsilon: float
+    """The spacing of its numbers at 1."""
+    largest: float
+    smallest: float
+    """Above zero, subnormal numbers included."""
+
+
+def _format(dtype: str, itemsize: int, exponent_bits: int, mantissa_bits: int) -> Format:
+    epsilon, top = 2.0**-mantissa_bits, 2 ** (exponent_bits - 1) - 1
+    largest, smallest = (2 - epsilon) * 2.0**top, epsilon * 2.0 ** (1 - top)
+    return Format(
+        dtype=dtype, itemsize=itemsize, epsilon=epsilon, largest=largest, smallest=smallest
+    )
+
+
+FLOAT32 = _format("float32", 4, exponent_bits=8, mantissa_bits=23)
+TF32 = _format("float32", 4, exponent_bits=8, mantissa_bits=10)
+FLOAT16 = _format("float16", 2, exponent_bits=5, mantissa_bits=10)
+BFLOAT16 = _format("bfloat16", 2, exponent_bits=8, mantissa_bits=7)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Mode:
+    """One way to run a step: in which formats it computes and stores, and what it scales."""
+
     name: str
-    dtype: Literal["float32", "float16", "bfloat16"] = "float32"
-    autocast: bool = False
-    casts_model: bool = False
+    compute: Format = FLOAT32
+    storage: Format = FLOAT32
+    """The format of the weights, as the forward pass sees them."""
+    scaling: Literal["none", "loss"] = "none"
     master_weights: bool = False
-    scales_loss: bool = False
     tf32_matmul: bool = False
     tf32_convolution: bool = True
 
     @property
-    def is_16_bit(self) -> bool:
-        return self.dtype != "float32"
+    def dtype(self) -> str:
+        return self.compute.dtype
 
     @property
     def epsilon(self) -> float:
-        """The spacing of numbers at 1 in the mode's arithmetic."""
-        if self.dtype == "bfloat16":
-            return 2.0**-7
-        return 2.0**-10 if self.is_16_bit or self.tf32_matmul else 2.0**-23
+        return self.compute.epsilon
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.compute.itemsize == 2
+
+    @property
+    def casts_model(self) -> bool:
+        return self.storage != FLOAT32
+
+    @property
+    def autocast(self) -> bool:
+        return self.is_16_bit and not self.casts_model
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.scaling == "loss"
 
 
 FP32 = Mode(name="fp32", tf32_convolution=False)
+SCALED_FP32 = replace(FP32, scaling="loss")
+"""FP32 with the scaler on. Scaling by a power of two is exact there, and nothing overflows."""
 BASELINE = Mode(name="baseline")
 """PyTorch's defaults with no AMP: what speed and memory are compared with."""
 
@@ -38,18 +83,18 @@ MODES = {
     mode.name: mode
     for mode in (
         FP32,
-        Mode(name="tf32", tf32_matmul=True),
-        Mode(name="fp16", dtype="float16", autocast=True, scales_loss=True),
-        Mode(name="bf16", dtype="bfloat16", autocast=True),
+        Mode(name="tf32", compute=TF32, tf32_matmul=True),
+        Mode(name="fp16", compute=FLOAT16, scaling="loss"),
+        Mode(name="bf16", compute=BFLOAT16),
         Mode(
             name="fp16_master",
-            dtype="float16",
-            casts_model=True,
+            compute=FLOAT16,
+            storage=FLOAT16,
+            scaling="loss",
             master_weights=True,
-            scales_loss=True,
         ),
-        Mode(name="fp16_true", dtype="float16", casts_model=True),
-        Mode(name="bf16_true", dtype="bfloat16", casts_model=True),
+        Mode(name="fp16_true", compute=FLOAT16, storage=FLOAT16),
+        Mode(name="bf16_true", compute=BFLOAT16, storage=BFLOAT16),
     )
 }
 

@@ -8,6 +8,8 @@ from ampcheck.hardware.profile import Profile
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
+    """A profile and a mode, and whether the user chose them or got them by default."""
+
     profile: Profile
     mode: Mode
     profile_named: bool = True

@@ -19,6 +19,8 @@ from ampcheck.instrument import private
 _OURS = (Path(__file__).parents[1], Path(torch.__file__).parent)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _MODULE_CALL = getattr(*private.MODULE_CALL).__code__
+_TYPED = ("<stdin>", "<python-input", "<ipython-input")
+"""How Python and IPython name code that was typed at their prompts."""
 _RUNNERS = {"_pytest", "pluggy", "pytest", "xdist", "execnet", "hypothesis", "pytest_benchmark"}
 
 
@@ -43,6 +45,8 @@ class Site:
 @cache
 def _owner(filename: str) -> Literal["user", "library", "machinery", "runner"]:
     path = Path(filename)
+    if filename.startswith(_TYPED):
+        return "user"
     if filename.startswith("<") or any(path.is_relative_to(folder) for folder in _OURS):
         return "machinery"
     if "site-packages" in path.parts or "dist-packages" in path.parts:

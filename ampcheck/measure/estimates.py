@@ -12,7 +12,7 @@ from ampcheck.cost.trace import Call, Trace
 from ampcheck.cost.work import Work
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.measure.tracing import Method, Traced, Tracer, priced_as
+from ampcheck.measure.tracing import Method, Traced, priced_as
 from ampcheck.verdict import Finding, Verdict
 
 # Mean errors against published measurements, each GPU left out of the fit (docs/estimates.md).
@@ -23,6 +23,8 @@ MEMORY_ERROR = 0.04
 
 @dataclass(frozen=True)
 class Estimate:
+    """The time and memory of one traced step on one GPU."""
+
     traced: Traced
     profile: Profile
     mode: Mode
@@ -101,15 +103,15 @@ class Estimate:
 
 
 class Estimator:
-    """Shared by all targets of a case, since most of them have the same baseline and traces."""
+    """Prices a case's traces. All its targets share one, since most have the same baseline."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        self.tracer, self.workload = tracer, tracer.workload
+    def __init__(self, trace: Callable[[Profile, Mode], Traced]) -> None:
+        self._trace = trace
         self._made: dict[tuple[Profile, Mode], Estimate] = {}
 
     def estimate(self, profile: Profile, mode: Mode) -> Estimate:
         if (profile, mode) not in self._made:
-            traced = self.tracer.traced(profile, mode)
+            traced = self._trace(profile, mode)
             self._made[profile, mode] = Estimate(traced, profile, priced_as(mode, traced))
         return self._made[profile, mode]
 

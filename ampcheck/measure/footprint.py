@@ -2,7 +2,6 @@
 
 import gc
 from dataclasses import dataclass
-from functools import singledispatch
 
 import torch
 
@@ -16,12 +15,12 @@ from ampcheck.training.trainer import Trainer
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
+    """The peak bytes of a step, without what this process held before."""
+
     allocated: int
     reserved: int
-    """Peak bytes, without what this process held before."""
 
 
-@singledispatch
 def measure_footprint(workload: Workload, profile: Profile, mode: Mode) -> Footprint | None:
     """None if the step runs out of memory."""
     with workload.on(profile) as device, precision(mode, device.type):

@@ -1,13 +1,9 @@
 """Times a step on the real device, in rounds that alternate between the baseline and the mode."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import singledispatch
 from math import comb
 from statistics import median
 from time import perf_counter
-from typing import Any
 
 import torch
 
@@ -24,13 +20,15 @@ SECONDS = 2.0
 BIAS = 0.05
 """What alternating cannot cancel: where each model landed in memory, and the caches."""
 _CHANCE = 0.002
+"""How often noise alone may fail a step. Nine rounds that all agree just reach it: 1 in 512."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
+    """The time of a step in each round, in the mode and without AMP."""
+
     step_ms: list[float]
     baseline_ms: list[float]
-    """One value for each round."""
 
     @property
     def speedups(self) -> list[float]:
@@ -56,7 +54,6 @@ class _Contender:
 
     def __init__(self, workload: Workload, mode: Mode, device: torch.device, size: int | None):
         self.mode, self.device = mode, device
-        self.times: list[float] = []
         with precision(mode, device.type):
             trainer = Trainer(workload.load(), mode, device, workload.settings.loss_scale)
             batch = workload.batch
@@ -66,61 +63,30 @@ class _Contender:
             self._cycle = warm_up(trainer, lambda: batch)
             self._tf32 = tf32_switches()
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
+    def timed_ms(self) -> float:
         with precision(self.mode, self.device.type):
             set_tf32(*self._tf32)
             self._synchronize()
-            yield
-
-    def timed(self) -> None:
-        start = perf_counter()
-        steps = self._cycle()
-        self._synchronize()
-        self.times.append((perf_counter() - start) / steps * 1e3)
+            start = perf_counter()
+            steps = self._cycle()
+            self._synchronize()
+            return (perf_counter() - start) / steps * 1e3
 
     def _synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
 
 
-@singledispatch
 def time_steps(
-    workload: Workload,
-    profile: Profile,
-    mode: Mode,
-    size: int | None,
-    benchmark: Any = None,
-    fewest_rounds: int = FEWEST_ROUNDS,
+    workload: Workload, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int
 ) -> Timing:
-    """`benchmark` is pytest-benchmark's fixture, which then times the mode's rounds as well."""
-    with workload.on(profile) as device, ExitStack() as turn:
+    with workload.on(profile) as device:
         baseline = _Contender(workload, BASELINE, device, size)
         contender = _Contender(workload, mode, device, size)
-
-        def baseline_first() -> None:
-            turn.close()
-            with baseline.turn():
-                baseline.timed()
-            turn.enter_context(contender.turn())
-
         # A second round of warm-up, for cuDNN's search and the allocator, also sets the pace.
-        _run_rounds(baseline_first, contender.timed, 1, None)
-        pace = (baseline.times.pop() + contender.times.pop()) / 1e3
-        rounds = max(fewest_rounds, min(MOST_ROUNDS, int(SECONDS / pace)))
-        _run_rounds(baseline_first, contender.timed, rounds, benchmark)
-    timing = Timing(step_ms=contender.times[:rounds], baseline_ms=baseline.times[:rounds])
-    if benchmark is not None:
-        benchmark.extra_info.update(baseline_ms=median(timing.baseline_ms), speedup=timing.speedup)
+        pace = (baseline.timed_ms() + contender.timed_ms()) / 1e3
+        timing = Timing(step_ms=[], baseline_ms=[])
+        for _ in range(max(fewest_rounds, min(MOST_ROUNDS, int(SECONDS / pace)))):
+            timing.baseline_ms.append(baseline.timed_ms())
+            timing.step_ms.append(contender.timed_ms())
     return timing
-
-
-def _run_rounds(
-    setup: Callable[[], None], timed: Callable[[], None], rounds: int, benchmark: Any
-) -> None:
-    if benchmark is not None and not benchmark.disabled:
-        benchmark.pedantic(timed, setup=setup, rounds=rounds)
-        return
-    for _ in range(rounds):
-        setup()
-        timed()

@@ -21,6 +21,7 @@ from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.sites import module_names, user_site
 from ampcheck.instrument.switches import tf32_switches
 from ampcheck.measure.workload import Workload, copy_to, warm_up
+from ampcheck.records.run import is_for_bf16
 from ampcheck.training.batches import resized, tensors_of
 from ampcheck.training.precision import Regions, WrittenForCuda, precision
 from ampcheck.training.trainer import Trainer
@@ -47,13 +48,28 @@ class Method(Enum):
 
 
 class StepFailed(Exception):
+    """The step raised `error` while it was traced, timed or weighed."""
+
     def __init__(self, error: Exception) -> None:
         super().__init__(f"{type(error).__name__}: {error}")
         self.error = error
 
 
+@contextmanager
+def step_failures() -> Iterator[None]:
+    """Turns what the user's code raises into `StepFailed`."""
+    try:
+        yield
+    except (InputError, StepFailed):
+        raise
+    except Exception as error:
+        raise StepFailed(error) from error
+
+
 @dataclass(frozen=True, kw_only=True)
 class Traced:
+    """A step's trace, with what is needed to price it and to share it between GPUs."""
+
     trace: Trace
     """At the workload's batch size."""
     scalable: ScalableTrace | None
@@ -63,25 +79,30 @@ class Traced:
     written_for_bf16: bool
     """Whether the step asks for bfloat16 alone and uses no scaler."""
     made_on: Profile
-    consulted: frozenset[str]
+    profile_facts_read: frozenset[str]
     attention: dict[Attention, bool]
 
     def serves(self, profile: Profile) -> bool:
         same_backends = all(k.is_fused(profile) == fused for k, fused in self.attention.items())
         same_device = profile.is_cpu == self.made_on.is_cpu
-        return same_device and same_backends and behave_alike(self.made_on, profile, self.consulted)
+        return (
+            same_device
+            and same_backends
+            and behave_alike(self.made_on, profile, self.profile_facts_read)
+        )
 
 
-class Tracer:
-    def __init__(self, workload: Workload, progress: Callable[[str], None]) -> None:
-        self.workload, self._progress = workload, progress
-        self.is_meta: bool | None = None
-        """Whether the model is built on the meta device; None until it has been built."""
+class SharedTraces:
+    """Makes each trace once, for all the GPUs that would run the same ops."""
+
+    def __init__(
+        self, make: Callable[[Profile, Mode], Traced], progress: Callable[[str], None]
+    ) -> None:
+        self._make, self._progress = make, progress
         self._traced: dict[Mode, list[Traced]] = {}
         self._failed: dict[tuple[Mode, Profile], StepFailed] = {}
-        self._useless: set[Method] = set()
 
-    def traced(self, profile: Profile, mode: Mode) -> Traced:
+    def get(self, profile: Profile, mode: Mode) -> Traced:
         """Raises `StepFailed` if the step cannot be traced in any way."""
         mode = FP32 if mode.tf32_matmul else mode  # The same ops, at other prices.
         made = self._traced.setdefault(mode, [])
@@ -90,7 +111,7 @@ class Tracer:
         if (mode, profile) not in self._failed:
             self._progress(f"tracing {mode.name}")
             try:
-                made.append(self._by_any_method(profile, mode))
+                made.append(self._make(profile, mode))
                 return made[-1]
             except StepFailed as failure:
                 self._failed[mode, profile] = failure
@@ -98,15 +119,21 @@ class Tracer:
                 gc.collect()  # Optimizers and hooks form cycles, which would hold the model.
         raise self._failed[mode, profile]
 
+
+class Tracer:
+    """Traces a model module's step, by the cheapest method that can follow it."""
+
+    def __init__(self, workload: Workload, progress: Callable[[str], None]) -> None:
+        self.workload = workload
+        self.is_meta: bool | None = None
+        """Whether the model is built on the meta device; None until it has been built."""
+        self.traced = SharedTraces(self._by_any_method, progress).get
+        self._useless: set[Method] = set()
+
     def real_trace(self, profile: Profile, mode: Mode) -> Trace:
         """Of steps that really run, on the data as given."""
-        try:
-            with self._session(profile, mode, Method.REAL) as session:
-                return session.trace(self.workload.data_size)
-        except InputError:
-            raise
-        except Exception as error:
-            raise StepFailed(error) from error
+        with self._session(profile, mode, Method.REAL) as session:
+            return session.trace(self.workload.data_size)
 
     def _by_any_method(self, profile: Profile, mode: Mode) -> Traced:
         failures: dict[Method, Exception] = {}
@@ -151,9 +178,9 @@ class Tracer:
                 scalable=scalable,
                 method=method,
                 tf32=tf32,
-                written_for_bf16=session.is_written_for_bf16(trace),
+                written_for_bf16=is_for_bf16(session.regions.seen, uses_scaler(trace)),
                 made_on=profile,
-                consulted=frozenset(gpu.consulted if gpu else ()),
+                profile_facts_read=frozenset(gpu.consulted if gpu else ()),
                 attention=session.capture.attention,
             )
 
@@ -199,7 +226,7 @@ class _Session:
     def __init__(
         self, workload: Workload, trainer: Trainer, captured: Capture, regions: Regions
     ) -> None:
-        self._regions = regions
+        self.regions = regions
         self._workload, self._trainer, self.capture = workload, trainer, captured
         self._cycle: Callable[[], int] | None = None
         self._size: int | None = None
@@ -216,10 +243,6 @@ class _Session:
             size, trace = 2, self.trace(2)
         return ScalableTrace(size, trace, 2 * size, self.trace(2 * size))
 
-    def is_written_for_bf16(self, trace: Trace) -> bool:
-        asked = {r.dtype for r in self._regions.seen if r.enabled and r.outermost}
-        return asked == {"bfloat16"} and not any(c.name.startswith("_amp_") for c in trace.calls)
-
     def _next_batch(self) -> Any:
         """Loading is no part of the step's time, but the batch is part of its memory."""
         workload, recorder = self._workload, self.capture.recorder
@@ -230,6 +253,10 @@ class _Session:
             batch = copy_to(self._trainer.device, batch)
         recorder.record("empty", [], tensors_of(batch), {}, with_line=False)
         return batch
+
+
+def uses_scaler(trace: Trace) -> bool:
+    return any(call.name.startswith("_amp_") for call in trace.calls)
 
 
 def priced_as(mode: Mode, traced: Traced) -> Mode:

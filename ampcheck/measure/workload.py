@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ampcheck.cases.case import Case
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import ModuleSource
+from ampcheck.cases.source import CaseSource
 from ampcheck.errors import InputError
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
@@ -27,6 +27,7 @@ from ampcheck.training.batches import (
     tensors_of,
     unclear_batch_message,
 )
+from ampcheck.training.keep import keep_fp32
 from ampcheck.training.loading import load_case
 from ampcheck.training.trainer import Trainer
 from ampcheck.virtual.gpu import open_device
@@ -38,8 +39,10 @@ _LOADER_SECONDS = 2.0
 
 
 class Workload:
-    def __init__(self, source: ModuleSource, settings: Settings) -> None:
-        self.source, self.settings = source, settings
+    """Loads a model module for measuring, and keeps the batch that stands for its data."""
+
+    def __init__(self, source: CaseSource, settings: Settings, kept: tuple[str, ...] = ()) -> None:
+        self.source, self.settings, self._kept = source, settings, kept
         self.batch: Any = None
         """On the CPU: the largest of the first few, since lengths may vary."""
         self.data_size: int | None = None
@@ -74,7 +77,9 @@ class Workload:
         if self.settings.batch_size and self.data_size is None:
             raise InputError(unclear_batch_message(self.batch))
         seed_everything(self.settings.seed)
-        return case
+        if not self._kept:
+            return case
+        return replace(case, make_model=lambda: keep_fp32(case.make_model(), *self._kept))
 
     def _draw(self, case: Case) -> None:
         with TemporaryDirectory(prefix="ampcheck-") as folder:

@@ -1,47 +1,52 @@
 """The tests: each asks for one verdict and turns it into a pytest outcome."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import ScriptSource, Source
+from ampcheck.api.agenda import BrokenCase, Entry, RequestedCase
+from ampcheck.codes import LOAD
 from ampcheck.errors import InputError
 from ampcheck.hardware.target import Target
-from ampcheck.plugin.progress import Progress
 from ampcheck.report.baseline import Baseline
 from ampcheck.report.junit import junit_properties
-from ampcheck.report.result import LOAD, Result
+from ampcheck.report.progress import Progress
+from ampcheck.report.result import Result
 from ampcheck.report.text import failure_text, printable
 from ampcheck.verdict import Verdict
 
 if TYPE_CHECKING:
-    from ampcheck.examination import Examination
+    from ampcheck.api.examination import Examination
 
 BASELINE = pytest.StashKey[Baseline]()
 PROGRESS = pytest.StashKey[Progress]()
 
 
-class CaseRun:
+class SharedExamination:
     """Shares one examination among a case's tests, and lets go of it after the last."""
 
-    def __init__(self, source: Source, settings: Settings) -> None:
-        self.source = source
-        self.settings = settings
+    def __init__(self, case: RequestedCase) -> None:
+        self.case = case
         self._examination: Examination | None = None
 
-    def examination(self, item: pytest.Item) -> "Examination":
-        from ampcheck.examination import Examination
+    def verdict(self, item: "CheckItem") -> Verdict:
+        from ampcheck.api.examination import Examination  # Imports torch.
 
         if self._examination is None:
             progress = item.config.stash[PROGRESS]
-            self._examination = Examination(self.source, self.settings, progress.show)
+            self._examination = Examination(self.case.source, self.case.settings, progress.show)
             assert item.parent is not None
             item.parent.addfinalizer(self._close)
-        return self._examination
+        selected = {
+            other.check
+            for other in item.session.items
+            if isinstance(other, CheckItem) and other.shared is self and other.target == item.target
+            if not other.get_closest_marker("skip")
+        }
+        return self._examination.verdict(item.check, item.target, selected)
 
     def _close(self) -> None:
         examination, self._examination = self._examination, None
@@ -50,6 +55,8 @@ class CaseRun:
 
 
 class ResultItem(pytest.Item):
+    """A test whose outcome is a verdict."""
+
     position = 0
     verdict: Verdict | None = None
 
@@ -89,83 +96,87 @@ class ResultItem(pytest.Item):
 class BrokenItem(ResultItem):
     """A module that could not be loaded. A collection error would stop the others too."""
 
-    case: str
-    message: str
-
-    @classmethod
-    def of(cls, parent: pytest.Collector, case: str, message: str) -> Self:
-        item = cls.from_parent(parent, name=LOAD)
-        item.case, item.message = case, message
-        return item
+    def __init__(self, *, case: BrokenCase, **node: Any) -> None:
+        super().__init__(**node)
+        self.case = case
 
     def examine(self) -> Verdict:
-        return Verdict(outcome="error", reason=self.message)
+        return self.case.result().verdict
 
     def result(self, verdict: Verdict) -> Result:
-        return Result(
-            id=self.nodeid, case=self.case, check=LOAD, verdict=verdict, position=self.position
-        )
+        return replace(self.case.result(verdict), position=self.position)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self.nodeid.rpartition("::")[0]
+        return self.path, 0, self.case.id
 
 
 class CheckItem(ResultItem):
-    run: CaseRun
-    check: str
-    target: Target
-    fixturenames: tuple[str, ...] = ()
+    """One check of one case on one target."""
 
-    @classmethod
-    def of(cls, parent: pytest.Collector, run: CaseRun, check: str, target: Target) -> Self:
-        name = f"{check}[{target.name}]"
-        item = cls.from_parent(parent, name=name, nodeid=f"{parent.nodeid}::{name}")
-        item.run, item.check, item.target = run, check, target
-        if check == "speed" and target.profile.real and not hasattr(item.config, "workerinput"):
-            item.fixturenames = ("benchmark",)  # What --benchmark-only and -skip look for.
-        return item
+    def __init__(self, *, shared: SharedExamination, check: str, target: Target, **node: Any):
+        super().__init__(**node)
+        self.shared, self.check, self.target = shared, check, target
+        is_timed = check == "speed" and target.profile.real
+        # What --benchmark-only and --benchmark-skip look for.
+        is_benchmark = is_timed and not hasattr(self.config, "workerinput")
+        self.fixturenames = ("benchmark",) if is_benchmark else ()
 
     def examine(self) -> Verdict:
         with self.config.stash[PROGRESS].of(self.nodeid):
             try:
-                examination = self.run.examination(self)
-                verdict = examination.verdict(self.check, self.target, self._benchmark())
+                verdict = self.shared.verdict(self)
             except InputError as error:
                 return Verdict(outcome="error", reason=str(error))
+        if self.fixturenames and "rounds_ms" in verdict.series:
+            self._hand_to_benchmark(verdict)
         baseline = self.config.stash.get(BASELINE, None)
         if baseline is None:
             return verdict
-        settings = self.run.settings
+        settings = self.shared.case.settings
         return baseline.judge(self.result(verdict), lambda f: settings.ignored(f, self.target))
 
     def result(self, verdict: Verdict) -> Result:
-        profile = self.target.profile
-        return Result(
-            id=self.nodeid,
-            case=self.run.source.name,
-            check=self.check,
-            profile=profile.name,
-            mode=self.target.mode.name,
-            device=profile.device_name,
-            is_script=isinstance(self.run.source, ScriptSource),
-            verdict=verdict,
-            position=self.position,
-        )
+        result = self.shared.case.result(self.check, self.target, verdict)
+        return replace(result, position=self.position)
 
-    def _benchmark(self) -> Any:
-        """Built as pytest-benchmark builds it, since only test functions can ask for fixtures."""
+    def _hand_to_benchmark(self, verdict: Verdict) -> None:
+        """As pytest-benchmark's fixture would, which only test functions can ask for."""
         session = self.config.pluginmanager.get_plugin("pytest-benchmark")
-        if session is None or not self.fixturenames:
-            return None
+        if session is None or session.disabled:
+            return
         from pytest_benchmark.fixture import BenchmarkFixture
 
-        return BenchmarkFixture(
+        fixture = BenchmarkFixture(
             self,
             add_stats=session.benchmarks.append,
             logger=session.logger,
             warner=self.warn,
-            disabled=session.disabled,
-            **{**session.options, "group": self.nodeid.rpartition("::")[0]},
+            disabled=False,
+            **{**session.options, "group": self.shared.case.id},
+        )
+        metrics = verdict.metrics
+        fixture.extra_info.update(
+            baseline_ms=metrics["baseline_step_ms"], speedup=metrics["speedup"]
+        )
+        statistics = fixture._make_stats(iterations=1)
+        for milliseconds in verdict.series["rounds_ms"]:
+            statistics.update(milliseconds / 1e3)
+
+
+def items_of(parent: pytest.Collector, entry: Entry) -> Iterator[ResultItem]:
+    if isinstance(entry, BrokenCase):
+        yield BrokenItem.from_parent(parent, name=LOAD, case=entry)
+        return
+    shared = SharedExamination(entry)
+    for check, target in entry.tests:
+        name = f"{check}[{target.name}]"
+        yield CheckItem.from_parent(
+            parent,
+            name=name,
+            nodeid=f"{entry.id}::{name}",
+            shared=shared,
+            check=check,
+            target=target,
         )
 
 

@@ -1,22 +1,19 @@
-"""The settings of the ini file and the command line, between which a module's own go."""
+"""Reads the settings of the ini file and of the command line."""
 
 import ast
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pytest
 from iniconfig import IniConfig
 
-from ampcheck.cases.settings import Settings, combine, read_layer
+from ampcheck.cases.layers import Layers
+from ampcheck.cases.settings import read_layer
 from ampcheck.cases.values import spelling, trimmed
 from ampcheck.errors import InputError
-from ampcheck.hardware.modes import find_mode
-from ampcheck.hardware.selection import select_profiles
-from ampcheck.hardware.target import Target
 from ampcheck.plugin.options import INI_PREFIX, given
 
 _FLAGS = {
@@ -27,32 +24,12 @@ _FLAGS = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
-class Layers:
-    ini: Mapping[str, Any]
-    command_line: Mapping[str, Any]
-    require_gpu: bool
-
-    @classmethod
-    def of(cls, config: pytest.Config) -> Self:
-        return cls(
-            ini=_ini_layer(config),
-            command_line=_command_line_layer(config),
-            require_gpu=config.getoption("--ampcheck-require-gpu"),
-        )
-
-    def settings(self, own: Mapping[str, Any]) -> Settings:
-        return combine(self.ini, own, self.command_line)
-
-    def targets(self, settings: Settings) -> list[Target]:
-        mode_named = settings.is_set("modes")
-        return [
-            Target(
-                profile=profile, mode=find_mode(mode), profile_named=named, mode_named=mode_named
-            )
-            for profile, named in select_profiles(settings.profiles, self.require_gpu)
-            for mode in settings.modes
-        ]
+def layers_of(config: pytest.Config) -> Layers:
+    return Layers(
+        ini=_ini_layer(config),
+        command_line=_command_line_layer(config),
+        require_gpu=config.getoption("--ampcheck-require-gpu"),
+    )
 
 
 def _command_line_layer(config: pytest.Config) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
-from ampcheck.plugin.layers import Layers
+from ampcheck.plugin.layers import layers_of
 
 if TYPE_CHECKING:
     import torch
@@ -58,7 +58,7 @@ class AmpTarget:
 
 def parametrize(metafunc: pytest.Metafunc) -> None:
     try:
-        layers = Layers.of(metafunc.config)
+        layers = layers_of(metafunc.config)
         settings = layers.settings(_marked_settings(metafunc))
         targets = layers.targets(settings)
     except InputError as error:

@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
+from ampcheck.cases.ids import TestId
 from ampcheck.errors import InputError
-from ampcheck.plugin.ids import TestId
 from ampcheck.plugin.items import BASELINE
 from ampcheck.plugin.options import given, typed
 from ampcheck.report import github
@@ -42,7 +42,7 @@ def option_path(config: pytest.Config, flag: str) -> Path | None:
 
 
 @dataclass(frozen=True)
-class Retold:
+class FailureRepr:
     """A failure's text in the form that pytest prints, with one line for its short summary."""
 
     text: str
@@ -59,6 +59,8 @@ class Retold:
 
 
 class Reporting:
+    """The part of the plugin that collects results. Under xdist only the controller has it."""
+
     def __init__(self, config: pytest.Config) -> None:
         self.config = config
         self.paths = {flag: path for flag in (_JSON, _HTML) if (path := option_path(config, flag))}
@@ -139,8 +141,7 @@ class Reporting:
         )
 
     def _nothing_checked(self, results: list[Result]) -> Iterator[str]:
-        for case in unchecked_cases(results):
-            yield f"Nothing was checked in {case}: all its checks were skipped, so the run fails."
+        yield from unchecked_cases(results)
         baseline = self.config.stash.get(BASELINE, None)
         if baseline and results and not any(map(baseline.entry, results)):
             yield (
@@ -191,7 +192,7 @@ class Reporting:
             texts[repeat.id] = printable(own)
         for test, text in texts.items():
             if test in self._red_reports:
-                self._red_reports[test].longrepr = Retold(text)  # type: ignore[assignment]
+                self._red_reports[test].longrepr = FailureRepr(text)  # type: ignore[assignment]
 
 
 def _on_github() -> bool:

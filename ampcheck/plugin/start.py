@@ -1,16 +1,19 @@
 """Refuses bad options before any training, then registers the parts of the plugin."""
 
 import os
+from contextlib import suppress
 
 import pytest
 
+from ampcheck.cases.ids import TestId
+from ampcheck.cases.requests import Request, module_requests, script_request
 from ampcheck.plugin.collection import Collection
 from ampcheck.plugin.items import BASELINE, PROGRESS, Outcomes
-from ampcheck.plugin.layers import Layers
-from ampcheck.plugin.progress import Progress
+from ampcheck.plugin.layers import layers_of
+from ampcheck.plugin.options import typed
 from ampcheck.plugin.reporting import Reporting, option_path
-from ampcheck.plugin.requests import take_requests
 from ampcheck.report.baseline import read_baseline
+from ampcheck.report.progress import Progress, status_for
 
 STANDARD_ERROR = 2
 
@@ -18,13 +21,13 @@ STANDARD_ERROR = 2
 def start(config: pytest.Config) -> None:
     plugins = config.pluginmanager
     is_worker = hasattr(config, "workerinput")
-    layers = Layers.of(config)
+    layers = layers_of(config)
     if path := option_path(config, "--ampcheck-baseline"):
         config.stash[BASELINE] = read_baseline(path)
     reporting = None if is_worker else Reporting(config)
     layers.targets(layers.settings({}))  # Refuses an unknown profile or a missing GPU.
     config.stash[PROGRESS] = _progress(config, is_worker)
-    plugins.register(Collection(take_requests(config), layers), "ampcheck-collection")
+    plugins.register(Collection(_take_requests(config), layers), "ampcheck-collection")
     plugins.register(Outcomes(), "ampcheck-outcomes")
     if reporting:
         plugins.register(reporting, "ampcheck-reporting")
@@ -34,9 +37,32 @@ def start(config: pytest.Config) -> None:
         plugins.register(Scheduling(), "ampcheck-scheduling")
 
 
+def _take_requests(config: pytest.Config) -> list[Request]:
+    """Also takes from pytest's arguments what it must not collect as usual tests."""
+    modules, scripts = typed(config, "--ampcheck"), typed(config, "--ampcheck-script")
+    has_paths = config.args_source == pytest.Config.ArgsSource.ARGS
+    # An editor reruns one test by giving its id as a path.
+    ids = [arg for arg in config.args if has_paths and TestId.parse(arg).is_whole]
+    config.args[:] = [arg for arg in config.args if arg not in ids]
+    if (modules or scripts) and not has_paths:
+        config.args.clear()
+    if config.args:
+        modules = config.getoption("--ampcheck") or []
+        scripts = config.getoption("--ampcheck-script") or []
+    folders = [config.invocation_params.dir, config.rootpath]
+    return [
+        *(request for text in (*modules, *ids) for request in module_requests(text, folders)),
+        *(script_request(text, folders) for text in scripts),
+    ]
+
+
 def _progress(config: pytest.Config, is_worker: bool) -> Progress:
     # A copy, made while pytest is not capturing, still reaches the user during a test.
     descriptor = os.dup(STANDARD_ERROR)
     config.add_cleanup(lambda: os.close(descriptor))
-    is_terminal = os.isatty(descriptor) and os.environ.get("TERM") != "dumb"
-    return Progress(descriptor, in_place=is_terminal and not is_worker)
+
+    def write(text: str) -> None:
+        with suppress(OSError):  # A closed pipe is no reason to stop the check.
+            os.write(descriptor, text.encode(errors="replace"))
+
+    return Progress(write, status_for(os.isatty(descriptor) and not is_worker))

@@ -5,7 +5,7 @@ from typing import Any
 import pytest
 from xdist.scheduler import LoadGroupScheduling
 
-from ampcheck.plugin.ids import TestId
+from ampcheck.cases.ids import TestId
 
 
 class CaseScheduling(LoadGroupScheduling):

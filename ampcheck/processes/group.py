@@ -7,7 +7,7 @@ import torch
 
 from ampcheck.errors import InputError
 from ampcheck.hardware.profile import Profile
-from ampcheck.processes.outcome import Outcome
+from ampcheck.processes.result import WorkerResult
 from ampcheck.processes.worker import Worker
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Crash, Run
@@ -58,14 +58,14 @@ class Patience:
         self.timeout = timeout
         self._longest_pause = 0.0
 
-    def learn(self, outcomes: list[Outcome]) -> None:
+    def learn(self, outcomes: list[WorkerResult]) -> None:
         if any(outcome.silent_for for outcome in outcomes) and self._longest_pause:
             self.timeout = min(self.timeout, max(_LEAST_PATIENCE, _PAUSES * self._longest_pause))
         elif all(outcome.is_done for outcome in outcomes):
             self._longest_pause = max(self._longest_pause, *(o.longest_pause for o in outcomes))
 
 
-def joined(plan: Plan, outcomes: list[Outcome]) -> Run:
+def joined(plan: Plan, outcomes: list[WorkerResult]) -> Run:
     """Rank 0's run with the others beside it, or the run of the rank that failed first."""
     runs = {rank: each.result for rank, each in enumerate(outcomes) if each.is_done}
     for rank, run in runs.items():
@@ -93,7 +93,7 @@ def _of_rank(rank: int, run: Run) -> Run:
     return replace(run, crash=replace(run.crash, kind=f"{run.crash.kind} on rank {rank}"))
 
 
-def _hang(silent: dict[int, Outcome]) -> Crash:
+def _hang(silent: dict[int, WorkerResult]) -> Crash:
     # The rank that is furthest behind is the one that the others wait for.
     late = min(silent.values(), key=lambda each: -1 if each.step is None else each.step)
     places = "; ".join(f"rank {rank} is at {each.site}" for rank, each in silent.items())
@@ -101,5 +101,5 @@ def _hang(silent: dict[int, Outcome]) -> Crash:
     return _failure("Hang", message, late)
 
 
-def _failure(kind: str, message: str, outcome: Outcome) -> Crash:
+def _failure(kind: str, message: str, outcome: WorkerResult) -> Crash:
     return Crash(step=outcome.step, kind=kind, message=message, site=outcome.site, is_hang=True)

@@ -20,7 +20,7 @@ from typing import IO, Any
 
 from ampcheck.hardware.profile import Profile
 from ampcheck.processes.environment import device_environment
-from ampcheck.processes.outcome import Outcome
+from ampcheck.processes.result import WorkerResult
 from ampcheck.processes.server import Setup
 from ampcheck.processes.worker import JOB, OUTPUT, STACK_SIGNAL, Job
 from ampcheck.virtual.state import behave_alike
@@ -40,7 +40,7 @@ Events = SimpleQueue[list[str]]
 class _Server:
     def __init__(self, setup: Setup, environment: Mapping[str, str], events: Events) -> None:
         self.profile, self.events = setup.profile, events
-        self.consulted: set[str] = set()
+        self.profile_facts_read: set[str] = set()
         self.is_ready = False
         file = setup.folder / f"server{next(_numbers)}"
         file.write_bytes(pickle.dumps(setup))
@@ -63,7 +63,7 @@ class _Server:
             return False
         if profile.real or self.profile.real:
             return profile == self.profile
-        return behave_alike(self.profile, profile, self.consulted)
+        return behave_alike(self.profile, profile, self.profile_facts_read)
 
     def start(self, folders: Sequence[Path]) -> None:
         assert self.process.stdin is not None
@@ -83,7 +83,7 @@ class _Server:
         """Its rank, name and value. Raises `Empty` after a moment without one."""
         _, event, value = found = self.events.get(timeout=_POLL_SECONDS)
         if event == "consulted":
-            self.consulted, self.is_ready = set(filter(None, value.split(","))), True
+            self.profile_facts_read, self.is_ready = set(filter(None, value.split(","))), True
         return found
 
 
@@ -111,12 +111,15 @@ def _kill_group(pid: int) -> None:
 
 
 class Launcher:
-    """`setup` is for any profile: each kind of device gets a server of its own."""
+    """Runs jobs in worker processes, one for each rank, and waits for them.
+
+    Workers are forked from a server that has done the imports. Each kind of device gets its own.
+    """
 
     def __init__(self, setup: Callable[[Profile], Setup], environment: Mapping[str, str]) -> None:
         self._setup, self._environment = setup, environment
         self._servers: list[_Server] = []
-        self.consulted: set[str] = set()
+        self.profile_facts_read: set[str] = set()
         """The facts of a profile that libraries read as they were imported."""
 
     def run(
@@ -127,11 +130,11 @@ class Launcher:
         timeout: float,
         on_step: Callable[[int], None],
         settles: Callable[[Any], bool] = lambda result: False,
-    ) -> list[Outcome]:
+    ) -> list[WorkerResult]:
         """One outcome for each rank. After a result that `settles` the run, none is waited for."""
         setup = self._setup(profile)
         shared = setup.folder / str(next(_numbers))
-        outcomes = [Outcome(folder=shared / str(rank)) for rank in range(ranks)]
+        outcomes = [WorkerResult(folder=shared / str(rank)) for rank in range(ranks)]
         for outcome in outcomes:
             outcome.folder.mkdir(parents=True)
             (outcome.folder / JOB).write_bytes(pickle.dumps(job))
@@ -140,7 +143,7 @@ class Launcher:
             _Wait(servers, outcomes, on_step, settles).until_settled(timeout)
         finally:
             _stop(servers, outcomes)
-        self.consulted |= servers[0].consulted
+        self.profile_facts_read |= servers[0].profile_facts_read
         for outcome, server in zip(outcomes, servers, strict=True):
             outcome.read_traces(outcome.folder / OUTPUT if outcome.pid else server.log)
         shutil.rmtree(shared, ignore_errors=True)
@@ -162,7 +165,7 @@ class Launcher:
             self._servers.pop().close()
 
 
-def _stop(servers: list[_Server], outcomes: list[Outcome]) -> None:
+def _stop(servers: list[_Server], outcomes: list[WorkerResult]) -> None:
     if CAN_FORK:
         servers[0].stop_workers()
     for outcome, server in zip(outcomes, servers, strict=True):
@@ -176,7 +179,7 @@ class _Wait:
     def __init__(
         self,
         servers: list[_Server],
-        outcomes: list[Outcome],
+        outcomes: list[WorkerResult],
         on_step: Callable[[int], None],
         settles: Callable[[Any], bool],
     ) -> None:
@@ -206,7 +209,7 @@ class _Wait:
         is_decided = any(not each.is_done or self.settles(each.result) for each in ended)
         return is_decided or len(ended) == len(self.outcomes)
 
-    def _note(self, outcome: Outcome, event: str, value: str) -> None:
+    def _note(self, outcome: WorkerResult, event: str, value: str) -> None:
         if event == "pid":
             outcome.pid = int(value)
         elif event == "step":

@@ -33,6 +33,8 @@ _POLL_SECONDS = 0.05
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
+    """What a server needs in order to import ahead, on the right device."""
+
     file: Path
     """The user's file, whose libraries are imported ahead."""
     search_path: tuple[str, ...]

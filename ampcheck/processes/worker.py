@@ -24,6 +24,8 @@ _LINGER_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Worker:
+    """A job's handle on its own process: its folder, and the line back to the launcher."""
+
     folder: Path
     """Its own, inside the folder that all ranks of the run share."""
     events: int

@@ -11,12 +11,17 @@ WHOLE = "the whole model"
 FEW = 16
 """With fewer elements than this, chance has a large say in a parameter's error."""
 _NOISE_SHARE = 1e-3
+"""A gradient this far below its layer's largest is FP32's own noise, which is nearer 1e-6."""
 _NOISE_SHARE_OF_ELEMENTS = 0.03
+"""An element this far below its gradient's typical one drowns in four of bfloat16's epsilons."""
 _IDLE_SHARE = 0.05
+"""A parameter that moves this little beside the typical one plays no part in the training."""
 
 
 def relative(error: float, size: float) -> float:
-    return error / size if size > 0 else (0.0 if error == 0 else inf)
+    if size > 0:
+        return error / size
+    return 0.0 if error == 0 else inf
 
 
 def loss_sizes(reference: Run) -> list[float]:

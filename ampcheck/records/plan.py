@@ -1,7 +1,6 @@
-"""What one run is asked to do. Equal plans share a run."""
+"""What a run is asked to do."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from ampcheck.hardware.modes import Mode
 
@@ -41,25 +40,35 @@ class Extreme:
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
+    """What one run is asked to do, as plain data. Equal plans share a run.
+
+    `Plan(mode=FP32, steps=30)` is a reference. Each other field changes one thing about it.
+    """
+
     mode: Mode
     steps: int
     until_first_update: bool = False
     """Stop once every optimizer has updated."""
-    is_subject: bool = False
+    restarts_after_skips: bool = False
     """The run that is judged: it stops early if its first updates are skipped, to start again
     at a settled scale."""
     watch_ranges: bool = False
     repeat: int = 0
     """Tells runs of one plan apart, to see the device's own noise."""
 
+    imposes_seeds: bool = True
+    imposes_dtype: bool = True
+    """Both are off where a script runs as written, with its own seeds and autocast's dtype."""
+
     initial_scale: float | None = None
     growth_interval: int | None = None
-    boost: float = 1.0
+    extra_loss_scale: float = 1.0
     """A further loss scale, applied around backward whether or not the step has a scaler."""
 
     perturbation: float = 0.0
     """A control's weights start off by this relative amount."""
-    weights: Path | None = None
+    weights: "Plan | None" = None
+    """Start from the snapshot that this other plan's run takes."""
     snapshot_after: int | None = None
     keep_fp32: tuple[str, ...] = ()
     extreme: Extreme | None = None

@@ -1,12 +1,32 @@
 """What a run saw. Small and picklable: tensors are kept only as sketches."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import Sketches
 from ampcheck.records.plan import Plan
+
+
+class Moment(Enum):
+    """Something that a finding may have to point at. A run notes where it first happened."""
+
+    MODEL_MADE = auto()
+    OPTIMIZER_MADE = auto()
+    DISABLED_SCALER_MADE = auto()
+    CAST_TO_16_BITS = auto()
+    COMPILE = auto()
+    SAVE_STATE = auto()
+    FORWARD = auto()
+    BACKWARD = auto()
+    ZERO_GRAD = auto()
+    SCHEDULER_AFTER_SKIP = auto()
+    AVERAGE_AFTER_SKIP = auto()
+    THREAD_WITHOUT_AUTOCAST = auto()
+    THREAD_IN_ANOTHER_DTYPE = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +38,12 @@ class Region:
     enabled: bool
     in_thread: bool
     outermost: bool
+
+
+def is_for_bf16(regions: Iterable[Region], uses_scaler: bool) -> bool:
+    """Whether a step asks for bfloat16 alone, and is not ready for float16."""
+    asked = {region.dtype for region in regions if region.enabled and region.outermost}
+    return asked == {"bfloat16"} and not uses_scaler
 
 
 @dataclass(kw_only=True)
@@ -57,6 +83,8 @@ class ScaleChange:
 
 @dataclass(frozen=True, kw_only=True)
 class Scaler:
+    """A `GradScaler` that the step used, and where it was made."""
+
     site: Site
     first_used: Site
     backoff_factor: float
@@ -66,6 +94,8 @@ class Scaler:
 
 @dataclass(frozen=True, kw_only=True)
 class Crash:
+    """An exception from the user's code, or a process that died or hung."""
+
     step: int | None
     """None before the first step."""
     kind: str
@@ -90,6 +120,8 @@ class Crash:
 
 @dataclass(frozen=True, kw_only=True)
 class NotFinite:
+    """The first loss, weight or buffer that was infinite or NaN."""
+
     step: int
     what: str
     """"loss", or the name of a weight or buffer."""
@@ -109,6 +141,11 @@ class Range:
 
 @dataclass(kw_only=True)
 class Run:
+    """Everything that one run saw. The watcher fills it, and the checks read it.
+
+    Checks compare runs, so they know neither what drove the code nor whether the GPU was real.
+    """
+
     plan: Plan
     losses: list[float] = field(default_factory=list)
     updates: list[Update] = field(default_factory=list)
@@ -137,10 +174,9 @@ class Run:
     epsilons: list[float] = field(default_factory=list)
     """The optimizers' `eps`."""
     ranges: list[Range] = field(default_factory=list)
-    sites: dict[str, Site] = field(default_factory=dict)
-    """Where things first happened, by names such as "model", "forward" and "backward"."""
+    sites: dict[Moment, Site] = field(default_factory=dict)
 
-    consulted: set[str] = field(default_factory=set)
+    profile_facts_read: set[str] = field(default_factory=set)
     """The facts of the profile that could have shaped this run."""
     has_own_step: bool = True
     can_resume: bool = False
@@ -159,6 +195,10 @@ class Run:
     @property
     def uses_scaler(self) -> bool:
         return bool(self.scalers)
+
+    @property
+    def is_for_bf16(self) -> bool:
+        return is_for_bf16(self.regions, self.uses_scaler)
 
     @property
     def final_scale(self) -> float | None:

@@ -47,6 +47,8 @@ _WATCHED = {
 
 
 class Baseline:
+    """An earlier report's results, found again by test."""
+
     def __init__(self, results: list[Result]) -> None:
         self._by_id = {_key(r.id): r for r in results} | {r.id: r for r in results}
         self._by_case: dict[str, list[Result]] = {}
@@ -133,7 +135,7 @@ def _regressions(earlier: Result, result: Result) -> list[Finding]:
             then_text, now_text, allowed = (f"{v:,.5g}{watched.unit}" for v in (then, now, limit))
             message = (
                 f"The {watched.label} went from {then_text} in the baseline to {now_text}, "
-                f"and noise explains {allowed}."
+                f"and the limit is {allowed}."
             )
             return [Finding(code=_CODES[result.check], message=message, fix=_ACCEPT)]
     return []

@@ -13,6 +13,8 @@ _KINDS: tuple[Kind, ...] = ("error", "failed", "warning", "note")
 
 @dataclass(kw_only=True)
 class Cause:
+    """One finding or error, and every result that it is behind."""
+
     kind: Kind
     finding: Finding | None
     """None for a failure or an error that has only a reason."""

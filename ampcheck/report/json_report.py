@@ -1,7 +1,7 @@
 """The JSON report."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, field, fields
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,33 @@ from typing import Any
 from ampcheck import __version__
 from ampcheck.report.places import relative
 from ampcheck.report.result import Result, plain
-from ampcheck.verdict import Finding
+from ampcheck.verdict import Evidence, Finding, Outcome
 
 SCHEMA = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    """One entry of the report: one check of one case, on one profile and in one mode."""
+
+    id: str
+    case: str
+    check: str
+    profile: str
+    mode: str
+    device: str
+    outcome: Outcome
+    evidence: Evidence
+    reason: str
+    metrics: dict[str, float | None]
+    findings: tuple[Finding, ...]
+    series: dict[str, Any] = field(repr=False)
+    """The curves that the HTML report draws. The JSON report leaves them out."""
+
+
+def record_of(result: Result) -> Record:
+    values = vars(result) | vars(result.verdict)
+    return Record(**{each.name: values[each.name] for each in fields(Record)})
 
 
 def render_json(results: list[Result], root: Path, complete: bool) -> str:
@@ -32,20 +56,8 @@ def versions() -> dict[str, str]:
 
 
 def _entry(result: Result, root: Path) -> dict[str, Any]:
-    verdict = result.verdict
-    return {
-        "id": result.id,
-        "case": result.case,
-        "check": result.check,
-        "profile": result.profile,
-        "mode": result.mode,
-        "device": result.device,
-        "outcome": verdict.outcome,
-        "evidence": verdict.evidence,
-        "reason": verdict.reason,
-        "metrics": verdict.metrics,
-        "findings": [_finding(finding, root) for finding in verdict.findings],
-    }
+    entry = {name: value for name, value in vars(record_of(result)).items() if name != "series"}
+    return entry | {"findings": [_finding(finding, root) for finding in entry["findings"]]}
 
 
 def _finding(finding: Finding, root: Path) -> dict[str, Any]:

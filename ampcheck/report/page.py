@@ -25,7 +25,10 @@ class Bar:
     note: str
 
 
-def render_page(results: list[Result], root: Path, notices: list[str]) -> str:
+def render_page(
+    results: list[Result], root: Path, notices: list[str], template: str = "page.html"
+) -> str:
+    """`report.html` is the page's content alone, for a notebook to show inside its own."""
     environment = Environment(
         loader=PackageLoader("ampcheck.report"),
         autoescape=True,
@@ -45,7 +48,7 @@ def render_page(results: list[Result], root: Path, notices: list[str]) -> str:
             "bottom": charts.BOTTOM,
         },
     )
-    page = environment.get_template("page.html").render(
+    page = environment.get_template(template).render(
         cases=[_case(name, own) for name, own in by_case(results).items()],
         counts=Counter(result.verdict.outcome for result in results),
         notices=notices,

@@ -8,12 +8,11 @@ from typing import Any, Self
 
 from ampcheck.verdict import Finding, Verdict
 
-LOAD = "load"
-"""Stands for the check in the result of a module that could not be loaded."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """A verdict, with the test that gave it."""
+
     id: str
     case: str
     check: str
@@ -41,7 +40,7 @@ class Result:
 
     @property
     def is_red(self) -> bool:
-        return self.verdict.outcome in ("failed", "error")
+        return self.verdict.is_red
 
     @property
     def evidence(self) -> str:
@@ -87,9 +86,9 @@ def by_case(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def unchecked_cases(results: list[Result]) -> list[str]:
-    """The cases whose selected checks were all skipped."""
+    """A sentence for each case whose selected checks were all skipped."""
     return [
-        case
+        f"Nothing was checked in {case}: all its checks were skipped, so the run fails."
         for case, own in by_case(results).items()
         if all(result.verdict.outcome == "skipped" for result in own)
     ]

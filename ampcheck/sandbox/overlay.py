@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 class Overlay:
-    """Maps paths. Its methods must see the real file system."""
+    """Maps each path to the user's file or to its copy. Its methods must see the real files."""
 
     def __init__(self, root: Path, writable: Iterable[Path]) -> None:
         self.root = os.path.realpath(root)

@@ -144,8 +144,12 @@ def _remove(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: An
     if overlay.protected(path, follow=False) is None:
         original(path, *args, **kwargs)
         return
-    with suppress(*[OSError] * bool(kwargs.get("ignore_errors") or any(args[:1]))):
+    ignores_errors = args[0] if args else kwargs.get("ignore_errors")  # As shutil.rmtree has it.
+    try:
         overlay.remove(path)
+    except OSError:
+        if not ignores_errors:
+            raise
 
 
 def _remove_empty(overlay: Overlay, original: Any, path: str, **kwargs: Any) -> None:

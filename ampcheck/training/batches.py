@@ -85,6 +85,8 @@ class _Kept:
 
 
 class Batches:
+    """Draws a case's batches once, with a random state of their own, and hands out copies."""
+
     def __init__(self, seed: int, folder: Path) -> None:
         self._seed, self._folder = derived_seed(seed, "data"), folder
         self._drawn: list[Any] = []

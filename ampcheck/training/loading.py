@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from ampcheck.cases.case import Case
-from ampcheck.cases.source import ModuleSource
+from ampcheck.cases.source import CaseSource, LiveSource, ModuleSource
 from ampcheck.errors import InputError, nearest
 from ampcheck.instrument.isolation import isolated
 from ampcheck.instrument.sites import call_user, site_of_error
@@ -53,8 +53,10 @@ def find_cases(path: Path) -> list[tuple[ModuleSource, Mapping[str, Any]]]:
     return found
 
 
-def load_case(source: ModuleSource) -> Case:
-    """Runs the file anew, so that no run inherits another's counters, scalers or `device`."""
+def load_case(source: CaseSource) -> Case:
+    """Runs a file anew, so that no run inherits another's counters, scalers or `device`."""
+    if isinstance(source, LiveSource):
+        return source.case
     return _cases_in(_execute(source.path), source.path)[source.case_name]
 
 
@@ -72,7 +74,9 @@ def _execute(path: Path) -> ModuleType:
         sys.modules[name] = module = module_from_spec(spec)
         # Compiled here, so that no stale or new .pyc is involved.
         call_user(exec, compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
-    except (Exception, SystemExit) as error:
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # pytest.importorskip too: a skip would leave it unchecked.
         sys.modules.pop(name, None)
         site = site_of_error(error)
         where = f" (at {site})" if site.file else ""
@@ -120,7 +124,7 @@ def _cases_in(module: ModuleType, path: Path) -> dict[str | None, Case]:
     for case in listed or [_module_as_case(names, path)]:
         if cases.setdefault(case.name if listed else None, case) is not case:
             raise InputError(f"{path.name} has two cases named {case.name!r}. Rename one.")
-        _check_functions(case, path)
+        check_functions(case, path.name)
     return cases
 
 
@@ -162,9 +166,9 @@ def _words(code: Any) -> set[str]:
     return set(code.co_names).union(*inner)
 
 
-def _check_functions(case: Case, path: Path) -> None:
+def check_functions(case: Case, where: str) -> None:
     if (case.save_state is None) != (case.load_state is None):
-        raise InputError(f"{path.name} needs both save_state and load_state, or neither.")
+        raise InputError(f"{where} needs both save_state and load_state, or neither.")
     for name, arguments in _ARGUMENTS.items():
         function = getattr(case, name)
         try:
@@ -172,8 +176,7 @@ def _check_functions(case: Case, path: Path) -> None:
                 inspect.signature(function).bind(*arguments)
         except TypeError as error:
             raise InputError(
-                f"In {path.name}, {name} must be callable as {name}({', '.join(arguments)}): "
-                f"{error}."
+                f"In {where}, {name} must be callable as {name}({', '.join(arguments)}): {error}."
             ) from None
         except ValueError:
             pass  # A built-in has no signature to check.

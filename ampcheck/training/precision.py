@@ -10,7 +10,8 @@ import torch
 from torch.amp import GradScaler
 
 from ampcheck.hardware.modes import BASELINE, Mode
-from ampcheck.instrument import private
+from ampcheck.instrument import events, private
+from ampcheck.instrument.events import Turn
 from ampcheck.instrument.ops import HALF, in_backward
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.private import cpu_has_bf16
@@ -44,12 +45,17 @@ def dtype_of(mode: Mode) -> torch.dtype:
 
 @dataclass
 class Regions:
+    """Makes each autocast region follow the mode, and records it as it was written."""
+
     mode: Mode
     device_type: str
+    imposes_dtype: bool
     seen: dict[Region, Site] = field(default_factory=dict)
     open: dict[int, list[bool]] = field(default_factory=dict)
     """For each thread, whether each of its open regions is an enabled 16-bit one."""
     main_thread: int = field(default_factory=threading.get_ident)
+    main_dtype: torch.dtype | None = None
+    """That of the main thread's latest outermost region."""
 
     @property
     def main_thread_is_inside(self) -> bool:
@@ -73,8 +79,10 @@ class Regions:
             self._note(region, in_thread, outermost)
         if is_16_bit and not self.mode.autocast:
             private.set_enabled(region, False)
-        elif is_ours and outermost:
+        elif is_ours and outermost and self.imposes_dtype:
             region.fast_dtype = dtype_of(self.mode)
+        if is_ours and outermost:
+            self.main_dtype = region.fast_dtype
         stack.append(is_ours and private.is_enabled(region))
         try:
             return original(region)
@@ -121,16 +129,16 @@ def apply_tf32(mode: Mode) -> None:
 
 
 @contextmanager
-def precision(mode: Mode, device_type: str) -> Iterator[Regions]:
-    regions = Regions(mode, device_type)
+def precision(mode: Mode, device_type: str, imposes_dtype: bool = True) -> Iterator[Regions]:
+    regions = Regions(mode, device_type, imposes_dtype)
     with Patches() as patches:
         patches.enter_context(restoring_tf32())
         set_tf32(mode.tf32_matmul, mode.tf32_convolution)
-        patches.wrap(torch.autocast, "__init__", regions.create)
-        patches.wrap(torch.autocast, "__enter__", regions.enter)
-        patches.wrap(torch.autocast, "__exit__", regions.exit)
+        events.AUTOCAST_MADE.subscribe(patches, Turn.MODE, regions.create)
+        events.AUTOCAST_ENTERED.subscribe(patches, Turn.MODE, regions.enter)
+        events.AUTOCAST_LEFT.subscribe(patches, Turn.MODE, regions.exit)
         if not mode.scales_loss:
-            patches.wrap(GradScaler, "__init__", _made_disabled)
+            events.SCALER_MADE.subscribe(patches, Turn.MODE, _made_disabled)
         if not mode.is_16_bit and mode != BASELINE:
             keep_everything_fp32(patches)
         if device_type == "cpu" and mode.is_16_bit and not cpu_has_bf16():

@@ -22,7 +22,10 @@ from ampcheck.training.precision import apply_tf32, dtype_of
 
 
 class Trainer:
-    """Build and step it inside `open_device` and `precision`."""
+    """A case's model, optimizer and scaler, built for one mode on one device.
+
+    Build and step it inside `open_device` and `precision`.
+    """
 
     def __init__(
         self,

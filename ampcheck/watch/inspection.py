@@ -1,26 +1,25 @@
 """The way in for diagnosis: a closer look at some steps of a run."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from ampcheck.instrument.ops import Op, OpMode
 from ampcheck.records.plan import Inspection
-
-if TYPE_CHECKING:
-    from ampcheck.watch.watcher import Watcher
+from ampcheck.watch.state import RunState
 
 
 class Inspector(OpMode):
     """Sees every op of the inspected steps. What `result` returns must be picklable."""
 
-    def __init__(self, watcher: "Watcher", inspection: Inspection) -> None:
+    def __init__(self, state: RunState) -> None:
         super().__init__()
-        self.watcher, self.inspection = watcher, inspection
+        assert state.plan.inspection is not None
+        self.state, self._first_step = state, state.plan.inspection.first_step
 
     @property
     def is_active(self) -> bool:
-        return self.watcher.has_begun and self.watcher.step >= self.inspection.first_step
+        return self.state.has_begun and self.state.step >= self._first_step
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.inspect(op, args, kwargs) if self.is_active else op(*args, **kwargs)

@@ -1,6 +1,7 @@
 """What a run notes op by op: the dtypes used, value ranges, and work after a skipped update."""
 
-from typing import TYPE_CHECKING, Any
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,12 +24,11 @@ from ampcheck.instrument.ops import (
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.private import node_number
 from ampcheck.instrument.sites import Site
-from ampcheck.records.run import Range
+from ampcheck.records.run import Moment, Range
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.watch import randomness
-
-if TYPE_CHECKING:
-    from ampcheck.watch.watcher import Watcher
+from ampcheck.watch.crash import FailedOp
+from ampcheck.watch.state import RunState
 
 _PRODUCTS = MATMULS | CONVOLUTIONS
 _GROWING = _PRODUCTS | overloads("add add_ sub mul mul_ div sum pow exp")
@@ -36,36 +36,50 @@ _AVERAGING = overloads("add add_ mul lerp lerp_ _foreach_add_ _foreach_lerp_ _fo
 _CAST = aten._to_copy.default
 
 
-class Observer(OpMode):
-    def __init__(self, watcher: "Watcher") -> None:
+@cache
+def _watched_steps(steps: int) -> frozenset[int]:
+    """Enough of them to tell a trend from noise, however long the run."""
+    return frozenset((steps - 1) * sixth // 6 for sixth in range(7))
+
+
+class OpRecorder(OpMode):
+    """Sees every op of a run, in every thread, so it does as little as it can for each."""
+
+    def __init__(self, state: RunState) -> None:
         super().__init__()
-        self.watcher = watcher
+        self.state = state
+        self.failed: FailedOp | None = None
+        self._ranges: dict[tuple[Site, Op], Range] = {}
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        watcher = self.watcher
+        state = self.state
         try:
             is_random = randomness.is_random(op)
             result = randomness.draw(op, args, kwargs) if is_random else op(*args, **kwargs)
         except Exception as error:
             node = current_node()
-            watcher.failed_op = error, op_name(op), None if node is None else node_number(node)
+            self.failed = FailedOp(str(error), op_name(op), node and node_number(node))
             raise
         output = result[0] if isinstance(result, tuple) and result else result
         if isinstance(output, Tensor) and output.dtype in HALF and not op.is_view:
             self._note_half(op, args, output)
-        if watcher.idle_weights and op in _AVERAGING:
+        if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
         return result
 
     def _note_half(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
-        watcher = self.watcher
-        if not watcher.has_begun:
-            watcher.note("half")
+        state = self.state
+        if not state.has_begun:
+            state.note(Moment.CAST_TO_16_BITS)
         elif not in_backward():
             if op is not _CAST or args[0].requires_grad:
-                watcher.run.dtypes.add(str(output.dtype).removeprefix("torch."))
-            if watcher.is_watching_ranges and op in _GROWING and output.numel():
+                state.run.dtypes.add(str(output.dtype).removeprefix("torch."))
+            if self._is_watching_ranges() and op in _GROWING and output.numel():
                 self._note_range(op, output)
+
+    def _is_watching_ranges(self) -> bool:
+        plan = self.state.plan
+        return plan.watch_ranges and self.state.step in _watched_steps(plan.steps)
 
     def _note_range(self, op: Op, output: Tensor) -> None:
         if output.layout != torch.strided or output.is_nested:
@@ -76,11 +90,11 @@ class Observer(OpMode):
             smallest = float(sample.masked_fill(sample == 0, torch.inf).min())
         # Masks are large and negative on purpose.
         largest = max(high, -low) if op in _PRODUCTS else max(high, 0.0)
-        site, step = self.watcher.site(), self.watcher.step
-        ranges: dict[tuple[Site, Op], Range] = self.watcher.ranges
-        seen = ranges.setdefault(
-            (site, op), Range(site=site, op=op_name(op), smallest=smallest, largest={})
-        )
+        site, step = self.state.site(), self.state.step
+        if (seen := self._ranges.get((site, op))) is None:
+            seen = Range(site=site, op=op_name(op), smallest=smallest, largest={})
+            self._ranges[site, op] = seen
+            self.state.run.ranges.append(seen)
         seen.smallest = min(seen.smallest, smallest)
         seen.largest[step] = max(seen.largest.get(step, 0.0), largest)
 
@@ -91,5 +105,5 @@ class Observer(OpMode):
             return
         targets = written(op, args, kwargs) if mutates(op) else outputs_of(result)
         read = {id(storage_of(t)) for t in inputs} - {id(storage_of(t)) for t in targets}
-        if read & self.watcher.idle_weights:
-            self.watcher.note("average after skip")
+        if read & self.state.idle_weights:
+            self.state.note(Moment.AVERAGE_AFTER_SKIP)

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,46 +15,45 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from ampcheck.instrument import private
+from ampcheck.instrument import events, private
+from ampcheck.instrument.events import Turn
 from ampcheck.instrument.ops import storage_of
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import user_site
 from ampcheck.instrument.sketch import LARGEST_EXACT, checksum, norm, sketch, total, zero_share
-from ampcheck.records.run import Update
-from ampcheck.watch.poison import Poison
-
-if TYPE_CHECKING:
-    from ampcheck.watch.watcher import Watcher
+from ampcheck.records.run import Moment, Update
+from ampcheck.watch.interventions import Poison
+from ampcheck.watch.state import RunState
 
 KEPT_GRADIENTS = 3
+"""How many of each optimizer's first updates keep their gradients, to be compared."""
 
 
 class Updates:
-    def __init__(self, watcher: "Watcher") -> None:
-        self.watcher = watcher
-        self.current: Update | None = None
+    """Records each attempt to update as an `Update`: its gradients, and whether it was taken.
+
+    An attempt begins in `scaler.step` if there is a scaler, since that may never call the optimizer,
+    and otherwise in the optimizer's own `step`.
+    """
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
         self.first: dict[int, Update] = {}
-        self.latest: dict[int, Update] = {}
         """By optimizer."""
         self._taken: Counter[int] = Counter()
         self._optimizers: list[Any] = []
         self._depth = 0
         self._was_called = False
         self._checksums: dict[str, int] = {}
-        self.poison = Poison(watcher)
+        self.poison = Poison(state)
 
     def install(self, patches: Patches) -> None:
         patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
         patches.enter_context(register_optimizer_step_post_hook(self._after_step))
-        patches.wrap(Optimizer, "__init__", self._create)
+        events.OPTIMIZER_MADE.subscribe(patches, Turn.WATCHER, self._create)
         patches.wrap(Optimizer, "zero_grad", self._clear)
         patches.wrap(torch.nn.Module, "zero_grad", self._clear)
         patches.wrap(LRScheduler, "step", self._schedule)
-
-    @property
-    def is_stepping(self) -> bool:
-        """Inside an optimizer's own arithmetic, which a closure's forward and backward are not."""
-        return self._depth > 0 and self.current is not None and self._was_called
 
     def number(self, optimizer: Any) -> int:
         if not any(optimizer is known for known in self._optimizers):
@@ -66,22 +65,22 @@ class Updates:
         self._optimizers.clear()
 
     def _create(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        self.watcher.note("optimizer")
+        self.state.note(Moment.OPTIMIZER_MADE)
         original(optimizer, *args, **kwargs)
 
     def _clear(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.watcher.run.updates:
-            self.watcher.note("zero_grad")
+        if self.state.run.updates:
+            self.state.note(Moment.ZERO_GRAD)
         return original(*args, **kwargs)
 
     def _schedule(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.watcher.idle_weights:
-            self.watcher.note("scheduler after skip")
+        if self.state.idle_weights:
+            self.state.note(Moment.SCHEDULER_AFTER_SKIP)
         return original(*args, **kwargs)
 
     def _parameters(self, optimizer: Any) -> dict[str, Tensor]:
         owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        return {self.watcher.name_of(parameter): parameter for parameter in owned}
+        return {self.state.name_of(parameter): parameter for parameter in owned}
 
     def _gradients(self, optimizer: Any) -> dict[str, Tensor]:
         with unobserved():
@@ -89,25 +88,25 @@ class Updates:
             return {name: p.grad for name, p in parameters if p.grad is not None}
 
     def before_gradients_are_read(self, optimizer: Any) -> None:
-        if self.watcher.plan.overflows:
+        if self.state.plan.overflows:
             self.poison.plant_where_missed(self._gradients(optimizer))
 
     def begin(self, optimizer: Any) -> Update:
         self.before_gradients_are_read(optimizer)
-        run = self.watcher.run
-        imposed = self.watcher.plan.learning_rates[len(run.updates) : len(run.updates) + 1]
+        run = self.state.run
+        imposed = self.state.plan.learning_rates[len(run.updates) : len(run.updates) + 1]
         for group, rate in zip(optimizer.param_groups, *imposed, strict=False) if imposed else ():
             group["lr"] = rate
-        self.current = Update(
-            step=self.watcher.step,
+        self.state.update = Update(
+            step=self.state.step,
             optimizer=self.number(optimizer),
             site=user_site(),
             parameters=tuple(self._gradients(optimizer)),
             learning_rates=tuple(float(g.get("lr") or 0) for g in optimizer.param_groups),
         )
         self._was_called, self._checksums = False, {}
-        self.watcher.idle_weights.clear()
-        return self.current
+        self.state.idle_weights.clear()
+        return self.state.update
 
     @contextmanager
     def watching_foreign(self, optimizer: Any) -> Iterator[None]:
@@ -135,7 +134,7 @@ class Updates:
 
         def then_take_gradients() -> Any:
             loss = closure()
-            if not self._was_called or self.current is None:
+            if not self._was_called or self.state.update is None:
                 self._take_gradients(optimizer)
             return loss
 
@@ -144,11 +143,11 @@ class Updates:
         return args, {**kwargs, "closure": then_take_gradients}
 
     def _take_gradients(self, optimizer: Any) -> None:
-        if not self.watcher.has_begun:
+        if not self.state.has_begun:
             return
-        run = self.watcher.run
-        update = self.current or self.begin(optimizer)
-        self._was_called = True
+        run = self.state.run
+        update = self.state.update or self.begin(optimizer)
+        self._was_called = self.state.is_stepping = True
         gradients = self._gradients(optimizer)
         fused_scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales itself.
         scale = 1.0 if fused_scale is None else total(fused_scale)
@@ -157,7 +156,7 @@ class Updates:
         sizes = {name: norm(s) / max(run.sizes[name], 1) ** 0.5 for name, s in sketches.items()}
         update.overflowed = not all(map(math.isfinite, sizes.values()))
         if update.overflowed or self.poison.is_in(gradients):
-            self._checksums = self._state(optimizer)
+            self._checksums = self._checksums_of(optimizer)
             return
         for name, size in sizes.items():
             run.peak_gradients[name] = max(size, run.peak_gradients.get(name, 0.0))
@@ -174,7 +173,7 @@ class Updates:
                 g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float
             ]
 
-    def _state(self, optimizer: Any) -> dict[str, int]:
+    def _checksums_of(self, optimizer: Any) -> dict[str, int]:
         found = {}
         for name, parameter in self._parameters(optimizer).items():
             found[name] = checksum(parameter)
@@ -185,11 +184,12 @@ class Updates:
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._depth -= 1
-        if self._depth == 0 and self.current is not None and self.current.scaler is None:
+        self.state.is_stepping &= self._depth > 0
+        if self._depth == 0 and self.state.update is not None and self.state.update.scaler is None:
             self.end(optimizer, found_overflow=False)
 
     def end(self, optimizer: Any, found_overflow: bool) -> None:
-        update, self.current = self.current, None
+        update, self.state.update = self.state.update, None
         assert update is not None
         gradients = self._gradients(optimizer)
         update.planted = self.poison.is_in(gradients)
@@ -197,15 +197,15 @@ class Updates:
         update.overflowed |= found_overflow
         if self._checksums:
             before = self._checksums
-            after = self._state(optimizer).items()
+            after = self._checksums_of(optimizer).items()
             # A fused optimizer creates its state even when it skips.
             update.changed = tuple(key for key, value in after if before.get(key, value) != value)
         update.taken = self._was_called and (bool(update.changed) or not update.overflowed)
-        self.watcher.run.updates.append(update)
+        self.state.run.updates.append(update)
         self.first.setdefault(update.optimizer, update)
-        self.latest[update.optimizer] = update
+        self.state.latest_updates[update.optimizer] = update
         self._taken[update.optimizer] += update.taken
         if not update.taken:
             with private.no_function_modes():
                 weights = self._parameters(optimizer).values()
-                self.watcher.idle_weights.update(id(storage_of(weight)) for weight in weights)
+                self.state.idle_weights.update(id(storage_of(weight)) for weight in weights)

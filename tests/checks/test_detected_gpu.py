@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from examining import assert_quiet, examine, write_model
+from checking import assert_quiet, examine, write_model
 
 from ampcheck import virtual_gpu
-from ampcheck.hardware.detect import detect_gpu
 from ampcheck.virtual.fused import ATTENTION
 from ampcheck.watch.randomness import with_plain_dropout
 
@@ -44,7 +43,7 @@ NOISY = """
 @pytest.fixture
 def detected():
     with virtual_gpu("a100"):
-        yield detect_gpu()
+        yield "detected"
 
 
 def test_dropout_masks_match_although_the_gpus_own_depend_on_the_dtype(detected, tmp_path):

@@ -1,7 +1,7 @@
 """Faults in a model's arithmetic. Each has a faulty and a fixed form."""
 
 import pytest
-from examining import assert_fault, examine, write_model
+from checking import assert_fault, examine, write_model
 
 FAULTS = {}
 

@@ -1,7 +1,7 @@
 """Steps as people write them, all of them right. None may raise an alarm."""
 
 import pytest
-from examining import assert_quiet, examine, write_model
+from checking import assert_quiet, examine, write_model
 
 STEPS = {
     "accumulation, clipping and the older spelling": """

@@ -1,7 +1,9 @@
 """What each mode does to a step, and which cases it skips."""
 
 import pytest
-from examining import assert_quiet, examination_of, examine, target, write_model
+from checking import assert_quiet, by_test, examine, write_model
+
+import ampcheck
 
 RECORDING = """
     def train_step(model, batch, optimizer, scaler):
@@ -88,12 +90,12 @@ def test_a_step_for_bfloat16_is_skipped_in_fp16_unless_that_is_asked_for(tmp_pat
                 loss = compute_loss(model, batch)
             return finish(loss, optimizer, torch.amp.GradScaler(enabled=False))
     """
-    with examination_of(write_model(tmp_path, step)) as examination:
-        by_default = examination.verdict("scaler", target(mode_named=False))
-        assert (by_default.outcome, "asks for bfloat16" in by_default.reason) == ("skipped", True)
-        assert examination.verdict("scaler", target()).findings[0].code == "no-scaler"
-        on_cpu = examination.verdict("parity", target("cpu", "bf16"))
-        assert (on_cpu.outcome, on_cpu.reason) == ("skipped", "The step is written for CUDA.")
+    path = write_model(tmp_path, step)
+    tests = by_test(ampcheck.check(path, profiles="a100, cpu", checks="parity, scaler", steps=4))
+    by_default, on_cpu = tests["scaler[a100-fp16]"], tests["parity[cpu-bf16]"]
+    assert (by_default.outcome, "asks for bfloat16" in by_default.reason) == ("skipped", True)
+    assert examine(path, checks="scaler")["scaler"].findings[0].code == "no-scaler"
+    assert (on_cpu.outcome, on_cpu.reason) == ("skipped", "The step is written for CUDA.")
 
 
 def test_cpu_uses_its_own_autocast_and_its_evidence_is_measured(tmp_path):

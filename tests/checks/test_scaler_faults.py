@@ -3,7 +3,7 @@
 import textwrap
 
 import pytest
-from examining import assert_fault
+from checking import assert_fault
 
 FAULTS = {}
 STEP = """

@@ -1,14 +1,20 @@
 """Errors, warnings, settings and the sharing of runs."""
 
 import random
-from collections import Counter
+from unittest import mock
 
 import numpy
 import pytest
 import torch
-from examining import assert_quiet, examination_of, examine, target, write_model
+from checking import (
+    NUMERIC,
+    assert_quiet,
+    examine,
+    write_model,
+)
 
-from ampcheck.examination import NUMERIC
+import ampcheck
+from ampcheck.executors.loop import Loop
 
 
 @pytest.mark.parametrize(
@@ -192,14 +198,10 @@ def test_a_compiled_model_is_said_to_run_eagerly(tmp_path):
 
 
 def runs_made(path, profiles):
-    started = Counter()
-    with examination_of(
-        path, lambda text: started.update([text] * (", step 1 of" in text))
-    ) as case:
-        for profile in profiles:
-            for check in NUMERIC:
-                assert case.verdict(check, target(profile)).outcome == "passed"
-    return started.total()
+    with mock.patch.object(Loop, "run", autospec=True, side_effect=Loop.run) as run:
+        report = ampcheck.check(path, profiles=profiles, modes="fp16", checks=NUMERIC, steps=12)
+    assert {result.outcome for result in report.results} == {"passed"}
+    return run.call_count
 
 
 def test_profiles_share_their_runs_unless_the_model_tells_them_apart(tmp_path):

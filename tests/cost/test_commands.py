@@ -2,7 +2,7 @@ import io
 from dataclasses import replace
 
 import pytest
-from examining import write_model
+from checking import write_model
 
 from ampcheck import virtual_gpu
 from ampcheck.cli import main

@@ -2,7 +2,9 @@
 
 import pytest
 import torch
-from examining import examination_of, examine, marked_lines, target, write_model
+from checking import by_test, examine, marked_lines, write_model
+
+import ampcheck
 
 CHECKS = ("memory", "speed", "tensor_cores")
 
@@ -75,14 +77,16 @@ def test_a_large_step_passes_with_labelled_estimates(check):
 
 
 def test_fp16_without_tensor_cores_is_xfailed_and_still_saves_memory(tmp_path):
-    with examination_of(write_model(tmp_path, WIDE)) as examination:
-        for profile in ("k80", "m60", "p100", "gtx1080ti", "gtx1660"):
-            verdicts = {name: examination.verdict(name, target(profile)) for name in CHECKS}
-            assert outcomes(verdicts) == ["passed", "xfailed", "xfailed"]
-            assert "no Tensor Cores" in verdicts["speed"].reason
-            assert 0.8 < verdicts["speed"].metrics["speedup"] < 1.2
-            memory = verdicts["memory"].metrics
-            assert memory["peak_mib"] < memory["baseline_peak_mib"]
+    old = ("k80", "m60", "p100", "gtx1080ti", "gtx1660")
+    path = write_model(tmp_path, WIDE)
+    tests = by_test(ampcheck.check(path, profiles=old, modes="fp16", checks=CHECKS))
+    for profile in old:
+        verdicts = {name: tests[f"{name}[{profile}-fp16]"] for name in CHECKS}
+        assert outcomes(verdicts) == ["passed", "xfailed", "xfailed"]
+        assert "no Tensor Cores" in verdicts["speed"].reason
+        assert 0.8 < verdicts["speed"].metrics["speedup"] < 1.2
+        memory = verdicts["memory"].metrics
+        assert memory["peak_mib"] < memory["baseline_peak_mib"]
 
 
 def test_conv3d_is_xfailed_only_with_the_old_cudnn(check):
@@ -122,11 +126,10 @@ def test_work_outside_autocast_fails_with_its_layer_and_line(tmp_path):
 
 def test_on_a_default_gpu_only_the_users_own_limit_fails(tmp_path):
     path = write_model(tmp_path, HALF_OUTSIDE_AUTOCAST)
-    default = target("t4", profile_named=False)
     limits = {"min_speedup": 2, "min_tensor_core_share": 0.5, "max_memory_mib": 100}
     for settings, outcome, severity in ({}, "passed", "warning"), (limits, "failed", "error"):
-        with examination_of(path, batch_size=2**21, **settings) as examination:
-            verdicts = {name: examination.verdict(name, default) for name in CHECKS}
+        report = ampcheck.check(path, modes="fp16", checks=CHECKS, batch_size=2**21, **settings)
+        verdicts = {name: by_test(report)[f"{name}[t4-fp16]"] for name in CHECKS}
         assert outcomes(verdicts) == [outcome] * 3
         assert verdicts["memory"].findings[0].severity == severity
         assert verdicts["tensor_cores"].findings[0].severity == severity
@@ -235,8 +238,8 @@ def test_a_step_written_for_bf16_is_estimated_in_fp16_only_on_request(tmp_path):
             optimizer.step()
             return loss
     """
-    with examination_of(write_model(tmp_path, step)) as examination:
-        verdicts = [examination.verdict("memory", target(mode_named=n)) for n in (False, True)]
+    test = f"{write_model(tmp_path, step)}::memory[a100-fp16]"
+    verdicts = [ampcheck.check(test, profiles="a100", modes=m).results[0] for m in (None, "fp16")]
     assert [verdict.outcome for verdict in verdicts] == ["skipped", "passed"]
 
 
@@ -275,8 +278,6 @@ def test_a_data_loader_shows_the_batch_dimension_of_time_major_data(check):
     [
         ("model(x[:, 1:]).sum()", "error", "fails in plain FP32 too"),
         ("model(x).view(128).sum()", "error", "not at batch_size 64"),
-        ("F.binary_cross_entropy(model(x).sigmoid(), x[:, :4].sigmoid())", "skipped", "`runs`"),
-        ("(model(x) * torch.ones(4)).sum()", "skipped", "`runs`"),
     ],
 )
 def test_a_step_that_raises(check, loss, outcome, reason):
@@ -284,3 +285,20 @@ def test_a_step_that_raises(check, loss, outcome, reason):
     for verdict in check(code, batch_size=64).values():
         assert verdict.outcome == outcome
         assert reason in verdict.reason and "model.py:" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    ("loss", "code"),
+    [
+        ("F.binary_cross_entropy(model(x).sigmoid(), x[:, :4].sigmoid())", "banned-op"),
+        ("(model(x) * torch.ones(4)).sum()", "device-mismatch"),
+    ],
+)
+def test_a_fault_that_blocks_a_check_is_told_by_runs_or_else_by_that_check(tmp_path, loss, code):
+    step = f"def compute_loss(model, batch):\n    x = batch[0]\n    return {loss}  # fault"
+    path = write_model(tmp_path, step)
+    for verdict in examine(path, checks=CHECKS, batch_size=64).values():
+        assert (verdict.outcome, verdict.findings[0].code) == ("failed", code)
+        assert verdict.findings[0].line in marked_lines(path)
+    _, *blocked = examine(path, checks=["runs", *CHECKS], batch_size=64).values()
+    assert [(v.outcome, "`runs`" in v.reason) for v in blocked] == [("skipped", True)] * 3

@@ -6,7 +6,7 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
-from examining import examine, write_model
+from checking import examine, write_model
 
 from ampcheck import virtual_gpu
 from ampcheck.hardware.detect import detect_gpu
@@ -27,7 +27,7 @@ def few_rounds(monkeypatch):
 
 def on_detected(path, check, **settings):
     with virtual_gpu("t4"):
-        return examine(path, "fp16", detect_gpu(), [check], **settings)[check]
+        return examine(path, "fp16", "detected", [check], **settings)[check]
 
 
 def on_cpu(path, check, **settings):
@@ -57,7 +57,7 @@ def test_cpu_memory_is_measured_but_a_production_batch_is_not_allocated(tmp_path
 
 @pytest.mark.parametrize(("has_bf16", "reason"), [(False, "no bf16"), (True, "too small")])
 def test_no_gain_is_expected_of_this_cpu_step(tmp_path, has_bf16, reason):
-    with mock.patch("ampcheck.checks.marks.cpu_has_bf16", lambda: has_bf16):
+    with mock.patch("ampcheck.checks._costing.cpu_has_bf16", lambda: has_bf16):
         verdict = on_cpu(write_model(tmp_path), "speed")
     assert (verdict.outcome, verdict.evidence) == ("xfailed", "measured")
     assert reason in verdict.reason and verdict.metrics["step_ms"] > 0
@@ -137,7 +137,8 @@ def test_a_gpu_is_timed_in_alternating_synchronized_rounds(tmp_path, fp16_ms, ou
         mock.patch.object(timing, "perf_counter", lambda: clock[0]),
     ):
         fast_host = replace(detect_gpu(), host_us_per_op=0.01, bandwidth_gb_s=0.1)
-        verdict = examine(path, "fp16", fast_host, ["speed"])["speed"]
+        with mock.patch("ampcheck.hardware.selection.detect_gpu", lambda: fast_host):
+            verdict = examine(path, "fp16", "detected", ["speed"])["speed"]
     assert (verdict.outcome, verdict.evidence) == (outcome, "measured")
     assert verdict.metrics["speedup"] == pytest.approx(10 / fp16_ms)
     assert order[-2 * FEWEST_ROUNDS :] == [False, True] * FEWEST_ROUNDS

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
-from examining import write_model
+from checking import write_model
 from torch.profiler import profile as torch_profile
 
 from ampcheck.cases.settings import make_settings

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from examining import assert_quiet, examine
+from checking import assert_quiet, examine
 
 pytest.importorskip("transformers")
 

@@ -3,7 +3,7 @@ import inspect
 
 import pytest
 import torch
-from examining import assert_quiet, examine, write_model
+from checking import assert_quiet, examine, write_model
 from torch import nn
 
 import ampcheck

@@ -86,7 +86,7 @@ def test_ctrl_c_writes_the_report(project):
 
 
 def test_a_crash_of_ampcheck_is_an_error_with_its_traceback(project, monkeypatch):
-    monkeypatch.setattr("ampcheck.examination.Examination.verdict", lambda *_: 1 / 0)
+    monkeypatch.setattr("ampcheck.api.examination.Examination.verdict", lambda *_: 1 / 0)
     project.model()
     run = project.run("--ampcheck=model", JSON, "--tb=short")
     run.assert_outcomes(errors=1)
@@ -95,7 +95,7 @@ def test_a_crash_of_ampcheck_is_an_error_with_its_traceback(project, monkeypatch
 
 
 def test_a_case_is_closed_before_the_next_one_opens(project, monkeypatch):
-    from ampcheck.examination import Examination
+    from ampcheck.api.examination import Examination
 
     calls = []
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ampcheck.plugin import progress
+from ampcheck.report import progress
 
 
 @pytest.fixture
@@ -11,7 +11,7 @@ def shown(tmp_path, monkeypatch):
         now = 0.0
         monkeypatch.setattr(progress, "monotonic", lambda: now)
         with open(tmp_path / "output", "w") as file:
-            display = progress.Progress(file.fileno(), in_place)
+            display = progress.Progress(file.write, progress.TERMINAL if in_place else None)
             with display.of("model.py::runs[t4-fp16]"):
                 for now in seconds:
                     display.show(f"second {now}")

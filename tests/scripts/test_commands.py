@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from examining import assert_quiet, examine
+from checking import assert_quiet, examine
 from scripting import DATA, LOOP
 
 from ampcheck.cli import main

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 import pytest
-from examining import assert_quiet
+from checking import assert_quiet
 from scripting import DATA, Project
 
 pytestmark = pytest.mark.skipif(not find_spec("fastai"), reason="`nox -s fastai` installs fastai.")

@@ -1,7 +1,7 @@
 """The real frameworks, unchanged, on the virtual GPU."""
 
 import pytest
-from examining import assert_quiet
+from checking import assert_quiet
 from scripting import DATA, Project
 
 IMPORTS = """

@@ -1,15 +1,15 @@
 """What ampcheck finds by watching a script, and the verdicts that follow."""
 
 import pytest
-from examining import assert_quiet, examine, write_model
+from checking import assert_quiet, examine, write_model
 from scripting import DATA, LOOP
 
-from ampcheck.cases.settings import CHECKS, make_settings
+from ampcheck.cases.settings import make_settings
+from ampcheck.codes import CHECKS
 from ampcheck.executors.script.executor import Script
-from ampcheck.executors.script.tracing import ScriptWorkload
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
-from ampcheck.measure.footprint import measure_footprint
+from ampcheck.records.run import Moment
 
 AS_A_MODULE = """
 def make_model():
@@ -66,7 +66,7 @@ def test_a_step_is_one_update_however_many_batches_it_takes(project):
     assert [update.step for update in run.updates] == [0, 1, 2, 3]
     assert all(2 < loss < 4 for loss in run.losses), "two losses near log(4)"
     assert list(run.sizes) == ["0.weight", "0.bias", "3.weight", "3.bias"]
-    assert run.sites["model"].line == LOOP[: LOOP.index("model =")].count("\n") + 1
+    assert run.sites[Moment.MODEL_MADE].line == LOOP[: LOOP.index("model =")].count("\n") + 1
 
 
 def test_lazy_layers_get_their_weights_before_the_first_step(project):
@@ -229,9 +229,9 @@ def test_the_allocator_is_read_in_the_scripts_own_process(project):
     """The path for a real GPU, with the virtual one's count of live bytes in its place."""
     project.write("train()")
     settings = make_settings()
-    workload = ScriptWorkload(Script(project.source, settings, project.scratch), settings)
+    script = Script(project.source, settings, project.scratch, lambda text: None)
     weights = 4 * (16 * 32 + 32 + 32 * 4 + 4)
-    footprint = measure_footprint(workload, find_profile("t4"), find_mode("fp16"))
+    footprint = script.footprint(find_profile("t4"), find_mode("fp16"))
     assert 4 * weights < footprint.allocated < 16 * weights
 
 

@@ -3,16 +3,21 @@
 from dataclasses import replace
 
 import pytest
-from examining import assert_quiet, examination_of, marked_lines, target, write_model
+from checking import (
+    assert_quiet,
+    by_check,
+    marked_lines,
+    write_model,
+)
 from processes import assert_all_ended
 
+import ampcheck
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.compare.experiment import SCALED_FP32
 from ampcheck.errors import InputError
 from ampcheck.executors.runner import Runner
 from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.modes import FP32, find_mode
+from ampcheck.hardware.modes import FP32, SCALED_FP32, find_mode
 from ampcheck.records.plan import Overflow, Plan
 
 # One module holds every step, so that the tests share the seconds that a server takes to start.
@@ -124,17 +129,16 @@ def examine(path, runner, monkeypatch):
     def examine(step, *checks, timeout=300):
         monkeypatch.setattr(runner.executor._patience, "timeout", timeout)
         (path.parent / "choice").write_text(step)
-        with examination_of(path, **SETTINGS) as examination:
-            verdicts = {check: examination.verdict(check, target()) for check in checks}
+        report = ampcheck.check(path, profiles="a100", modes="fp16", checks=checks, **SETTINGS)
         assert_all_ended(path.parent)
-        return verdicts
+        return by_check(report)
 
     return examine
 
 
 def run_of(runner, path, plan):
     (path.parent / "choice").write_text("textbook")
-    return runner.executor.execute(find_profile("t4"), plan, lambda step: None)
+    return runner.executor.run(find_profile("t4"), plan, lambda step: None, None)
 
 
 def test_an_overflow_on_one_rank_is_skipped_by_all(runner, path):

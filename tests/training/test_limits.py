@@ -7,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ampcheck.compare.experiment import CONTROL_MULTIPLE, Comparison
+from ampcheck.compare.comparison import CONTROL_MULTIPLE, Comparison
 from ampcheck.instrument.sketch import WIDTH, checksum, norm, sketch
 
 seeded = settings(derandomize=True, database=None, max_examples=40, deadline=None)
@@ -49,8 +49,8 @@ def test_an_error_fails_only_past_its_floor_and_every_control(seen, floor, contr
 
     mixed = SimpleNamespace(error=seen)
     comparison = SimpleNamespace(mixed=mixed, controls=lazily, retries=lambda _: iter([mixed]))
-    excess = Comparison.excess(comparison, lambda run: {"x": run.error}, {"x": floor})
-    assert excess.fails == (not seen <= max(floor, CONTROL_MULTIPLE * max(controls)))
+    deviation = Comparison.deviation(comparison, lambda run: {"x": run.error}, {"x": floor})
+    assert deviation.fails == (not seen <= max(floor, CONTROL_MULTIPLE * max(controls)))
     assert bool(made) == (not seen <= floor)
 
 
@@ -61,4 +61,4 @@ def test_an_excess_that_does_not_show_again_is_no_failure():
     comparison = SimpleNamespace(
         mixed=SimpleNamespace(error=0.5), controls=runs(0.01), retries=runs(0.4, 0.02)
     )
-    assert not Comparison.excess(comparison, lambda run: {"x": run.error}, {"x": 0.01}).fails
+    assert not Comparison.deviation(comparison, lambda run: {"x": run.error}, {"x": 0.01}).fails

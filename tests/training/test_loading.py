@@ -1,7 +1,7 @@
 import codecs
 
 import pytest
-from examining import CLASSIFIER, write_model
+from checking import CLASSIFIER, write_model
 
 from ampcheck.errors import InputError
 from ampcheck.training.loading import find_cases, load_case

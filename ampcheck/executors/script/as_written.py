@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from ampcheck.cases.source import ScriptSource
@@ -15,18 +14,15 @@ from ampcheck.executors.script.launch import run_script, search_path
 from ampcheck.executors.script.measuring import MOST_SKIPS, Probe
 from ampcheck.executors.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import MODES
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import site_of_error
 from ampcheck.records.plan import Plan
-from ampcheck.records.run import NotFinite, Run
+from ampcheck.records.run import Moment, NotFinite, Run
 from ampcheck.watch.watcher import Watcher
 
 INTERRUPTED, TIMED_OUT = 130, 124
 _STEPS_WITH_RANGES = 30
 _KEPT_UPDATES = 200
-_MODES = {torch.float16: MODES["fp16"], torch.bfloat16: MODES["bf16"]}
 
 
 class _Enough(BaseException):
@@ -39,8 +35,9 @@ class _Stuck(BaseException):
 
 @dataclass(kw_only=True)
 class Tally:
+    """What happened in a script's one run. Of a long run, `run` holds only the first updates."""
+
     run: Run
-    """Of a long run, it holds only the first updates."""
     status: int = 0
     ending: str = "ran to its end"
     steps: int = 0
@@ -50,28 +47,19 @@ class Tally:
     probed: Any = None
 
 
-class _Bystander(Watcher):
-    """Imposes neither seeds nor a dtype."""
-
-    def _install(self) -> None:
-        super()._install()
-        self.patches.wrap(torch.autocast, "__enter__", self._enter)
-
-    def _enter(self, original: Any, region: Any) -> Any:
-        if private.is_enabled(region) and region.fast_dtype in HALF:
-            self.regions.mode = _MODES[region.fast_dtype]
-        return original(region)
-
-    def _seed_step(self) -> None: ...
-
-
 class AsWritten:
-    """Make and run it on the open device."""
+    """Runs a script for `ampcheck run`. Make and run it on the open device."""
 
     def __init__(self, probe: Probe, most_steps: int | None, timeout: float | None) -> None:
         self.probe, self.most_steps, self.timeout = probe, most_steps, timeout
-        plan = Plan(mode=MODES["fp16"], steps=most_steps or _STEPS_WITH_RANGES, watch_ranges=True)
-        self.watcher = _Bystander(plan, 0, probe.device, Path())
+        plan = Plan(
+            mode=MODES["fp16"],
+            steps=most_steps or _STEPS_WITH_RANGES,
+            watch_ranges=True,
+            imposes_seeds=False,
+            imposes_dtype=False,
+        )
+        self.watcher = Watcher(plan, 0, probe.device, Path())
         self.tally = Tally(run=self.watcher.run, skipped=[])
         self.steps, self._probing = Steps(may_begin_late=True), Patches()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
@@ -81,11 +69,12 @@ class AsWritten:
     def run(self, source: ScriptSource) -> Tally:
         sys.path[:] = search_path(source)
         with self.watcher.watching():
-            self.steps.install(self.watcher.patches)
+            self.steps.install(self.watcher.state.patches)
             with self._probing:
                 self._run(source)
         run = self.watcher.run
-        run.plan = replace(run.plan, mode=self.watcher.regions.mode)
+        if any(region.enabled and region.dtype == "bfloat16" for region in run.regions):
+            run.plan = replace(run.plan, mode=MODES["bf16"])
         return self.tally
 
     def _run(self, source: ScriptSource) -> None:
@@ -128,7 +117,7 @@ class AsWritten:
             signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
-        self.watcher.run.sites["model"] = self.steps.model_site
+        self.watcher.run.sites[Moment.MODEL_MADE] = self.steps.model_site
         self.watcher.begin(model)
         self.probe.begin(model, self._probing)
         self._is_probing = True

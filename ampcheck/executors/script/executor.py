@@ -1,188 +1,147 @@
-"""Makes a script's runs, and says clearly when the script cannot be checked."""
+"""The executor for a training script."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
-from typing import Any
+
+import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
+from ampcheck.cost.scaling import ScalableTrace
+from ampcheck.cost.trace import Trace
 from ampcheck.errors import InputError
-from ampcheck.executors.loop import OnStep
-from ampcheck.executors.script.jobs import Stage, Trial, Watch
-from ampcheck.executors.script.launch import search_path
-from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.modes import FP32
+from ampcheck.executors.base import Executor, OnStep, footprint_of_trace
+from ampcheck.executors.script.measuring import Measure, Measurement, MemoryGauge, Probe, Stopwatch
+from ampcheck.executors.script.tracing import TraceProbe
+from ampcheck.executors.script.trials import Trials, why_it_gave_up
+from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.processes import group
-from ampcheck.processes.launcher import Launcher
-from ampcheck.processes.outcome import Outcome
-from ampcheck.processes.server import Setup
-from ampcheck.processes.worker import Job
+from ampcheck.measure.footprint import Footprint
+from ampcheck.measure.timing import Timing
+from ampcheck.measure.tracing import SharedTraces, StepFailed, Traced
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Crash, Run
-from ampcheck.sandbox.protection import TRACKERS_OFF, make_folders
+from ampcheck.training.precision import WrittenForCuda
+from ampcheck.virtual.limits import NotSimulated
 
-FEWEST_STEPS = 3
-"""One to fill the optimizer's state, one to overflow in, and one to see training resume."""
-_SAME_START = 0.02
+_STEPS_A_PROCESS = 3
 
 
-class Script:
-    def __init__(self, source: ScriptSource, settings: Settings, folder: Path) -> None:
-        self.source, self.settings, self.folder = source, settings, folder
-        make_folders(map(Path, settings.writable))
-        self._launcher = Launcher(self._setup, TRACKERS_OFF)
-        self._patience = group.Patience(settings.timeout)
-        self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
-        self._is_warm = False
-        self._stuck: InputError | None = None
+class Script(Executor):
+    """Runs a script as it is, and watches. Every run and measurement is a process of its own."""
 
-    def _setup(self, profile: Profile) -> Setup:
-        return Setup(
-            file=self.source.path,
-            search_path=search_path(self.source),
-            profile=profile,
-            gpus=self.stage(profile).gpus,
-            folder=self.folder,
-            redirects_writes=True,
-        )
+    can_cast_model = can_omit_steps = False
+    is_slow_to_start = True
 
-    def stage(self, profile: Profile) -> Stage:
-        return Stage(
-            source=self.source, settings=self.settings, profile=profile, folder=self.folder
-        )
+    def __init__(
+        self,
+        source: ScriptSource,
+        settings: Settings,
+        folder: Path,
+        progress: Callable[[str], None],
+    ) -> None:
+        super().__init__(settings, folder, progress)
+        self.trials = Trials(source, settings, folder)
+        self._traces = SharedTraces(self._trace, progress)
+        self._can_resize = True
 
-    @property
-    def consulted(self) -> set[str]:
-        return self._launcher.consulted
+    def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
+        return self.trials.run(profile, plan, on_step, weights)
+
+    def trace(self, profile: Profile, mode: Mode, keep_fp32: tuple[str, ...] = ()) -> Traced:
+        if keep_fp32:
+            raise InputError("A script builds its own model, so it is traced only as written.")
+        return self._traces.get(profile, mode)
+
+    def time(self, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int) -> Timing:
+        """Each mode needs a process of its own, so the two take turns of a few steps."""
+        timing = Timing(step_ms=[], baseline_ms=[])
+        stopwatch = partial(Stopwatch, steps=min(fewest_rounds, _STEPS_A_PROCESS))
+        while len(timing.step_ms) < fewest_rounds:
+            timing.baseline_ms.extend(self._measure(profile, BASELINE, stopwatch, size).value)
+            timing.step_ms.extend(self._measure(profile, mode, stopwatch, size).value)
+        return timing
+
+    def footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
+        if profile.is_cpu:
+            return footprint_of_trace(self.trace(profile, mode).trace)
+        try:
+            return self._measure(profile, mode, MemoryGauge, self.size).value
+        except StepFailed as failure:
+            if isinstance(failure.error, torch.OutOfMemoryError):
+                return None
+            raise
+
+    def loader_ms(self, profile: Profile) -> None:
+        """Unknown: the script's loading cannot be told from the rest of what it does."""
+
+    def with_settings(self, settings: Settings) -> "Script":
+        other = copy(self)
+        other.settings, other._traces = settings, SharedTraces(other._trace, self.progress)
+        return other
 
     def close(self) -> None:
-        self._launcher.close()
+        self.trials.close()
 
-    def launch(
-        self,
-        profile: Profile,
-        job: Job,
-        on_step: OnStep,
-        settles: Callable[[Any], bool] = lambda result: False,
-    ) -> list[Outcome]:
-        """A single process that hangs or dies is an error, since there is no run to judge."""
-        size = self.settings.world_size
-        if size > 1:
-            group.require_ranks(profile, size)
-        if self._stuck is not None:
-            raise self._stuck  # Each further profile and mode would wait as long again.
-        outcomes = self._launcher.run(profile, job, size, self._patience.timeout, on_step, settles)
-        self._patience.learn(outcomes)
-        if size == 1 and not outcomes[0].is_done:
-            error = InputError(_why_unfinished(outcomes[0]))
-            self._stuck = error if outcomes[0].silent_for and not self._starts else None
-            raise error
-        return outcomes
+    def _measure(
+        self, profile: Profile, mode: Mode, probe: Callable[..., Probe], size: int | None = None
+    ) -> Measurement:
+        resize = (self.data_size, size) if self.data_size and size else None
+        job = Measure(self.trials.stage(profile), mode, probe, resize)
+        outcome = self.trials.launch(profile, job, lambda step: None)[0]
+        found: Measurement = outcome.result or Measurement()
+        if found.crash is not None:
+            reason = why_it_gave_up(found.crash, outcome)
+            raise InputError(reason) if reason else _as_error(found.crash)
+        if found.value is None:
+            raise InputError(
+                "The script did not take enough updates to be measured: it ended too soon, or "
+                f"its scaler skipped them all.{outcome.last_words}"
+            )
+        return found
 
-    def execute(self, profile: Profile, plan: Plan, on_step: OnStep) -> Run:
-        if not self._is_warm and self.settings.world_size == 1:
-            # A first run fills caches and imports late, and may draw other random numbers for it.
-            self._try(profile, replace(plan, steps=1), lambda step: None)
-            self._is_warm = True
-        trial, outcome = self._try(profile, plan, on_step)
-        run = trial.run
-        run.consulted |= self.consulted
-        if profile.is_cpu and self._needs_cuda(run):
-            message = "The script is written for CUDA."
-            site = run.crash.site if run.crash else outcome.site
-            crash = Crash(step=None, kind="", message=message, site=site, written_for_cuda=True)
-            return replace(run, crash=crash)
-        if problem := _why_unusable(trial, outcome):
-            raise InputError(problem)
-        if not self._has_known_start(trial):
-            self._require_repeatable()
-            self._starts.append((profile, plan, trial.fingerprint))
-        return run
-
-    def _try(self, profile: Profile, plan: Plan, on_step: OnStep) -> tuple[Trial, Outcome]:
-        job = Watch(self.stage(profile), plan)
-        outcomes = self.launch(profile, job, on_step, lambda trial: group.settles(trial.run))
-        if len(outcomes) == 1:
-            return outcomes[0].result, outcomes[0]
-        ranks = [replace(each, result=each.result and each.result.run) for each in outcomes]
-        first = outcomes[0].result or Trial(Run(plan=plan), (), has_ended=False)
-        return first._replace(run=group.joined(plan, ranks)), outcomes[0]
-
-    def _needs_cuda(self, run: Run) -> bool:
-        """Without a GPU, many scripts refuse to start, and others switch their AMP off."""
-        if run.crash is not None and run.crash.written_for_cuda:
-            return False
-        if not run.sizes:
-            return bool(self._on_a_gpu.sizes)
-        return not _uses_autocast(run) and _uses_autocast(self._on_a_gpu)
-
-    @cached_property
-    def _on_a_gpu(self) -> Run:
-        return self._try(find_profile("a100"), Plan(mode=FP32, steps=1), lambda step: None)[0].run
-
-    def _has_known_start(self, trial: Trial) -> bool:
-        starts = (fingerprint for _, _, fingerprint in self._starts)
-        return not trial.fingerprint or any(_is_close(trial.fingerprint, s) for s in starts)
-
-    def _require_repeatable(self) -> None:
-        """Another mode or device may rightly start differently. The same plan may not."""
-        for profile, plan, fingerprint in self._starts[:1]:
-            again, _ = self._try(profile, replace(plan, steps=1), lambda step: None)
-            if not _is_close(fingerprint, again.fingerprint):
+    def _trace(self, profile: Profile, mode: Mode) -> Traced:
+        profile = replace(profile, real=profile.is_cpu)
+        if profile.is_cpu:
+            crash = self.trials.run(profile, Plan(mode=FP32, steps=1), lambda step: None).crash
+            if crash is not None and crash.written_for_cuda:
+                raise StepFailed(WrittenForCuda())
+        traced, self.data_size, _ = self._measure(profile, mode, TraceProbe)
+        scalable, trace = self._scalable(profile, mode, traced.trace), traced.trace
+        if self.size and self.size != self.data_size:
+            if scalable is None:
                 raise InputError(
-                    "Two runs of the script start from different weights or data, so they cannot "
-                    "be compared. If it takes a seed from the clock or the operating system, give "
-                    "it a fixed seed."
+                    "batch_size is set, but ampcheck can resize only the batches that go from a "
+                    "DataLoader into the model. Give the script its own argument for that size."
                 )
+            trace = scalable.at(self.size)
+        facts = traced.profile_facts_read | self.trials.profile_facts_read
+        return replace(traced, trace=trace, scalable=scalable, profile_facts_read=facts)
+
+    def _scalable(self, profile: Profile, mode: Mode, trace: Trace) -> ScalableTrace | None:
+        """From a second trace, at a smaller batch where there is one, since it really runs."""
+        size = self.data_size
+        if not size or not self._can_resize:
+            return None
+        other = size // 2 if size >= 4 else 2 * size
+        try:
+            found = self._measure(profile, mode, TraceProbe, other)
+        except (StepFailed, InputError):
+            found = Measurement()  # A script may be written for its own batch size and no other.
+        self._can_resize = found.batch_size == other
+        return ScalableTrace(size, trace, other, found.value.trace) if self._can_resize else None
 
 
-def _uses_autocast(run: Run) -> bool:
-    return any(region.enabled for region in run.regions)
-
-
-def _is_close(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
-    pairs = zip(one, other, strict=False)
-    return len(one) == len(other) and all(abs(a - b) <= _SAME_START for a, b in pairs)
-
-
-def _why_unfinished(outcome: Outcome) -> str:
-    when = "before it trained" if outcome.step is None else f"in step {outcome.step}"
-    if outcome.silent_for is None:
-        return f"The script {outcome.death} {when}.{outcome.last_words}"
-    what = "did not step an optimizer" if not outcome.step else f"did not end step {outcome.step}"
-    return (
-        f"The script {what} within {outcome.silent_for:.3g} s, and was stopped at {outcome.site}. "
-        "If it is only slow, raise `timeout` (-o ampcheck_timeout=SECONDS), or give it arguments "
-        f"for a smaller model or batch.{outcome.last_words}"
-    )
-
-
-def _why_unusable(trial: Trial, outcome: Outcome) -> str | None:
-    run, steps = trial.run, len(trial.run.losses)
-    if run.crash is not None:
-        return why_it_gave_up(run.crash, outcome)
-    if not trial.has_ended or run.not_finite is not None:
-        return None
-    if not run.updates:
-        return f"The script ended without stepping a torch.optim optimizer.{outcome.last_words}"
-    if run.plan.is_subject and steps < min(FEWEST_STEPS, run.plan.steps):
-        return (
-            f"The script ended after {steps} update{'s' * (steps != 1)}, and the checks need "
-            f"{FEWEST_STEPS} or more. Give it arguments for a longer run, which ampcheck stops."
-        )
-    return None
-
-
-def why_it_gave_up(crash: Crash, outcome: Outcome) -> str | None:
-    """For the crashes that have nothing to do with training."""
-    if crash.kind.startswith("ScriptExit") and crash.step is None:
-        return f"{crash.message[:-1]} before it trains ({crash.site}).{outcome.last_words}"
-    if "Permission denied" in crash.message:
-        return (
-            f"The script was refused a file at {crash.site}: {crash.message}\nampcheck lets native "
-            "code and subprocesses write only where the `writable` setting says."
-        )
-    return None
+def _as_error(crash: Crash) -> Exception:
+    """What the script raised, as far as the checks need to tell it apart."""
+    if crash.is_bad_input:
+        return InputError(crash.message)
+    if crash.written_for_cuda:
+        return StepFailed(WrittenForCuda())
+    if crash.unsimulated:
+        return StepFailed(NotSimulated(crash.unsimulated))
+    kind = torch.OutOfMemoryError if crash.is_out_of_memory else RuntimeError
+    return StepFailed(kind(f"The script raises at {crash.site}: {crash.headline}"))

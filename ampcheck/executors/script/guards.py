@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
+from ampcheck.instrument import events, private
+from ampcheck.instrument.events import Turn
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sketch import total
 
@@ -30,7 +31,7 @@ class Guards:
         for owner, names in _READERS:
             for name in names.split():
                 patches.wrap(owner, name, self._read)
-        patches.wrap(*private.RUN_BACKWARD, self._backward)
+        events.BACKWARD.subscribe(patches, Turn.STEPS, self._backward)
 
     def _read(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if args and _could_be_a_loss(args[0]) and not math.isfinite(value := total(args[0])):

@@ -24,7 +24,7 @@ from ampcheck.instrument.sketch import sketch
 from ampcheck.processes import group
 from ampcheck.processes.worker import Worker
 from ampcheck.records.plan import Plan
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.sandbox.protection import protect
 from ampcheck.training.batches import tensors_of
 from ampcheck.virtual.gpu import open_device
@@ -63,6 +63,8 @@ class Stage:
 
 
 class Trial(NamedTuple):
+    """What a script's process sends back."""
+
     run: Run
     fingerprint: tuple[float, ...]
     """Of the first weights and the first batch, which every run must share."""
@@ -71,23 +73,28 @@ class Trial(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Watch:
+class TrainingJob:
     """Carries out a plan."""
 
     stage: Stage
     plan: Plan
+    weights: Path | None
 
     def __call__(self, worker: Worker) -> NoReturn:
         with self.stage.entered(worker) as device:
-            _Watching(self, worker, device).run()
+            _ScriptRun(self, worker, device).run()
 
 
-class _Watching:
-    def __init__(self, job: Watch, worker: Worker, device: torch.device) -> None:
+class _ScriptRun:
+    """Connects a script's step boundaries to a watcher, and ends the process when it is done."""
+
+    def __init__(self, job: TrainingJob, worker: Worker, device: torch.device) -> None:
         self.source, self.worker = job.stage.source, worker
         self.is_real = job.stage.profile.real
-        self.watcher = Watcher(job.plan, job.stage.settings.seed, device, job.stage.folder)
-        self.watcher.rank = worker.rank
+        self.watcher = Watcher(
+            job.plan, job.stage.settings.seed, device, job.stage.folder, job.weights
+        )
+        self.watcher.state.rank = worker.rank
         self.steps = Steps()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.guards = Guards(self._end_with_refused_loss)
@@ -96,13 +103,13 @@ class _Watching:
     def run(self) -> NoReturn:
         with self.watcher.watching():
             if not self.is_real:
-                update_one_tensor_at_a_time(self.watcher.patches)
-            self.steps.install(self.watcher.patches)
+                update_one_tensor_at_a_time(self.watcher.state.patches)
+            self.steps.install(self.watcher.state.patches)
             try:
                 run_unattended(self.source)
             except Exception as error:
                 self._end_with_refused_loss()
-                if not group.was_left_behind(self.worker, self.watcher.step, error):
+                if not group.was_left_behind(self.worker, self.watcher.state.step, error):
                     raise
             self._end_with_refused_loss()
             self.steps.end_last()
@@ -111,12 +118,12 @@ class _Watching:
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
         watcher, tensors = self.watcher, tensors_of(inputs)
         self.fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
-        watcher.run.sites["model"] = self.steps.model_site
+        watcher.run.sites[Moment.MODEL_MADE] = self.steps.model_site
         watcher.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
         watcher.begin(model)
-        self.guards.install(watcher.patches)
+        self.guards.install(watcher.state.patches)
         self.worker.progress(0)
-        extreme = watcher.plan.extreme
+        extreme = watcher.state.plan.extreme
         return inputs if extreme is None else with_extreme(inputs, extreme)
 
     def _end_with_refused_loss(self) -> None:
@@ -128,11 +135,11 @@ class _Watching:
         if self.watcher.is_done:
             self.watcher.finish()
             self._report(has_ended=False)
-        self.worker.progress(self.watcher.step)
+        self.worker.progress(self.watcher.state.step)
 
     def _report(self, has_ended: bool) -> NoReturn:
         if self.watcher.run.crash is None:
-            group.note_last_step(self.worker, self.watcher.step)
+            group.note_last_step(self.worker, self.watcher.state.step)
         self.worker.finish(Trial(self.watcher.run, self.fingerprint, has_ended))
 
 

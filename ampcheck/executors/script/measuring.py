@@ -13,22 +13,22 @@ from ampcheck.executors.script.jobs import Stage
 from ampcheck.executors.script.launch import run_unattended
 from ampcheck.executors.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import Mode
-from ampcheck.instrument import private
+from ampcheck.instrument import events, private
+from ampcheck.instrument.events import Turn
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import Site
 from ampcheck.measure.footprint import Footprint
 from ampcheck.processes.worker import Worker
-from ampcheck.records.plan import Plan
 from ampcheck.records.run import Crash, Region
 from ampcheck.training.batches import batch_size_of, resized
 from ampcheck.training.precision import apply_tf32, precision
-from ampcheck.watch.watcher import Watcher
+from ampcheck.watch.crash import crash_of
 
 MOST_SKIPS = 40
 
 
 class Probe:
-    """Sees only steps that update, and only after the one that fills the optimizer's state."""
+    """Measures a script's steps: those that update, after the one that fills the optimizer."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -95,6 +95,8 @@ class Measurement(NamedTuple):
 
 @dataclass(frozen=True)
 class Measure:
+    """The job that runs a script until a probe has its figure."""
+
     stage: Stage
     mode: Mode
     probe: Callable[[torch.device], Probe]
@@ -106,8 +108,7 @@ class Measure:
             try:
                 _Measuring(self, worker, device).run()
             except Exception as error:
-                watcher = Watcher(Plan(mode=self.mode, steps=0), 0, device, worker.folder)
-                return Measurement(crash=watcher.describe(error))
+                return Measurement(crash=crash_of(error, device))
 
 
 class _Measuring:
@@ -123,7 +124,7 @@ class _Measuring:
         with precision(self.job.mode, self.device.type) as regions, self.patches as patches:
             self.probe.regions = regions.seen
             patches.enter_context(torch.compiler.set_stance("force_eager"))
-            patches.wrap(GradScaler, "__init__", _starting_at_one)
+            events.SCALER_MADE.subscribe(patches, Turn.WATCHER, _starting_at_one)
             patches.wrap(private.LoaderIterator, "__next__", self._load)
             self.steps.install(patches)
             run_unattended(self.job.stage.source)

@@ -18,7 +18,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ampcheck.errors import InputError
 from ampcheck.executors.script.model import Modules, as_one_model, unwrapped
-from ampcheck.instrument import private
+from ampcheck.instrument import events, private
+from ampcheck.instrument.events import Turn
 from ampcheck.instrument.ops import in_backward
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import Site
@@ -27,7 +28,7 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Steps:
-    """Install it last, so that it ends a step before another patch sees the next one's work."""
+    """Watches forward passes, backward passes and updates, and calls back at each boundary."""
 
     def __init__(self, may_begin_late: bool = False) -> None:
         """With `may_begin_late`, a model that cannot be told sooner is told by its first update."""
@@ -60,13 +61,13 @@ class Steps:
 
     def install(self, patches: Patches) -> None:
         self._modules.install(patches.enter_context(self._finding))
-        patches.wrap(Optimizer, "__init__", self._create_optimizer)
-        patches.wrap(GradScaler, "__init__", self._create_scaler)
+        events.OPTIMIZER_MADE.subscribe(patches, Turn.STEPS, self._create_optimizer)
+        events.SCALER_MADE.subscribe(patches, Turn.STEPS, self._create_scaler)
         patches.wrap(*private.MODULE_CALL, self._forward)
-        patches.wrap(GradScaler, "scale", self._scale)
-        patches.wrap(*private.RUN_BACKWARD, self._backward)
-        patches.wrap(GradScaler, "step", self._step_through_scaler)
-        patches.wrap(GradScaler, "update", self._rescale)
+        events.SCALER_SCALES.subscribe(patches, Turn.STEPS, self._scale)
+        events.BACKWARD.subscribe(patches, Turn.STEPS, self._backward)
+        events.SCALER_STEPS.subscribe(patches, Turn.STEPS, self._step_through_scaler)
+        events.SCALER_UPDATES.subscribe(patches, Turn.STEPS, self._rescale)
         patches.enter_context(register_optimizer_step_post_hook(self._after_update))
 
     def _create_optimizer(self, original: Any, optimizer: Optimizer, *a: Any, **kw: Any) -> None:

@@ -16,7 +16,9 @@ _TAIL_LINES = 6
 
 
 @dataclass(kw_only=True)
-class Outcome:
+class WorkerResult:
+    """What is known of one worker: its result, or how it died or where it hung."""
+
     folder: Path
     pid: int | None = None
     step: int | None = None

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
+from ampcheck.cases.ids import TestId
 from ampcheck.cases.locate import (
     locate,
     locate_script,
@@ -16,12 +15,12 @@ from ampcheck.cases.locate import (
 )
 from ampcheck.cases.source import ScriptSource
 from ampcheck.errors import InputError
-from ampcheck.plugin.ids import TestId
-from ampcheck.plugin.options import typed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
+    """One file that was asked for, or the reason why it was not found."""
+
     path: Path
     selection: TestId
     script: ScriptSource | None = None
@@ -30,26 +29,7 @@ class Request:
     error: str | None = None
 
 
-def take_requests(config: pytest.Config) -> list[Request]:
-    """Also takes from pytest's arguments what it must not collect as usual tests."""
-    modules, scripts = typed(config, "--ampcheck"), typed(config, "--ampcheck-script")
-    has_paths = config.args_source == pytest.Config.ArgsSource.ARGS
-    # An editor reruns one test by giving its id as a path.
-    ids = [arg for arg in config.args if has_paths and TestId.parse(arg).is_whole]
-    config.args[:] = [arg for arg in config.args if arg not in ids]
-    if (modules or scripts) and not has_paths:
-        config.args.clear()
-    if config.args:
-        modules = config.getoption("--ampcheck") or []
-        scripts = config.getoption("--ampcheck-script") or []
-    folders = [config.invocation_params.dir, config.rootpath]
-    return [
-        *(request for text in (*modules, *ids) for request in _module_requests(text, folders)),
-        *(_script_request(text, folders) for text in scripts),
-    ]
-
-
-def _module_requests(text: str, folders: list[Path]) -> Iterator[Request]:
+def module_requests(text: str, folders: list[Path]) -> Iterator[Request]:
     selection = TestId.parse(text)
     try:
         path = locate(selection.file, folders)
@@ -67,7 +47,7 @@ def _module_requests(text: str, folders: list[Path]) -> Iterator[Request]:
         yield _broken(selection, folders[0], error)
 
 
-def _script_request(text: str, folders: list[Path]) -> Request:
+def script_request(text: str, folders: list[Path]) -> Request:
     selection = TestId.parse(text)
     is_id = selection.is_whole and selection.file.endswith(".py")
     if not is_id:

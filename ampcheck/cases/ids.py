@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote
 
-from ampcheck.cases.settings import CHECKS
-from ampcheck.report.result import LOAD
+from ampcheck.codes import CHECKS, LOAD
 
 _LAST_PART = re.compile(r"(\w+)\[(.+)-(\w+)\]")
 

@@ -1,15 +1,10 @@
-"""Checks a model module that is given as text, without a pytest run around it."""
+"""A small model module to vary, and assertions on what `ampcheck.check` says of it."""
 
 import textwrap
-from contextlib import closing
 
-from ampcheck.cases.settings import make_settings
-from ampcheck.examination import NUMERIC, Examination
-from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.modes import find_mode
-from ampcheck.hardware.target import Target
-from ampcheck.training.loading import find_cases
+import ampcheck
 
+NUMERIC = ("runs", "parity", "gradients", "scaler")
 CLASSIFIER = """\
 import torch
 from torch import nn
@@ -54,19 +49,19 @@ def write_model(folder, changes="", fixed=False):
     return path
 
 
-def examination_of(path, progress=lambda text: None, **settings):
-    ((source, own),) = find_cases(path)
-    return closing(Examination(source, make_settings(**{"steps": 12, **own, **settings}), progress))
-
-
-def target(profile="a100", mode="fp16", **named):
-    profile = find_profile(profile) if isinstance(profile, str) else profile
-    return Target(profile=profile, mode=find_mode(mode), **named)
-
-
 def examine(path, mode="fp16", profile="a100", checks=NUMERIC, **settings):
-    with examination_of(path, **settings) as examination:
-        return {check: examination.verdict(check, target(profile, mode)) for check in checks}
+    """The results of `ampcheck.check` on one target, by check. Twelve steps are enough here."""
+    steps = {} if '"steps"' in path.read_text() else {"steps": 12}
+    report = ampcheck.check(path, profiles=profile, modes=mode, checks=checks, **steps | settings)
+    return by_check(report)
+
+
+def by_check(report):
+    return {result.check: result for result in report.results}
+
+
+def by_test(report):
+    return {result.id.rpartition("::")[2]: result for result in report.results}
 
 
 def complaints(verdicts):

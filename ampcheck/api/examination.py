@@ -1,0 +1,124 @@
+"""Gives one case's verdicts: decides which checks apply, runs them, and tries fixes."""
+
+import warnings
+from collections.abc import Callable, Container
+from dataclasses import replace
+from functools import partial
+
+from ampcheck.api.accepting import Judged, judge
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import Source
+from ampcheck.checks import REGISTRY, Check
+from ampcheck.checks._shared import Blocked
+from ampcheck.compare.experiment import Experiment
+from ampcheck.compare.measurements import Measurements
+from ampcheck.diagnosis.repair import with_tried_fix
+from ampcheck.errors import InputError
+from ampcheck.executors.runner import Runner
+from ampcheck.hardware.support import unsupported
+from ampcheck.hardware.target import Target
+from ampcheck.instrument.sites import call_user
+from ampcheck.verdict import Verdict
+from ampcheck.virtual.limits import untested_torch
+
+
+class Examination:
+    """One case under examination. It holds the runs that the case's checks share.
+
+        with closing(Examination(source, settings, print)) as examination:
+            verdict = examination.verdict("parity", target)
+
+    A verdict never depends on the order in which they are asked for.
+    """
+
+    def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
+        if warning := untested_torch():
+            warnings.warn(warning, stacklevel=2)
+        self._runner = Runner(source, settings, progress)
+        self._measurements = Measurements(self._runner.executor)
+        self._experiments: dict[Target, Experiment] = {}
+        self._judged: dict[tuple[str, Target], Judged] = {}
+
+    def verdict(self, name: str, target: Target, selected: Container[str] = REGISTRY) -> Verdict:
+        """`selected` are the checks whose verdicts on this target the user gets to see.
+
+        A check that another's fault blocks is skipped if that one is selected, and else fails with
+        it: no choice of checks may hide a fault.
+        """
+        fresh = Experiment(self._runner, self._measurements, target)
+        experiment = self._experiments.setdefault(target, fresh)
+        try:
+            # The caller may be the user's own file, which is no part of the case.
+            return call_user(self._verdict, REGISTRY[name], experiment, selected)
+        except InputError as error:
+            return Verdict(outcome="error", reason=str(error), evidence=experiment.evidence)
+
+    def close(self) -> None:
+        self._runner.close()
+        self._experiments.clear()
+        self._judged.clear()
+
+    def _verdict(self, check: Check, experiment: Experiment, selected: Container[str]) -> Verdict:
+        if reason := _why_not(check, experiment):
+            return _skipped(check, experiment, reason)
+        if check.needs:
+            needed = self._judge(REGISTRY[check.needs], experiment)
+            if needed.beyond is None:
+                return _blocked(check, experiment, check.needs, needed.verdict, selected)
+            experiment = needed.beyond
+        try:
+            return self._judge(check, experiment).verdict
+        except Blocked as blocked:
+            # The step raises. Training it only to learn why is left to those who need it.
+            if "runs" in selected or blocked.verdict.outcome == "skipped":
+                trained = self._judge(REGISTRY["runs"], experiment).verdict
+                if trained.is_red:
+                    return _blocked(check, experiment, "runs", trained, selected)
+            return blocked.verdict
+
+    def _judge(self, check: Check, experiment: Experiment) -> Judged:
+        key = check.name, experiment.target
+        if key not in self._judged:
+            self._judged[key] = _with_fix(check, judge(check, experiment))
+        return self._judged[key]
+
+
+def _why_not(check: Check, experiment: Experiment) -> str | None:
+    profile, mode = experiment.target.profile, experiment.target.mode
+    if reason := unsupported(profile, mode):
+        return reason
+    if mode.casts_model and not experiment.executor.can_cast_model:
+        return f"{mode.name} casts the model, and a script builds its own."
+    return check.why_not(experiment)
+
+
+def _skipped(check: Check, experiment: Experiment, reason: str) -> Verdict:
+    is_estimated = not check.is_numeric and not experiment.target.profile.real
+    evidence = "estimated" if is_estimated else experiment.evidence
+    return Verdict(outcome="skipped", reason=reason, evidence=evidence)
+
+
+def _blocked(
+    check: Check, experiment: Experiment, by: str, other: Verdict, selected: Container[str]
+) -> Verdict:
+    """The verdict of a check that cannot look, because of the verdict of the check `by`."""
+    if other.outcome == "skipped":
+        return _skipped(check, experiment, other.reason)
+    if other.is_red and by not in selected:
+        return replace(other, reason=f"{other.reason}\nThat keeps `{check.name}` from looking.")
+    ended = "met an error" if other.outcome == "error" else "failed"
+    return _skipped(check, experiment, f"`{by}` already {ended}: {other.reason}")
+
+
+def _with_fix(check: Check, judged: Judged) -> Judged:
+    if judged.verdict.outcome != "failed" or not check.is_numeric:
+        return judged
+    verdict = with_tried_fix(judged.experiment, partial(_from_the_start, check), judged.verdict)
+    return replace(judged, verdict=verdict)
+
+
+def _from_the_start(check: Check, experiment: Experiment) -> Verdict:
+    """A fix must get through the check that this one needs, too."""
+    if check.needs and (needed := judge(REGISTRY[check.needs], experiment)).beyond is None:
+        return needed.verdict
+    return judge(check, experiment).verdict

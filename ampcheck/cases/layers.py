@@ -1,0 +1,32 @@
+"""From settings given in several places to a case's settings and targets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ampcheck.cases.settings import Settings, combine
+from ampcheck.hardware.modes import find_mode
+from ampcheck.hardware.selection import select_profiles
+from ampcheck.hardware.target import Target
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layers:
+    """The settings between which a case's own go: the ini file's below, and the typed above."""
+
+    ini: Mapping[str, Any] = field(default_factory=dict)
+    command_line: Mapping[str, Any] = field(default_factory=dict)
+    require_gpu: bool = False
+
+    def settings(self, own: Mapping[str, Any]) -> Settings:
+        return combine(self.ini, own, self.command_line)
+
+    def targets(self, settings: Settings) -> list[Target]:
+        mode_named = settings.is_set("modes")
+        return [
+            Target(
+                profile=profile, mode=find_mode(mode), profile_named=named, mode_named=mode_named
+            )
+            for profile, named in select_profiles(settings.profiles, self.require_gpu)
+            for mode in settings.modes
+        ]

@@ -1,0 +1,149 @@
+"""What `memory`, `speed` and `tensor_cores` share: steps that raise, and gains not to expect."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+
+from ampcheck.checks._shared import WRITTEN_FOR_BF16, WRITTEN_FOR_CUDA, Blocked
+from ampcheck.compare.experiment import Experiment
+from ampcheck.cost.shares import Shares
+from ampcheck.cost.units import Obstacle
+from ampcheck.executors.base import Executor
+from ampcheck.hardware.catalog import find_profile
+from ampcheck.hardware.modes import FP32, Mode
+from ampcheck.hardware.profile import Profile
+from ampcheck.hardware.target import Target
+from ampcheck.instrument.private import cpu_has_bf16
+from ampcheck.instrument.sites import site_of_error
+from ampcheck.measure.estimates import Estimate
+from ampcheck.measure.tracing import StepFailed
+from ampcheck.training.precision import written_for_cuda
+from ampcheck.verdict import Evidence, Finding, Verdict
+from ampcheck.virtual.limits import NotSimulated, unsimulated_feature
+
+
+def estimate_if_any(experiment: Experiment, mode: Mode) -> Estimate | None:
+    """None where a real GPU can still measure a step that has no trace, such as a Triton kernel."""
+    estimator, profile = experiment.estimator, experiment.target.profile
+    try:
+        return estimator.estimate(profile, mode)
+    except StepFailed:
+        if profile.is_cpu or not profile.real or experiment.executor.is_meta:
+            raise
+        return None
+
+
+def at_batch(experiment: Experiment) -> str:
+    size = experiment.executor.size
+    return f" at batch {size:,}" if size else ""
+
+
+def cost_verdicts(
+    judge: Callable[[Experiment], Verdict], experiment: Experiment
+) -> Iterator[Verdict]:
+    """A cost check's one verdict, which holds all its findings, or the verdict on its crash."""
+    try:
+        yield _written_for_another_mode(experiment) or judge(experiment)
+    except StepFailed as failure:
+        evidence: Evidence = "measured" if experiment.target.profile.real else "estimated"
+        if (verdict := _verdict_on(failure, experiment)) is None:
+            own = replace(_verdict_on_the_step(failure, experiment), evidence=evidence)
+            raise Blocked(own) from None
+        yield replace(verdict, evidence=evidence)
+
+
+def _written_for_another_mode(experiment: Experiment) -> Verdict | None:
+    target = experiment.target
+    if target.mode.name != "fp16" or target.mode_named:
+        return None
+    estimate = estimate_if_any(experiment, target.mode)
+    if estimate is None or not estimate.traced.written_for_bf16:
+        return None
+    return Verdict(outcome="skipped", reason=WRITTEN_FOR_BF16, evidence="estimated")
+
+
+def _verdict_on(failure: StepFailed, experiment: Experiment) -> Verdict | None:
+    """For a failure that is the device's, and not the step's."""
+    profile = experiment.target.profile
+    if profile.real and not profile.is_cpu and isinstance(failure.error, torch.OutOfMemoryError):
+        message = f"The GPU ran out of memory{at_batch(experiment)}."
+        cause = Finding(code="out-of-memory", message=message, fix="Use a smaller batch.")
+        return Verdict(outcome="failed", reason=message, findings=(cause,))
+    if profile.is_cpu and isinstance(failure.error, NotSimulated):
+        return Verdict(outcome="skipped", reason=f"ampcheck cannot trace {failure.error.feature}.")
+    if profile.is_cpu and written_for_cuda(failure.error):
+        return Verdict(outcome="skipped", reason=WRITTEN_FOR_CUDA)
+    if feature := unsimulated_feature(failure.error):
+        return Verdict(outcome="skipped", reason=f"The virtual GPU cannot simulate {feature}.")
+    return None
+
+
+def _verdict_on_the_step(failure: StepFailed, experiment: Experiment) -> Verdict:
+    profile, as_given = experiment.target.profile, experiment.measurements.as_given
+    if plain := _failure_in_plain_fp32(as_given):
+        return Verdict(
+            outcome="error", reason=f"The step fails in plain FP32 too: {_describe(plain)}"
+        )
+    if experiment.settings.batch_size and not _failure(as_given, profile, experiment.target.mode):
+        return Verdict(
+            outcome="error",
+            reason=f"The step runs on the data as given, but not at batch_size "
+            f"{experiment.settings.batch_size}: {_describe(failure)} Put the batch first in "
+            "every tensor, or drop batch_size and let make_data() give batches of that size.",
+        )
+    return Verdict(
+        outcome="skipped", reason=f"The step raises, so it has no cost. {_describe(failure)}"
+    )
+
+
+def _failure_in_plain_fp32(executor: Executor) -> StepFailed | None:
+    failure = _failure(executor, find_profile("cpu"), FP32)
+    if failure and written_for_cuda(failure.error):
+        failure = _failure(executor, find_profile("a100"), FP32)
+        # A tensor left on the CPU is a fault that only a GPU shows, which `runs` reports.
+        return None if failure and written_for_cuda(failure.error) else failure
+    return failure
+
+
+def _failure(executor: Executor, profile: Profile, mode: Mode) -> StepFailed | None:
+    try:
+        executor.trace(profile, mode)
+    except StepFailed as failure:
+        return failure
+    return None
+
+
+def _describe(failure: StepFailed) -> str:
+    site = site_of_error(failure.error)
+    return f"{str(failure).rstrip('.')}{f' (at {site})' if site.file else ''}."
+
+
+_GENERATIONS = {3: "Kepler", 5: "Maxwell", 6: "Pascal"}
+
+
+def hardware_xfail_reason(target: Target) -> str | None:
+    profile = target.profile
+    if not target.mode.is_16_bit:
+        return None
+    if profile.is_cpu:
+        emulated = "This CPU has no bf16 instructions, so bf16 is emulated and cannot gain."
+        return None if cpu_has_bf16() else emulated
+    if profile.has_tensor_cores:
+        return None
+    generation = _GENERATIONS.get(profile.capability[0])
+    card = f"{profile.name} ({generation})" if generation else profile.name
+    return (
+        f"{card} has no Tensor Cores: PyTorch computes FP16 in FP32 there, so it saves memory "
+        "but little time."
+    )
+
+
+def conv3d_xfail_reason(target: Target, work: Shares) -> str | None:
+    share = work.of(Obstacle.CONV3D)
+    if not share:
+        return None
+    return (
+        f"Conv3d is {share:.0%} of the work, and cuDNN {target.profile.cudnn_text} has no Tensor "
+        "Core kernel for it: they came with 7.6.3 for Volta and 8.0.3 for later GPUs."
+    )

@@ -1,0 +1,175 @@
+"""Holds a run in mixed precision against FP32, with limits calibrated on the model itself."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from ampcheck.errors import InputError
+from ampcheck.executors.runner import Runner
+from ampcheck.hardware.modes import FP32, SCALED_FP32
+from ampcheck.hardware.profile import Profile
+from ampcheck.records.differences import starts_alike
+from ampcheck.records.plan import Overflow, Plan
+from ampcheck.records.run import Run
+
+Errors = Mapping[str, float]
+"""Relative errors, by the name of what differs."""
+
+CONTROLS = 3
+RETRIES = 2
+CONTROL_MULTIPLE = 4.0
+"""A control is perturbed once, and the mode rounds at every op, so it may be this much worse."""
+LOWEST_SCALE = 2.0**-14
+"""float16's smallest normal number. A lower loss scale would only flush gradients."""
+SETTLING_MARGIN = 4.0
+"""How far below a scale that worked once a run starts again, so that later batches fit too."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Deviation:
+    """The part of a comparison that came closest to its limit, or went furthest past it."""
+
+    name: str
+    seen: float
+    allowed: float
+    limits: Errors = field(default_factory=dict)
+    """What was allowed for every part."""
+
+    @property
+    def fails(self) -> bool:
+        return not self.seen <= self.allowed
+
+    @property
+    def ratio(self) -> float:
+        if self.allowed > 0 and self.seen == self.seen:
+            return self.seen / self.allowed
+        return float("inf") if self.fails else 0.0
+
+
+@dataclass
+class Comparison:
+    """A run in the mode, its FP32 reference, and controls that show what rounding does.
+
+    No fixed tolerance suits every model. A control is an FP32 run from weights that are off by the
+    mode's epsilon, so its distance from the reference is what this model makes of rounding.
+    """
+
+    runner: Runner
+    profile: Profile
+    plan: Plan
+    snapshot_after: int | None = None
+
+    @cached_property
+    def attempts(self) -> list[Run]:
+        """Early skips are normal, so the run starts again until its first updates are taken."""
+        attempts = [self._attempt(replace(self.plan, restarts_after_skips=True))]
+        while (scale := _lower_scale(attempts[-1])) is not None:
+            attempts.append(self._attempt(replace(attempts[-1].plan, initial_scale=scale)))
+        return attempts
+
+    def _attempt(self, plan: Plan) -> Run:
+        return self.runner.run(self.profile, plan, plan.mode.name)
+
+    @property
+    def mixed(self) -> Run:
+        return self.attempts[-1]
+
+    @cached_property
+    def reference(self) -> Run:
+        """It skips the updates that the mixed run skipped."""
+        mixed = self.mixed
+        skips = [(u.step, u.parameters[0]) for u in mixed.skipped if u.parameters]
+        reference = self._reference(skips)
+        # A step with a guard of its own skips an update without asking the optimizer.
+        attempted = {update.step for update in mixed.updates}
+        unasked = [
+            (update.step, update.parameters[0])
+            for update in reference.updates
+            if update.parameters and update.step not in attempted
+        ]
+        return self._reference(skips + unasked) if unasked and attempted else reference
+
+    def _reference(self, skips: list[tuple[int, str]]) -> Run:
+        plan = Plan(
+            mode=SCALED_FP32 if skips else FP32,
+            steps=len(self.mixed.losses) if self.plan.until_first_update else self.plan.steps,
+            initial_scale=1.0 if skips else None,
+            overflows=tuple(Overflow(step=step, parameter=name) for step, name in skips),
+            weights=self.plan.weights,
+            snapshot_after=self.snapshot_after,
+        )
+        reference = self.runner.run(self.profile, plan, "FP32 reference", like=self.mixed)
+        if not reference.is_broken and not starts_alike(self.mixed, reference):
+            raise InputError(
+                "The model starts with other weights in each run, so runs cannot be compared. "
+                "Make a new model each time, from the generators of torch, NumPy or random."
+            )
+        return reference
+
+    def controls(self, steps: int | None = None) -> Iterator[Run]:
+        """FP32 runs whose weights start off by the mode's epsilon. Each is made when asked for."""
+        plan = replace(
+            self.reference.plan,
+            steps=steps or self.reference.plan.steps,
+            perturbation=self.plan.mode.epsilon,
+            snapshot_after=None,
+        )
+        for repeat in range(CONTROLS):
+            control = self.runner.run(
+                self.profile, replace(plan, repeat=repeat), "FP32 control", like=self.mixed
+            )
+            if not control.is_broken:
+                yield control
+
+    def retries(self, steps: int | None = None) -> Iterator[Run]:
+        """The mixed run from a control's weights. A fault shows again, and bad luck does not.
+
+        One ReLU or argmax that rounding flips can move a small parameter's gradient a long way.
+        """
+        plan = replace(
+            self.mixed.plan,
+            steps=steps or self.mixed.plan.steps,
+            perturbation=self.plan.mode.epsilon,
+            restarts_after_skips=False,
+            watch_ranges=False,
+        )
+        for repeat in range(RETRIES):
+            retry = self.runner.run(
+                self.profile, replace(plan, repeat=repeat), f"{plan.mode.name} again"
+            )
+            if not retry.is_broken:
+                yield retry
+
+    def deviation(
+        self, errors: Callable[[Run], Errors], floors: Errors, steps: int | None = None
+    ) -> Deviation:
+        """Holds each error of the mixed run to its floor or a multiple of the controls' error.
+
+        `steps` is how many steps of a control `errors` needs.
+        """
+        seen, allowed = dict(errors(self.mixed)), dict(floors)
+        controls, retries = self.controls(steps), self.retries(steps)
+        while worst_of(seen, allowed).fails and (control := next(controls, None)):
+            for name, error in errors(control).items():
+                allowed[name] = max(allowed.get(name, 0.0), CONTROL_MULTIPLE * error)
+        while worst_of(seen, allowed).fails and (retry := next(retries, None)):
+            for name, error in errors(retry).items():
+                if error <= allowed[name] and not seen[name] <= allowed[name]:
+                    seen[name] = error
+        return worst_of(seen, allowed)
+
+
+def worst_of(seen: Errors, allowed: Errors) -> Deviation:
+    deviations = (
+        Deviation(name=name, seen=seen[name], allowed=allowed[name], limits=allowed)
+        for name in seen
+    )
+    return max(deviations, key=lambda e: e.ratio, default=Deviation(name="", seen=0.0, allowed=0.0))
+
+
+def _lower_scale(run: Run) -> float | None:
+    """The scale at which to start again, or None where that is not needed or cannot help."""
+    can_help = run.scale_fell and run.plan.initial_scale != LOWEST_SCALE
+    if run.is_broken or not run.began_with_a_skip or not can_help:
+        return None
+    return max((run.final_scale or 0.0) / SETTLING_MARGIN, LOWEST_SCALE)

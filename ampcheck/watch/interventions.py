@@ -1,0 +1,119 @@
+"""What a plan does to a run on purpose: it plants overflows, or makes it a control."""
+
+import math
+from collections.abc import Iterable, Mapping
+from functools import partial
+from random import Random
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ampcheck.instrument import private
+from ampcheck.instrument.isolation import derived_seed
+from ampcheck.instrument.ops import in_backward
+from ampcheck.instrument.patching import unobserved
+from ampcheck.instrument.sketch import norm, sketch, total
+from ampcheck.records.plan import Plan
+from ampcheck.watch.state import RunState
+
+
+class Poison:
+    """Plants a plan's overflows in the gradients, and follows whether they are still there."""
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self._reached: set[tuple[str, int]] = set()
+        self._poisoned: set[str] = set()
+
+    def hook(self) -> None:
+        """In backward, so that clipping and DistributedDataParallel meet it as a real one."""
+        state = self.state
+        for name in {overflow.parameter for overflow in state.plan.overflows}:
+            if name in state.tensors:
+                register = state.tensors[name].register_post_accumulate_grad_hook
+                state.patches.enter_context(register(partial(self._plant, name)))
+
+    def plant_where_missed(self, gradients: Mapping[str, Tensor]) -> None:
+        """For gradients that no hook saw: assigned by hand, or of a tensor outside the model."""
+        for name in gradients:
+            if (name, self.state.step) not in self._reached:
+                self._plant(name, self.state.tensors[name])
+
+    def _plant(self, name: str, parameter: Tensor) -> None:
+        state = self.state
+        due = [o for o in state.plan.overflows if (o.parameter, o.step) == (name, state.step)]
+        latest = state.latest_updates.values()
+        # Once its update is over, what arrives belongs to the next one.
+        if not due or any(u.step == state.step and name in u.parameters for u in latest):
+            return
+        self._reached.add((name, state.step))
+        # Past DistributedDataParallel's averaging, one rank's overflow would have reached them all.
+        for overflow in due:
+            if overflow.rank in (None, state.rank) or not in_backward():
+                with unobserved():
+                    gradient: Any = parameter.grad
+                    values = private.sparse_values(gradient) if gradient.is_sparse else gradient
+                    values[(0,) * values.dim()] = float(overflow.value)
+                self._poisoned.add(name)
+
+    def is_in(self, gradients: Mapping[str, Tensor]) -> bool:
+        # `!= 0` also holds for NaN. A gradient that was zeroed has lost its poison.
+        return any(norm(sketch(gradients[name])) != 0 for name in self._poisoned & gradients.keys())
+
+    def forget(self, gradients: Mapping[str, Tensor]) -> None:
+        self._poisoned -= gradients.keys()
+
+    def forget_what_was_cleared(self) -> None:
+        for name in list(self._poisoned):
+            gradient = self.state.tensors[name].grad
+            if gradient is None or math.isfinite(total(gradient)):
+                self._poisoned.remove(name)
+
+
+def prepare(model: nn.Module, parameters: list[Tensor], plan: Plan, seed: int) -> None:
+    """Changes the model as the plan asks, before its first step."""
+    if plan.perturbation:
+        seed = derived_seed(seed, "control", plan.repeat)
+        _perturb(parameters, plan.perturbation, seed)
+        if plan.mode.epsilon < plan.perturbation:  # A retry in the mode rounds by itself.
+            _round_incoming_gradients(model, plan.perturbation, seed)
+    if plan.extra_loss_scale != 1:
+        for parameter in filter(lambda tensor: tensor.requires_grad, parameters):
+            parameter.register_hook(lambda gradient: gradient / plan.extra_loss_scale)
+
+
+def _perturb(parameters: Iterable[Tensor], size: float, seed: int) -> None:
+    """Multiplies each weight by a random factor within `size` of 1."""
+    generator = private.Generator().manual_seed(seed)
+    with unobserved():
+        for parameter in parameters:
+            factors = torch.empty(parameter.shape, dtype=torch.float32, device="cpu")
+            factors.uniform_(1 - size, 1 + size, generator=generator)
+            parameter.mul_(factors.to(parameter.device))
+
+
+def _round_incoming_gradients(model: nn.Module, size: float, seed: int) -> None:
+    """Rounds the gradient that reaches each layer, as coarsely as the mode would.
+
+    A weight's gradient is a sum whose terms may cancel, and their rounding errors do not.
+    """
+    grid = Random(seed).uniform(1, 2)  # So that each control rounds differently.
+
+    def after_forward(module: nn.Module, inputs: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.requires_grad and output.dtype == torch.float32:
+            output.register_hook(partial(_rounded, size, grid))
+
+    for module in model.modules():
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        if has_weights and not isinstance(module, torch.jit.ScriptModule):
+            module.register_forward_hook(after_forward)
+
+
+def _rounded(size: float, grid: float, gradient: Tensor | None) -> Tensor | None:
+    """To within `size` of itself and with FP32's range, by Veltkamp's splitting."""
+    if gradient is None or gradient.layout != torch.strided:
+        return None
+    exact = gradient.detach() * grid
+    stretched = exact * (size * 2.0**24 + 1)
+    return gradient + (stretched - (stretched - exact) - exact) / grid
