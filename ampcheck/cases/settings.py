@@ -38,6 +38,7 @@ class Settings:
     gradient_tolerance: float | None = None
     ignore: tuple[Ignore, ...] = ()
     world_size: int = 1
+    sharding: str = "ddp"
     gpus: int = 1
     loss_scale: str | float = "dynamic"
     input_range: tuple[float, float] | None = None
@@ -83,6 +84,7 @@ _READERS: dict[str, values.Reader] = {
     "gradient_tolerance": values.between(0),
     "ignore": read_ignores,
     "world_size": values.whole_number(1, MAX_DEVICES),
+    "sharding": lambda value: values.one_of("sharding", value, ("ddp", "fsdp")),
     "gpus": values.whole_number(1, MAX_DEVICES),
     "loss_scale": values.loss_scale,
     "input_range": values.interval,

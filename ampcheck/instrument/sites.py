@@ -96,6 +96,13 @@ def site_of_error(error: BaseException, names: Mapping[int, str] | None = None) 
     return _site(reversed(list(traceback.walk_tb(error.__traceback__))), names or {})
 
 
+def users_traceback(error: BaseException, with_machinery: bool = False) -> str:
+    """The traceback as the user would see it without ampcheck and torch's own frames."""
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [f for f in frames if with_machinery or _owner(f.filename) in ("user", "library")]
+    return "".join(traceback.format_list(shown)).rstrip()
+
+
 def site_among(lines: Iterable[tuple[str, int]]) -> Site:
     """The first of these files and lines that is the user's."""
     return next((Site(file=f, line=line) for f, line in lines if _owner(f) == "user"), Site())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ampcheck.hardware.modes import Mode
+from ampcheck.instrument.sites import Site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +48,15 @@ class Plan:
 
     mode: Mode
     steps: int
+    infers: bool = False
+    """Each step only computes outputs, and records them."""
     until_first_update: bool = False
     """Stop once every optimizer has updated."""
     restarts_after_skips: bool = False
     """The run that is judged: it stops early if its first updates are skipped, to start again
     at a settled scale."""
     watch_ranges: bool = False
+    """Look closely at the 16-bit ops of a few steps: at their ranges, and for lost changes."""
     repeat: int = 0
     """Tells runs of one plan apart, to see the device's own noise."""
 
@@ -61,6 +65,8 @@ class Plan:
     """Both are off where a script runs as written, with its own seeds and autocast's dtype."""
 
     initial_scale: float | None = None
+    scales: tuple[tuple[int, float], ...] = ()
+    """(step, scale): imposed on the scalers that are used in that step."""
     growth_interval: int | None = None
     extra_loss_scale: float = 1.0
     """A further loss scale, applied around backward whether or not the step has a scaler."""
@@ -71,11 +77,15 @@ class Plan:
     """Start from the snapshot that this other plan's run takes."""
     snapshot_after: int | None = None
     keep_fp32: tuple[str, ...] = ()
+    keep_sites: tuple[Site, ...] = ()
+    """Lines that compute in FP32, as the modules of `keep_fp32` do."""
     extreme: Extreme | None = None
 
     overflows: tuple[Overflow, ...] = ()
     feigned_skips: tuple[tuple[int, int], ...] = ()
     """(step, optimizer): the scaler is told of an overflow although the gradients are finite."""
+    zero_gradients_at: int | None = None
+    """The step whose updates get gradients of zero, to see what they change without any."""
     omitted_steps: tuple[int, ...] = ()
     learning_rates: tuple[tuple[float, ...], ...] = ()
     """Imposed on each update in turn."""

@@ -1,13 +1,15 @@
 """What a run saw. Small and picklable: tensors are kept only as sketches."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import Sketches
+from ampcheck.records.outputs import Outputs
 from ampcheck.records.plan import Plan
 
 
@@ -27,6 +29,9 @@ class Moment(Enum):
     AVERAGE_AFTER_SKIP = auto()
     THREAD_WITHOUT_AUTOCAST = auto()
     THREAD_IN_ANOTHER_DTYPE = auto()
+    RANDOM_IN_UPDATE = auto()
+    EMPTY_ATTENTION_ROWS = auto()
+    MISREAD_ATTENTION_MASK = auto()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +69,8 @@ class Update:
     taken: bool = True
     changed: tuple[str, ...] = ()
     """After an overflow: the weights and moments that did not stay as they were."""
+    unchanged: tuple[str, ...] = ()
+    """With the plan's zero gradients: the weights and moments that stayed as they were."""
     gradients: Sketches | None = None
     """Unscaled, and kept for each optimizer's first few updates."""
     zero_shares: dict[str, float] = field(default_factory=dict)
@@ -109,6 +116,10 @@ class Crash:
     written_for_cuda: bool = False
     unsimulated: str | None = None
     is_hang: bool = False
+    is_ours: bool = False
+    """Whether ampcheck's own code raised it, and not on behalf of torch."""
+    traceback: str = ""
+    """From the user's first frame on."""
 
     @property
     def headline(self) -> str:
@@ -124,7 +135,7 @@ class NotFinite:
 
     step: int
     what: str
-    """"loss", or the name of a weight or buffer."""
+    """"loss", or the name of a weight, a buffer or an output."""
     value: float
 
 
@@ -137,6 +148,28 @@ class Range:
     smallest: float
     largest: dict[int, float]
     """By step."""
+
+
+class SideValue(NamedTuple):
+    """Names a number that a step computes beside its training, such as a validation loss."""
+
+    step: int
+    site: Site
+    occurrence: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LostChange:
+    """An op that left a lasting 16-bit tensor exactly as it was, where FP32 changes it."""
+
+    step: int
+    site: Site
+    op: str
+    dtype: str
+    tensor: str | None
+    """Its name, if it is one of the model's."""
+    change: float
+    """What FP32 changes, as a share of the values."""
 
 
 @dataclass(kw_only=True)
@@ -153,6 +186,15 @@ class Run:
     scalers: list[Scaler] = field(default_factory=list)
     crash: Crash | None = None
     not_finite: NotFinite | None = None
+    outputs: list[Outputs] = field(default_factory=list)
+    """By step, where the plan infers."""
+    side_values: dict[SideValue, float] = field(default_factory=dict)
+    forward_passes: Counter[int] = field(default_factory=Counter)
+    backward_passes: Counter[int] = field(default_factory=Counter)
+    """By step."""
+    overflowed_steps: list[int] = field(default_factory=list)
+    """Those in which a backward pass left a gradient that is not finite."""
+    lost_changes: list[LostChange] = field(default_factory=list)
 
     sizes: dict[str, int] = field(default_factory=dict)
     """The number of elements in each weight and buffer."""
@@ -163,6 +205,10 @@ class Run:
     """The largest root mean square that each parameter's gradient had."""
     peak_elements: Sketches = field(default_factory=dict)
     """The largest magnitude of each element of the gradients of small parameters."""
+    moments: dict[str, float] = field(default_factory=dict)
+    """The norm of each tensor of the optimizers' state at the end, as "exp_avg of head.bias"."""
+    half_moments: dict[str, tuple[str, Site]] = field(default_factory=dict)
+    """Of those that are stored in 16 bits: the dtype, and the line that writes them."""
     snapshot: Path | None = None
 
     dtypes: set[str] = field(default_factory=set)

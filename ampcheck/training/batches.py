@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from ampcheck.cases.case import Case
 from ampcheck.errors import InputError
+from ampcheck.instrument import private
 from ampcheck.instrument.isolation import derived_seed, save_random_state, seed_everything
 from ampcheck.instrument.sites import call_user
 
@@ -19,11 +20,16 @@ HELD_BYTES = 32 * 2**20
 """Batches beyond this total wait on disk. Holding more fragments the heap from case to case."""
 
 
-def map_batch(change: Callable[[Any], Any], batch: Any, leaf: type = Tensor) -> Any:
-    """A copy of the batch with `change` applied to each tensor, however it is nested."""
+def map_batch(
+    change: Callable[[Any], Any],
+    batch: Any,
+    leaf: type = Tensor,
+    other: Callable[[Any], Any] = lambda value: value,
+) -> Any:
+    """A copy of the batch with `change` applied to each tensor, and `other` to whatever else."""
 
     def inner(value: Any) -> Any:
-        return map_batch(change, value, leaf)
+        return map_batch(change, value, leaf, other)
 
     if isinstance(batch, leaf):
         return change(batch)
@@ -43,7 +49,18 @@ def map_batch(change: Callable[[Any], Any], batch: Any, leaf: type = Tensor) -> 
         for field in dataclasses.fields(batch):
             object.__setattr__(record, field.name, inner(getattr(batch, field.name)))
         return record
-    return batch
+    return other(batch)
+
+
+def copy_of_object(value: Any) -> Any:
+    """For an array or a graph in a batch, which a step may change as it may a tensor."""
+    if isinstance(value, str | int | float | None):
+        return value
+    try:
+        with private.dispatch_modes_set_aside():
+            return copy.deepcopy(value)
+    except (TypeError, RuntimeError):
+        return value  # Such as an open file, which is no data for a step to change.
 
 
 def tensors_of(batch: Any) -> list[Tensor]:
@@ -111,7 +128,7 @@ class Batches:
         """A fresh copy on the CPU, which the step is free to change."""
         while len(self._drawn) <= index:
             self._draw()
-        return map_batch(_Kept.copy, self._drawn[index], _Kept)
+        return map_batch(_Kept.copy, self._drawn[index], _Kept, copy_of_object)
 
     def _draw(self) -> None:
         assert self._source is not None
@@ -125,7 +142,7 @@ class Batches:
             raise
         finally:
             restore()
-        self._drawn.append(map_batch(self._keep, batch))
+        self._drawn.append(map_batch(self._keep, batch, other=copy_of_object))
 
     def _restart(self) -> None:
         """A generator that raised is finished, so the next run must begin again."""

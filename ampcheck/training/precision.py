@@ -75,8 +75,7 @@ class Regions:
         in_thread = threading.get_ident() != self.main_thread
         # Backward and DataParallel's threads reopen a region, which is therefore a nested one.
         outermost = not any(stack) and not in_backward() and not in_thread
-        if not in_backward():
-            self._note(region, in_thread, outermost)
+        self._note(region, in_thread, outermost)
         if is_16_bit and not self.mode.autocast:
             private.set_enabled(region, False)
         elif is_ours and outermost and self.imposes_dtype:

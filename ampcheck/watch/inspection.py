@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from ampcheck.instrument.ops import Op, OpMode
+from ampcheck.instrument.patching import Patches
 from ampcheck.records.plan import Inspection
 from ampcheck.watch.state import RunState
 
@@ -24,6 +25,9 @@ class Inspector(OpMode):
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.inspect(op, args, kwargs) if self.is_active else op(*args, **kwargs)
 
+    def install(self, patches: Patches) -> None:
+        patches.enter_context(self)
+
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
@@ -32,6 +36,9 @@ class Inspector(OpMode):
 
     def after_backward(self) -> None:
         """Called when that `backward` has returned."""
+
+    def after_outputs(self, outputs: dict[str, Tensor]) -> None:
+        """Called with a step's outputs, where the plan infers."""
 
     @classmethod
     def from_step(cls, first_step: int) -> Inspection:

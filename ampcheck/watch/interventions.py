@@ -1,4 +1,4 @@
-"""What a plan does to a run on purpose: it plants overflows, or makes it a control."""
+"""What a plan does to a run on purpose: a control, planted overflows, or lines kept in FP32."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -11,10 +11,23 @@ from torch import Tensor, nn
 
 from ampcheck.instrument import private
 from ampcheck.instrument.isolation import derived_seed
-from ampcheck.instrument.ops import in_backward
+from ampcheck.instrument.ops import (
+    HALF,
+    Op,
+    OpMode,
+    aten,
+    in_backward,
+    is_pointwise,
+    is_view,
+    mapped,
+    mutates,
+    tensors_in,
+    widened,
+)
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sketch import norm, sketch, total
 from ampcheck.records.plan import Plan
+from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.watch.state import RunState
 
 
@@ -117,3 +130,33 @@ def _rounded(size: float, grid: float, gradient: Tensor | None) -> Tensor | None
     exact = gradient.detach() * grid
     stretched = exact * (size * 2.0**24 + 1)
     return gradient + (stretched - (stretched - exact) - exact) / grid
+
+
+class KeepSites(OpMode):
+    """Computes the plan's lines in FP32, as if the user had removed every rounding from them."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__()
+        self._state = state
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dtypes = {tensor.dtype for tensor in tensors_in(args)}
+        half = next((dtype for dtype in (*dtypes, kwargs.get("dtype")) if dtype in HALF), None)
+        if half is None or is_view(op) or not self._state.has_begun:
+            return op(*args, **kwargs)
+        is_kept = not in_backward() and self._state.site() in self._state.plan.keep_sites
+        # What a kept line made is FP32 where the ops after it expect 16 bits.
+        is_mixed = torch.float32 in dtypes and half in dtypes and not is_pointwise(op)
+        if not (is_kept or is_mixed):
+            return op(*args, **kwargs)
+        if mutates(op):
+            dtype = tensors_in(args)[0].dtype
+            others = mapped(lambda t: t.to(dtype) if t.is_floating_point() else t, args[1:])
+            return op(args[0], *others, **kwargs)
+        if is_kept and kwargs.get("dtype") in HALF:
+            kwargs = {**kwargs, "dtype": torch.float32}
+        if op is aten._softmax.default or op is aten._log_softmax.default:
+            args = (*args[:2], False)  # CUDA's `half_to_float` is for 16-bit inputs only.
+        result = op(*mapped(widened, args), **kwargs)
+        is_rounded = op in MATMULS | CONVOLUTIONS and not is_kept and not in_backward()
+        return result.to(half) if is_rounded else result

@@ -28,11 +28,15 @@ from ampcheck.records.run import Moment, Range
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.watch import randomness
 from ampcheck.watch.crash import FailedOp
+from ampcheck.watch.lost_changes import UPDATES, look_for_lost_change
+from ampcheck.watch.side_values import SideValues
 from ampcheck.watch.state import RunState
 
 _PRODUCTS = MATMULS | CONVOLUTIONS
 _GROWING = _PRODUCTS | overloads("add add_ sub mul mul_ div sum pow exp")
-_AVERAGING = overloads("add add_ mul lerp lerp_ _foreach_add_ _foreach_lerp_ _foreach_mul")
+_MIXING = overloads("add add_ sub_ lerp lerp_ _foreach_add_ _foreach_sub_ _foreach_lerp_")
+_AVERAGING = _MIXING | overloads("sub mul _foreach_sub _foreach_mul")
+_IDLE = "_ampcheck_from_idle_weights"
 _CAST = aten._to_copy.default
 
 
@@ -45,16 +49,20 @@ def _watched_steps(steps: int) -> frozenset[int]:
 class OpRecorder(OpMode):
     """Sees every op of a run, in every thread, so it does as little as it can for each."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, side_values: SideValues | None = None) -> None:
         super().__init__()
-        self.state = state
+        self.state, self._side_values = state, side_values
         self.failed: FailedOp | None = None
         self._ranges: dict[tuple[Site, Op], Range] = {}
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = self.state
+        is_random = randomness.is_random(op)
+        if is_random and state.is_stepping:
+            state.note(Moment.RANDOM_IN_UPDATE)
+        if op in UPDATES and state.plan.watch_ranges and state.has_begun and _is_upkeep(args):
+            look_for_lost_change(state, op, args, kwargs, self._is_watching_ranges())
         try:
-            is_random = randomness.is_random(op)
             result = randomness.draw(op, args, kwargs) if is_random else op(*args, **kwargs)
         except Exception as error:
             node = current_node()
@@ -65,6 +73,9 @@ class OpRecorder(OpMode):
             self._note_half(op, args, output)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
+        is_forward = state.has_begun and not (state.update or state.is_unscaling or in_backward())
+        if is_forward and self._side_values:
+            self._side_values.note(op, args, output)
         return result
 
     def _note_half(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
@@ -99,11 +110,27 @@ class OpRecorder(OpMode):
         seen.largest[step] = max(seen.largest.get(step, 0.0), largest)
 
     def _note_average(self, op: Op, args: Any, kwargs: Any, result: Any) -> None:
-        """An EMA reads weights, outside autograd, although their update was just skipped."""
-        inputs = tensors_in(args)
-        if in_backward() or (torch.is_grad_enabled() and any(t.requires_grad for t in inputs)):
+        """An EMA mixes weights into its own, outside autograd, although their update was skipped.
+
+        A difference or a multiple of the weights may only be for a log, so it counts as the weights
+        themselves until it is mixed in.
+        """
+        if not _is_upkeep(args):
             return
         targets = written(op, args, kwargs) if mutates(op) else outputs_of(result)
-        read = {id(storage_of(t)) for t in inputs} - {id(storage_of(t)) for t in targets}
-        if read & self.state.idle_weights:
-            self.state.note(Moment.AVERAGE_AFTER_SKIP)
+        stores = [storage_of(tensor) for tensor in targets]
+        read = [
+            each for each in map(storage_of, tensors_in(args)) if id(each) not in map(id, stores)
+        ]
+        if any(id(each) in self.state.idle_weights or hasattr(each, _IDLE) for each in read):
+            if op in _MIXING:
+                self.state.note(Moment.AVERAGE_AFTER_SKIP)
+            else:
+                for each in stores:
+                    setattr(each, _IDLE, True)
+
+
+def _is_upkeep(args: Any) -> bool:
+    """Whether the op is outside both forward and backward, as an optimizer's or an EMA's are."""
+    is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(args))
+    return not is_recorded and not in_backward()

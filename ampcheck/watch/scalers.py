@@ -78,6 +78,10 @@ class Scalers:
 
     def _scale(self, original: Any, scaler: GradScaler, outputs: Any) -> Any:
         self._adopt(scaler)
+        scale = dict(self.state.plan.scales).get(self.state.step)
+        if scale is not None and scaler.is_enabled():
+            private.restart(scaler)
+            private.set_initial_scale(scaler, scale)
         scaled = original(scaler, outputs)
         if scaler.is_enabled():
             self._number(scaler)

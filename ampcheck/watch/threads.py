@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ampcheck.instrument.ops import in_backward
 from ampcheck.instrument.patching import Patches
 from ampcheck.records.run import Moment
 from ampcheck.training.precision import Regions
@@ -13,8 +14,9 @@ from ampcheck.watch.state import RunState
 
 
 def install(state: RunState, regions: Regions, patches: Patches) -> None:
-    """Notes the forward passes that lose autocast, or its dtype, on the way to another thread."""
+    """Counts forward passes, and notes those that lose autocast on the way to another thread."""
     device_type = state.device.type
+    first: list[int] = []  # The module that is called first stands for the model.
     starts: dict[threading.Thread, Any] = {}
 
     def start(original: Any, thread: threading.Thread) -> None:
@@ -28,6 +30,9 @@ def install(state: RunState, regions: Regions, patches: Patches) -> None:
         if threading.get_ident() == regions.main_thread:
             if state.has_begun:
                 state.note(Moment.FORWARD)
+                first[:] = first or [id(module)]
+                if first == [id(module)] and not in_backward():
+                    state.run.forward_passes[state.step] += 1
         elif regions.main_thread_is_inside and next(module.children(), None) is None:
             stack = regions.open.get(threading.get_ident())
             site = starts.get(threading.current_thread()) or state.site()

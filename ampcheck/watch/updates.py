@@ -17,10 +17,17 @@ from torch.optim.optimizer import (
 
 from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
-from ampcheck.instrument.ops import storage_of
+from ampcheck.instrument.ops import HALF, aten, storage_of
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import user_site
-from ampcheck.instrument.sketch import LARGEST_EXACT, checksum, norm, sketch, total, zero_share
+from ampcheck.instrument.sketch import (
+    LARGEST_EXACT,
+    checksum,
+    norms,
+    sketches_of,
+    total,
+    zero_share,
+)
 from ampcheck.records.run import Moment, Update
 from ampcheck.watch.interventions import Poison
 from ampcheck.watch.state import RunState
@@ -32,7 +39,7 @@ KEPT_GRADIENTS = 3
 class Updates:
     """Records each attempt to update as an `Update`: its gradients, and whether it was taken.
 
-    An attempt begins in `scaler.step` if there is a scaler, since that may never call the optimizer,
+    An attempt begins in `scaler.step` if there is one, since that may never call the optimizer,
     and otherwise in the optimizer's own `step`.
     """
 
@@ -151,36 +158,55 @@ class Updates:
         gradients = self._gradients(optimizer)
         fused_scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales itself.
         scale = 1.0 if fused_scale is None else total(fused_scale)
-        with unobserved():
-            sketches = {name: sketch(gradient) / scale for name, gradient in gradients.items()}
-        sizes = {name: norm(s) / max(run.sizes[name], 1) ** 0.5 for name, s in sketches.items()}
-        update.overflowed = not all(map(math.isfinite, sizes.values()))
+        sizes = [size / scale for size in norms(gradients.values())]
+        update.overflowed = not all(map(math.isfinite, sizes))
         if update.overflowed or self.poison.is_in(gradients):
             self._checksums = self._checksums_of(optimizer)
             return
-        for name, size in sizes.items():
-            run.peak_gradients[name] = max(size, run.peak_gradients.get(name, 0.0))
-            if run.sizes[name] <= LARGEST_EXACT:
-                with unobserved():
-                    latest = sketches[name].abs()
-                    run.peak_elements[name] = latest.max(run.peak_elements.get(name, latest))
+        if self.state.step == self.state.plan.zero_gradients_at:
+            self._checksums = self._checksums_of(optimizer)
+            with unobserved():
+                aten._foreach_zero_(list(gradients.values()))
+        for name, size in zip(gradients, sizes, strict=True):
+            typical = size / max(run.sizes[name], 1) ** 0.5
+            run.peak_gradients[name] = max(typical, run.peak_gradients.get(name, 0.0))
         kept = self._taken[update.optimizer]
-        if kept < KEPT_GRADIENTS:
-            update.gradients = sketches
+        small = {name: g for name, g in gradients.items() if run.sizes[name] <= LARGEST_EXACT}
+        with unobserved():
+            for name, values in sketches_of(small).items():
+                latest = values.abs_().div_(scale)
+                run.peak_elements[name] = latest.maximum(run.peak_elements.get(name, latest))
+            if kept < KEPT_GRADIENTS:
+                update.gradients = {n: s / scale for n, s in sketches_of(gradients).items()}
         if kept == 0:
             update.zero_shares = {name: zero_share(g) for name, g in gradients.items()}
             run.epsilons += [
                 g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float
             ]
 
+    def _moments(self, optimizer: Any) -> dict[str, Tensor]:
+        return {
+            f"{key} of {name}": value
+            for name, parameter in self._parameters(optimizer).items()
+            for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items()
+            if isinstance(value, Tensor)
+        }
+
     def _checksums_of(self, optimizer: Any) -> dict[str, int]:
-        found = {}
-        for name, parameter in self._parameters(optimizer).items():
-            found[name] = checksum(parameter)
-            for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items():
-                if isinstance(value, Tensor):
-                    found[f"{key} of {name}"] = checksum(value)
-        return found
+        tensors = self._parameters(optimizer) | self._moments(optimizer)
+        return {name: checksum(tensor) for name, tensor in tensors.items()}
+
+    def record_moments(self) -> None:
+        """Call it at the end of the run."""
+        run = self.state.run
+        for number, optimizer in enumerate(self._optimizers):
+            moments = {n: m for n, m in self._moments(optimizer).items() if m.is_floating_point()}
+            run.moments |= dict(zip(moments, norms(moments.values()), strict=True))
+            for name, moment in moments.items():
+                if moment.dtype in HALF and number in self.first:
+                    site = getattr(storage_of(moment), "_ampcheck_written_at", None)
+                    dtype = str(moment.dtype).removeprefix("torch.")
+                    run.half_moments[name] = dtype, site or self.first[number].site
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._depth -= 1
@@ -200,6 +226,7 @@ class Updates:
             after = self._checksums_of(optimizer).items()
             # A fused optimizer creates its state even when it skips.
             update.changed = tuple(key for key, value in after if before.get(key, value) != value)
+            update.unchanged = tuple(key for key, value in after if before.get(key) == value)
         update.taken = self._was_called and (bool(update.changed) or not update.overflowed)
         self.state.run.updates.append(update)
         self.first.setdefault(update.optimizer, update)

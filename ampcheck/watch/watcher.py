@@ -16,21 +16,27 @@ from ampcheck.instrument import events, private, weights
 from ampcheck.instrument.events import Turn
 from ampcheck.instrument.isolation import derived_seed, seed_everything
 from ampcheck.instrument.ops import HALF, in_backward
+from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import module_names
-from ampcheck.instrument.sketch import sketch, total
+from ampcheck.instrument.sketch import norms, sketches_of, total
+from ampcheck.records.outputs import named_tensors, output_of
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, NotFinite, Run
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.precision import apply_tf32, precision
 from ampcheck.virtual.arithmetic import FastCpuHalf
+from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.watch import interventions, randomness, threads
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.ops import OpRecorder
 from ampcheck.watch.scalers import Scalers
+from ampcheck.watch.side_values import SideValues
 from ampcheck.watch.state import RunState
 from ampcheck.watch.updates import Updates
+
+_NOTICES = {EMPTY_ROWS: Moment.EMPTY_ATTENTION_ROWS, MISREAD_MASK: Moment.MISREAD_ATTENTION_MASK}
 
 
 class Watcher:
@@ -53,7 +59,8 @@ class Watcher:
         self.state = RunState(self.run, device)
         self._updates = Updates(self.state)
         self._scalers = Scalers(self.state, self._updates)
-        self._ops = OpRecorder(self.state)
+        self.side_values = SideValues(self.state)
+        self._ops = OpRecorder(self.state, self.side_values)
         self._inspector: Inspector | None = None
         if plan.inspection:
             self._inspector = resolve_name(plan.inspection.inspector)(self.state)
@@ -71,7 +78,7 @@ class Watcher:
             with state.patches:
                 self._install()
                 yield
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             step = state.step if state.has_begun else None
             names, failed = state.module_names, self._ops.failed
             self.run.crash = crash_of(error, state.device, step, names, failed)
@@ -93,8 +100,12 @@ class Watcher:
         events.BACKWARD.subscribe(patches, Turn.WATCHER, self._backward)
         patches.enter_context(self._ops)
         patches.in_new_threads(lambda: OpRecorder(state))
+        if gpu := active_gpu():
+            patches.set(gpu, "notice", lambda notice: state.note(_NOTICES[notice]))
+        if plan.keep_sites:
+            patches.enter_context(interventions.KeepSites(state))
         if self._inspector is not None:
-            patches.enter_context(self._inspector)
+            self._inspector.install(patches)
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self.state.note(Moment.COMPILE)
@@ -120,8 +131,9 @@ class Watcher:
         run.buffers = tensors.keys() - dict(model.named_parameters()).keys()
         parameters = [tensor for name, tensor in tensors.items() if name not in run.buffers]
         interventions.prepare(model, parameters, run.plan, self._seed)
+        run.start = sketches_of(tensors)
         for name, tensor in tensors.items():
-            run.sizes[name], run.start[name] = tensor.numel(), sketch(tensor)
+            run.sizes[name] = tensor.numel()
             if tensor.dtype in HALF:
                 run.half_tensors[name] = str(tensor.dtype).removeprefix("torch.")
         run.half_batch_norms = [
@@ -129,7 +141,11 @@ class Watcher:
             for name, module in model.named_modules()
             if isinstance(module, private.BatchNorm) and f"{name}.running_var" in run.half_tensors
         ]
-        self._finite = [name for name, values in run.start.items() if math.isfinite(total(values))]
+        self._finite = [
+            n
+            for n, size in zip(tensors, norms(tensors.values()), strict=True)
+            if math.isfinite(size)
+        ]
         self.state.has_begun = True
         self._begin_step()
 
@@ -156,6 +172,7 @@ class Watcher:
         if not (state.has_begun and kwargs.get("accumulate_grad") and not in_backward()):
             return original(roots, seeds, *args, **kwargs)
         state.note(Moment.BACKWARD)
+        self.run.backward_passes[state.step] += 1
         self._updates.poison.forget_what_was_cleared()
         tensors = [root for root in roots if isinstance(root, Tensor)]
         self._roots += [total(root) for root in tensors if root.numel() == 1]
@@ -167,7 +184,28 @@ class Watcher:
         result = original(roots, seeds, *args, **kwargs)
         if inspector:
             inspector.after_backward()
+        self._note_overflow()
         return result
+
+    def _note_overflow(self) -> None:
+        """Now, before a guard of the step's own can clear the gradients or make them finite."""
+        with unobserved():
+            tensors = self.state.tensors.values()
+            gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+        step, known = self.state.step, self.run.overflowed_steps
+        if step not in known[-1:] and not math.isfinite(sum(norms(gradients))):
+            known.append(step)
+
+    def end_inference(self, outputs: Any) -> None:
+        """Ends a step that only computed these outputs."""
+        tensors = dict(named_tensors(outputs))
+        if self._inspector and self._inspector.is_active:
+            self._inspector.after_outputs(tensors)
+        self.run.outputs.append({name: output_of(tensor) for name, tensor in tensors.items()})
+        for name, output in self.run.outputs[-1].items():
+            if output.has_nan and self.run.not_finite is None:
+                self.run.not_finite = NotFinite(step=self.state.step, what=name, value=math.nan)
+        self._next_step()
 
     def end_step(self, loss: Any = None) -> None:
         """Without `loss`, the step's loss is the sum of what it differentiated."""
@@ -182,11 +220,18 @@ class Watcher:
         self.run.losses.append(value)
         state.tensors |= weights.of(self._model)  # A module may assign a new tensor to a buffer.
         values = [("loss", each) for each in (value, *seen)]
-        values += [(name, total(state.tensors[name])) for name in self._finite]
+        values += zip(
+            self._finite, norms(map(state.tensors.__getitem__, self._finite)), strict=True
+        )
         for what, each in values:
             if not math.isfinite(each):
                 self.run.not_finite = NotFinite(step=state.step, what=what, value=each)
                 break
+        self._next_step()
+
+    def _next_step(self) -> None:
+        state = self.state
+        self.side_values.end_step()
         state.step += 1
         if state.step == state.plan.snapshot_after and state.rank == 0:
             self.run.snapshot = weights.save(state.tensors, self._folder / f"{uuid4()}.pt")
@@ -207,7 +252,9 @@ class Watcher:
         """Completes the run. `watching` calls it, unless the process ends inside."""
         run = self.run
         if run.crash is None:
-            run.end = {name: sketch(self.state.tensors[name]) for name in run.start}
+            run.end = sketches_of({name: self.state.tensors[name] for name in run.start})
+            self._updates.record_moments()
+            self.side_values.end_step()  # A script may validate after its last update.
         if self._inspector is not None:
             run.inspection = self._inspector.result()
         if gpu := active_gpu():

@@ -38,9 +38,10 @@ from ampcheck.executors.loop import Loop
             "cannot simulate nested tensors",
         ),
         (
-            "from torch.nn.attention.flex_attention import flex_attention\n"
-            "compute_loss = lambda m, b: flex_attention(*[m(b[0])[None, None]] * 3).sum()",
-            "cannot simulate the operator flex_attention",
+            "def compute_loss(m, b):\n"
+            "    x = m(b[0])\n"
+            "    return torch.ops.higher_order.cond(x.sum() > 0, torch.sum, torch.mean, (x,))",
+            "cannot simulate",
         ),
     ],
 )

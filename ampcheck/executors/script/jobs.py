@@ -98,6 +98,7 @@ class _ScriptRun:
         self.steps = Steps()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.guards = Guards(self._end_with_refused_loss)
+        self.watcher.side_values.on_not_finite = self.guards.refuse
         self.fingerprint: tuple[float, ...] = ()
 
     def run(self) -> NoReturn:
