@@ -1,6 +1,6 @@
 """Where a case comes from. Another process can load the same case from a module or a script."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ampcheck.cases.case import Case
@@ -13,6 +13,8 @@ class ModuleSource:
     path: Path
     case_name: str | None = None
     """The name of one `Case` in the file, or None where the file itself is the case."""
+    functions: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names of the case's functions, as they were when it was collected."""
 
     @property
     def name(self) -> str:
@@ -44,6 +46,10 @@ class LiveSource:
     @property
     def name(self) -> str:
         return self.case.name
+
+    @property
+    def functions(self) -> frozenset[str]:
+        return self.case.functions
 
 
 CaseSource = ModuleSource | LiveSource

@@ -3,6 +3,7 @@
 import io
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,8 @@ class Loop:
 
     def _train(self, watcher: Watcher, on_step: OnStep) -> None:
         trainer = self._build(watcher)
+        if not trainer.case.trains:
+            watcher.run.plan = replace(watcher.run.plan, infers=True)
         if any(nn.parameter.is_lazy(parameter) for parameter in trainer.model.parameters()):
             _materialise(trainer, self.batch(0))
         watcher.begin(self.unwrap(trainer.model))
@@ -73,6 +76,11 @@ class Loop:
                 watcher.run.floating_inputs = sum(t.is_floating_point() for t in tensors_of(batch))
                 if watcher.state.plan.extreme is not None:
                     batch = with_extreme(batch, watcher.state.plan.extreme)
+            if watcher.run.plan.infers:
+                watcher.end_inference(trainer.infer(batch))
+                if self.batches.repeats(watcher.state.step * self.settings.world_size):
+                    return  # The weights do not change, so the same batch shows nothing new.
+                continue
             is_omitted = watcher.state.step in watcher.state.plan.omitted_steps
             watcher.end_step(0.0 if is_omitted else trainer.step(batch))
             if watcher.state.step == watcher.state.plan.resume_after:

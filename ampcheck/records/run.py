@@ -188,6 +188,8 @@ class Run:
     not_finite: NotFinite | None = None
     outputs: list[Outputs] = field(default_factory=list)
     """By step, where the plan infers."""
+    token_checksums: list[tuple[int, ...]] = field(default_factory=list)
+    """Of each such step's integer inputs, which a script may have made from earlier outputs."""
     side_values: dict[SideValue, float] = field(default_factory=dict)
     forward_passes: Counter[int] = field(default_factory=Counter)
     backward_passes: Counter[int] = field(default_factory=Counter)
@@ -214,6 +216,7 @@ class Run:
     dtypes: set[str] = field(default_factory=set)
     """The 16-bit dtypes in which the model computed."""
     regions: dict[Region, Site] = field(default_factory=dict)
+    weight_dtypes: set[str] = field(default_factory=set)
     half_tensors: dict[str, str] = field(default_factory=dict)
     """The dtype of each weight and buffer that is stored in 16 bits."""
     half_batch_norms: list[str] = field(default_factory=list)
@@ -229,6 +232,11 @@ class Run:
     floating_inputs: int = 0
     other_ranks: list["Run"] = field(default_factory=list)
     inspection: Any = None
+
+    @property
+    def steps(self) -> int:
+        """How many steps it completed."""
+        return len(self.losses) or len(self.outputs)
 
     @property
     def is_broken(self) -> bool:

@@ -69,8 +69,8 @@ def tensors_of(batch: Any) -> list[Tensor]:
     return found
 
 
-def cycled(case: Case) -> Iterator[Any]:
-    """The batches of `make_data()`, without end."""
+def cycled(case: Case, on_end: Callable[[], None] = lambda: None) -> Iterator[Any]:
+    """The batches of `make_data()`, without end. `on_end` is called before they start again."""
     data = call_user(case.make_data)
     if not isinstance(data, Iterable) or isinstance(data, (Mapping, str)):
         raise InputError(
@@ -84,6 +84,7 @@ def cycled(case: Case) -> Iterator[Any]:
             yield batch
         if is_empty:
             raise InputError("make_data() gave no batches. It must give at least one.")
+        on_end()
         if isinstance(data, Iterator):
             data = call_user(case.make_data)
 
@@ -111,6 +112,7 @@ class Batches:
         self._resume_random: Callable[[], None] = lambda: seed_everything(self._seed)
         self._bytes = self._files = 0
         self._sets_globals = False
+        self._count: int | None = None
 
     def prepare(self, case: Case) -> None:
         """Starts the data. A `make_data` that sets globals does so again in each new module."""
@@ -120,7 +122,7 @@ class Batches:
         elif not self._drawn:
             names = getattr(case.make_data, "__globals__", {})
             before = _fingerprint(names)
-            self._source = cycled(case)
+            self._source = cycled(case, self._note_end)
             self._draw()
             self._sets_globals = before != _fingerprint(names)
 
@@ -129,6 +131,15 @@ class Batches:
         while len(self._drawn) <= index:
             self._draw()
         return map_batch(_Kept.copy, self._drawn[index], _Kept, copy_of_object)
+
+    def repeats(self, index: int) -> bool:
+        """Whether this batch is past the data's end, so that it has been given before."""
+        while len(self._drawn) <= index:
+            self._draw()
+        return self._count is not None and index >= self._count
+
+    def _note_end(self) -> None:
+        self._count = self._count or len(self._drawn)
 
     def _draw(self) -> None:
         assert self._source is not None

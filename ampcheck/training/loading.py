@@ -27,6 +27,7 @@ _ARGUMENTS = {
     "make_data": (),
     "compute_loss": ("model", "batch"),
     "train_step": ("model", "batch", "optimizer", "scaler"),
+    "compute_outputs": ("model", "batch"),
     "make_optimizer": ("model",),
     "make_scaler": (),
     "save_state": ("model", "optimizer", "scaler"),
@@ -49,7 +50,7 @@ def find_cases(path: Path) -> list[tuple[ModuleSource, Mapping[str, Any]]]:
     for name, case in _cases_in(module, path).items():
         mergeable = isinstance(shared, Mapping) and isinstance(case.AMPCHECK, Mapping)
         settings = {**shared, **case.AMPCHECK} if mergeable else case.AMPCHECK or shared
-        found.append((ModuleSource(path=path, case_name=name), settings))
+        found.append((ModuleSource(path=path, case_name=name, functions=case.functions), settings))
     return found
 
 

@@ -39,17 +39,33 @@ class Trainer:
         self.case, self.mode, self.device = case, mode, device
         self._is_reference = not mode.is_16_bit and mode != BASELINE
         self.model = wrap(self._make_model())
-        self.optimizer = self._make_optimizer()
+        self.optimizer = self._make_optimizer() if case.trains else None
         self.scaler = self._make_scaler(loss_scale)
 
     def step(self, batch: Any) -> Any:
-        """Trains on a batch from `make_data`. Returns the loss, as a tensor or a float."""
+        """Trains on a batch from `make_data`, and returns the loss as a tensor or a float.
+
+        The step of a case that does not train is `infer`.
+        """
+        if not self.case.trains:
+            return self.infer(batch)
         apply_tf32(self.mode)
         batch = map_batch(self._place, batch)
         if self.case.train_step is None:
             return self._textbook_step(batch)
         loss = call_user(self.case.train_step, self.model, batch, self.optimizer, self.scaler)
         return _checked(loss, "train_step", (Tensor, Real))
+
+    def infer(self, batch: Any) -> Any:
+        """The case's outputs for a batch from `make_data`."""
+        apply_tf32(self.mode)
+        batch = map_batch(self._place, batch)
+        with torch.no_grad(), self._autocast():
+            return call_user(self.case.compute_outputs, self.model, batch)
+
+    def _autocast(self) -> torch.autocast:
+        dtype = dtype_of(self.mode) if self.mode.autocast else None
+        return torch.autocast(self.device.type, dtype, enabled=self.mode.autocast)
 
     def _place(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.device)
@@ -95,8 +111,7 @@ class Trainer:
         optimizers = _all_of(Optimizer, self.optimizer)
         for optimizer in optimizers:
             optimizer.zero_grad()
-        dtype = dtype_of(self.mode) if self.mode.autocast else None
-        with torch.autocast(self.device.type, dtype, enabled=self.mode.autocast):
+        with self._autocast():
             loss = self._loss(batch)
         self.scaler.scale(loss).backward()
         for optimizer in optimizers:

@@ -25,6 +25,7 @@ from ampcheck.instrument.ops import (
     widened,
 )
 from ampcheck.instrument.patching import unobserved
+from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import norm, sketch, total
 from ampcheck.records.plan import Plan
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
@@ -144,7 +145,8 @@ class KeepSites(OpMode):
         half = next((dtype for dtype in (*dtypes, kwargs.get("dtype")) if dtype in HALF), None)
         if half is None or is_view(op) or not self._state.has_begun:
             return op(*args, **kwargs)
-        is_kept = not in_backward() and self._state.site() in self._state.plan.keep_sites
+        sites = self._state.plan.keep_sites
+        is_kept = not in_backward() and Site(**self._state.site().as_fields()) in sites
         # What a kept line made is FP32 where the ops after it expect 16 bits.
         is_mixed = torch.float32 in dtypes and half in dtypes and not is_pointwise(op)
         if not (is_kept or is_mixed):

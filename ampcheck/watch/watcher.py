@@ -18,7 +18,7 @@ from ampcheck.instrument.isolation import derived_seed, seed_everything
 from ampcheck.instrument.ops import HALF, in_backward
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import module_names
-from ampcheck.instrument.sketch import norms, sketches_of, total
+from ampcheck.instrument.sketch import checksum, norms, sketches_of, total
 from ampcheck.records.outputs import named_tensors, output_of
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, NotFinite, Run
@@ -130,6 +130,7 @@ class Watcher:
             weights.load(tensors, self._weights)
         run.buffers = tensors.keys() - dict(model.named_parameters()).keys()
         parameters = [tensor for name, tensor in tensors.items() if name not in run.buffers]
+        run.weight_dtypes = {str(each.dtype).removeprefix("torch.") for each in parameters}
         interventions.prepare(model, parameters, run.plan, self._seed)
         run.start = sketches_of(tensors)
         for name, tensor in tensors.items():
@@ -196,8 +197,10 @@ class Watcher:
         if step not in known[-1:] and not math.isfinite(sum(norms(gradients))):
             known.append(step)
 
-    def end_inference(self, outputs: Any) -> None:
-        """Ends a step that only computed these outputs."""
+    def end_inference(self, outputs: Any, inputs: Any = None) -> None:
+        """Ends a step that only computed these outputs. Only a script has `inputs` to tell."""
+        tokens = (tensor for _, tensor in named_tensors(inputs) if not tensor.is_floating_point())
+        self.run.token_checksums.append(tuple(map(checksum, tokens)))
         tensors = dict(named_tensors(outputs))
         if self._inspector and self._inspector.is_active:
             self._inspector.after_outputs(tensors)

@@ -14,6 +14,7 @@ from torch import nn
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
 from ampcheck.executors.loop import with_extreme
+from ampcheck.executors.script.calls import Calls
 from ampcheck.executors.script.guards import Guards
 from ampcheck.executors.script.launch import become_rank, run_unattended, seed_the_unseeded
 from ampcheck.executors.script.steps import Inputs, Steps
@@ -40,6 +41,11 @@ class Stage:
     settings: Settings
     profile: Profile
     folder: Path
+    infers: bool = False
+    """Whether the script is known to only run a model."""
+
+    def steps(self) -> Steps | Calls:
+        return Calls() if self.infers else Steps()
 
     @property
     def gpus(self) -> int:
@@ -95,7 +101,7 @@ class _ScriptRun:
             job.plan, job.stage.settings.seed, device, job.stage.folder, job.weights
         )
         self.watcher.state.rank = worker.rank
-        self.steps = Steps()
+        self.steps = job.stage.steps()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.guards = Guards(self._end_with_refused_loss)
         self.watcher.side_values.on_not_finite = self.guards.refuse
@@ -132,7 +138,10 @@ class _ScriptRun:
             self._end_step(self.guards.refused[0])
 
     def _end_step(self, loss: float | None = None) -> None:
-        self.watcher.end_step(loss)
+        if isinstance(self.steps, Calls):
+            self.watcher.end_inference(self.steps.outputs, self.steps.inputs)
+        else:
+            self.watcher.end_step(loss)
         if self.watcher.is_done:
             self.watcher.finish()
             self._report(has_ended=False)

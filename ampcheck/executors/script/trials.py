@@ -21,7 +21,7 @@ from ampcheck.processes.result import WorkerResult
 from ampcheck.processes.server import Setup
 from ampcheck.processes.worker import Job
 from ampcheck.records.plan import Plan
-from ampcheck.records.run import Crash, Run
+from ampcheck.records.run import Crash, Moment, Run
 from ampcheck.sandbox.protection import TRACKERS_OFF, make_folders
 
 FEWEST_STEPS = 3
@@ -39,6 +39,8 @@ class Trials:
         self._patience = group.Patience(settings.timeout)
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
         self._is_warm = False
+        self._infers: bool | None = None
+        """Whether the script only runs a model. None until a run has shown it."""
         self._stuck: InputError | None = None
 
     def _setup(self, profile: Profile) -> Setup:
@@ -46,14 +48,24 @@ class Trials:
             file=self.source.path,
             search_path=search_path(self.source),
             profile=profile,
-            gpus=self.stage(profile).gpus,
+            gpus=self._stage(profile).gpus,
             folder=self.folder,
             redirects_writes=True,
         )
 
     def stage(self, profile: Profile) -> Stage:
+        """For a job that measures, which must know whether the script trains."""
+        if self._infers is None and self.settings.world_size == 1:
+            self._try(profile, Plan(mode=FP32, steps=1))
+        return self._stage(profile)
+
+    def _stage(self, profile: Profile) -> Stage:
         return Stage(
-            source=self.source, settings=self.settings, profile=profile, folder=self.folder
+            source=self.source,
+            settings=self.settings,
+            profile=profile,
+            folder=self.folder,
+            infers=bool(self._infers),
         )
 
     @property
@@ -113,13 +125,17 @@ class Trials:
         on_step: OnStep = lambda step: None,
         weights: Path | None = None,
     ) -> tuple[Trial, WorkerResult]:
-        job = TrainingJob(self.stage(profile), plan, weights)
+        job = TrainingJob(self._stage(profile), replace(plan, infers=bool(self._infers)), weights)
         outcomes = self.launch(profile, job, on_step, lambda trial: group.settles(trial.run))
-        if len(outcomes) == 1:
-            return outcomes[0].result, outcomes[0]
-        ranks = [replace(each, result=each.result and each.result.run) for each in outcomes]
-        first = outcomes[0].result or Trial(Run(plan=plan), (), has_ended=False)
-        return first._replace(run=group.joined(plan, ranks)), outcomes[0]
+        trial = outcomes[0].result or Trial(Run(plan=plan), (), has_ended=False)
+        if len(outcomes) > 1:
+            ranks = [replace(each, result=each.result and each.result.run) for each in outcomes]
+            trial = trial._replace(run=group.joined(plan, ranks))
+        if self._infers is None:
+            self._infers = _only_infers(trial)
+            if self._infers:
+                return self._try(profile, plan, on_step, weights)
+        return trial, outcomes[0]
 
     def _needs_cuda(self, run: Run) -> bool:
         """Without a GPU, many scripts refuse to start, and others switch their AMP off."""
@@ -149,6 +165,13 @@ class Trials:
                 )
 
 
+def _only_infers(trial: Trial) -> bool | None:
+    """Only a script's end shows that it never trains: it may evaluate for long before it does."""
+    if trial.run.sizes or Moment.OPTIMIZER_MADE in trial.run.sites:
+        return False
+    return True if trial.has_ended and trial.run.crash is None else None
+
+
 def _uses_autocast(run: Run) -> bool:
     return any(region.enabled for region in run.regions)
 
@@ -174,7 +197,8 @@ def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
     run, steps = trial.run, len(trial.run.losses)
     if run.crash is not None:
         return why_it_gave_up(run.crash, outcome)
-    if not trial.has_ended or run.not_finite is not None:
+    is_served = bool(run.outputs) and not run.backward_passes
+    if is_served or (not run.plan.infers and not trial.has_ended) or run.not_finite is not None:
         return None
     if not run.updates:
         return f"The script ended without stepping a torch.optim optimizer.{outcome.last_words}"
