@@ -19,7 +19,7 @@ class Patches(ExitStack):
         # Through __dict__, because torch.backends' modules forward attribute writes elsewhere.
         before = vars(owner).get(name, _ABSENT)
         if isinstance(owner, type):
-            write, erase = type.__setattr__, type.__delattr__
+            write, erase = setattr, delattr
         else:
             write, erase = _write_entry, _erase_entry  # type: ignore[assignment]
         write(owner, name, value)

@@ -264,6 +264,7 @@ DRIVER_CALLS = [
     _place("_C._accelerator_synchronizeDevice"),
     (_find("_C"), "_cuda_clearCublasWorkspaces"),  # Only CUDA builds have it, and need it.
 ]
+RAW_STREAM = _find("_C"), "_cuda_getCurrentRawStream"  # Only CUDA builds have it.
 STORAGE_LOCATIONS = _place("serialization._package_registry")
 MAKE_WRAPPER = _place("Tensor._make_wrapper_subclass")
 SAVE = _place("serialization._save")
@@ -292,3 +293,8 @@ def flex_attention_parts() -> tuple[Any, Any, tuple[Any, str], tuple[Any, str]]:
         _place("nn.attention.flex_attention:_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"),
         _place("_dynamo._trace_wrapped_higher_order_op:mod_index"),
     )
+
+
+def free_cublas_workspaces() -> None:
+    """Gives back what cuBLAS keeps for each thread and stream. Only CUDA builds have any."""
+    getattr(_find("_C"), "_cuda_clearCublasWorkspaces", lambda: None)()

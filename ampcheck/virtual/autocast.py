@@ -78,6 +78,9 @@ def is_eligible(value: Any) -> bool:
 
 
 class Autocast:
+    """Takes the place of torch's CUDA autocast kernels, which leave CPU tensors alone. Like them,
+    it casts each op's inputs by `POLICIES`, and caches a weight's cast until the region ends."""
+
     def __init__(self, gpu: VirtualGpu) -> None:
         self._context = gpu.context
         self._weights: dict[int, tuple[Tensor, Tensor]] = {}

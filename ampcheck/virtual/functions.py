@@ -36,6 +36,9 @@ _UNCHECKED = {
 
 
 class Functions(TorchFunctionMode):
+    """Sits between Python and torch. It answers questions such as `x.device` from a tensor's place,
+    and turns `device="cuda"` into the CPU and a note of where the results belong."""
+
     def __init__(self, gpu: VirtualGpu) -> None:
         super().__init__()
         self.gpu = gpu
@@ -44,6 +47,8 @@ class Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         gpu = self.gpu
         if not gpu.is_open:
+            if func is Tensor.pin_memory:  # A loader's thread may outlive the GPU that it pins for.
+                return args[0]
             return func(*args, **kwargs)
         if types and any(map(_has_its_own_functions, types)) and private.subclasses_override():
             if func is F.scaled_dot_product_attention and attention.is_jagged(*args, **kwargs):

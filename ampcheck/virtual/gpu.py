@@ -11,9 +11,9 @@ import torch
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
-from ampcheck.instrument import private
+from ampcheck.instrument import events, private
 from ampcheck.instrument.patching import Patches
-from ampcheck.virtual import autocast, compiled, fused, transfers
+from ampcheck.virtual import autocast, compiled, fused, libraries, transfers, triton_kernels
 from ampcheck.virtual.functions import Functions
 from ampcheck.virtual.kernels import Kernels
 from ampcheck.virtual.limits import untested_torch
@@ -50,7 +50,12 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
 
     @contextmanager
     def in_this_thread() -> Iterator[None]:
-        with private.including_key(autocast.KEY), Kernels(gpu), Functions(gpu):
+        with (
+            private.including_key(autocast.KEY),
+            Kernels(gpu),
+            Functions(gpu),
+            libraries.scripts_run_op_by_op(),
+        ):
             yield
 
     with Patches() as patches:
@@ -64,8 +69,10 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
         autocast.Autocast(gpu).install(patches)
         fused.install(gpu, patches)
         patches.kernels("CPU", {op: partial(product_with_out_dtype, op) for op in WITH_OUT_DTYPE})
+        libraries.install(gpu, patches)
+        triton_kernels.install(gpu, patches)
         transfers.install(gpu, patches)
-        patches.wrap(*private.RUN_BACKWARD, Functions(gpu).during_backward)
+        events.BACKWARD.subscribe(patches, events.Turn.DEVICE, Functions(gpu).during_backward)
         patches.in_new_threads(in_this_thread)
         patches.enter_context(in_this_thread())
         yield gpu

@@ -31,6 +31,9 @@ _DROPOUT = aten.native_dropout.default
 
 
 class Kernels(OpMode):
+    """Stands where CUDA's kernels would. It refuses an op whose inputs are on different devices,
+    computes it by CUDA's rules, and marks the results with the inputs' place."""
+
     def __init__(self, gpu: VirtualGpu) -> None:
         super().__init__()
         self.gpu = gpu

@@ -12,11 +12,15 @@ _NEEDS_A_DRIVER = {
     r"Could not run '([\w:.]+)' with arguments from the 'CPU' backend": "the CUDA-only op {}",
     r"must be (?:a|on) CUDA|Expected \S+is_cuda\(\)": "a CUDA extension",
     r"not compiled with CUDA|no NVIDIA driver|CUDA driver|libcuda\.so": "a call to the CUDA driver",
+    r"USE_HUB_KERNELS": "a CUDA kernel from the Hugging Face Hub",
 }
 # By their path in site-packages. An error that passes through one of these is the simulator's.
 _PACKAGES = {
     "triton": "a Triton kernel",
     "cupy": "CuPy",
+    "deepspeed": "DeepSpeed",
+    "transformer_engine": "Transformer Engine",
+    "flash_attn": "the flash-attn package",
     "torch/utils/cpp_extension": "a CUDA extension",
     "torch/_higher_order_ops/(?!flex_attention)\\w+": "a compiled operator such as torch.cond",
 }

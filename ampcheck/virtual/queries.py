@@ -57,6 +57,9 @@ class Properties:
 
 
 class Queries:
+    """Replaces the functions that would ask the driver. Each fact that they read from the profile
+    is noted, since a run can stand for another card only if the two agree on all of those."""
+
     def __init__(self, gpu: VirtualGpu) -> None:
         self.gpu = gpu
 

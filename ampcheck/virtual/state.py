@@ -23,6 +23,12 @@ def behave_alike(one: Profile, other: Profile, consulted: Iterable[str]) -> bool
 
 
 class VirtualGpu:
+    """One or more simulated cards of a profile: their memory, and what code has asked about them.
+
+    Their tensors are ordinary CPU tensors whose storage is marked with a place. `Functions` shows
+    that place to Python as a `cuda` device, and `Kernels` passes it on from inputs to results.
+    """
+
     def __init__(self, profile: Profile, count: int) -> None:
         self.profile = profile
         self.is_open = True
@@ -81,11 +87,11 @@ class VirtualGpu:
 
     def moved(self, tensor: Tensor, place: int, **conversion: Any) -> Tensor:
         """`tensor.to(place, ...)`. The gradient comes back to where the tensor was."""
-        origin = place_of(tensor)
+        origin = place_of(tensor)  # `Tensor.to`, since a subclass's own `to` has had its turn.
         if origin == place and not tensor.is_meta:
-            return tensor.to(**conversion)
+            return Tensor.to(tensor, **conversion)
         with self.making_at(place):
-            copy: Tensor = tensor.to(**{**conversion, "device": "cpu", "copy": True})
+            copy: Tensor = Tensor.to(tensor, **{**conversion, "device": "cpu", "copy": True})
         if wraps_tensors(type(copy)):
             self._move_parts(copy, place)
         if copy.grad_fn is not None:

@@ -15,7 +15,10 @@ MATRIX_PRODUCTS = overloads(
     "mm.default addmm.default bmm.default baddbmm.default addbmm.default _addmm_activation.default"
 )
 VECTOR_PRODUCTS = overloads("mv.default addmv.default dot.default")
-WITH_OUT_DTYPE = overloads("mm.dtype addmm.dtype bmm.dtype baddbmm.dtype")
+WITH_OUT_DTYPE = overloads(
+    "mm.dtype addmm.dtype bmm.dtype baddbmm.dtype "
+    "mm.dtype_out addmm.dtype_out bmm.dtype_out baddbmm.dtype_out"
+)
 CONVOLUTIONS = overloads("convolution.default _convolution.default convolution_backward.default")
 _TENSOR_CORE_DEPTH = 16
 """How many 16-bit products one instruction adds to its accumulator."""
@@ -71,7 +74,7 @@ def _refuse_sparse(call: Call, *args: Tensor, **kwargs: Any) -> Any:
     return NotImplemented
 
 
-def product_with_out_dtype(op: Op, *args: Any, **kwargs: Any) -> Tensor:
+def product_with_out_dtype(op: Op, *args: Any, out: Any = None, **kwargs: Any) -> Tensor:
     """The kernel of `mm(a, b, out_dtype)` and its like, which the CPU lacks."""
     *tensors, out_dtype = args
     left, right = tensors[-2:]
@@ -79,7 +82,8 @@ def product_with_out_dtype(op: Op, *args: Any, **kwargs: Any) -> Tensor:
         raise RuntimeError("input dtypes must be the same")
     if out_dtype != left.dtype and (out_dtype != torch.float32 or left.element_size() != 2):
         raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
-    return rounded_once(op.overloadpacket.default, tensors, kwargs, out_dtype)
+    result = rounded_once(op.overloadpacket.default, tensors, kwargs, out_dtype)
+    return result if out is None else out.resize_(result.shape).copy_(result)
 
 
 def rounded_to_tf32(tensor: Tensor) -> Tensor:

@@ -1,0 +1,59 @@
+"""Keeps other libraries, and TorchScript, from reaching past the virtual GPU."""
+
+import importlib.util
+import os
+import sys
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from ampcheck.instrument import private
+from ampcheck.instrument.ops import tensors_in
+from ampcheck.instrument.patching import Patches
+from ampcheck.virtual.placement import CPU, place_of
+from ampcheck.virtual.state import VirtualGpu
+
+
+def install(gpu: VirtualGpu, patches: Patches) -> None:
+    # transformers would download compiled CUDA kernels in place of its plain layers.
+    patches.callback(_put_back, "USE_HUB_KERNELS", os.environ.get("USE_HUB_KERNELS"))
+    os.environ["USE_HUB_KERNELS"] = "NO"
+    if "triton" in sys.modules:
+        patches.set(importlib.util, "find_spec", partial(_find_spec, importlib.util.find_spec))
+    patches.set(*private.RAW_STREAM, lambda device: 0)  # bitsandbytes looks it up at import.
+    # Trainer and Lightning prefer Apple's GPU to CUDA where they find both.
+    patches.set(torch.backends.mps, "is_available", lambda: False)
+    patches.set(torch.mps, "is_available", lambda: False)
+    for kind in torch.ScriptFunction, torch.ScriptMethod:
+        patches.wrap(kind, "__call__", partial(_run_script, gpu))
+
+
+def _find_spec(original: Any, name: str, package: str | None = None) -> Any:
+    """Hugging Face's libraries have a plain torch form of their Triton kernels, and use it if
+    transformers finds no Triton. Interpreted, TRL's loss takes seconds for one short sentence."""
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    if name == "triton" and caller.startswith("transformers."):
+        return None
+    return original(name, package)
+
+
+def scripts_run_op_by_op() -> AbstractContextManager[None]:
+    """TorchScript's optimiser would fuse ops and resolve autocast as for CPU tensors."""
+    return torch.jit.optimized_execution(False)
+
+
+def _run_script(gpu: VirtualGpu, original: Any, script: Any, *args: Any, **kwargs: Any) -> Any:
+    """Scripted code sees `x.device` as the CPU, so what it makes goes where its arguments are."""
+    places = map(place_of, tensors_in([*args, *kwargs.values()]))
+    with Patches() as patches:
+        patches.callback(setattr, gpu.context, "call", gpu.context.call)
+        gpu.context.call = max(places, default=CPU)
+        return original(script, *args, **kwargs)
+
+
+def _put_back(name: str, value: str | None) -> None:
+    os.environ.pop(name, None)
+    if value is not None:
+        os.environ[name] = value
