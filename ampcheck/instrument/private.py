@@ -259,10 +259,11 @@ EXCHANGE_DEVICE = [
     _place("_C._accelerator_exchangeDevice"),
     _place("_C._accelerator_maybeExchangeDevice"),
 ]
+_FREE_WORKSPACES = _find("_C"), "_cuda_clearCublasWorkspaces"  # Only CUDA builds have it.
 DRIVER_CALLS = [
     _place("cuda._lazy_init"),
     _place("_C._accelerator_synchronizeDevice"),
-    (_find("_C"), "_cuda_clearCublasWorkspaces"),  # Only CUDA builds have it, and need it.
+    _FREE_WORKSPACES,
 ]
 RAW_STREAM = _find("_C"), "_cuda_getCurrentRawStream"  # Only CUDA builds have it.
 STORAGE_LOCATIONS = _place("serialization._package_registry")
@@ -297,4 +298,4 @@ def flex_attention_parts() -> tuple[Any, Any, tuple[Any, str], tuple[Any, str]]:
 
 def free_cublas_workspaces() -> None:
     """Gives back what cuBLAS keeps for each thread and stream. Only CUDA builds have any."""
-    getattr(_find("_C"), "_cuda_clearCublasWorkspaces", lambda: None)()
+    getattr(*_FREE_WORKSPACES, lambda: None)()
