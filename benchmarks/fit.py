@@ -1,4 +1,4 @@
-"""Fits the cost model's constants to measured steps, and checks them on each GPU left out.
+"""Fits the constants that no single op shows to whole steps, and checks on each GPU left out.
 
     python benchmarks/fit.py FIGURES.csv
 
@@ -20,6 +20,7 @@ import torch
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
 from ampcheck.cost.constants import CONSTANTS, Constants
+from ampcheck.cost.errors import time_error
 from ampcheck.cost.timeline import step_time
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
@@ -27,7 +28,11 @@ from ampcheck.measure.estimates import Estimate, Estimator
 from ampcheck.measure.tracing import Tracer
 from ampcheck.measure.workload import Workload
 
-BOUNDS = {field.name: field.metadata["bounds"] for field in fields(Constants) if field.metadata}
+BOUNDS = {
+    field.name: field.metadata["bounds"]
+    for field in fields(Constants)
+    if "bounds" in field.metadata
+}
 ITERATIONS = 12
 PULL = 0.04
 """Towards the middle of the bounds, so that a constant moves only as far as the figures insist."""
@@ -42,6 +47,11 @@ class Row:
         found = self.estimate
         time = step_time(found.trace, found.profile, found.mode, constants=constants)
         return time.step_ms / float(self.columns["step_ms"])
+
+    @property
+    def is_covered(self) -> bool:
+        claimed = time_error(self.estimate.time, self.estimate.profile)
+        return abs(1 / self.time_ratio(CONSTANTS) - 1) <= claimed
 
 
 @cache
@@ -108,6 +118,7 @@ def summary(times: list[float], speedups: list[float]) -> str:
 def report(rows: list[Row]) -> None:
     timed = [row for row in rows if row.columns.get("step_ms")]
     print("as shipped:", summary(*errors(timed, CONSTANTS)))
+    print(f"{sum(row.is_covered for row in timed)} step times lie within the error they carry")
     best = fitted(timed)
     print("refitted:  ", summary(*errors(timed, best)))
     for name in BOUNDS:

@@ -13,10 +13,11 @@ from ampcheck.executors.base import Executor
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
+from ampcheck.hardware.support import why_no_estimates
 from ampcheck.hardware.target import Target
 from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.sites import site_of_error
-from ampcheck.measure.estimates import Estimate
+from ampcheck.measure.estimates import Estimate, NoEstimate
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.training.precision import written_for_cuda
 from ampcheck.verdict import Evidence, Finding, Verdict
@@ -28,10 +29,19 @@ def estimate_if_any(experiment: Experiment, mode: Mode) -> Estimate | None:
     estimator, profile = experiment.estimator, experiment.target.profile
     try:
         return estimator.estimate(profile, mode)
-    except StepFailed:
+    except StepFailed as failure:
+        if isinstance(failure, NoEstimate):
+            # Any GPU's trace tells the batch size, and whether the model has real weights.
+            _failure(experiment.executor, find_profile("a100"), mode)
         if profile.is_cpu or not profile.real or experiment.executor.is_meta:
             raise
         return None
+
+
+def without_estimates(profile: Profile) -> str:
+    """A sentence for the end of a measured verdict, where the device has no estimates."""
+    reason = why_no_estimates(profile)
+    return f" Estimates are skipped: {reason}" if reason else ""
 
 
 def at_batch(experiment: Experiment) -> str:
@@ -66,6 +76,8 @@ def _written_for_another_mode(experiment: Experiment) -> Verdict | None:
 def _verdict_on(failure: StepFailed, experiment: Experiment) -> Verdict | None:
     """For a failure that is the device's, and not the step's."""
     profile = experiment.target.profile
+    if isinstance(failure, NoEstimate):
+        return Verdict(outcome="skipped", reason=str(failure.error))
     if profile.real and not profile.is_cpu and isinstance(failure.error, torch.OutOfMemoryError):
         message = f"The GPU ran out of memory{at_batch(experiment)}."
         cause = Finding(code="out-of-memory", message=message, fix="Use a smaller batch.")
@@ -129,7 +141,7 @@ def hardware_xfail_reason(target: Target) -> str | None:
     if profile.is_cpu:
         emulated = "This CPU has no bf16 instructions, so bf16 is emulated and cannot gain."
         return None if cpu_has_bf16() else emulated
-    if profile.has_tensor_cores:
+    if profile.has_tensor_cores or profile.is_rocm:
         return None
     generation = _GENERATIONS.get(profile.capability[0])
     card = f"{profile.name} ({generation})" if generation else profile.name

@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ampcheck.checks._costing import at_batch, estimate_if_any
+from ampcheck.checks._costing import at_batch, estimate_if_any, without_estimates
 from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.allocator import MIB
-from ampcheck.cost.memory import context_bytes
+from ampcheck.cost.memory import fixed_bytes
+from ampcheck.diagnosis.savings import to_fit, to_save_memory
 from ampcheck.hardware.modes import BASELINE, Mode
-from ampcheck.measure.estimates import MEMORY_ERROR, Estimate, as_warning
+from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
@@ -21,25 +22,24 @@ class _Usage:
     device_mib: float
     max_batch: int | None
     measured: bool
+    error: float = 0.0
     ran_out: bool = False
     """Whether the real GPU ran out of memory, so that the figures are estimates after all."""
-
-    @property
-    def error(self) -> float:
-        return 0.0 if self.measured else MEMORY_ERROR
 
 
 def memory(experiment: Experiment) -> Verdict:
     """Peak memory is within the limits and the GPU's size, give or take the estimate's error."""
     estimate = estimate_if_any(experiment, experiment.target.mode)
     usage, baseline = _usage(experiment, experiment.target.mode), None
+    against = "without AMP"
     with suppress(StepFailed):  # A step that only runs in 16 bits still has a peak.
         baseline = _usage(experiment, BASELINE)
-    limits = [*_over_limit(experiment, usage), *_over_ratio(experiment, usage, baseline)]
+        against = baseline_name(estimate_if_any(experiment, BASELINE))
+    limits = [*_over_limit(experiment, usage, estimate), *_over_ratio(experiment, usage, baseline)]
     findings = [*limits, *(_too_large(experiment, usage, estimate) if estimate else ())]
     findings.sort(key=lambda finding: finding.severity != "error")
     failed = bool(findings) and findings[0].severity == "error"
-    summary = _summary(experiment, usage, baseline)
+    summary = _summary(experiment, usage, baseline, against)
     verdict = Verdict(
         outcome="failed" if failed else "passed",
         reason=f"{findings[0].message} {summary}" if failed else summary,
@@ -66,13 +66,15 @@ def _usage(experiment: Experiment, mode: Mode) -> _Usage:
     executor, profile = experiment.executor, experiment.target.profile
     estimate = estimate_if_any(experiment, mode)
     is_resized_on_cpu = profile.is_cpu and executor.size != executor.data_size
-    if not profile.real or executor.is_meta or is_resized_on_cpu:
-        assert estimate is not None
+    ranks = executor.ranks_beside_trace
+    is_sharded = ranks.sharded and ranks.count > 1  # One process cannot hold a rank's share.
+    if estimate and (not profile.real or executor.is_meta or is_resized_on_cpu or is_sharded):
         return _estimated(estimate)
     executor.progress(f"measuring memory in {mode.name}")
     if footprint := experiment.measurements.footprint(profile, mode):
-        device = footprint.reserved + (0 if profile.is_cpu else context_bytes(profile))
-        return _measured(footprint.allocated / MIB, device / MIB, estimate)
+        buckets = estimate.ranks.buffer_bytes(estimate.trace, mode) if estimate else 0
+        device = footprint.reserved + buckets + fixed_bytes(profile)
+        return _measured((footprint.allocated + buckets) / MIB, device / MIB, estimate)
     if estimate is None:
         raise StepFailed(torch.OutOfMemoryError("The GPU ran out of memory."))
     return replace(_estimated(estimate), ran_out=True)
@@ -87,25 +89,40 @@ def _measured(peak_mib: float, device_mib: float, estimate: Estimate | None) -> 
 
 
 def _estimated(estimate: Estimate) -> _Usage:
-    peak, device = estimate.memory.peak_mib, estimate.memory.device_mib
-    return _Usage(peak_mib=peak, device_mib=device, max_batch=estimate.max_batch, measured=False)
+    return _Usage(
+        peak_mib=estimate.memory.peak_mib,
+        device_mib=estimate.memory.device_mib,
+        max_batch=estimate.max_batch,
+        measured=False,
+        error=estimate.memory.error,
+    )
 
 
-def _summary(experiment: Experiment, usage: _Usage, baseline: _Usage | None) -> str:
-    how = "measured" if usage.measured else f"estimated, ±{MEMORY_ERROR:.0%}"
-    against = f", against {_mib(baseline.peak_mib)} without AMP" if baseline else ""
-    text = f"Peak {_mib(usage.peak_mib)}{at_batch(experiment)}{against} ({how})."
+def _on_ranks(experiment: Experiment) -> str:
+    ranks, count = experiment.executor.ranks_beside_trace, experiment.settings.world_size
+    if count == 1:
+        return ""
+    how = " under FSDP" if ranks.sharded else " with DDP's buckets"
+    return f" on each of {count} ranks{how if ranks.count > 1 else ''}"
+
+
+def _summary(experiment: Experiment, usage: _Usage, baseline: _Usage | None, name: str) -> str:
+    how = "measured" if usage.measured else f"estimated, ±{usage.error:.0%}"
+    against = f", against {_mib(baseline.peak_mib)} {name}" if baseline else ""
+    where = at_batch(experiment) + _on_ranks(experiment)
+    text = f"Peak {_mib(usage.peak_mib)}{where}{against} ({how})."
+    text += without_estimates(experiment.target.profile)
     if usage.max_batch and baseline and baseline.max_batch is not None:
         text += f" Largest batch, estimated: {usage.max_batch:,}, against {baseline.max_batch:,}."
     return text
 
 
-def _over_limit(experiment: Experiment, usage: _Usage) -> list[Finding]:
+def _over_limit(experiment: Experiment, usage: _Usage, estimate: Estimate | None) -> list[Finding]:
     limit = experiment.settings.max_memory_mib
     if limit is None or usage.peak_mib <= limit:
         return []
     message = f"The peak of {_mib(usage.peak_mib)} is above max_memory_mib, {limit:,g}."
-    fix = "Use a smaller batch with gradient accumulation, or activation checkpointing."
+    fix = to_save_memory(estimate, experiment.executor.size)
     return [_finding("memory-limit", message, fix, usage.peak_mib / limit, usage.error)]
 
 
@@ -122,7 +139,7 @@ def _over_ratio(experiment: Experiment, usage: _Usage, baseline: _Usage | None) 
     message = f"The peak is {ratio:.2f} of the baseline's, above max_memory_ratio, {limit:g}."
     fix = (
         "AMP halves only activations, and adds a 16-bit copy of the weights. Where weights and "
-        "optimizer state dominate, expect a saving only at a larger batch_size."
+        "any optimizer state dominate, expect a saving only at a larger batch_size."
     )
     return [_finding("memory-ratio", message, fix, ratio / limit, max(usage.error, baseline.error))]
 
@@ -132,17 +149,14 @@ def _too_large(experiment: Experiment, usage: _Usage, estimate: Estimate) -> lis
     capacity = estimate.capacity_mib
     if not usage.ran_out and (usage.measured or estimate.fits):
         return []
-    if usage.max_batch:
-        fix = f"Use a batch of at most {usage.max_batch:,} and accumulate gradients."
-    else:
-        fix = "Use a larger GPU, activation checkpointing, or an optimizer with less state."
+    fix = to_fit(estimate, usage.max_batch, experiment.settings.world_size)
     sizes = f"it needs about {_mib(needed)}, and {profile.name} has {_mib(capacity)}"
     if usage.ran_out:
         message = (
             f"The GPU ran out of memory{at_batch(experiment)}: {sizes}, which others may share."
         )
         return [Finding(code="out-of-memory", message=message, fix=fix)]
-    message = f"The step does not fit{at_batch(experiment)}: {sizes}."
+    message = f"The step does not fit{at_batch(experiment)}{_on_ranks(experiment)}: {sizes}."
     return [_finding("out-of-memory", message, fix, needed / capacity, usage.error)]
 
 

@@ -10,13 +10,13 @@ from ampcheck.checks._costing import (
     conv3d_xfail_reason,
     estimate_if_any,
     hardware_xfail_reason,
+    without_estimates,
 )
 from ampcheck.compare.experiment import Experiment
-from ampcheck.cost.shares import Shares, shares
 from ampcheck.cost.units import Obstacle
 from ampcheck.diagnosis import advice
 from ampcheck.hardware.modes import BASELINE, FP32
-from ampcheck.measure.estimates import SPEEDUP_ERROR, TIME_ERROR, Estimate, as_warning
+from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
 from ampcheck.measure.timing import FEWEST_ROUNDS
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
@@ -35,15 +35,20 @@ class _Speed:
     size: int | None
     rounds: tuple[float, ...] = ()
     """The step's time in each measured round. An estimate has none."""
+    error: float | None = None
+    time_error: float | None = None
+    """Of an estimated speed-up, and of the two times."""
+    baseline_name: str = "without AMP"
 
     def __str__(self) -> str:
-        how = f"estimated, ±{SPEEDUP_ERROR:.0%}; times ±{TIME_ERROR:.0%}"
         if count := len(self.rounds):
             how = f"measured in {count} round{'s' * (count > 1)}"
+        else:
+            how = f"estimated, ±{self.error:.0%}; times ±{self.time_error:.0%}"
         batch = f" at batch {self.size:,}" if self.size else ""
         return (
             f"Speed-up {self.speedup:.2f}{batch}: {self.step_ms:,.1f} ms against "
-            f"{self.baseline_ms:,.1f} ms without AMP ({how})."
+            f"{self.baseline_ms:,.1f} ms {self.baseline_name} ({how})."
         )
 
 
@@ -59,15 +64,15 @@ def speed(experiment: Experiment) -> Verdict:
     if target.profile.is_cpu and experiment.executor.is_meta:
         reason = "A model on the meta device cannot be timed on the CPU."
         return Verdict(outcome="skipped", reason=reason, evidence="measured")
-    work = shares(estimate.trace, target.profile, estimate.mode)
     found, findings = _measured_or_estimated(experiment, estimate, baseline)
-    findings += _advice(experiment, found, estimate, work)
+    found = replace(found, baseline_name=baseline_name(baseline))
+    findings += _advice(experiment, found, estimate)
     return _judged(
         experiment,
         found,
         findings,
-        work,
-        lambda: _step_xfail_reason(experiment, found, estimate, baseline, work),
+        estimate,
+        lambda: _step_xfail_reason(experiment, found, estimate, baseline),
     )
 
 
@@ -85,13 +90,13 @@ def _judged(
     experiment: Experiment,
     found: _Speed,
     findings: list[Finding],
-    work: Shares | None = None,
+    estimate: Estimate | None = None,
     step_xfail_reason: Callable[[], str | None] = lambda: None,
 ) -> Verdict:
     """`step_xfail_reason` is called only when needed, since it may search for a batch that pays."""
     verdict = Verdict(
         outcome="passed",
-        reason=str(found),
+        reason=f"{found}{without_estimates(experiment.target.profile)}",
         evidence="measured" if found.rounds else "estimated",
         metrics={
             "speedup": found.speedup,
@@ -99,7 +104,7 @@ def _judged(
             "baseline_step_ms": found.baseline_ms,
             "batch_size": found.size,
             "loader_ms": experiment.measurements.loader_ms(experiment.target.profile),
-            "estimate_error": None if found.rounds else SPEEDUP_ERROR,
+            "estimate_error": found.error,
         },
         findings=tuple(findings),
         series={"rounds_ms": found.rounds} if found.rounds else {},
@@ -108,7 +113,7 @@ def _judged(
         return verdict
     if why := hardware_xfail_reason(experiment.target) or step_xfail_reason():
         return replace(verdict, outcome="xfailed", reason=f"{why} {found}")
-    return _against_limit(experiment, found, verdict, work)
+    return _against_limit(experiment, found, verdict, estimate)
 
 
 def _measured_or_estimated(
@@ -125,11 +130,14 @@ def _measured_or_estimated(
             fix = "These times are estimates. Lower batch_size to have them measured."
             findings = [Finding(code="out-of-memory", severity="warning", message=message, fix=fix)]
     speedup = baseline.time.step_ms / estimate.time.step_ms
+    error = estimate.speedup_error(baseline)
     found = _Speed(
         step_ms=estimate.time.step_ms,
         baseline_ms=baseline.time.step_ms,
         speedup=speedup,
-        highest_plausible=speedup * (1 + SPEEDUP_ERROR),
+        highest_plausible=speedup * (1 + error),
+        error=error,
+        time_error=max(estimate.time_error, baseline.time_error),
         size=experiment.executor.size,
     )
     return found, findings + estimate.caveats()
@@ -152,9 +160,7 @@ def _measured(experiment: Experiment) -> _Speed:
     )
 
 
-def _advice(
-    experiment: Experiment, found: _Speed, estimate: Estimate, work: Shares
-) -> list[Finding]:
+def _advice(experiment: Experiment, found: _Speed, estimate: Estimate) -> list[Finding]:
     if experiment.target.profile.is_cpu or experiment.target.mode == FP32:
         return []
     return [
@@ -163,15 +169,23 @@ def _advice(
             found.step_ms,
             found.baseline_ms,
         ),
-        *advice.channels_last(estimate, work),
+        *advice.attention_fallback(estimate),
+        *advice.channels_last(estimate),
+        *advice.fp16_instead(estimate, experiment.estimator),
         *([] if estimate.time.too_small else advice.larger_batch(estimate, found.size)),
     ]
 
 
 def _step_xfail_reason(
-    experiment: Experiment, found: _Speed, estimate: Estimate, baseline: Estimate, work: Shares
+    experiment: Experiment, found: _Speed, estimate: Estimate, baseline: Estimate
 ) -> str | None:
     target, wanted = experiment.target, max(experiment.settings.min_speedup, NOTICEABLE)
+    work = estimate.work
+    if baseline.half_dtype and estimate.half_dtype and found.speedup < wanted:
+        return (
+            f"The model's own weights make the baseline compute in {baseline.half_dtype} already, "
+            f"so {target.mode.name} has nothing left to gain. This is no comparison with FP32."
+        )
     if target.profile.is_cpu:
         size = experiment.executor.size
         flops = work.flops * (found.size or 1) / (size or 1)
@@ -191,7 +205,7 @@ def _step_xfail_reason(
 
 
 def _against_limit(
-    experiment: Experiment, found: _Speed, verdict: Verdict, work: Shares | None
+    experiment: Experiment, found: _Speed, verdict: Verdict, estimate: Estimate | None
 ) -> Verdict:
     wanted = experiment.settings.min_speedup
     if found.speedup >= wanted:
@@ -203,7 +217,7 @@ def _against_limit(
         code="no-speedup",
         severity="error" if certain else "warning",
         message=f"{message}." if certain else f"{message}, but within {doubt}.",
-        fix=_likely_cause(experiment, work),
+        fix=advice.for_more_speedup(estimate),
     )
     verdict = replace(verdict, findings=(finding, *verdict.findings))
     if not certain:
@@ -211,12 +225,3 @@ def _against_limit(
     failed = replace(verdict, outcome="failed", reason=f"{found} min_speedup is {wanted:g}.")
     binding = experiment.target.profile_named or experiment.settings.is_set("min_speedup")
     return failed if binding else as_warning(failed)
-
-
-def _likely_cause(experiment: Experiment, work: Shares | None) -> str:
-    if not experiment.target.profile.is_cpu and work and work.parts and work.of(None) < 0.9:
-        return f"Only {work.of(None):.0%} of the work can use Tensor Cores; see `tensor_cores`."
-    return (
-        "Matmul and convolution are too small a part of the step to pay for the casts. Try a "
-        "larger batch, wider layers or a fused optimizer, or lower min_speedup."
-    )

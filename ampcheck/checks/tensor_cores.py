@@ -10,9 +10,9 @@ from ampcheck.checks._costing import (
 )
 from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.changes import with_products_in
-from ampcheck.cost.shares import Part, Shares, shares
+from ampcheck.cost.shares import Part, Shares
 from ampcheck.cost.units import Obstacle
-from ampcheck.diagnosis.advice import gain_text, layer_name, unaligned_sizes
+from ampcheck.diagnosis.advice import for_fused_attention, gain_text, layer_name, unaligned_sizes
 from ampcheck.hardware.modes import FP32
 from ampcheck.measure.estimates import Estimate, as_warning
 from ampcheck.verdict import Finding, Verdict
@@ -28,7 +28,7 @@ def tensor_cores(experiment: Experiment) -> Verdict:
     if target.mode == FP32:
         return _skipped("fp32 keeps off the Tensor Cores by design.")
     estimate = experiment.estimator.estimate(target.profile, target.mode)
-    work = shares(estimate.trace, target.profile, estimate.mode)
+    work = estimate.work
     if not work.parts:
         return _skipped("The step has no matmul or convolution.")
     share, findings = work.of(None), _findings(estimate, work)
@@ -73,7 +73,7 @@ def _findings(estimate: Estimate, work: Shares) -> list[Finding]:
         *fixable[0],
         *fixable[1],
         *_no_kernel(work, Obstacle.CONV3D, "Use cuDNN 8.0.3 or later."),
-        *_no_kernel(work, Obstacle.DEPTHWISE, "Nothing is needed: these are bound by memory."),
+        *_no_kernel(work, Obstacle.DEPTHWISE, "Nothing is needed: no layout changes that."),
     ]
 
 
@@ -87,11 +87,9 @@ def _full_precision(estimate: Estimate, work: Shares) -> list[Finding]:
         fix = f"Autocast leaves {part.product.dtype} alone. Use float32 tensors there."
     elif part.op == "_grouped_mm":
         fix = f"Autocast has no rule for this op. Cast both its operands ({gain_text(gain)})."
-    elif _is_unfused_attention(part, estimate):
-        fix = (
-            "This GPU has no fused attention for this call, and the fallback computes in FP32. "
-            f"Use 4-D inputs and a head size that is a multiple of 8 ({gain_text(gain)})."
-        )
+    elif part.fallback:
+        cause, remedy = for_fused_attention(part.fallback, estimate.profile)
+        fix = f"Attention falls back to plain ops in FP32, because {cause}. {remedy}"
     finding = Finding(
         code="full-precision-matmul",
         severity="warning" if share >= 0.05 else "info",
@@ -101,11 +99,6 @@ def _full_precision(estimate: Estimate, work: Shares) -> list[Finding]:
         **part.place.as_fields(),
     )
     return [finding]
-
-
-def _is_unfused_attention(part: Part, estimate: Estimate) -> bool:
-    heads = {kind.head_size for kind, fused in estimate.traced.attention.items() if not fused}
-    return part.op == "bmm" and bool(heads & {part.product.m, part.product.n, part.product.k})
 
 
 def _no_kernel(work: Shares, obstacle: Obstacle, fix: str) -> list[Finding]:

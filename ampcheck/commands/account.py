@@ -13,7 +13,7 @@ from ampcheck.diagnosis.unused_precision import explain_unused_precision
 from ampcheck.executors.script.as_written import Tally
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
-from ampcheck.measure.estimates import MEMORY_ERROR, TIME_ERROR, Estimate
+from ampcheck.measure.estimates import Estimate
 from ampcheck.measure.tracing import priced_as
 from ampcheck.records.run import Moment
 from ampcheck.verdict import Finding
@@ -62,8 +62,9 @@ def _costs(estimate: Estimate) -> dict[str, str]:
     idle = "; too small to keep the GPU busy" if estimate.time.too_small else ""
     return {
         "memory": f"peak {memory.peak_mib:,.0f} MiB, {memory.device_mib:,.0f} MiB on the device "
-        f"(estimated, ±{MEMORY_ERROR:.0%}){fit}",
-        "speed": f"{estimate.time.step_ms:,.1f} ms an update (estimated, ±{TIME_ERROR:.0%}){idle}",
+        f"(estimated, ±{memory.error:.0%}){fit}",
+        "speed": f"{estimate.time.step_ms:,.1f} ms an update "
+        f"(estimated, ±{estimate.time_error:.0%}){idle}",
     }
 
 

@@ -10,6 +10,7 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.fields import FIELDS, GIB
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.selection import select_profiles
+from ampcheck.hardware.support import why_no_estimates
 
 _MEANINGLESS_ON_A_CPU = ("capability", "multiprocessors", "cudnn", "cublas", "memory_gib")
 
@@ -25,6 +26,8 @@ def run(options: argparse.Namespace) -> int:
     from ampcheck.cost.calibration import calibrated
 
     [(detected, _)] = select_profiles(["detected"])
+    if reason := why_no_estimates(detected):
+        raise InputError(f"{reason} So it has no rates to calibrate.")
     path: Path = options.output or Path(f"{detected.name}_calibrated.toml")
     if path.suffix.lower() != ".toml":
         raise InputError(f"A profile's file name ends in .toml, and {path} does not.")

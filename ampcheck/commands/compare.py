@@ -1,4 +1,4 @@
-"""`ampcheck compare`: a model's estimated time and memory on every GPU."""
+"""`ampcheck compare`: a model's or a script's estimated time and memory on every GPU."""
 
 import argparse
 from collections.abc import Iterator
@@ -8,26 +8,36 @@ from typing import TYPE_CHECKING, Any
 
 from ampcheck.api.agenda import BrokenCase, RequestedCase, agenda
 from ampcheck.cases.layers import Layers
-from ampcheck.cases.requests import module_requests
+from ampcheck.cases.locate import mentions_a_model
+from ampcheck.cases.requests import Request, module_requests, script_request
 from ampcheck.cases.settings import read_layer
-from ampcheck.cases.source import Source
+from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.commands.table import table
 from ampcheck.errors import InputError
-from ampcheck.hardware.modes import BASELINE, Mode, find_mode
+from ampcheck.hardware.modes import BASELINE, find_mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.selection import select_profiles
-from ampcheck.hardware.support import unsupported
+from ampcheck.hardware.support import unsupported, why_no_estimates
 
 if TYPE_CHECKING:
     from ampcheck.executors.base import Executor
-    from ampcheck.measure.estimates import Estimator
+    from ampcheck.measure.estimates import Estimate
 
-_HEADER = ("profile", "mode", "step ms", "speed-up", "peak MiB", "largest batch", "")
+_SPEED = ("profile", "mode", "step ms", "speed-up", "peak MiB", "largest batch", "examples/s")
+_SPLIT = ("weights", "gradients", "optimizer", "activations")
+_LEGEND = (
+    "examples/s is at the largest batch. ± is the error of the step's time and of its peak. The "
+    "four parts of the memory are in MiB, each at its largest, so they do not add up to the peak."
+)
+_MIB = 2**20
 
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("compare", help="estimate a model's time and memory on each GPU")
-    parser.add_argument("model_module", help="a dotted name, a file or a folder")
+    parser.add_argument(
+        "model_module",
+        help='a dotted name, a file or a folder; or a script, such as "train.py --lr 3e-4"',
+    )
     parser.add_argument("--profile", action="append", help="names or TOML files (default: all)")
     parser.add_argument("--mode", action="append", help="default: the module's, or fp16,bf16")
     parser.add_argument("--batch-size", help="default: the module's batch_size, or its data's")
@@ -35,65 +45,98 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    chosen = select_profiles(options.profile or ["all"])
-    gpus = [profile for profile, _ in chosen if not profile.is_cpu]
+    chosen = [profile for profile, _ in select_profiles(options.profile or ["all"])]
+    skipped = list(filter(None, map(why_no_estimates, chosen)))
+    gpus = [profile for profile in chosen if not profile.is_cpu and not why_no_estimates(profile)]
     if not gpus:
-        raise InputError("compare estimates GPUs, and `cpu` is none. See `ampcheck profiles`.")
+        reason = skipped[0] if skipped else "compare estimates GPUs, and `cpu` is none."
+        raise InputError(f"{reason} See `ampcheck profiles`.")
     from ampcheck.executors.runner import Runner
 
     for case in _cases(options):
         with closing(Runner(case.source, case.settings, progress=lambda text: None)) as runner:
-            print(_comparison(case.source, runner.executor, gpus), end="\n\n")
+            print(_comparison(case.source, runner.executor, gpus), *skipped, "", sep="\n")
     return 0
 
 
 def _cases(options: argparse.Namespace) -> Iterator[RequestedCase]:
     typed = {"modes": options.mode and ",".join(options.mode), "batch_size": options.batch_size}
     layers, root = Layers(command_line=read_layer(typed, "the command line")), Path.cwd()
-    requests = list(module_requests(options.model_module, [root]))
-    for entries in agenda(requests, layers, root).values():
+    for entries in agenda(_requests(options.model_module, root), layers, root).values():
         for entry in entries:
             if isinstance(entry, BrokenCase):
                 raise InputError(entry.message)
             yield entry
 
 
+def _requests(text: str, root: Path) -> list[Request]:
+    """It is a script if it runs as a command, and is not just the name of a model module."""
+    request = script_request(text, [root, root])
+    script = request.script
+    if script and (script.arguments or script.module or not mentions_a_model(script.path)):
+        return [request]
+    return list(module_requests(text, [root]))
+
+
 def _comparison(source: Source, executor: "Executor", gpus: list[Profile]) -> str:
-    from ampcheck.measure.estimates import MEMORY_ERROR, TIME_ERROR, Estimator
+    from ampcheck.compare.measurements import Measurements
     from ampcheck.measure.tracing import StepFailed
 
-    estimator = Estimator(executor.trace)
+    estimate = Measurements(executor).estimator.estimate
     modes = [BASELINE, *map(find_mode, executor.settings.modes)]
+    modes = [mode for mode in modes if executor.can_cast_model or not mode.casts_model]
     pairs = [(gpu, mode) for gpu in gpus for mode in modes if not unsupported(gpu, mode)]
     try:
-        rows = [_row(estimator, gpu, mode) for gpu, mode in pairs]
+        rows = [_row(estimate(gpu, mode), estimate(gpu, BASELINE)) for gpu, mode in pairs]
     except StepFailed as failure:
+        option = "--ampcheck-script" if isinstance(source, ScriptSource) else "--ampcheck"
         raise InputError(
             f"The step of {source.name} raises {failure}\n"
-            f"`pytest --ampcheck {source.path.name}` finds the cause."
+            f"`pytest {option} {source.path.name}` finds the cause."
         ) from None
-    size = executor.size
-    title = (
-        f"{source.name}{f' at batch {size:,}' if size else ''}: estimated, with a mean error of "
-        f"{TIME_ERROR:.0%} for time and {MEMORY_ERROR:.0%} for memory. The baseline has no AMP."
-    )
-    caveats = (finding.message for pair in pairs for finding in estimator.estimate(*pair).caveats())
-    return "\n\n".join([title, table(_HEADER, rows, left=(0, 1, 6)), *dict.fromkeys(caveats)])
+    title = _title(source, executor, estimate(gpus[0], BASELINE))
+    header = (*_SPEED, *_SPLIT, "±", "")
+    caveats = (finding.message for pair in pairs for finding in estimate(*pair).caveats())
+    body = table(header, rows, left=(0, 1, len(header) - 1))
+    return "\n\n".join([title, body, _LEGEND, *dict.fromkeys(caveats)])
 
 
-def _row(estimator: "Estimator", gpu: Profile, mode: Mode) -> list[str]:
-    estimate, baseline = estimator.estimate(gpu, mode), estimator.estimate(gpu, BASELINE)
+def _title(source: Source, executor: "Executor", baseline: "Estimate") -> str:
+    batch = f" at batch {executor.size:,}" if executor.size else ""
+    ranks = executor.settings.world_size
+    which = f"one of {ranks} ranks" if ranks > 1 else "one GPU"
+    title = f"{source.name}{batch}: estimated, for {which}. The baseline has no AMP"
+    if baseline.half_dtype:
+        return f"{title}, but the model's own weights make it compute in {baseline.half_dtype}."
+    return f"{title}."
+
+
+def _row(estimate: "Estimate", baseline: "Estimate") -> list[str]:
+    from ampcheck.cost.memory import memory_split
+
+    gpu, mode, step_ms = estimate.profile, estimate.mode, estimate.time.step_ms
     notes = {
         "does not fit": not estimate.fits,
         "no Tensor Cores": mode.is_16_bit and not gpu.has_tensor_cores,
         "too small to keep it busy": estimate.time.too_small,
     }
+    split = memory_split(estimate.trace, mode, estimate.ranks)
     return [
         gpu.name,
         mode.name,
-        f"{estimate.time.step_ms:,.1f}",
-        "" if mode == BASELINE else f"{baseline.time.step_ms / estimate.time.step_ms:.2f}",
+        f"{step_ms:,.1f}",
+        "" if estimate is baseline else f"{baseline.time.step_ms / step_ms:.2f}",
         f"{estimate.memory.peak_mib:,.0f}",
-        "unknown" if estimate.max_batch is None else f"{estimate.max_batch:,}",
+        *_at_the_largest_batch(estimate),
+        *(f"{size / _MIB:,.0f}" for size in split),
+        f"{estimate.time_error:.0%}, {estimate.memory.error:.0%}",
         ", ".join(note for note, applies in notes.items() if applies),
     ]
+
+
+def _at_the_largest_batch(estimate: "Estimate") -> tuple[str, str]:
+    """That batch, and the examples in a second."""
+    batch = estimate.max_batch
+    if not batch:
+        return "unknown" if batch is None else "none fits", "-"
+    return f"{batch:,}", f"{batch / estimate.time_at(batch).step_ms * 1e3:,.0f}"

@@ -14,7 +14,7 @@ class Measurements:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._loader_ms: list[float | None] = []
-        self.estimator = Estimator(executor.trace)
+        self.estimator = Estimator(executor.trace, executor.ranks_beside_trace)
         self.footprint = cache(executor.footprint)
 
     @cached_property

@@ -40,6 +40,8 @@ def calibrated(profile: Profile) -> Profile:
         profile = _with_rate(profile, "tensor_tflops", MODES["fp16"], device)
     if profile.tf32_tflops:
         profile = _with_rate(profile, "tf32_tflops", MODES["tf32"], device)
+    if profile.fp8_tflops:  # It is not timed, but keeps its ratio to the 16-bit rate.
+        profile = replace(profile, fp8_tflops=2 * profile.tensor_tflops)
     return replace(profile, host_us_per_op=_host_us_per_op(device))
 
 
@@ -58,7 +60,14 @@ def _seconds(work: Callable[[], Any], device: torch.device, duration: float) -> 
 def _bandwidth(device: torch.device) -> float:
     source = torch.zeros(_COPIED_BYTES // 4, device=device)
     target = torch.empty_like(source)
-    return 2 * _COPIED_BYTES / _seconds(lambda: target.copy_(source), device, SECONDS)
+    # A GPU copies this in 0.1 ms, so several go between two waits, which take a fifth of that.
+    copies = 16 if device.type == "cuda" else 1
+
+    def copy() -> None:
+        for _ in range(copies):
+            target.copy_(source)
+
+    return 2 * copies * _COPIED_BYTES / _seconds(copy, device, SECONDS)
 
 
 def _with_rate(profile: Profile, field: str, mode: Mode, device: torch.device) -> Profile:

@@ -1,12 +1,18 @@
 """Sets up the recorder on the device that is open, with or without hollow tensors."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from ampcheck.cost.fused import fused_kernels
 from ampcheck.cost.hollow import HollowTensors
@@ -16,6 +22,8 @@ from ampcheck.cost.trace import Attention
 from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import Site
+from ampcheck.virtual.compiled import compiled_region
+from ampcheck.virtual.fused import run_composite
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.placement import CPU, place_of
 
@@ -35,7 +43,9 @@ def capture(
 ) -> Iterator[Capture]:
     """Records what runs on `device`: the CPU, or the virtual GPU that is open."""
     gpu = active_gpu() if device.type == "cuda" else None
-    recorder = Recorder(lambda tensor: gpu is None or place_of(tensor) != CPU, locate)
+    recorder = Recorder(locate=locate)
+    if gpu:
+        recorder = Recorder(lambda t: place_of(t) != CPU, locate, partial(run_composite, gpu))
     with Patches() as patches:
         attention = {}
         if hollow:
@@ -43,9 +53,22 @@ def capture(
             _watch_reads(hollow, patches)
         if gpu:
             patches.set(gpu, "rounds", hollow is None)
+            patches.wrap(torch.compiler, "is_compiling", _is_compiling)
             attention = patches.enter_context(fused_kernels(gpu, recorder, hollow is not None))
+        patches.enter_context(register_optimizer_step_pre_hook(recorder.before_update))
+        patches.enter_context(register_optimizer_step_post_hook(recorder.after_update))
+        patches.wrap(torch.UntypedStorage, "resize_", recorder.resize)
         patches.enter_context(recorder)
         yield Capture(recorder, attention)
+
+
+def _is_compiling(original: Callable[[], bool]) -> bool:
+    """Libraries run other ops when compiled: transformers then always builds an attention mask.
+
+    torch's own code asks in order to call into the compiler, which is not running.
+    """
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    return original() or (compiled_region() is not None and caller.partition(".")[0] != "torch")
 
 
 def state_of(model: nn.Module) -> list[Tensor]:

@@ -1,5 +1,6 @@
 """The work that an op would ask for after a change to the model, so that advice has a price."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ampcheck.cost.rules import work_of
@@ -23,18 +24,25 @@ def with_size_padded(size: int, call: Call) -> Work:
         shape = (padded(s) if s == size and d < dims else s for d, s in enumerate(operand.shape))
         return operand._replace(shape=tuple(shape))
 
-    return work_of(
-        call._replace(
-            inputs=tuple(map(widen, call.inputs)), outputs=tuple(map(widen, call.outputs))
-        )
-    )
+    return _with_operands(call, widen)
 
 
 def with_channels_last(call: Call) -> Work:
     if "convolution" not in call.name and "batch_norm" not in call.name:
         return work_of(call)
-    inputs = (o._replace(inner=1) if len(o.shape) >= 4 else o for o in call.inputs)
-    return work_of(call._replace(inputs=tuple(inputs)))
+    return _with_operands(call, lambda o: o._replace(inner=1) if len(o.shape) >= 4 else o)
+
+
+def with_fp16(call: Call) -> Work:
+    """As if float16 stood in for bfloat16. Some of cuDNN's kernels are only there for it."""
+    if "batch_norm" not in call.name and "convolution" not in call.name:
+        return work_of(call)
+    return _with_operands(call, lambda o: o._replace(dtype=o.dtype.replace("bfloat", "float")))
+
+
+def _with_operands(call: Call, change: Callable[[Operand], Operand]) -> Work:
+    inputs, outputs = (tuple(map(change, side)) for side in (call.inputs, call.outputs))
+    return work_of(call._replace(inputs=inputs, outputs=outputs))
 
 
 def with_products_in(dtype: str, call: Call) -> Work:

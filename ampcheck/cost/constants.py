@@ -1,45 +1,162 @@
-"""The cost model's constants. They hold for every GPU and every model."""
+"""The cost model's constants. They hold for every GPU and every model.
+
+Most are fitted to the time of single ops on an H200, by `recordings/steps/fit.py`. They count the
+cycles of one multiprocessor, so that they carry over to a GPU of another size and clock.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 
-def _fitted(value: float, lowest: float, highest: float) -> Any:
-    """A constant that `benchmarks/fit.py` may move, within what is physically possible."""
+def _from_ops(value: float, highest: float = float("inf")) -> Any:
+    """Fitted to recorded ops. `highest` is what is physically possible."""
+    return field(default=value, metadata={"highest": highest})
+
+
+def _from_steps(value: float, lowest: float, highest: float) -> Any:
+    """Fitted to whole steps on other GPUs, by `benchmarks/fit.py`: no op's time shows it."""
     return field(default=value, metadata={"bounds": (lowest, highest)})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Constants:
-    overlap_loss: float = _fitted(0.58, 0.0, 1.0)
-    """The part of the shorter of arithmetic and memory traffic that the longer does not hide."""
-    indexed_per_cycle: float = _fitted(1.97, 1.0, 4.0)
-    """Elements that one multiprocessor gets through where it works out each one's address."""
-    transposed_share: float = _fitted(0.6, 0.3, 1.0)
-    """Of a convolution's operands in the wrong layout, the part that cuDNN copies."""
-    host_us_per_op: float = _fitted(22.9, 5.0, 40.0)
-    """On a typical server, for a profile that has no figure of its own."""
-    cudnn_host_ops: float = _fitted(5.05, 0.0, 8.0)
-    """Describing a convolution to cuDNN and finding its plan, in units of one plain op."""
+    """A `Loop` names one of these as its pace."""
 
-    kernel_us: float = 4.0
+    kernel_us: float = _from_ops(1.72)
     """The least that a kernel occupies the GPU."""
-    tile_bytes_per_cycle: float = 32.0
-    """What the L2 cache delivers to one multiprocessor: a sector."""
+    overlap: float = _from_ops(2.24, highest=8.0)
+    """A kernel's limits combine as this norm: 1 would add them, and infinity take the longest."""
+
+    # Pointwise kernels, for each element of each operand.
+    strided: float = _from_ops(0.202)
+    """Where each element's address is worked out: after a broadcast, a slice or a permutation."""
+    cast: float = _from_ops(0.28)
+    """Where operands of several dtypes are converted one element at a time."""
+    strided_cast: float = _from_ops(0.306)
+    crosswise: float = _from_ops(0.574)
+    """Where neighbouring threads read different rows, as in a transposing copy."""
+    transcendental: float = _from_ops(0.101)
+    compiled: float = _from_ops(0.12)
+    """In a kernel that Inductor fused."""
+    random: float = _from_ops(0.347)
+    """For each random number."""
+    list_launch: float = _from_ops(11200.0)
+    """An op on lists gives each thread block 65,536 elements; a launch waits for the last."""
+
+    # Reductions.
+    reduced_row: float = _from_ops(80.4)
+    """For each row that is summed along memory."""
+    reduced_element: float = _from_ops(0.468)
+    """For each element of a sum that cannot load vectors."""
+    partial_sum: float = _from_ops(150.0)
+    """For each thread block's partial sum of a column, which the last block adds up alone."""
+    column_walk: float = _from_ops(593.0)
+    """For each value that one thread adds up on its way down a column."""
+    softmax: float = _from_ops(0.263)
+    layer_norm_row: float = _from_ops(332.0)
+    layer_norm: float = _from_ops(0.348)
+    layer_norm_backward_row: float = _from_ops(191.0)
+    layer_norm_weight_row: float = _from_ops(7.3)
+    """The weight's gradient walks down all rows in one thread block for each 32 columns."""
+
+    # BatchNorm, for each element. With channels first, one thread block walks a whole channel.
+    cudnn_norm: float = _from_ops(0.797)
+    cudnn_norm_walk: float = _from_ops(0.958)
+    cudnn_norm_backward: float = _from_ops(0.819)
+    cudnn_norm_backward_walk: float = _from_ops(2.47)
+    cudnn_norm_held: float = _from_ops(0.704)
+    """Where a channel fits in shared memory, and is read only once."""
+    cudnn_norm_channels_last: float = _from_ops(0.552)
+    native_norm: float = _from_ops(0.562)
+    native_norm_walk: float = _from_ops(1.42)
+    native_norm_plane: float = _from_ops(122.0)
+    """For each image of each channel."""
+    native_norm_backward: float = _from_ops(1.71)
+    native_norm_backward_walk: float = _from_ops(3.07)
+    native_norm_channels_last: float = _from_ops(1.05)
+    native_norm_channels_last_backward: float = _from_ops(0.726)
+
+    embedding_backward: float = _from_ops(2.81)
+    """For each element of the rows that were looked up."""
+    embedding_walk: float = _from_ops(80.0)
+    """For each row, where there are so few that one thread block takes them all."""
+    window: float = _from_ops(0.412)
+    """For each element of each pooling window."""
+    window_backward: float = _from_ops(2.47)
+    """For each element of the image, which looks for the windows that hold it."""
+
+    # Matrix products.
+    product_us: float = _from_ops(0.156)
+    """What a product takes beyond `kernel_us` before its first result: barriers and first loads."""
+    product_overlap: float = _from_ops(2.0, highest=8.0)
+    """As `overlap`, for a product's arithmetic and its traffic with main memory."""
+    pipeline_depth: float = _from_ops(131.0)
+    """Of a Tensor Core kernel. `Pipeline` explains this and the next three."""
+    plain_depth: float = _from_ops(43.5)
+    plain_elements_per_cycle: float = _from_ops(15.8)
+    plain_ramp: float = _from_ops(0.175)
+    tile_overlap_loss: float = _from_ops(0.0165, highest=1.0)
+    """The part of the shorter of a tile's arithmetic and its loads that is not hidden."""
+    tile_bytes_per_cycle: float = _from_ops(22.4, highest=64.0)
+    """What the L2 cache delivers to one multiprocessor."""
+    convolution_bytes_per_cycle: float = _from_ops(56.8, highest=128.0)
+    """The same for a convolution, whose overlapping windows also hit the L1 cache."""
+    weight_gradient_bytes_per_cycle: float = _from_ops(39.3, highest=128.0)
+    volume_feed: float = _from_ops(0.737, highest=1.0)
+    """What is left of those two for Conv3d, whose windows span more than the L1 cache holds."""
+    narrow_loads_per_cycle: float = _from_ops(3.68)
+    """Of a matmul whose rows do not start on 16 bytes, so that it loads them in small pieces."""
+    fp32_efficiency: float = _from_ops(0.89, highest=1.0)
+    tf32_one_across: float = _from_ops(0.662, highest=1.0)
+    """Hopper multiplies TF32 only along k, and first turns a matrix that is stored otherwise."""
+    tf32_both_across: float = _from_ops(0.593, highest=1.0)
+    tf32_weight_gradient: float = _from_ops(0.583, highest=1.0)
+    """The same for a convolution's weight, whose windows are gathered as well."""
+
+    # Convolutions.
+    transposed: float = _from_ops(0.377)
+    """For each element that cuDNN copies between channels first and channels last."""
+    thin: float = _from_ops(0.0124)
+    """For each multiplication of a layer that takes an image's few channels."""
+    depthwise: float = _from_ops(0.175)
+    """PyTorch's own kernel, for each tap of each result; and so on for the two gradients."""
+    depthwise_image: float = _from_ops(0.284)
+    depthwise_weight: float = _from_ops(0.338)
+    cudnn_depthwise: float = _from_ops(0.0508)
+    cudnn_depthwise_fp32: float = _from_ops(0.0853)
+    cudnn_depthwise_fp32_weight: float = _from_ops(1.1)
+
+    # Attention, for each score.
+    score: float = _from_ops(0.0791)
+    score_backward: float = _from_ops(0.234)
+    score_dropout: float = _from_ops(0.179)
+    score_mask: float = _from_ops(0.219)
+    efficient_score_dropout: float = _from_ops(0.78)
+    attention_ramp: float = _from_ops(0.478)
+    """As a `Pipeline`'s ramp."""
+    efficient_attention_efficiency: float = _from_ops(0.401, highest=1.0)
+
+    recurrent_step: float = _from_ops(751.0)
+    """What one time step of an RNN waits for the step before it."""
+
+    host_us_per_op: float = _from_steps(23.3, 5.0, 40.0)
+    """On a typical server, for a profile that has no figure of its own."""
+    cudnn_host_ops: float = _from_steps(5.85, 0.0, 8.0)
+    """Describing a convolution to cuDNN and finding its plan, in units of one plain op."""
+    plain_convolution_efficiency: float = _from_steps(0.8, 0.5, 1.0)
+    """Of a convolution off the Tensor Cores, against a matmul of its size."""
+
+    # Set from the hardware's design, or by judgement.
     winograd_gain: float = 2.25
     """For 3 x 3 filters off the Tensor Cores: F(2x2, 3x3) has 16 products for 36."""
     widening_efficiency: float = 0.8
     """Of a 16-bit convolution off the Tensor Cores, which converts each value to FP32."""
-    fp32_efficiency: float = 0.9
-    tile_overlap_loss: float = 0.2
-    """As `overlap_loss`, for a tile's loads from the L2 cache, which double buffering hides."""
     shared_pipe_efficiency: float = 0.72
     """From compute capability 8.6 half of the FP32 lanes also do the integer work."""
-    flash_efficiency: float = 0.55
-    efficient_attention_efficiency: float = 0.35
-    depthwise_efficiency: float = 0.15
-    unaligned_efficiency: float = 0.5
-    """Of a matmul whose rows do not start on 16 bytes, so that it loads them in small pieces."""
+    older_kernel_efficiency: float = 0.65
+    """What a kernel written for Ampere's instructions gets of Hopper's Tensor Cores."""
+    flash_efficiency: float = 0.85
+    """Of the products inside flash and cuDNN attention, with the softmax priced apart."""
     bookkeeping_share: float = 0.2
     """The host's time for a view, or for one tensor of a list, against that for a launch."""
     bus_gb_s: float = 12.0

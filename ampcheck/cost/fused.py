@@ -16,11 +16,11 @@ from ampcheck.instrument import private
 from ampcheck.instrument.ops import Op, aten, by_name, mapped, op_name, tensors_in
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.private import decomposed
-from ampcheck.virtual.fused import ATTENTION, RECURRENT, enabled_backends
+from ampcheck.virtual.attention import ATTENTION, FLEX, enabled_backends
+from ampcheck.virtual.fused import RECURRENT
 from ampcheck.virtual.state import VirtualGpu
 
-# Values for each hidden unit and time step in cuDNN's reserve space: the gates and the states.
-_RESERVED = {"lstm": 6, "gru": 5, "rnn_tanh": 2, "rnn_relu": 2}
+_GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,7 @@ class _Kernel:
     """Empty tensors, laid out as CUDA lays out the results."""
     saved: Callable[[], Tensor]
     scratch: Callable[[], Tensor]
+    saves_result: bool = True
 
 
 class _AsOneOp(torch.autograd.Function):
@@ -46,7 +47,7 @@ class _AsOneOp(torch.autograd.Function):
                 for result, value in zip(results, kernel.compute(*inputs), strict=True):
                     result.copy_(value)
         kernel.recorder.record(kernel.name, inputs, [*results, saved], kernel.options)
-        ctx.save_for_backward(*inputs, results[0], saved)
+        ctx.save_for_backward(*inputs, results[0] if kernel.saves_result else None, saved)
         return tuple(results)
 
     @staticmethod
@@ -82,6 +83,7 @@ def fused_kernels(
     before, asked = dict(gpu.fused), dict[Attention, bool]()
     originals = {op: None if hollow else kernel for op, kernel in before.items()}
     gpu.fused[ATTENTION] = partial(_attention, gpu, recorder, originals[ATTENTION], asked)
+    gpu.fused[FLEX] = partial(_flex_attention, recorder, originals[FLEX])
     gpu.fused |= {op: partial(_recurrent, op, recorder, originals[op]) for op in RECURRENT}
     with Patches() as patches:
         patches.callback(gpu.fused.update, before)
@@ -90,6 +92,7 @@ def fused_kernels(
             kernels: dict[Op, Any] = {
                 op: partial(_softmax, op, kernel) for op, kernel in softmaxes.items()
             }
+            kernels[aten.rms_norm.default] = partial(_rms_norm, recorder)
             patches.kernels("AutogradCPU", kernels)
         yield asked
 
@@ -113,26 +116,84 @@ def _attention(
     named = by_name(ATTENTION, args, kwargs)
     query, key, value = (named.pop(name) for name in ("query", "key", "value"))
     mask = named.pop("attn_mask", None)
-    dtype = str(query.dtype).removeprefix("torch.")
-    kind = Attention(dtype, query.shape[-1], mask is not None, enabled_backends(), query.dim() == 4)
+    kind = _kind_of_attention(query, key, value, mask, named)
     asked[kind] = kind.is_fused(gpu.profile)
     if not asked[kind]:
-        with sdpa_kernel(SDPBackend.MATH):
+        with sdpa_kernel(SDPBackend.MATH), recorder.labelled("fallback", kind):
             return decomposed(ATTENTION, *args, **kwargs)
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), float("-inf"))
-    (batch, heads, length, _), size = query.shape, value.shape[-1]
-    like = query.new_empty(0)  # Not the query itself, which checkpointing must be free to drop.
+    if mask is not None and mask.requires_grad:  # The kernel writes a gradient for every score.
+        mask = mask.expand(*query.shape[:3], key.shape[2])
+    compute = original and (lambda *tensors: [original(*tensors, **named)])
+    return _fused_attention(recorder, kind, compute, *tensors_in([query, key, value, mask]))
+
+
+def _flex_attention(
+    recorder: Recorder, original: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A kernel like flash attention's. Blocks that its mask leaves out are priced all the same."""
+    dtype, backends = str(query.dtype).removeprefix("torch."), frozenset({"flash", "efficient"})
+    kind = Attention(dtype, query.shape[-1], has_mask=False, enabled=backends, is_flex=True)
+    compute = original and (lambda *tensors: original(*tensors, *rest)[:1])
+    result = _fused_attention(recorder, kind, compute, query, key, value)
+    statistics = query.new_zeros(query.shape[:3], dtype=torch.float32)
+    return result, statistics, statistics
+
+
+def _fused_attention(recorder: Recorder, kind: Attention, compute: Any, *inputs: Tensor) -> Tensor:
+    (batch, heads, length, _), size = inputs[0].shape, inputs[2].shape[-1]
+    like = inputs[0].new_empty(0)  # Not the query itself, which checkpointing must be free to drop.
     kernel = _Kernel(
         name="attention",
-        options={"kind": kind, "causal": bool(named.get("is_causal"))},
+        options={"kind": kind},
         recorder=recorder,
-        compute=original and (lambda *tensors: [original(*tensors, **named)]),
+        compute=compute,
         results=lambda: [like.new_empty(batch, length, heads, size).transpose(1, 2)],
         saved=lambda: like.new_empty(batch, heads, length, dtype=torch.float32),
         scratch=lambda: like.new_empty(batch, heads, length, size, dtype=torch.float32),
     )
-    return _AsOneOp.apply(kernel, query, key, value, *([] if mask is None else [mask]))[0]
+    return _AsOneOp.apply(kernel, *inputs)[0]
+
+
+def _kind_of_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, named: dict[str, Any]
+) -> Attention:
+    return Attention(
+        dtype=str(query.dtype).removeprefix("torch."),
+        head_size=query.shape[-1],
+        has_mask=mask is not None,
+        enabled=enabled_backends(),
+        has_four_dimensions=query.dim() == 4,
+        value_size=value.shape[-1],
+        grouped=query.dim() == key.dim() == 4 and query.shape[1] != key.shape[1],
+        mask_needs_gradient=mask is not None and mask.requires_grad,
+        strided_inputs=any(tensor.stride(-1) != 1 for tensor in (query, key, value)),
+        strided_mask=mask is not None and mask.stride(-1) != 1,
+        causal=bool(named.get("is_causal")),
+        has_dropout=named.get("dropout_p", 0) > 0,
+    )
+
+
+def _rms_norm(
+    recorder: Recorder, tensor: Tensor, shape: list[int], weight: Any = None, eps: Any = None
+) -> Tensor:
+    """CUDA has one kernel where the weight has the input's dtype. The CPU has a chain of ops."""
+    with private.no_function_modes():
+        if weight is not None and weight.dtype != tensor.dtype:
+            return decomposed(aten.rms_norm.default, tensor, shape, weight, eps)
+        like, size = tensor.new_empty(0), tensor.shape
+        kernel = _Kernel(
+            name="_fused_rms_norm",
+            options={"normalized_shape": tuple(shape)},
+            recorder=recorder,
+            compute=None,
+            results=lambda: [like.new_empty(size)],
+            saved=lambda: like.new_empty(size[: -len(shape)], dtype=torch.float32),
+            scratch=lambda: like.new_empty(0),
+            saves_result=False,
+        )
+        return _AsOneOp.apply(kernel, *tensors_in([tensor, weight]))[0]
 
 
 def _recurrent(op: Op, recorder: Recorder, original: Any, *args: Any) -> Any:
@@ -141,12 +202,23 @@ def _recurrent(op: Op, recorder: Recorder, original: Any, *args: Any) -> Any:
     packed, directions = "batch_sizes" in named, 1 + named["bidirectional"]
     tokens, like = tuple(args[0].shape[:-1]), args[0].new_empty(0)
     shapes = [(*tokens, directions * states[0].shape[-1]), *(state.shape for state in states)]
-    reserve = (*tokens, len(states[0]) * _RESERVED[op_name(op)] * states[-1].shape[-1])
+    # For each unit and time step cuDNN reserves the gates, the cell of an LSTM or a GRU, and the
+    # result of every layer but the last. Only the LSTM's figure is held to a recording.
+    gates, layers, units = _GATES[op_name(op)], len(states[0]), states[-1].shape[-1]
+    reserve = (*tokens, (layers * (gates + (gates > 1) + 1) - directions) * units)
     skeleton = mapped(lambda tensor: like, args)
 
     def compute(*tensors: Tensor) -> Any:
         remaining = iter(tensors)
         return original(*mapped(lambda _: next(remaining), skeleton))
+
+    def results() -> list[Tensor]:
+        """cuDNN writes one time step after another, also where the batch comes first."""
+        if packed or not named["batch_first"]:
+            return [like.new_empty(shape) for shape in shapes]
+        batch, length, width = shapes[0]
+        sequence = like.new_empty(length, batch, width).transpose(0, 1)
+        return [sequence, *map(like.new_empty, shapes[1:])]
 
     steps = len(named["batch_sizes"]) if packed else tokens[named["batch_first"]]
     kernel = _Kernel(
@@ -154,8 +226,8 @@ def _recurrent(op: Op, recorder: Recorder, original: Any, *args: Any) -> Any:
         options={"steps": steps, "weights_from": 1 + packed + len(states)},
         recorder=recorder,
         compute=original and compute,
-        results=lambda: [like.new_empty(shape) for shape in shapes],
+        results=results,
         saved=lambda: like.new_empty(reserve),
-        scratch=lambda: like.new_empty(reserve),
+        scratch=lambda: like.new_empty(*tokens, layers * gates * units),
     )
     return _AsOneOp.apply(kernel, *tensors_in(args))

@@ -31,6 +31,8 @@ from ampcheck.instrument.ops import (
 
 LARGEST_COMPUTED = 8 * 2**20
 _INITIALISERS = (aten.normal_.default, aten.uniform_.default)
+_REDUCED_IN_PLACE = (aten.mse_loss.default, aten.smooth_l1_loss.default)
+"""Their mean is written over the elements' losses, so all of those stay allocated (Loss.cpp)."""
 _FEW = 2**16
 MOST_READS = 20_000
 """Past this many placeholder values, a loop is probably waiting for one of them to change."""
@@ -128,10 +130,18 @@ class HollowTensors(OpMode):
                 return returned[0] if len(returned) == 1 else tuple(returned) or None
         if op is aten.nonzero.default and self._guess is not None:
             return self.empty(Layout.contiguous((args[0].numel(), args[0].dim()), torch.int64))
+        if op in _REDUCED_IN_PLACE and not result_layouts(op, args, kwargs).shape:
+            return self._first_of(result_layouts(op, args[:2], {"reduction": 0}))
         try:
             return map_layouts(self.empty, result_layouts(op, args, kwargs))
         except NotImplementedError as error:
             raise DataDependent(f"the result of {op} has no shape without values") from error
+
+    def _first_of(self, layout: Layout) -> Tensor:
+        """One number that holds on to the storage of a tensor with this layout."""
+        tensor = self.empty(layout)
+        with private.no_function_modes(), private.no_dispatch_modes():
+            return tensor.set_(tensor.untyped_storage(), 0, (), ())
 
     def _positions(self, indices: list[Tensor | None]) -> list[Tensor | None]:
         """Masks as the positions that they select, which fixes the shape of the result."""

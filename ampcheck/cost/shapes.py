@@ -65,12 +65,24 @@ def result_layouts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError("Only oneDNN itself knows the size of its workspace.")
     if name == "_grouped_mm":  # Its meta kernel knows only bfloat16.
         return _grouped_product(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
+    if name == "_ctc_loss":  # It has no meta kernel.
+        return _alignment_table(args[0], args[1])
+    if name == "_ctc_loss_backward":
+        return Layout.contiguous(args[1].shape, args[1].dtype)
     return _ask_meta_kernel(op, _describe(args), _describe(list(kwargs.items())))
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Layout:
     groups = [] if left.dim() != right.dim() else [len(left if left.dim() == 3 else offsets)]
     return Layout.contiguous((*groups, left.shape[-2], right.shape[-1]), left.dtype)
+
+
+def _alignment_table(scores: Tensor, targets: Tensor) -> tuple[Layout, Layout]:
+    """CTC's losses and its table. Targets that come in one row are taken to be equally long."""
+    steps, batch = scores.shape[:2]
+    labels = targets.numel() // max(batch, 1)
+    table = Layout.contiguous((batch, steps, 2 * labels + 1), scores.dtype)
+    return Layout.contiguous((batch,), scores.dtype), table
 
 
 def _describe(value: Any) -> Hashable:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ampcheck.cost.rules import work_of
-from ampcheck.cost.trace import Trace
+from ampcheck.cost.trace import Attention, Trace
 from ampcheck.cost.units import Obstacle, obstacle
 from ampcheck.cost.work import Product
 from ampcheck.hardware.modes import Mode
@@ -19,6 +19,8 @@ class Part(NamedTuple):
     product: Product
     obstacle: Obstacle | None
     flops: float
+    fallback: Attention | None
+    """The call of attention that it is a part of, where no fused kernel took that."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,14 @@ def shares(trace: Trace, profile: Profile, mode: Mode) -> Shares:
     counts = Counter(zip(trace.steady_ops, trace.steady_places, strict=True))
     return Shares(
         [
-            Part(call.name, place, kernel, obstacle(kernel, profile, mode), kernel.flops * count)
+            Part(
+                op=call.name,
+                place=place,
+                product=kernel,
+                obstacle=obstacle(kernel, profile, mode),
+                flops=kernel.flops * count,
+                fallback=call.option("fallback"),
+            )
             for (number, place), count in counts.items()
             for call in [trace.calls[number]]
             for kernel in work_of(call).kernels

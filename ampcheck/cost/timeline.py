@@ -1,13 +1,15 @@
 """A step's time: the host queues kernels, the GPU works through them, and either may wait."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ampcheck.cost.constants import CONSTANTS, Constants
 from ampcheck.cost.pricing import Pricer
 from ampcheck.cost.rules import work_of
 from ampcheck.cost.trace import Call, Trace
-from ampcheck.cost.work import Product, Work
+from ampcheck.cost.work import Kind, Product, Work
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 
@@ -18,6 +20,8 @@ class StepTime:
     gpu_ms: float
     """How long the GPU is at work, without the least time that each kernel takes."""
     host_ms: float
+    kinds_ms: dict[Kind, float]
+    """How long each kind of kernel runs."""
 
     @property
     def too_small(self) -> bool:
@@ -40,11 +44,16 @@ def step_time(
     host, gpu = _run(costs, 0.0, 0.0)
     _, later = _run(costs, host, gpu)
     per_step = 1e3 / trace.steps
-    host_seconds = sum(cost[0] for cost in costs)
+    host_seconds = sum(cost.host for cost in costs)
+    kinds = defaultdict[Kind, float](float)
+    for number, count in Counter(ops).items():
+        for kind, seconds in prices[number].kinds.items():
+            kinds[kind] += count * seconds * per_step
     return StepTime(
         step_ms=max(later - gpu, host_seconds) * per_step,
-        gpu_ms=sum(cost[3] for cost in costs) * per_step,
+        gpu_ms=sum(cost.useful for cost in costs) * per_step,
         host_ms=host_seconds * per_step,
+        kinds_ms=dict(kinds),
     )
 
 
@@ -53,20 +62,31 @@ def host_ops(trace: Trace) -> float:
     return sum(_host_ops(work_of(trace.calls[number]), CONSTANTS) for number in trace.steady_ops)
 
 
-_Cost = tuple[float, float, bool, float]
-"""The host's seconds, the GPU's, whether the host then waits, and the GPU's useful seconds."""
+class _Cost(NamedTuple):
+    """Of one op, in seconds."""
+
+    host: float
+    gpu: float
+    waits: bool
+    useful: float
+    """The GPU's time without the least that each kernel takes."""
+    kinds: dict[Kind, float]
 
 
 def _price(work: Work, pricer: Pricer) -> _Cost:
-    constants = pricer.constants
-    gpu = sum(map(pricer.seconds, work.kernels)) + work.transferred / (constants.bus_gb_s * 1e9)
+    constants, kinds = pricer.constants, defaultdict[Kind, float](float)
+    for kernel in work.kernels:
+        kinds[kernel.kind] += pricer.seconds(kernel)
+    gpu = sum(kinds.values()) + work.transferred / (constants.bus_gb_s * 1e9)
     useful = gpu - sum(kernel.launches for kernel in work.kernels) * constants.kernel_us * 1e-6
     host_us = pricer.profile.host_us_per_op or constants.host_us_per_op
-    return _host_ops(work, constants) * host_us * 1e-6, gpu, work.waits, useful
+    return _Cost(_host_ops(work, constants) * host_us * 1e-6, gpu, work.waits, useful, kinds)
 
 
 def _host_ops(work: Work, constants: Constants) -> float:
     """The host's work, in units of one plain op."""
+    if work.host == "nothing":
+        return 0.0
     if work.host == "bookkeeping":
         return constants.bookkeeping_share * max(work.tensors, 1)
     # A library's further kernels skip Python, the dispatcher and autograd.
@@ -77,7 +97,7 @@ def _host_ops(work: Work, constants: Constants) -> float:
 
 
 def _run(costs: list[_Cost], host: float, gpu: float) -> tuple[float, float]:
-    for host_seconds, gpu_seconds, waits, _ in costs:
+    for host_seconds, gpu_seconds, waits, _, _ in costs:
         host += host_seconds
         if gpu_seconds:
             gpu = (gpu if gpu > host else host) + gpu_seconds

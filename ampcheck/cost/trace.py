@@ -1,6 +1,9 @@
 """A training step as plain data: the ops that it ran, and the life of each tensor's storage."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
+from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
@@ -37,16 +40,36 @@ class Operand(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """What decides the backend of one call of `scaled_dot_product_attention`."""
+    """What decides the backend and the cost of one call of attention."""
 
     dtype: str
     head_size: int
     has_mask: bool
     enabled: frozenset[str]
     has_four_dimensions: bool = True
+    value_size: int | None = None
+    grouped: bool = False
+    """Whether there are fewer heads of keys than of queries."""
+    mask_needs_gradient: bool = False
+    strided_inputs: bool = False
+    strided_mask: bool = False
+    """Whether neighbours in the last dimension are not neighbours in memory."""
+    causal: bool = False
+    has_dropout: bool = False
+    is_flex: bool = False
 
     def backend(self, profile: Profile) -> str:
-        found = attention_backend(profile, self.dtype, self.head_size, self.has_mask, self.enabled)
+        found = attention_backend(
+            profile,
+            self.dtype,
+            self.head_size,
+            self.has_mask,
+            self.enabled,
+            value_size=self.value_size,
+            grouped=self.grouped,
+            mask_needs_gradient=self.mask_needs_gradient,
+            strided=self.strided_inputs or self.strided_mask,
+        )
         return found if found and self.has_four_dimensions else "math"
 
     def is_fused(self, profile: Profile) -> bool:
@@ -65,6 +88,16 @@ class Call(NamedTuple):
         return dict(self.options).get(name, default)
 
 
+class Role(Enum):
+    """What a block of memory is for."""
+
+    WEIGHTS = "weights"
+    WEIGHT_COPIES = "16-bit copies of weights"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+    ACTIVATIONS = "activations"
+
+
 class Block(NamedTuple):
     """One allocation. It keeps a shape, so that it can be scaled to another batch size."""
 
@@ -74,6 +107,7 @@ class Block(NamedTuple):
     """The op that made it; -1 for what was there before."""
     slot: int
     """Which of that op's results it is."""
+    role: Role = Role.ACTIVATIONS
 
     @property
     def bytes(self) -> int:
@@ -96,6 +130,22 @@ class Trace:
     """Where the warm-up, which creates the optimizer's state, ends."""
     steps: int = 1
     """How many steps follow the warm-up: more than one where gradients accumulate."""
+    trains: bool = True
+    """Whether it has a backward pass."""
+    recomputes: bool = False
+    """Whether forward ops run again during the backward pass, as under checkpointing."""
+
+    def held(self, sizes: Sequence[int]) -> list[int]:
+        """The bytes in use at each moment after the warm-up, if the blocks have these sizes."""
+        changes = (sizes[event] if event >= 0 else -sizes[~event] for event in self.events)
+        return list(accumulate(changes, initial=0))[self.steady_event :]
+
+    def runs(self, *parts: str) -> bool:
+        """Whether it has an op with one of these in its name."""
+        return any(part in call.name for call in self.calls for part in parts)
+
+    def most_bytes(self, role: Role) -> int:
+        return max(self.held([block.bytes * (block.role is role) for block in self.blocks]))
 
     @property
     def steady_ops(self) -> tuple[int, ...]:

@@ -25,7 +25,7 @@ def obstacle(product: Product, profile: Profile, mode: Mode) -> Obstacle | None:
         return Obstacle.DEPTHWISE
     if convolution and len(convolution.filter) == 3 and not _has_conv3d(profile):
         return Obstacle.CONV3D
-    if product.dtype not in HALF and not _uses_tf32(product, profile, mode):
+    if not (product.dtype in HALF or product.is_fp8 or _uses_tf32(product, profile, mode)):
         return Obstacle.FULL_PRECISION
     if required_multiples(product, profile):
         return Obstacle.UNALIGNED
@@ -56,5 +56,6 @@ def _has_conv3d(profile: Profile) -> bool:
 
 
 def _uses_tf32(product: Product, profile: Profile, mode: Mode) -> bool:
-    allowed = mode.tf32_convolution if product.convolution else mode.tf32_matmul
+    in_cudnn = product.convolution or product.recurrent  # One switch covers both.
+    allowed = mode.tf32_convolution if in_cudnn else mode.tf32_matmul
     return product.dtype == "float32" and profile.tf32_tflops > 0 and allowed

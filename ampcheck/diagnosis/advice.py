@@ -3,18 +3,29 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import combinations
+from typing import Any
 
-from ampcheck.cost.changes import padded, with_channels_last, with_size_padded
-from ampcheck.cost.pricing import IMAGE_CHANNELS
+from ampcheck.cost.changes import padded, with_channels_last, with_fp16, with_size_padded
+from ampcheck.cost.pricing.convolution import IMAGE_CHANNELS
+from ampcheck.cost.rules import work_of
 from ampcheck.cost.shares import Part, Shares
+from ampcheck.cost.trace import Attention, Call
 from ampcheck.cost.units import Obstacle, required_multiples
-from ampcheck.measure.estimates import Estimate
+from ampcheck.cost.work import Work
+from ampcheck.hardware.modes import MODES
+from ampcheck.hardware.profile import Profile
+from ampcheck.hardware.support import ATTENTION_BACKENDS
+from ampcheck.measure.estimates import Estimate, Estimator
+from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding
 
 WORTHWHILE = 1.05
 LARGEST_BATCH_TRIED = 2**20
 _SIZES_NAMED = 3
 _NOTABLE_SHARE = 0.02
+_CLEARLY_SLOWER = 1.2
+"""A loader is timed on this machine under its load, and held against a step that is estimated."""
 
 
 def gain_text(gain: float) -> str:
@@ -75,11 +86,12 @@ def layer_name(part: Part) -> str:
     return f"Layer {part.place.module}" if part.place.module else f"One {part.op}"
 
 
-def channels_last(estimate: Estimate, work: Shares) -> list[Finding]:
+def channels_last(estimate: Estimate) -> list[Finding]:
     transposing = [
         (part, convolution)
-        for part in work.parts
-        if (convolution := part.product.convolution) and part.obstacle is None
+        for part in estimate.work.parts
+        if (convolution := part.product.convolution)
+        if part.obstacle in (None, Obstacle.DEPTHWISE) and estimate.profile.has_tensor_cores
         if len(convolution.filter) > 1 and not convolution.channels_last
     ]
     if not transposing or (gain := estimate.gain_from(with_channels_last)) < WORTHWHILE:
@@ -89,13 +101,126 @@ def channels_last(estimate: Estimate, work: Shares) -> list[Finding]:
     finding = Finding(
         code="channels-first",
         severity="info",
-        message="Tensor Core convolutions want channels last, so cuDNN transposes around each.",
+        message="With channels first, cuDNN transposes around each Tensor Core convolution, and "
+        "BatchNorm and depthwise convolution get slower kernels.",
         fix=f"Call .to(memory_format=torch.{layout}) on the model and the images "
         f"({gain_text(gain)}).",
         op=part.op,
         **part.place.as_fields(),
     )
     return [finding]
+
+
+def fp16_instead(estimate: Estimate, estimator: Estimator) -> list[Finding]:
+    """The step is traced in fp16, with its scaler, only if its kernels alone would gain."""
+    if estimate.mode.name != "bf16" or not estimate.trace.runs("batch_norm", "convolution"):
+        return []
+    if estimate.gain_from(with_fp16) < WORTHWHILE:
+        return []
+    try:
+        in_fp16 = estimator.estimate(estimate.profile, MODES["fp16"])
+    except StepFailed:
+        return []
+    if (gain := estimate.time.step_ms / in_fp16.time.step_ms) < WORTHWHILE:
+        return []
+    finding = Finding(
+        code="fp16-is-faster",
+        severity="info",
+        message="fp16 is faster than bf16 here: PyTorch uses cuDNN's kernels for BatchNorm, "
+        "InstanceNorm and channels-first depthwise convolution only in fp16.",
+        fix=f"If the numeric checks pass in fp16, use it ({gain_text(gain)}).",
+    )
+    return [finding]
+
+
+def attention_fallback(estimate: Estimate) -> list[Finding]:
+    parts = [part for part in estimate.work.parts if part.fallback]
+    if not parts:
+        return []
+    part = max(parts, key=lambda part: part.flops)
+    assert part.fallback is not None
+
+    def without_fallback(call: Call) -> Work:
+        return Work() if call.option("fallback") else work_of(call)
+
+    gain = estimate.gain_from(without_fallback)
+    cause, remedy = for_fused_attention(part.fallback, estimate.profile)
+    finding = Finding(
+        code="attention-fallback",
+        severity="info",
+        message=f"{estimate.profile.name} has no fused attention for this call, because {cause}. "
+        "The fallback computes in FP32, holds every score in memory, and takes an "
+        f"estimated {1 - 1 / gain:.0%} of the step.",
+        fix=remedy,
+        op="scaled_dot_product_attention",
+        **part.place.as_fields(),
+    )
+    return [finding] if gain >= WORTHWHILE else []
+
+
+def for_fused_attention(call: Attention, profile: Profile) -> tuple[str, str]:
+    """Why a call falls back, and the changes after which this GPU has a fused kernel for it."""
+    size, value_size = call.head_size, call.value_size or call.head_size
+    causes: list[tuple[dict[str, Any], str, str]] = [
+        (
+            {"has_four_dimensions": True},
+            "its inputs are not 4-D",
+            "Give the inputs the dimensions batch, head, position and feature.",
+        ),
+        (
+            {"strided_mask": False},
+            "its mask or bias is not contiguous in its last dimension",
+            "Call .contiguous() on attn_mask.",
+        ),
+        (
+            {"strided_inputs": False},
+            "an input is not contiguous in its last dimension",
+            "Call .contiguous() on the query, the key and the value.",
+        ),
+        (
+            {"grouped": False},
+            "it has grouped queries, which the memory-efficient kernel does not take",
+            "Repeat the keys and values for each head of queries, and leave enable_gqa off.",
+        ),
+        (
+            {"head_size": padded(size), "value_size": padded(value_size)},
+            "its head size is no multiple of 8",
+            f"Use a head size of {padded(size)}.",
+        ),
+        (
+            {"enabled": frozenset(ATTENTION_BACKENDS)},
+            "the code has switched the fused backends off",
+            "Leave the choice of the backend to PyTorch.",
+        ),
+    ]
+    for count in range(1, len(causes) + 1):
+        for chosen in combinations(causes, count):
+            changes = {k: v for change, _, _ in chosen for k, v in change.items()}
+            if call._replace(**changes).is_fused(profile):
+                return " and ".join(c[1] for c in chosen), " ".join(c[2] for c in chosen)
+    return f"it has none for {call.dtype}", "Use another dtype, or a newer GPU."
+
+
+def for_more_speedup(estimate: Estimate | None) -> str:
+    """What to try where a mode gains too little, without what the step does already."""
+    changes = ["a larger batch", "wider layers"]
+    if estimate and not estimate.profile.is_cpu:
+        work = estimate.work
+        if work.parts and work.of(None) < 0.9:
+            return f"Only {work.of(None):.0%} of the work can use Tensor Cores; see `tensor_cores`."
+        is_fused = estimate.trace.runs("_fused_adam", "_fused_sgd", "optimizer_update")
+        if estimate.trace.trains and not is_fused:
+            changes.append("a fused optimizer")
+        if not estimate.trace.runs("compiled"):
+            changes.append("torch.compile")
+    return (
+        "Matmul and convolution are too small a part of the step to pay for the casts. Try "
+        f"{one_of(changes)}, or lower min_speedup."
+    )
+
+
+def one_of(choices: list[str]) -> str:
+    return " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
 
 
 def larger_batch(estimate: Estimate, size: int | None) -> list[Finding]:
@@ -139,7 +264,7 @@ def _doublings(estimate: Estimate, size: int | None) -> Iterator[int]:
 
 
 def slow_loader(loader_ms: float | None, step_ms: float, baseline_ms: float) -> list[Finding]:
-    if loader_ms is None or loader_ms <= step_ms:
+    if loader_ms is None or loader_ms <= _CLEARLY_SLOWER * step_ms:
         return []
     speedup = max(baseline_ms, loader_ms) / loader_ms
     result = "AMP cannot help" if speedup < WORTHWHILE else f"AMP gains only {speedup:.2f} times"

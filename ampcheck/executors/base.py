@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cost.memory import live_peak
+from ampcheck.cost.ranks import Ranks
 from ampcheck.cost.trace import Trace
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
@@ -40,6 +41,12 @@ class Executor(ABC):
     def size(self) -> int | None:
         """The batch size to estimate or measure at."""
         return self.settings.batch_size or self.data_size
+
+    @property
+    def ranks_beside_trace(self) -> Ranks:
+        """The ranks that a trace does not show, since it is of a step on one GPU."""
+        sharded = self.settings.sharding == "fsdp"
+        return Ranks(count=self.settings.world_size, sharded=sharded)
 
     @abstractmethod
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:

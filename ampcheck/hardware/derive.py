@@ -24,6 +24,7 @@ def derive_profile(card: Any, capability: tuple[int, int]) -> Profile:
         fp32_tflops=relative.fp32_tflops * scale,
         tensor_tflops=relative.tensor_tflops * scale,
         tf32_tflops=relative.tf32_tflops * scale,
+        fp8_tflops=relative.fp8_tflops * scale,
         bandwidth_gb_s=_bandwidth(card) or relative.bandwidth_gb_s * scale,
         sources=(f"The card's properties, with the rates of {relative.name} scaled to its size",),
     )

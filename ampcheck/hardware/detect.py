@@ -20,6 +20,8 @@ def detect_gpu() -> Profile | None:
     index = max(free, key=free.__getitem__)
     card = torch.cuda.get_device_properties(index)
     capability = torch.cuda.get_device_capability(index)
+    if torch.version.hip:
+        return _rocm_profile(card, capability, index)
     profile = _known_profile(card, capability) or derive_profile(card, capability)
     return replace(
         profile,
@@ -46,7 +48,7 @@ def _survey() -> tuple[dict[int, int], list[str]]:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if not count:
-        if torch.version.cuda is None:
+        if torch.version.cuda is None and torch.version.hip is None:
             return {}, [f"torch {torch.__version__} is built without CUDA."]
         return {}, ["torch finds no CUDA device or driver.", *(str(w.message) for w in caught)]
     free, problems = {}, []
@@ -79,6 +81,22 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
         return True
     built = (int(match[2]), int(match[3]))
     return built <= capability and (match[1] == "compute" or built[0] == capability[0])
+
+
+def _rocm_profile(card: Any, capability: tuple[int, int], index: int) -> Profile:
+    """It has no rates: torch gives an AMD card a capability, but not one of NVIDIA's."""
+    return Profile(
+        name=spelling(card.name) or "rocm",
+        device_name=card.name,
+        capability=capability,
+        memory_bytes=card.total_memory,
+        multiprocessors=card.multi_processor_count,
+        cudnn=(0, 0, 0),
+        sources=("The card's properties",),
+        real=True,
+        device_index=index,
+        rocm_architecture=card.gcnArchName.partition(":")[0],
+    )
 
 
 def _known_profile(card: Any, capability: tuple[int, int]) -> Profile | None:

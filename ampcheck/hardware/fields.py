@@ -69,6 +69,7 @@ FIELDS = {
     "fp32_tflops": _number(0.001, 1e6),
     "tensor_tflops": _number(0, 1e6),
     "tf32_tflops": _number(0, 1e6),
+    "fp8_tflops": _number(0, 1e6),
     "sustained_clock": _number(0.01, 1.5),
     "bandwidth_efficiency": _number(0.01, 1),
     "usable_memory": _number(0.01, 1),

@@ -21,6 +21,7 @@ class Profile:
     tensor_tflops: float = 0.0
     """Dense 16-bit inputs with FP32 accumulation. Zero on a card without Tensor Cores."""
     tf32_tflops: float = 0.0
+    fp8_tflops: float = 0.0
     sustained_clock: float = 1.0
     """The share of the quoted boost clock that the power limit leaves under full load."""
     bandwidth_efficiency: float = 0.85
@@ -35,10 +36,17 @@ class Profile:
     real: bool = False
     """Whether this is the device at hand: `cpu`, or the detected GPU."""
     device_index: int = 0
+    rocm_architecture: str = ""
+    """Such as "gfx942"; empty for every card of NVIDIA's."""
 
     @property
     def is_cpu(self) -> bool:
         return self.device == "cpu"
+
+    @property
+    def is_rocm(self) -> bool:
+        """An AMD card, which torch also calls `cuda`. Only a detected card can be one."""
+        return bool(self.rocm_architecture)
 
     @property
     def has_tensor_cores(self) -> bool:

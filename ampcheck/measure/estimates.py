@@ -1,33 +1,39 @@
 """What the cost model says of one case on one GPU in one mode, and how far that can be trusted."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ampcheck.cost import errors
 from ampcheck.cost.allocator import MIB
 from ampcheck.cost.memory import StepMemory, capacity_bytes, max_batch, step_memory
+from ampcheck.cost.ranks import ALONE, Ranks
 from ampcheck.cost.rules import work_of
+from ampcheck.cost.shares import Shares, shares
 from ampcheck.cost.timeline import StepTime, step_time
-from ampcheck.cost.trace import Call, Trace
+from ampcheck.cost.trace import HALF, Call, Trace
 from ampcheck.cost.work import Work
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.measure.tracing import Method, Traced, priced_as
+from ampcheck.hardware.support import why_no_estimates
+from ampcheck.measure.tracing import Method, StepFailed, Traced, priced_as
 from ampcheck.verdict import Finding, Verdict
 
-# Mean errors against published measurements, each GPU left out of the fit (docs/estimates.md).
-TIME_ERROR = 0.11
-SPEEDUP_ERROR = 0.10
-MEMORY_ERROR = 0.04
+
+class NoEstimate(StepFailed):
+    """The cost model does not know the device. The step itself may be fine."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The time and memory of one traced step on one GPU."""
+    """The time and memory of one traced step on one GPU, each with its own error."""
 
     traced: Traced
     profile: Profile
     mode: Mode
+    ranks: Ranks = ALONE
+    """The ranks of which the memory is that of one. The time is of a rank that waits for none."""
 
     @property
     def trace(self) -> Trace:
@@ -37,9 +43,31 @@ class Estimate:
     def time(self) -> StepTime:
         return step_time(self.trace, self.profile, self.mode)
 
+    @property
+    def time_error(self) -> float:
+        return errors.time_error(self.time, self.profile)
+
+    def speedup_error(self, baseline: "Estimate") -> float:
+        return errors.speedup_error(self.time, baseline.time, self.profile)
+
+    @cached_property
+    def work(self) -> Shares:
+        return shares(self.trace, self.profile, self.mode)
+
+    @cached_property
+    def half_dtype(self) -> str | None:
+        """The 16-bit dtype in which most of the matmul and convolution work runs, if any."""
+        flops = Counter[str]()
+        for part in self.work.parts:
+            flops[part.product.dtype] += round(part.flops)
+        return next((dtype for dtype in HALF if flops[dtype] > self.work.flops / 2), None)
+
     @cached_property
     def memory(self) -> StepMemory:
-        return step_memory(self.trace, self.profile, self.mode)
+        return step_memory(self.trace, self.profile, self.mode, self.ranks)
+
+    def sharded_over(self, count: int) -> "Estimate":
+        return replace(self, ranks=Ranks(count=count, sharded=True, layers=self.traced.layers))
 
     @property
     def fits(self) -> bool:
@@ -51,7 +79,8 @@ class Estimate:
 
     @cached_property
     def max_batch(self) -> int | None:
-        return max_batch(self.traced.scalable, self.profile) if self.traced.scalable else None
+        scalable = self.traced.scalable
+        return max_batch(scalable, self.profile, self.mode, self.ranks) if scalable else None
 
     def time_at(self, batch: int) -> StepTime:
         assert self.traced.scalable is not None
@@ -105,15 +134,26 @@ class Estimate:
 class Estimator:
     """Prices a case's traces. All its targets share one, since most have the same baseline."""
 
-    def __init__(self, trace: Callable[[Profile, Mode], Traced]) -> None:
-        self._trace = trace
+    def __init__(self, trace: Callable[[Profile, Mode], Traced], ranks: Ranks = ALONE) -> None:
+        self._trace, self._ranks = trace, ranks
         self._made: dict[tuple[Profile, Mode], Estimate] = {}
 
     def estimate(self, profile: Profile, mode: Mode) -> Estimate:
+        """Raises `StepFailed` if the step cannot be traced, or the device cannot be priced."""
+        if reason := why_no_estimates(profile):
+            raise NoEstimate(NotImplementedError(reason))
         if (profile, mode) not in self._made:
             traced = self._trace(profile, mode)
-            self._made[profile, mode] = Estimate(traced, profile, priced_as(mode, traced))
+            ranks = replace(self._ranks, layers=traced.layers)
+            self._made[profile, mode] = Estimate(traced, profile, priced_as(mode, traced), ranks)
         return self._made[profile, mode]
+
+
+def baseline_name(baseline: Estimate | None) -> str:
+    """What a mode is compared with. A model that is built in 16 bits stays so without AMP."""
+    if baseline and baseline.half_dtype:
+        return f"in plain {baseline.half_dtype}"
+    return "without AMP"
 
 
 def as_warning(verdict: Verdict) -> Verdict:

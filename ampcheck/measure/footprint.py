@@ -15,7 +15,7 @@ from ampcheck.training.trainer import Trainer
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """The peak bytes of a step, without what this process held before."""
+    """The peak bytes of a step, without what this process held before, such as cuBLAS's."""
 
     allocated: int
     reserved: int
@@ -24,6 +24,7 @@ class Footprint:
 def measure_footprint(workload: Workload, profile: Profile, mode: Mode) -> Footprint | None:
     """None if the step runs out of memory."""
     with workload.on(profile) as device, precision(mode, device.type):
+        _make_workspaces(device)
         _release()
         before = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
         try:
@@ -46,6 +47,15 @@ def _steady_steps(workload: Workload, mode: Mode, device: torch.device) -> None:
     cycle = warm_up(trainer, lambda: batch)
     torch.cuda.reset_peak_memory_stats(device)
     cycle()
+
+
+def _make_workspaces(device: torch.device) -> None:
+    """cuBLAS keeps a workspace from each thread's first product, forward and backward.
+
+    Made here, they are in no step's peak. Otherwise they would be in that of the first to run.
+    """
+    weight = torch.ones(16, 16, device=device, requires_grad=True)
+    torch.addmm(weight[0], weight, weight).mm(weight).sum().backward()
 
 
 def _release() -> None:

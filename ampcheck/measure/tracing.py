@@ -12,6 +12,7 @@ from torch import nn
 
 from ampcheck.cost.capture import Capture, capture, hollow_out_meta, state_of
 from ampcheck.cost.hollow import HollowTensors
+from ampcheck.cost.ranks import Layers, layers_of
 from ampcheck.cost.scaling import ScalableTrace
 from ampcheck.cost.trace import Attention, Trace
 from ampcheck.errors import InputError
@@ -81,6 +82,7 @@ class Traced:
     made_on: Profile
     profile_facts_read: frozenset[str]
     attention: dict[Attention, bool]
+    layers: Layers
 
     def serves(self, profile: Profile) -> bool:
         same_backends = all(k.is_fused(profile) == fused for k, fused in self.attention.items())
@@ -182,6 +184,7 @@ class Tracer:
                 made_on=profile,
                 profile_facts_read=frozenset(gpu.consulted if gpu else ()),
                 attention=session.capture.attention,
+                layers=session.layers,
             )
 
     @contextmanager
@@ -226,7 +229,7 @@ class _Session:
     def __init__(
         self, workload: Workload, trainer: Trainer, captured: Capture, regions: Regions
     ) -> None:
-        self.regions = regions
+        self.regions, self.layers = regions, layers_of(trainer.model)
         self._workload, self._trainer, self.capture = workload, trainer, captured
         self._cycle: Callable[[], int] | None = None
         self._size: int | None = None
@@ -256,7 +259,7 @@ class _Session:
 
 
 def uses_scaler(trace: Trace) -> bool:
-    return any(call.name.startswith("_amp_") for call in trace.calls)
+    return trace.runs("_amp_")
 
 
 def priced_as(mode: Mode, traced: Traced) -> Mode:

@@ -23,6 +23,7 @@ from ampcheck.instrument.sites import call_user
 from ampcheck.training.batches import (
     Batches,
     batch_size_of,
+    copy_of_object,
     map_batch,
     tensors_of,
     unclear_batch_message,
@@ -35,7 +36,7 @@ from ampcheck.virtual.gpu import open_device
 MOST_STEPS_PER_UPDATE = 64
 _BATCHES_COMPARED = 8
 _BYTES_COMPARED = 16 * 2**20
-_LOADER_SECONDS = 2.0
+_LOADER_SECONDS, _LOADER_PASSES = 2.0, 5
 
 
 class Workload:
@@ -96,17 +97,32 @@ class Workload:
         self._loader_size = size if isinstance(size, int) else None
 
     def loader_ms(self) -> float | None:
-        """What `make_data()` takes for each batch once it has started; None if it has only one."""
+        """What `make_data()` takes for each batch once it has started; None if it has only one.
+
+        Other work on the machine only ever adds time, so this is the fastest of several passes.
+        """
         data = call_user(self.load().make_data)
-        # Workers deliver in bursts, so there must be several batches for each.
-        wanted = _BATCHES_COMPARED * max(1, getattr(data, "num_workers", 0))
-        arrivals = []
-        for _ in data:
-            arrivals.append(perf_counter())
-            if len(arrivals) > wanted or arrivals[-1] - arrivals[0] > _LOADER_SECONDS:
+        if isinstance(data, (list, tuple)):
+            return 0.0 if len(data) > 1 else None  # The batches are there already.
+        deadline, passes = perf_counter() + _LOADER_SECONDS, list[float]()
+        for _ in range(_LOADER_PASSES):
+            passes += _seconds_a_batch(data, deadline)
+            if perf_counter() > deadline:
                 break
-        intervals = len(arrivals) - 1
-        return (arrivals[-1] - arrivals[0]) / intervals * 1e3 if intervals > 0 else None
+        return min(passes) * 1e3 if passes else None
+
+
+def _seconds_a_batch(data: Any, deadline: float) -> list[float]:
+    """The mean of one pass over a few batches; nothing if there are not two."""
+    # Workers deliver in bursts, so there must be several batches for each.
+    wanted = _BATCHES_COMPARED * max(1, getattr(data, "num_workers", 0))
+    arrivals = []
+    for _ in data:
+        arrivals.append(perf_counter())
+        if len(arrivals) > wanted or (len(arrivals) > 1 and arrivals[-1] > deadline):
+            break
+    intervals = len(arrivals) - 1
+    return [(arrivals[-1] - arrivals[0]) / intervals] if intervals > 0 else []
 
 
 class _Spied:
@@ -131,7 +147,7 @@ def copy_to(device: torch.device, batch: Any) -> Any:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
 
-    return map_batch(copy, batch)
+    return map_batch(copy, batch, other=copy_of_object)
 
 
 def until_update(trainer: Trainer, next_batch: Callable[[], Any], at_most: int) -> int | None:
@@ -149,6 +165,7 @@ def until_update(trainer: Trainer, next_batch: Callable[[], Any], at_most: int) 
 
 def warm_up(trainer: Trainer, next_batch: Callable[[], Any]) -> Callable[[], int]:
     """Creates the optimizer's state. What it returns runs one whole cycle, and counts its steps."""
-    updates = until_update(trainer, next_batch, MOST_STEPS_PER_UPDATE) is not None
-    at_most = MOST_STEPS_PER_UPDATE if updates else 1
+    at_most = MOST_STEPS_PER_UPDATE if trainer.case.trains else 1
+    if until_update(trainer, next_batch, at_most) is None:
+        at_most = 1
     return lambda: until_update(trainer, next_batch, at_most) or at_most

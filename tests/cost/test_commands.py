@@ -45,11 +45,45 @@ def test_a_name_that_the_locale_cannot_print_is_escaped(tmp_path, monkeypatch):
 def test_compare_has_a_row_for_each_mode_that_a_gpu_has(tmp_path, capsys):
     write_model(tmp_path)
     assert main(["compare", "model", "--profile", "t4,A100", "--batch-size", "1000000"]) == 0
-    title, _, *table = rows(capsys)
+    title, _, *table, _ = rows(capsys)
     assert "1,000,000:" in title and "estimated," in title
     modes = {"t4": ["baseline", "fp16"], "a100": ["baseline", "fp16", "bf16"]}
     assert [row[:2] for row in table] == [[gpu, mode] for gpu in modes for mode in modes[gpu]]
     assert float(table[1][3]) == pytest.approx(float(table[0][2]) / float(table[1][2]), rel=0.05)
+    largest, rate, *split = (float(cell.replace(",", "")) for cell in table[1][5:11])
+    assert 1 < rate / (1e6 / float(table[1][2]) * 1e3) < 1.3 and largest > 1e6
+    assert split[:3] == [0, 0, 0] and split[3] > 100
+
+
+def test_compare_says_in_words_that_nothing_fits_and_what_the_baseline_is(tmp_path, capsys):
+    model = """
+        def make_model():
+            with torch.device("meta"):
+                return nn.Sequential(nn.Linear(16, 2**16), nn.Linear(2**16, 2**16)).bfloat16()
+
+        def compute_loss(model, batch):
+            return model(batch[0].bfloat16()).mean()
+    """
+    write_model(tmp_path, model)
+    assert main(["compare", "model", "--profile", "l4", "--mode", "bf16"]) == 0
+    title, _, baseline, *_ = (" ".join(row) for row in rows(capsys))
+    assert "own weights make it compute in bfloat16" in title
+    assert "none fits - 8,194 8,194 16,388" in baseline and "does not fit" in baseline
+
+
+def test_compare_takes_a_script_with_its_arguments(tmp_path, capsys):
+    (tmp_path / "train.py").write_text(
+        "import sys, torch\n"
+        "model = torch.nn.Linear(1024, int(sys.argv[1])).cuda()\n"
+        "optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)\n"
+        "for _ in range(9):\n"
+        "    optimizer.zero_grad()\n"
+        "    model(torch.ones(4, 1024).cuda()).mean().backward()\n"
+        "    optimizer.step()\n"
+    )
+    assert main(["compare", "train.py 512", "--profile", "t4", "--mode", "fp32"]) == 0
+    baseline = rows(capsys)[2]
+    assert baseline[:2] == ["t4", "baseline"] and baseline[6:9] == ["2", "2", "2"]
 
 
 @pytest.mark.parametrize(

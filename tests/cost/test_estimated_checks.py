@@ -5,6 +5,7 @@ import torch
 from checking import by_test, examine, marked_lines, write_model
 
 import ampcheck
+from ampcheck.diagnosis.advice import gain_text
 
 CHECKS = ("memory", "speed", "tensor_cores")
 
@@ -38,7 +39,7 @@ def convolutions(layer, channels, dims, extra=""):
             return [torch.randn(2, {channels}, *[32] * {dims}).contiguous(memory_format=LAYOUT)]
 
         def compute_loss(model, batch):
-            return model(batch).mean()
+            return model(batch).square().sum()  # Its gradient has the layout of the result.
 
         LAYOUT = torch.channels_last if FIXED else torch.contiguous_format
         AMPCHECK = {{"batch_size": {2048 if dims == 2 else 32}}}
@@ -191,10 +192,7 @@ def test_the_gain_from_padding_a_vocabulary_is_what_padding_gives(check):
     odd, padded = (check(WIDE + f"    OUT = {size}") for size in (50257, 50264))
     advice = finding(odd["tensor_cores"], "unaligned-dimension")
     gain = odd["speed"].metrics["step_ms"] / padded["speed"].metrics["step_ms"]
-    assert (advice.module, advice.fix) == (
-        "2",
-        f"Raise 50257 to 50264 (estimated gain: {gain - 1:.0%}).",
-    )
+    assert (advice.module, advice.fix) == ("2", f"Raise 50257 to 50264 ({gain_text(gain)}).")
     assert padded["tensor_cores"].findings == ()
 
 

@@ -79,6 +79,18 @@ def test_a_gpus_memory_comes_from_its_allocator(tmp_path):
     assert verdict.metrics["baseline_peak_mib"] == pytest.approx(3, rel=0.1)
 
 
+def test_a_rocm_card_is_measured_and_its_estimates_are_skipped(tmp_path):
+    with virtual_gpu("h100"):
+        card = replace(detect_gpu(), name="mi210", tensor_tflops=0, rocm_architecture="gfx90a")
+        with mock.patch("ampcheck.hardware.selection.detect_gpu", lambda: card):
+            checks = ["memory", "speed", "tensor_cores"]
+            found = examine(write_model(tmp_path), "bf16", "detected", checks, min_speedup=0.01)
+    assert [verdict.outcome for verdict in found.values()] == ["passed", "passed", "skipped"]
+    assert all("runs ROCm" in verdict.reason for verdict in found.values())
+    assert found["memory"].evidence == found["speed"].evidence == "measured"
+    assert found["memory"].metrics["batch_size"] == 32
+
+
 def test_running_out_of_memory_is_a_finding(tmp_path):
     loss = """
         from ampcheck.virtual.gpu import active_gpu

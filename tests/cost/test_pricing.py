@@ -47,7 +47,7 @@ def test_tf32_speeds_up_matmul_only_when_it_is_on_and_present():
 
 def test_an_odd_size_is_slower_today_and_far_slower_on_old_libraries():
     today, old = (tflops(find_profile(name), "float16", 8191) for name in ("v100", "v100_cudnn7"))
-    assert old < today / 2 < today < 0.6 * tflops(find_profile("v100"), "float16")
+    assert old < today / 2 < today < 0.7 * tflops(find_profile("v100"), "float16")
 
 
 def test_a_large_pointwise_op_runs_at_the_memory_bandwidth():

@@ -11,7 +11,8 @@ from ampcheck.hardware.catalog import MAX_EXTENDS, MAX_FILE_BYTES, all_profiles,
 from ampcheck.hardware.fields import FIELDS
 
 NAMES = """cpu k40 k80 m60 p100 p40 gtx1070ti gtx1080ti v100 v100_cudnn7 t4 gtx1660 rtx2060super
-    rtx2080ti a100 a100_80gb a10 rtx3090 a6000 l4 l40s rtx4090 h100 b200 rtx5090"""
+    rtx2080ti a100 a100_80gb a10 rtx3090 a6000 l4 l40s rtx4090 h100 b200 rtx5090
+    a100_pcie a10g l40 h100_pcie h200 rtx_pro_6000"""
 COMPLETE = """\
 capability = "8.6"
 memory_gib = 12

@@ -1,6 +1,7 @@
 """Detection reads only torch.cuda's queries, so the virtual GPU can stand in for a card."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -10,7 +11,9 @@ from ampcheck import virtual_gpu
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import all_profiles, find_profile
 from ampcheck.hardware.detect import detect_gpu, why_no_gpu
+from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.selection import select_profiles
+from ampcheck.hardware.support import unsupported, why_no_estimates
 
 
 @pytest.fixture
@@ -91,3 +94,20 @@ def test_two_profiles_cannot_share_a_name(tmp_path, no_gpu):
     (tmp_path / "t4.toml").write_text('extends = "t4"\nmemory_gib = 8')
     with pytest.raises(InputError, match="Two profiles are called 't4'"):
         chosen("t4", str(tmp_path / "t4.toml"))
+
+
+def test_a_rocm_card_is_never_taken_for_the_nvidia_card_of_its_capability(monkeypatch):
+    card = SimpleNamespace(
+        name="AMD Instinct MI210",
+        gcnArchName="gfx90a:sramecc+:xnack-",
+        major=9,
+        minor=0,
+        total_memory=64 * 2**30,
+        multi_processor_count=104,
+    )
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with virtual_gpu("h100"), mock.patch("torch.cuda.get_device_properties", lambda index: card):
+        found = detect_gpu()
+    assert (found.name, found.real, found.tensor_tflops) == ("amdinstinctmi210", True, 0)
+    assert "gfx90a) runs ROCm" in why_no_estimates(found)
+    assert unsupported(found, MODES["tf32"]) and not unsupported(found, MODES["bf16"])

@@ -42,3 +42,21 @@ def test_attention_backends(profile, dtype, head_size, has_mask, backend):
 
 def test_no_backend_where_the_enabled_one_does_not_fit():
     assert attention_backend(find_profile("t4"), "float16", 64, False, frozenset({"flash"})) is None
+
+
+@pytest.mark.parametrize(
+    ("profile", "dtype", "details", "backend"),
+    [
+        ("h100", "bfloat16", {"grouped": True}, "cudnn"),
+        ("h100", "float32", {"grouped": True}, "math"),
+        ("a100", "bfloat16", {"grouped": True}, "flash"),
+        ("a100", "bfloat16", {"grouped": True, "has_mask": True}, "math"),
+        ("t4", "float16", {"grouped": True}, "math"),
+        ("h100", "bfloat16", {"has_mask": True, "mask_needs_gradient": True}, "efficient"),
+        ("h100", "bfloat16", {"has_mask": True, "strided": True}, "math"),
+        ("a100", "bfloat16", {"value_size": 32}, "efficient"),
+    ],
+)
+def test_what_else_decides_the_backend(profile, dtype, details, backend):
+    details = {"has_mask": False, **details}
+    assert attention_backend(find_profile(profile), dtype, 64, **details) == backend

@@ -10,6 +10,7 @@ import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
+from ampcheck.cost.ranks import ALONE, Ranks
 from ampcheck.cost.scaling import ScalableTrace
 from ampcheck.cost.trace import Trace
 from ampcheck.errors import InputError
@@ -47,6 +48,11 @@ class Script(Executor):
         self.trials = Trials(source, settings, folder)
         self._traces = SharedTraces(self._trace, progress)
         self._can_resize = True
+
+    @property
+    def ranks_beside_trace(self) -> Ranks:
+        """None: a script is traced on one of its real ranks, with its own shards and buckets."""
+        return ALONE
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         return self.trials.run(profile, plan, on_step, weights)

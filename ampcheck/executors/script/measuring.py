@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 
 from ampcheck.executors.script.jobs import Stage
 from ampcheck.executors.script.launch import run_unattended
-from ampcheck.executors.script.steps import Inputs, Steps
+from ampcheck.executors.script.steps import Inputs
 from ampcheck.hardware.modes import Mode
 from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
@@ -114,7 +114,7 @@ class Measure:
 class _Measuring:
     def __init__(self, job: Measure, worker: Worker, device: torch.device) -> None:
         self.job, self.worker, self.device = job, worker, device
-        self.probe, self.steps, self.patches = job.probe(device), Steps(), Patches()
+        self.probe, self.steps, self.patches = job.probe(device), job.stage.steps(), Patches()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.steps.on_start = self._start_step
         self.size: int | None = None

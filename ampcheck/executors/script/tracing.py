@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from ampcheck.cost.capture import capture, state_of
+from ampcheck.cost.ranks import layers_of
 from ampcheck.executors.script.measuring import Probe
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.instrument import private
@@ -23,6 +24,7 @@ class TraceProbe(Probe):
     """Records the ops of one steady step."""
 
     def begin(self, model: nn.Module, patches: Patches) -> None:
+        self._layers = layers_of(model)
         locate = partial(user_site, module_names(model))
         if self.device.type == "cpu" and not cpu_has_bf16():
             patches.enter_context(FastCpuHalf())
@@ -49,4 +51,5 @@ class TraceProbe(Probe):
             made_on=gpu.profile if gpu else find_profile("cpu"),
             profile_facts_read=frozenset(gpu.consulted if gpu else ()),
             attention=dict(self._capture.attention),
+            layers=self._layers,
         )

@@ -1,0 +1,70 @@
+"""Ways to make a step take less memory, without those that it takes already."""
+
+from ampcheck.cost.allocator import MIB
+from ampcheck.cost.memory import memory_split
+from ampcheck.diagnosis.advice import one_of
+from ampcheck.measure.estimates import Estimate
+
+_MOST_RANKS = 64
+_WORTH_NAMING = 0.1
+"""A change is named only if what it shrinks is at least this share of the step's memory."""
+
+
+def to_save_memory(estimate: Estimate | None, batch: int | None) -> str:
+    """For a step that is over a limit."""
+    changes = _changes(estimate) if estimate else []
+    if batch != 1:
+        changes.insert(0, _smaller_batch("a smaller batch", estimate))
+    return f"Use {one_of(changes or ['a smaller model'])}."
+
+
+def to_fit(estimate: Estimate, largest_batch: int | None, world_size: int) -> str:
+    """For a step that is too large for its GPU."""
+    if largest_batch:
+        fix = f"Use {_smaller_batch(f'a batch of at most {largest_batch:,}', estimate)}."
+    else:
+        fix = f"Use {one_of(['a larger GPU', *_changes(estimate)])}."
+    # Several GPUs are no advice for someone who has one, and whom a smaller batch would serve.
+    if (largest_batch and world_size == 1) or not estimate.trace.trains:
+        return fix
+    return f"{fix}{_sharding(estimate, world_size)}"
+
+
+def _smaller_batch(which: str, estimate: Estimate | None) -> str:
+    if estimate and not estimate.trace.trains:
+        return which
+    if estimate and estimate.trace.steps > 1:
+        return f"{which} and more steps for each update"
+    return f"{which} and accumulate gradients"
+
+
+def _changes(estimate: Estimate) -> list[str]:
+    trace = estimate.trace
+    split = memory_split(trace, estimate.mode, estimate.ranks)
+    notable = _WORTH_NAMING * sum(split)
+    changes = []
+    if split.activations >= notable and trace.trains and not trace.recomputes:
+        changes.append("activation checkpointing")
+    if split.activations >= notable and not all(estimate.traced.attention.values()):
+        changes.append("fused attention (see `speed`)")
+    if split.weights >= notable and not trace.trains and estimate.mode.autocast:
+        changes.append("16-bit weights in place of autocast")
+    if split.optimizer >= notable and not trace.runs("8bit"):
+        changes.append("an optimizer with less state")
+    return changes
+
+
+def _sharding(estimate: Estimate, world_size: int) -> str:
+    """A sentence on the fewest ranks over which the step would fit, if there are such."""
+    if estimate.profile.is_cpu or estimate.trace.runs("reduce_scatter"):
+        return ""  # A script that shards is traced with its shards, which cannot be undone.
+    count = max(world_size, 2)
+    while count <= _MOST_RANKS and not estimate.sharded_over(count).fits:
+        count *= 2
+    if count > _MOST_RANKS:
+        return ""
+    needed = estimate.sharded_over(count).memory.needed_mib * MIB / 2**30
+    how = 'with sharding (FSDP; for a module, sharding = "fsdp") over'
+    if estimate.ranks.sharded and world_size > 1:
+        how = "on"
+    return f" As it is, it would fit {how} {count} GPUs, at about {needed:,.0f} GiB each."
