@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from ampcheck import __version__
 from ampcheck.commands import calibrate, compare, init, profiles, run
 from ampcheck.errors import InputError
+from ampcheck.interrupts import interrupting_on_sigterm
 
 COMMANDS = (init, run, profiles, compare, calibrate)
 """Each has `add_parser(subparsers)`, which sets `run`: from the arguments to the exit status."""
@@ -28,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
     try:
-        status = int(options.run(options))
+        with interrupting_on_sigterm():
+            status = int(options.run(options))
         sys.stdout.flush()
         return status
     except BrokenPipeError:  # As in `ampcheck profiles | head`. Python flushes again on exit.

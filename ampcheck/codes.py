@@ -3,7 +3,7 @@
 Each finding's code has a section in docs/findings.md.
 """
 
-CHECKS = ("runs", "parity", "gradients", "scaler", "memory", "speed", "tensor_cores")
+CHECKS = ("runs", "parity", "gradients", "scaler", "outputs", "memory", "speed", "tensor_cores")
 LOAD = "load"
 """Stands for the check in the result of a module that could not be loaded."""
 
@@ -12,10 +12,10 @@ _BY_CHECK = {
         forward-overflow flushed-to-zero not-finite banned-op constant-overflow missing-kernel
         dtype-mismatch device-mismatch half-parameters scaler-order step-raises epsilon-vanishes
         wrong-device-type autocast-unused autocast-lost-in-thread rank-failed low-headroom
-        batchnorm-in-half ran-eagerly""",
-    "parity and gradients": """
+        batchnorm-in-half ran-eagerly emulated-bf16""",
+    "parity, gradients and outputs": """
         precision-loss gradient-underflow backward-overflow lost-updates stale-weight-cache
-        differs-from-fp32 near-ties""",
+        differs-from-fp32 near-ties inconclusive attention-mask""",
     "scaler": """
         no-scaler direct-step unscaled-loss backward-ignores-scale scaled-gradients-changed
         scale-dependent overflow-hidden overflow-not-skipped overflow-leaks raises-on-overflow

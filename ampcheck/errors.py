@@ -1,7 +1,9 @@
 """Mistakes in what the user gave us, told in one message."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+from tempfile import gettempdir
 
 
 class InputError(Exception):
@@ -21,3 +23,14 @@ def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> Inpu
     place = f" in {where}" if where else ""
     hint = f" Did you mean {guess!r}?" if guess else ""
     return InputError(f"Unknown {kind} {name!r}{place}.{hint} Choose from: {', '.join(options)}.")
+
+
+def full_temporary_folder(error: str) -> str | None:
+    """What to tell the user, if this error's text shows that ampcheck's own files found no room."""
+    # torch.save reports a write that failed only as a position that it did not expect.
+    if not re.search(r"No space left|quota exceeded|unexpected pos|file write failed", error):
+        return None
+    return (
+        f"The temporary folder {gettempdir()} is full, and ampcheck keeps batches and weights "
+        f"there. Free some space, or point TMPDIR at a larger folder. ({error})"
+    )

@@ -10,7 +10,7 @@ from ampcheck.codes import CHECKS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "ampcheck"
-SHARED = {"errors", "verdict", "codes", "__version__"}
+SHARED = {"errors", "verdict", "codes", "interrupts", "__version__"}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

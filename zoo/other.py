@@ -2,6 +2,7 @@
 
 import torch
 import transformers as hf
+from serving import own_loss, served
 
 from ampcheck import Case
 
@@ -23,6 +24,8 @@ def case(name, make_model, make_batch):
         name=name,
         make_model=lambda: make_model().train(),
         make_data=lambda: [make_batch() for _ in range(4)],
+        compute_loss=own_loss,
+        compute_outputs=served,
     )
 
 

@@ -3,6 +3,7 @@
 import timm
 import torch
 import transformers as hf
+from serving import classified, own_loss, served
 from sklearn.datasets import load_sample_images
 from torch.nn import functional as F
 
@@ -49,7 +50,7 @@ def case(name, auto, make_batch, make_model=None, **options):
         make_model=make_model or (lambda: auto.from_pretrained(name, dtype=torch.float32).train()),
         make_optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=2e-5),
         make_data=lambda: [make_batch(name)],
-        **options,
+        **{"compute_loss": own_loss, "compute_outputs": served, **options},
     )
 
 
@@ -68,5 +69,6 @@ CASES = [
         photographs,
         make_model=lambda: timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=2),
         compute_loss=lambda model, b: F.cross_entropy(model(b["pixel_values"]), b["labels"]),
+        compute_outputs=lambda model, batch: classified(model, batch["pixel_values"]),
     ),
 ]

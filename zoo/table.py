@@ -21,19 +21,23 @@ def is_false_alarm(result):
     return result["outcome"] in ("failed", "error") and not causes & TRUE_FAULTS
 
 
+def is_inconclusive(result):
+    return any(finding["code"] == "inconclusive" for finding in result["findings"])
+
+
 def main(report):
     results = json.loads(Path(report).read_text())["results"]
     judged = [result for result in results if result["outcome"] != "skipped"]
     by_file = defaultdict(list)
     for result in judged:
         by_file[Path(result["id"].partition("::")[0]).name].append(result)
-    print("| File | Architectures | Checks | Failures | False alarms |\n|---|---|---|---|---|")
+    print("| File | Architectures | Checks | Inconclusive | Failures | False alarms |")
+    print("|---" * 6 + "|")
     for file, found in by_file.items():
         names = ", ".join(dict.fromkeys(result["case"] for result in found))
         failures = sum(result["outcome"] in ("failed", "error") for result in found)
-        print(
-            f"| {file} | {names} | {len(found)} | {failures} | {sum(map(is_false_alarm, found))} |"
-        )
+        doubts, alarms = sum(map(is_inconclusive, found)), sum(map(is_false_alarm, found))
+        print(f"| {file} | {names} | {len(found)} | {doubts} | {failures} | {alarms} |")
     alarms = list(filter(is_false_alarm, judged))
     for result in alarms:
         print(f"\n{result['id']}: {result['reason']}")

@@ -2,6 +2,7 @@
 
 import torch
 import transformers as hf
+from serving import own_loss, served
 
 from ampcheck import Case
 
@@ -45,7 +46,13 @@ def case(kind, auto, options, make_data=sentences):
     def make_model():
         return auto.from_config(hf.AutoConfig.for_model(kind, **options)).train()
 
-    return Case(name=kind, make_model=make_model, make_data=make_data)
+    return Case(
+        name=kind,
+        make_model=make_model,
+        make_data=make_data,
+        compute_loss=own_loss,
+        compute_outputs=served,
+    )
 
 
 def classifier(kind, options):

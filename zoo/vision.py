@@ -2,6 +2,7 @@
 
 import timm
 import torch
+from serving import classified
 from torch.nn import functional as F
 from torchvision import models
 from torchvision.models import detection
@@ -28,7 +29,11 @@ def classify(model, batch):
 
 def classifier(name, make_model, size=32):
     return Case(
-        name=name, make_model=make_model, make_data=lambda: pictures(size), compute_loss=classify
+        name=name,
+        make_model=make_model,
+        make_data=lambda: pictures(size),
+        compute_loss=classify,
+        compute_outputs=lambda model, batch: classified(model, batch[0]),
     )
 
 
@@ -57,11 +62,21 @@ def backbone():
     return features
 
 
+def detections(model, batch):
+    return model.eval()(batch[0])
+
+
 def detector(name, make_model):
     def compute_loss(model, batch):
         return sum(model(*batch).values())
 
-    return Case(name=name, make_model=make_model, make_data=scenes, compute_loss=compute_loss)
+    return Case(
+        name=name,
+        make_model=make_model,
+        make_data=scenes,
+        compute_loss=compute_loss,
+        compute_outputs=detections,
+    )
 
 
 SCENE = {"num_classes": 2, "min_size": 64, "max_size": 64}

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ampcheck.checks import Check
 from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.repair import is_fixable, keeping, overflowing_modules
+from ampcheck.diagnosis.repair import keeping, overflowing_modules, without
 from ampcheck.verdict import Finding, Verdict
 
 
@@ -14,7 +14,7 @@ class Judged:
 
     verdict: Verdict
     experiment: Experiment
-    """In it, the modules whose faults were accepted stay in FP32."""
+    """In it, the modules and lines whose faults were accepted stay in FP32."""
     is_complete: bool
     """False where a fault, accepted or not, kept the check from its end."""
 
@@ -28,7 +28,7 @@ def judge(check: Check, experiment: Experiment) -> Judged:
     """Reads the check's verdicts up to the first that the user has not accepted.
 
     One fault often masks the next: after a NaN everything is NaN. So the check starts again with
-    the accepted module in FP32, where that is possible.
+    the accepted module or line in FP32, where that is possible.
     """
     accepted: list[Verdict] = []
     verdicts = iter(check.verdicts(experiment))
@@ -52,14 +52,12 @@ def _is_only_an_echo(verdict: Verdict, accepted: list[Verdict]) -> bool:
 
 
 def _without(cause: Finding, experiment: Experiment) -> Experiment | None:
-    """The experiment with the module at fault in FP32. None where that would show nothing new."""
-    if not is_fixable(experiment, cause):
+    """The experiment with the place at fault in FP32. None where that would show nothing new."""
+    if (beyond := without(experiment, cause)) is experiment:
         return None
-    alike = (replace(cause, module=name) for name in overflowing_modules(experiment, cause))
-    modules = [f.module for f in (cause, *alike) if f.module and _reason(f, experiment)]
-    beyond = keeping(experiment, modules)
-    if beyond.keep_fp32 == experiment.keep_fp32:
-        return None
+    if beyond.keep_fp32 != experiment.keep_fp32:  # Each further module would cost another round.
+        alike = overflowing_modules(experiment, cause)
+        beyond = keeping(beyond, [m for m in alike if _reason(replace(cause, module=m), beyond)])
     if beyond.mixed.is_broken:
         return beyond if experiment.mixed.is_broken else None
     return beyond if beyond.mixed.dtypes else None

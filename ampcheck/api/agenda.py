@@ -111,9 +111,16 @@ def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
     own = read_layer(found.raw_settings, f"AMPCHECK of {case_id}", found.source.path.parent)
     settings = layers.settings(own)
     usual = layers.targets(settings)
+    by_default = settings.checks
+    # Whether a script only runs its model is not known before it has run.
+    has_outputs = (
+        isinstance(found.source, ScriptSource) or "compute_outputs" in found.source.functions
+    )
+    if not has_outputs and "checks" not in settings.given:
+        by_default = tuple(check for check in by_default if check != "outputs")
     wanted: dict[str, tuple[Target, set[str]]] = {}
     for selection in found.selections:
-        checks = [one_of("check", selection.check, CHECKS)] if selection.check else settings.checks
+        checks = [one_of("check", selection.check, CHECKS)] if selection.check else by_default
         for target in _targets(selection, usual, own, layers):
             wanted.setdefault(target.name, (target, set()))[1].update(checks)
     tests = [(c, target) for target, names in wanted.values() for c in CHECKS if c in names]

@@ -7,18 +7,21 @@ from functools import partial
 
 from ampcheck.api.accepting import Judged, judge
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import Source
+from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
 from ampcheck.checks._shared import Blocked
 from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.measurements import Measurements
 from ampcheck.diagnosis.repair import with_tried_fix
-from ampcheck.errors import InputError
+from ampcheck.diagnosis.unused_precision import explain_emulation
+from ampcheck.errors import InputError, full_temporary_folder
 from ampcheck.executors.runner import Runner
+from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
 from ampcheck.instrument.sites import call_user
-from ampcheck.verdict import Verdict
+from ampcheck.records.plan import Plan
+from ampcheck.verdict import Finding, Verdict
 from ampcheck.virtual.limits import untested_torch
 
 
@@ -34,6 +37,9 @@ class Examination:
     def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
         if warning := untested_torch():
             warnings.warn(warning, stacklevel=2)
+        self._may_choose_dtype = (
+            isinstance(source, ScriptSource) or "train_step" in source.functions
+        )
         self._runner = Runner(source, settings, progress)
         self._measurements = Measurements(self._runner.executor)
         self._experiments: dict[Target, Experiment] = {}
@@ -51,7 +57,11 @@ class Examination:
             # The caller may be the user's own file, which is no part of the case.
             return call_user(self._verdict, REGISTRY[name], experiment, selected)
         except InputError as error:
-            return Verdict(outcome="error", reason=str(error), evidence=experiment.evidence)
+            reason = str(error)
+        except OSError as error:
+            if not (reason := full_temporary_folder(str(error)) or ""):
+                raise
+        return Verdict(outcome="error", reason=reason, evidence=experiment.evidence)
 
     def close(self) -> None:
         self._runner.close()
@@ -59,8 +69,27 @@ class Examination:
         self._judged.clear()
 
     def _verdict(self, check: Check, experiment: Experiment, selected: Container[str]) -> Verdict:
-        if reason := _why_not(check, experiment):
+        profile, mode = experiment.target.profile, experiment.target.mode
+        lacking = unsupported(profile, mode)
+        emulation = self._emulated_bf16(experiment) if lacking else None
+        if reason := _why_not(check, experiment, None if emulation else lacking):
             return _skipped(check, experiment, reason)
+        verdict = self._looked(check, experiment, selected)
+        if emulation is None or verdict.outcome in ("skipped", "error"):
+            return verdict
+        return replace(verdict, findings=(*verdict.findings, emulation))
+
+    def _emulated_bf16(self, experiment: Experiment) -> Finding | None:
+        """A card that lacks bf16 still runs it, slowly, if the code itself insists."""
+        target = experiment.target
+        if target.mode.name != "bf16" or not self._may_choose_dtype:
+            return None
+        run = experiment.run(Plan(mode=MODES["fp16"], steps=1), "a look at the dtype")
+        if not (run.is_for_bf16 or run.dtypes == {"bfloat16"}):
+            return None
+        return explain_emulation(run, target.profile)
+
+    def _looked(self, check: Check, experiment: Experiment, selected: Container[str]) -> Verdict:
         if check.needs:
             needed = self._judge(REGISTRY[check.needs], experiment)
             if needed.beyond is None:
@@ -83,13 +112,11 @@ class Examination:
         return self._judged[key]
 
 
-def _why_not(check: Check, experiment: Experiment) -> str | None:
-    profile, mode = experiment.target.profile, experiment.target.mode
-    if reason := unsupported(profile, mode):
-        return reason
-    if mode.casts_model and not experiment.executor.can_cast_model:
+def _why_not(check: Check, experiment: Experiment, lacking: str | None) -> str | None:
+    mode = experiment.target.mode
+    if not lacking and mode.casts_model and not experiment.executor.can_cast_model:
         return f"{mode.name} casts the model, and a script builds its own."
-    return check.why_not(experiment)
+    return lacking or check.why_not(experiment)
 
 
 def _skipped(check: Check, experiment: Experiment, reason: str) -> Verdict:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar
 
 from ampcheck.cases.case import Case
 
@@ -29,6 +30,7 @@ class ScriptSource:
     arguments: tuple[str, ...] = ()
     module: str | None = None
     """The dotted name, for a script that is run as `python -m`."""
+    functions: ClassVar[frozenset[str]] = frozenset()
 
     @property
     def name(self) -> str:

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 
 from ampcheck.checks._costing import cost_verdicts
+from ampcheck.checks._shared import without_training
 from ampcheck.checks.gradients import gradients
 from ampcheck.checks.memory import memory
+from ampcheck.checks.outputs import outputs, without_outputs
 from ampcheck.checks.parity import parity
 from ampcheck.checks.scaler import scaler, without_scaler
 from ampcheck.checks.speed import speed
@@ -43,9 +45,10 @@ REGISTRY = {
     check.name: check
     for check in (
         Check("runs", trains),
-        Check("parity", parity, needs="runs"),
-        Check("gradients", gradients, needs="runs"),
+        Check("parity", parity, needs="runs", why_not=without_training),
+        Check("gradients", gradients, needs="runs", why_not=without_training),
         Check("scaler", scaler, needs="runs", why_not=without_scaler),
+        Check("outputs", outputs, needs="runs", why_not=without_outputs),
         Check("memory", partial(cost_verdicts, memory), is_numeric=False),
         Check("speed", partial(cost_verdicts, speed), is_numeric=False),
         Check("tensor_cores", partial(cost_verdicts, tensor_cores), is_numeric=False),

@@ -1,13 +1,16 @@
 """`gradients`: at equal weights, each gradient is FP32's, within what rounding explains."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from statistics import median
 
-from ampcheck.checks._shared import broken_in_fp32, verdict
+from ampcheck.checks._shared import broken_in_fp32, failures, verdict
 from ampcheck.compare.comparison import Comparison, Deviation, Errors, worst_of
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.causes import explain_collapse, explain_gradient, only_near_ties
 from ampcheck.diagnosis.findings import percent
+from ampcheck.diagnosis.hidden import uncured_overflows
+from ampcheck.diagnosis.sources import inconclusive, single_source
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares, own_error
 from ampcheck.instrument.sketch import Sketches, norm
 from ampcheck.records.differences import (
@@ -17,6 +20,7 @@ from ampcheck.records.differences import (
     first_gradients,
     gradients_at_equal_weights,
     joint_error,
+    joint_norm,
     learning_parameters,
     owner,
     relative,
@@ -35,6 +39,8 @@ DORMANT = 0.05
 """Likewise below this share of its own peak, as behind a layer scale that starts near zero."""
 MOSTLY_LOST = 0.5
 """Underflow that takes half of a gradient is a fault even where the controls would allow it."""
+POWERLESS = 1.0
+"""With this limit on the whole gradient, a gradient of zero would pass."""
 MOST_WARNINGS = 20
 
 
@@ -47,15 +53,22 @@ def gradients(experiment: Experiment) -> Iterator[Verdict]:
     if comparison.reference.is_broken:
         yield broken_in_fp32(experiment, comparison.reference)
         return
-    first = _judge(experiment, comparison, "At step {}")
-    if first.outcome == "failed":
-        yield first
+    yield from failures(experiment, uncured_overflows(experiment))
+    passes = []
+    for verdicts in _moments(experiment):
+        for each in verdicts:
+            if each.outcome == "failed":
+                yield each
+            else:
+                passes.append(each)
+    yield replace(passes[0], findings=tuple(f for each in passes for f in each.findings))
+
+
+def _moments(experiment: Experiment) -> Iterator[Iterator[Verdict]]:
+    yield _judge(experiment, experiment.comparison, "At step {}")
     if _can_look_later(experiment):
-        moment = f"At FP32's weights of step {comparison.snapshot_after}"
-        if (later := _judge(experiment, experiment.later, moment)).outcome == "failed":
-            yield later
-    if first.outcome != "failed":
-        yield first
+        step = experiment.comparison.snapshot_after
+        yield _judge(experiment, experiment.later, f"At FP32's weights of step {step}")
 
 
 def _can_look_later(experiment: Experiment) -> bool:
@@ -66,51 +79,73 @@ def _can_look_later(experiment: Experiment) -> bool:
     return not later.is_broken and first_gradients(later) is not None
 
 
-def _judge(experiment: Experiment, comparison: Comparison, moment: str) -> Verdict:
-    update = first_gradients(comparison.mixed)
+def _judge(experiment: Experiment, comparison: Comparison, moment: str) -> Iterator[Verdict]:
+    """The faults of the comparison's first update, and last the verdict for when there are none."""
+    mixed, update = comparison.mixed, first_gradients(comparison.mixed)
     assert update is not None
-    moment = moment.format(update.step)
+    moment, steps = moment.format(update.step), update.step + 1
     expected = gradients_at_equal_weights(comparison.reference)
-    learning = [
-        name for name in learning_parameters(experiment.comparison.reference) if name in expected
-    ]
-    deviation = _deviation(experiment, comparison, learning or list(expected), update.step + 1)
-    whole = joint_error(gradients_at_equal_weights(comparison.mixed), expected, learning)
+    learning = [n for n in learning_parameters(experiment.comparison.reference) if n in expected]
+    errors, floors = _errors_and_floors(experiment, expected, learning or list(expected))
+    if (tolerance := experiment.settings.gradient_tolerance) is None:
+        deviation = comparison.deviation(errors, floors, steps)
+    else:
+        deviation = worst_of(errors(mixed), dict.fromkeys(floors, tolerance))
     metrics = {
-        "gradient_error": whole,
+        "gradient_error": joint_error(gradients_at_equal_weights(mixed), expected, learning),
         "worst_error": deviation.seen,
         "allowed_error": deviation.allowed,
     }
-    lost = lost_shares(comparison.mixed, comparison.reference)
-    tolerated = PARAMETER_FLOOR * experiment.target.mode.epsilon if deviation.fails else MOSTLY_LOST
-    harmful = [
+    lost = list(lost_shares(mixed, comparison.reference))
+    for name in _harmed_by_underflow(experiment, comparison, learning, deviation)[:1]:
+        if cause := explain_underflow(experiment, comparison, name, "error"):
+            share = percent(lost_shares(mixed, comparison.reference)[name])
+            reason = f"{moment}, {share} of the gradient of {name} underflows."
+            others = _underflow_warnings(experiment, comparison, [n for n in lost if n != name])
+            yield verdict(experiment, "failed", reason, cause, *others, metrics=metrics)
+            # The error that was accepted is in those gradients, and so in the whole.
+            rest = {n: e for n, e in deviation.errors.items() if n not in (*lost, WHOLE)}
+            deviation = worst_of(rest, deviation.limits)
+    warnings = []
+    if deviation.fails and (ties := only_near_ties(experiment, mixed, deviation)):
+        warnings.append(ties)
+    elif deviation.fails:
+        for part in deviation.failing:
+            reason = (
+                f"{moment}, the gradient of {part.name} differs from FP32's by "
+                f"{percent(part.seen)}, and {percent(part.allowed)} is allowed."
+            )
+            cause = explain_gradient(experiment, comparison, part.name)
+            yield verdict(experiment, "failed", reason, cause, metrics=metrics)
+    elif tolerance is None and WHOLE in deviation.errors and _is_training(experiment, expected):
+        if fault := single_source(experiment, comparison, errors, floors, range(steps)):
+            reason = f"{moment}, the gradient of {fault[0]}"
+            yield verdict(experiment, "failed", reason, fault[1], metrics=metrics)
+        warnings += inconclusive(mixed, "the gradient", [deviation.of(WHOLE)], POWERLESS)
+    if comparison is experiment.comparison:
+        warnings += _underflow_warnings(experiment, comparison, lost)
+    yield verdict(experiment, "passed", "", *warnings, metrics=metrics)
+
+
+def _harmed_by_underflow(
+    experiment: Experiment, comparison: Comparison, learning: list[str], deviation: Deviation
+) -> list[str]:
+    mixed, reference = comparison.mixed, comparison.reference
+    expected = gradients_at_equal_weights(reference)
+    tolerated = PARAMETER_FLOOR * comparison.plan.mode.epsilon if deviation.fails else MOSTLY_LOST
+    return [
         name
-        for name in lost
+        for name in lost_shares(mixed, reference)
         if name in learning
         and norm(expected[name]) >= _dormant(experiment, name)
-        and own_error(comparison.mixed, comparison.reference, name) > tolerated
+        and own_error(mixed, reference, name) > tolerated
     ]
-    if harmful and (cause := explain_underflow(experiment, comparison, harmful[0], "error")):
-        reason = (
-            f"{moment}, {percent(lost[harmful[0]])} of the gradient of {harmful[0]} underflows."
-        )
-        others = _underflow_warnings(experiment, comparison, [n for n in lost if n != harmful[0]])
-        return verdict(experiment, "failed", reason, cause, *others, metrics=metrics)
-    if deviation.fails and (ties := only_near_ties(experiment, comparison.mixed, deviation)):
-        return verdict(experiment, "passed", "", ties, metrics=metrics)
-    if deviation.fails:
-        reason = (
-            f"{moment}, the gradient of {deviation.name} differs from FP32's by "
-            f"{percent(deviation.seen)}, and {percent(deviation.allowed)} is allowed."
-        )
-        cause = explain_gradient(experiment, comparison, deviation.name)
-        return verdict(experiment, "failed", reason, cause, metrics=metrics)
-    warnings = (
-        _underflow_warnings(experiment, comparison, list(lost))
-        if comparison is experiment.comparison
-        else []
-    )
-    return verdict(experiment, "passed", "", *warnings, metrics=metrics)
+
+
+def _is_training(experiment: Experiment, expected: Sketches) -> bool:
+    """A model that has converged has little gradient left, and rounding is most of that."""
+    first = gradients_at_equal_weights(experiment.comparison.reference)
+    return joint_norm(expected, expected) >= SMALL_GRADIENT * joint_norm(first, first)
 
 
 def _dormant(experiment: Experiment, name: str) -> float:
@@ -147,12 +182,10 @@ def _sizes(experiment: Experiment, expected: Sketches, names: list[str]) -> dict
     }
 
 
-def _deviation(
-    experiment: Experiment, comparison: Comparison, names: list[str], steps: int
-) -> Deviation:
-    reference, epsilon = comparison.reference, experiment.target.mode.epsilon
-    expected = gradients_at_equal_weights(reference)
-    sizes = _sizes(experiment, expected, names)
+def _errors_and_floors(
+    experiment: Experiment, expected: Sketches, names: list[str]
+) -> tuple[Callable[[Run], Errors], Errors]:
+    sizes, epsilon = _sizes(experiment, expected, names), experiment.target.mode.epsilon
 
     def errors(run: Run) -> Errors:
         seen = gradients_at_equal_weights(run)
@@ -160,7 +193,4 @@ def _deviation(
         each = {name: relative(norm(apart[name]), sizes[name]) for name in names if sizes[name]}
         return each | {WHOLE: joint_error(seen, expected, names)}
 
-    if (tolerance := experiment.settings.gradient_tolerance) is not None:
-        return worst_of(errors(comparison.mixed), dict.fromkeys([*names, WHOLE], tolerance))
-    floors = dict.fromkeys(names, PARAMETER_FLOOR * epsilon) | {WHOLE: WHOLE_FLOOR * epsilon}
-    return comparison.deviation(errors, floors, steps)
+    return errors, dict.fromkeys(names, PARAMETER_FLOOR * epsilon) | {WHOLE: WHOLE_FLOOR * epsilon}

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator
 
-from ampcheck.checks._shared import broken_in_fp32, verdict
+from ampcheck.checks._shared import broken_in_fp32, failures, verdict
 from ampcheck.compare.comparison import Comparison, Deviation, Errors
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.causes import explain_collapse, explain_drift, explain_stall
 from ampcheck.diagnosis.findings import number, percent
+from ampcheck.diagnosis.hidden import Fault, collapsed_side_values
+from ampcheck.diagnosis.optimizers import slow_biases
+from ampcheck.diagnosis.sources import inconclusive, single_source
 from ampcheck.instrument.sketch import norm
 from ampcheck.records.differences import (
     FEW,
@@ -38,6 +41,8 @@ PARAMETER_FLOOR = 0.6
 """One parameter is noisier than all. One that stands still is off by 1, and must fail."""
 STALL_FLOOR = 0.8
 """Only a buffer that has nearly stopped counts, since statistics may rightly settle sooner."""
+POWERLESS = 0.5
+"""With this limit on the loss, a model that learns half as much would pass."""
 NOISY_GRADIENT = 0.3
 """Adam makes a parameter wander whose gradient is noisier than this."""
 
@@ -61,32 +66,51 @@ def parity(experiment: Experiment) -> Iterator[Verdict]:
             "allowed": [loss.allowed * size for size in loss_sizes(comparison.reference)],
         },
     }
+    yield from failures(experiment, _loss_faults(experiment, drifts, loss), **data)
+    yield from failures(experiment, _weight_faults(experiment), **data)
+    yield from failures(experiment, slow_biases(experiment), **data)
+    yield from failures(experiment, collapsed_side_values(experiment), **data)
+    calibrated = [loss] if experiment.settings.loss_tolerance is None else []
+    warnings = inconclusive(comparison.mixed, "the loss", calibrated, POWERLESS)
+    yield verdict(experiment, "passed", "", *warnings, **data)
+
+
+def _loss_faults(experiment: Experiment, drifts: list[float], loss: Deviation) -> Iterator[Fault]:
+    comparison = experiment.comparison
+    mixed, reference = comparison.mixed, comparison.reference
     if loss.fails:
         step = next(step for step, drift in enumerate(drifts) if drift > loss.allowed)
         reason = (
-            f"The loss leaves FP32's curve at step {step}: {number(comparison.mixed.losses[step])} "
-            f"against {number(comparison.reference.losses[step])}. It drifts by up to "
+            f"The loss leaves FP32's curve at step {step}: {number(mixed.losses[step])} "
+            f"against {number(reference.losses[step])}. It drifts by up to "
             f"{percent(loss.seen)}, and {percent(loss.allowed)} is allowed."
         )
-        yield verdict(experiment, "failed", reason, explain_drift(experiment, WHOLE, step), **data)
+        yield reason, explain_drift(experiment, WHOLE, step)
+    elif experiment.settings.loss_tolerance is None:
+        # Only the first loss is computed at equal weights.
+        def errors(run: Run) -> Errors:
+            return {"the loss": loss_drifts(run, reference)[0]}
+
+        floors = {"the loss": LOSS_FLOOR * experiment.target.mode.epsilon}
+        if fault := single_source(experiment, comparison, errors, floors, range(1)):
+            yield f"At step 0, {fault[0]}", fault[1]
+
+
+def _weight_faults(experiment: Experiment) -> Iterator[Fault]:
+    comparison = experiment.comparison
+    after = f"After step {comparison.mixed.steps - 1}"
     for deviation, seen in _weight_deviations(comparison):
-        if deviation.fails:
+        for part in deviation.failing:
+            limit = f"{percent(part.allowed)} is allowed"
+            reason = f"{after}, {part.name} {seen} {percent(part.seen)}, and {limit}."
+            yield reason, explain_drift(experiment, part.name, 0)
+    for stall in _stall_deviation(comparison).failing:
+        if cause := explain_stall(experiment, stall.name):
             reason = (
-                f"After step {len(drifts) - 1}, {deviation.name} {seen} {percent(deviation.seen)}, "
-                f"and {percent(deviation.allowed)} is allowed."
+                f"{after}, {stall.name} has moved {percent(stall.seen)} less than in FP32, and "
+                f"{percent(stall.allowed)} is allowed."
             )
-            yield verdict(
-                experiment, "failed", reason, explain_drift(experiment, deviation.name, 0), **data
-            )
-    if (stall := _stall_deviation(comparison)).fails and (
-        cause := explain_stall(experiment, stall.name)
-    ):
-        reason = (
-            f"After step {len(drifts) - 1}, {stall.name} has moved {percent(stall.seen)} less than "
-            f"in FP32, and {percent(stall.allowed)} is allowed."
-        )
-        yield verdict(experiment, "failed", reason, cause, **data)
-    yield verdict(experiment, "passed", "", **data)
+            yield reason, cause
 
 
 def _loss_deviation(experiment: Experiment, drift: float) -> Deviation:

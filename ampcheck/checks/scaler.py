@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from math import isclose
 
-from ampcheck.checks._shared import broken_in_fp32, verdict
+from ampcheck.checks._shared import broken_in_fp32, verdict, without_training
 from ampcheck.compare.comparison import SETTLING_MARGIN
 from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.invariance import (
@@ -27,12 +27,12 @@ from ampcheck.compare.search import (
 )
 from ampcheck.diagnosis.causes import explain_collapse
 from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.diagnosis.hidden import Fault, uncured_overflows
 from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
+from ampcheck.records.differences import scales_of
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Verdict
-
-Fault = tuple[str, Finding]
 
 UNSETTLED_SHARE = 1 / 3
 UNSETTLED_SKIPS = 4
@@ -43,7 +43,9 @@ _LEAK = 0.02
 
 def without_scaler(experiment: Experiment) -> str | None:
     mode = experiment.target.mode
-    return None if mode.scales_loss else f"{mode.name} uses no loss scaling."
+    if not mode.scales_loss:
+        return f"{mode.name} uses no loss scaling."
+    return without_training(experiment)
 
 
 def scaler(experiment: Experiment) -> Iterator[Verdict]:
@@ -58,7 +60,7 @@ def scaler(experiment: Experiment) -> Iterator[Verdict]:
             "warm_up_skips": sum(len(run.skipped) for run in experiment.comparison.attempts[:-1]),
             "final_scale": mixed.final_scale,
         },
-        "series": {"scale": _scales(mixed), "skipped": sorted({u.step for u in mixed.skipped})},
+        "series": {"scale": scales_of(mixed), "skipped": sorted({u.step for u in mixed.skipped})},
     }
     doubts: list[Finding] = []
     for reason, cause in _faults(experiment, clean):
@@ -83,6 +85,7 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     yield from _overflow_fault(experiment, clean)
     yield from _growth_fault(clean)
     yield from _settling_fault(experiment)
+    yield from uncured_overflows(experiment)
     if clean.can_resume:
         yield from _resume_fault(experiment, clean)
 
@@ -100,7 +103,11 @@ def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
         found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
         if found and (cause := fault_of(found)):
             planted = "; ".join(map(str, found))
-            yield f"An overflow is not handled cleanly. Planted: {planted}.", cause
+            reason = f"An overflow is not handled cleanly. Planted: {planted}."
+            yield reason, cause
+            # For one who accepts that: the same run may show more, but a leak follows from any.
+            run = _planted(experiment, found, clean)
+            yield from ((reason, other) for other in overflow_faults(experiment, run, clean))
             return
 
 
@@ -207,11 +214,3 @@ def _resume_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
 
 
 _SAVE_ALL = "Save and restore the state_dict() of the model, every optimizer and every scheduler."
-
-
-def _scales(run: Run) -> list[float]:
-    by_step = {change.step: change.before for change in reversed(run.scale_changes)}
-    scales, scale = [], by_step[min(by_step)] if by_step else run.updates[0].scale
-    for step in range(len(run.losses)):
-        scales.append(scale := by_step.get(step, scale))
-    return scales

@@ -1,5 +1,6 @@
 """The short account with which `ampcheck run` closes. One run gives findings, but no verdicts."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -9,13 +10,15 @@ from ampcheck.diagnosis.crashes import known_cause
 from ampcheck.diagnosis.findings import finding, listed, number
 from ampcheck.diagnosis.headroom import headroom_warnings
 from ampcheck.diagnosis.overflows import overflow_warnings
-from ampcheck.diagnosis.unused_precision import explain_unused_precision
+from ampcheck.diagnosis.unused_precision import explain_emulation, explain_unused_precision
+from ampcheck.diagnosis.wording import explain_origin
 from ampcheck.executors.script.as_written import Tally
+from ampcheck.executors.script.checkpoint import Strained
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
 from ampcheck.measure.estimates import Estimate
 from ampcheck.measure.tracing import priced_as
-from ampcheck.records.run import Moment
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding
 
 _FIND_THE_CAUSE = "`pytest --ampcheck-script` finds the op and the line."
@@ -24,7 +27,8 @@ _FIND_THE_CAUSE = "`pytest --ampcheck-script` finds the op and the line."
 def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Finding]]:
     """Facts by their labels, and findings."""
     run, facts = tally.run, {}
-    findings = list(_crash_findings(tally))
+    origins = [explain_origin(profile, run, origin) for origin in run.inspection or []]
+    findings = [*origins, *_crash_findings(tally)]
     if run.crash is not None and run.crash.unsimulated:
         facts["not simulated"] = f"{run.crash.unsimulated} ({run.crash.site}). Use a real GPU."
     if not tally.steps:
@@ -33,6 +37,7 @@ def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Findin
     findings += _numeric_findings(tally)
     if run.dtypes and (reason := unsupported(profile, run.plan.mode)):
         facts["precision"] += f". {reason}"
+        findings.append(explain_emulation(run, profile))
     elif tally.probed is None:
         facts["cost"] = "not estimated: that needs two updates that are not skipped"
     else:
@@ -44,11 +49,27 @@ def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Findin
     return facts, findings
 
 
+def explain_strained(run: Run, tensors: list[Strained]) -> Iterator[Finding]:
+    """For the state that a script has loaded, before it trains on it."""
+    if spoilt := [each for each in tensors if not math.isfinite(each.largest)]:
+        message = (
+            f"Before the first step, not finite already: {listed([t.name for t in spoilt], 8)}."
+        )
+        fix = "Resume from an earlier checkpoint: the fault happened before this one was saved."
+        yield finding(run, "not-finite", spoilt[0].site, message, fix)
+    if close := [each for each in tensors if math.isfinite(each.largest)]:
+        close.sort(key=lambda each: -each.largest)
+        sizes = [f"{each.name} ({number(each.largest)} in {each.dtype})" for each in close]
+        message = f"Before the first step, close to the end of their range: {listed(sizes, 8)}."
+        fix = "Keep their modules in float32 with ampcheck.keep_fp32, or use bf16."
+        yield finding(run, "low-headroom", close[0].site, message, fix, severity="warning")
+
+
 def _numerics(tally: Tally) -> dict[str, str]:
     run, skipped = tally.run, [str(step) for step in tally.skipped]
     at = f" (step{'s' * (len(skipped) > 1)} {listed(skipped, 8)})" if skipped else ""
     scale = f"loss scale {number(run.final_scale)}" if run.final_scale else "no loss scaling"
-    eagerly = "; torch.compile ran eagerly" if Moment.COMPILE in run.sites else ""
+    eagerly = "; torch.compile simulated" if Moment.COMPILE in run.sites else ""
     return {
         "precision": f"{' and '.join(sorted(run.dtypes)) or 'float32'}, {scale}{eagerly}",
         "updates": f"{tally.steps:,}, of which {len(skipped):,} skipped{at}",
@@ -71,12 +92,12 @@ def _costs(estimate: Estimate) -> dict[str, str]:
 def _crash_findings(tally: Tally) -> Iterator[Finding]:
     crash = tally.run.crash
     if crash is not None and not crash.unsimulated and (cause := known_cause(crash)):
-        yield finding(tally.run, cause[0], crash.site, crash.headline, cause[1], crash.op)
+        yield finding(tally.run, cause[0], crash.site, crash.headline, cause[1])
 
 
 def _numeric_findings(tally: Tally) -> Iterator[Finding]:
     run, backward = tally.run, tally.run.sites.get(Moment.BACKWARD)
-    if broken := tally.not_finite:
+    if (broken := tally.not_finite) and not run.inspection:
         what = "The loss" if broken.what == "loss" else broken.what
         message = f"{what} is {broken.value} at step {broken.step}."
         yield finding(run, "not-finite", backward, message, _FIND_THE_CAUSE)

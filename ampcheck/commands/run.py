@@ -64,7 +64,8 @@ def run(options: argparse.Namespace) -> int:
 def _run(
     source: ScriptSource, settings: Settings, profile: Profile, scratch: Path | None
 ) -> tuple[int, list[str]]:
-    from ampcheck.commands.account import account
+    from ampcheck.commands.account import account, explain_strained
+    from ampcheck.diagnosis.inspectors.origins import Origins
     from ampcheck.executors.script.as_written import AsWritten
     from ampcheck.executors.script.tracing import TraceProbe
     from ampcheck.sandbox.protection import make_folders, protect
@@ -72,12 +73,21 @@ def _run(
 
     steps = settings.steps if settings.is_set("steps") else None
     timeout = settings.timeout if steps or settings.is_set("timeout") else None
+    at_start: list[Finding] = []
+
+    def tell_at_once(run: Any, tensors: Any) -> None:
+        at_start.extend(explain_strained(run, tensors))
+        for finding in at_start:
+            print(printable(f"ampcheck: {finding.message}"), file=sys.stderr, flush=True)
+
     with open_device(profile, settings.gpus) as device:
         if scratch is not None:
             make_folders(map(Path, settings.writable))
             protect(scratch, map(Path, settings.writable))
-        tally = AsWritten(TraceProbe(device), steps, timeout).run(source)
+        script = AsWritten(TraceProbe(device), Origins.from_step(0), steps, timeout, tell_at_once)
+        tally = script.run(source)
     facts, findings = account(tally, profile)
+    findings = [*at_start, *findings]
     return tally.status, [
         f"ampcheck: on a virtual {profile.name}, {source.path.name} {tally.ending}.",
         *(f"  {label:<10} {text}" for label, text in facts.items()),
@@ -87,6 +97,7 @@ def _run(
 
 def _describe(finding: Finding) -> Iterator[str]:
     place = f" {Path(finding.file).name}:{finding.line}" if finding.file else ""
+    place += f" in {finding.module}" if finding.module else ""
     yield f"  {finding.severity:<10} {finding.code}{place}: {finding.message}"
     yield f"  {'':<10} Fix: {finding.fix}"
 

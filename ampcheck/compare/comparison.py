@@ -32,8 +32,18 @@ class Deviation:
     name: str
     seen: float
     allowed: float
+    errors: Errors = field(default_factory=dict)
     limits: Errors = field(default_factory=dict)
-    """What was allowed for every part."""
+    """What was seen and what was allowed for every part."""
+
+    def of(self, name: str) -> "Deviation":
+        return replace(self, name=name, seen=self.errors[name], allowed=self.limits[name])
+
+    @property
+    def failing(self) -> list["Deviation"]:
+        """Every part that is past its limit, the worst first."""
+        parts = [part for part in map(self.of, self.errors) if part.fails]
+        return sorted(parts, key=lambda part: -part.ratio)
 
     @property
     def fails(self) -> bool:
@@ -92,11 +102,13 @@ class Comparison:
     def _reference(self, skips: list[tuple[int, str]]) -> Run:
         plan = Plan(
             mode=SCALED_FP32 if skips else FP32,
-            steps=len(self.mixed.losses) if self.plan.until_first_update else self.plan.steps,
+            infers=self.mixed.plan.infers,
+            zero_gradients_at=self.plan.zero_gradients_at,
+            steps=self.mixed.steps if self.plan.until_first_update else self.plan.steps,
             initial_scale=1.0 if skips else None,
             overflows=tuple(Overflow(step=step, parameter=name) for step, name in skips),
             weights=self.plan.weights,
-            snapshot_after=self.snapshot_after,
+            snapshot_after=None if self.mixed.plan.infers else self.snapshot_after,
         )
         reference = self.runner.run(self.profile, plan, "FP32 reference", like=self.mixed)
         if not reference.is_broken and not starts_alike(self.mixed, reference):
@@ -148,7 +160,9 @@ class Comparison:
         `steps` is how many steps of a control `errors` needs.
         """
         seen, allowed = dict(errors(self.mixed)), dict(floors)
-        controls, retries = self.controls(steps), self.retries(steps)
+        controls = self.controls(steps)
+        # A served model has only its own weights, so what they show is no bad luck.
+        retries = iter(()) if self.mixed.plan.infers else self.retries(steps)
         while worst_of(seen, allowed).fails and (control := next(controls, None)):
             for name, error in errors(control).items():
                 allowed[name] = max(allowed.get(name, 0.0), CONTROL_MULTIPLE * error)
@@ -161,7 +175,7 @@ class Comparison:
 
 def worst_of(seen: Errors, allowed: Errors) -> Deviation:
     deviations = (
-        Deviation(name=name, seen=seen[name], allowed=allowed[name], limits=allowed)
+        Deviation(name=name, seen=seen[name], allowed=allowed[name], errors=seen, limits=allowed)
         for name in seen
     )
     return max(deviations, key=lambda e: e.ratio, default=Deviation(name="", seen=0.0, allowed=0.0))

@@ -9,6 +9,7 @@ from ampcheck.compare.measurements import Measurements
 from ampcheck.executors.base import Executor
 from ampcheck.executors.runner import LARGE_MODEL, Runner
 from ampcheck.hardware.target import Target
+from ampcheck.instrument.sites import Site
 from ampcheck.measure.estimates import Estimator
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
@@ -32,7 +33,8 @@ class Experiment:
     measurements: Measurements
     target: Target
     keep_fp32: tuple[str, ...] = ()
-    """Modules that stay in FP32, as when a fix is tried."""
+    keep_sites: tuple[Site, ...] = ()
+    """Modules and lines that stay in FP32, as when a fix is tried."""
 
     @property
     def executor(self) -> Executor:
@@ -57,7 +59,13 @@ class Experiment:
     def comparison(self) -> Comparison:
         """The compared steps."""
         mode, steps = self.target.mode, self.settings.steps
-        plan = Plan(mode=mode, steps=steps, watch_ranges=mode.is_16_bit, keep_fp32=self.keep_fp32)
+        plan = Plan(
+            mode=mode,
+            steps=steps,
+            watch_ranges=mode.is_16_bit,
+            keep_fp32=self.keep_fp32,
+            keep_sites=self.keep_sites,
+        )
         return Comparison(self.runner, self.target.profile, plan, snapshot_after=max(1, steps // 3))
 
     @cached_property
@@ -70,6 +78,19 @@ class Experiment:
             watch_ranges=False,
         )
         return Comparison(self.runner, self.target.profile, plan)
+
+    @cached_property
+    def inference(self) -> Comparison:
+        """The case's outputs at its first weights, for one pass over the data at most."""
+        if not self.trains:
+            return self.comparison
+        plan = replace(self.comparison.plan, infers=True, watch_ranges=False)
+        return Comparison(self.runner, self.target.profile, plan)
+
+    @property
+    def trains(self) -> bool:
+        """False for a case that only computes outputs. Of a script, only a run can tell."""
+        return not self.mixed.plan.infers
 
     @property
     def mixed(self) -> Run:

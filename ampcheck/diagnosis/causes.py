@@ -10,7 +10,6 @@ from ampcheck.diagnosis.numerics import (
     analysis_of,
     analysis_of_first_update,
     analysis_of_step,
-    explain_blame,
     explain_difference,
     first_update_step,
     lost_updates,
@@ -18,6 +17,7 @@ from ampcheck.diagnosis.numerics import (
 )
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
+from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.instrument.sites import Site
 from ampcheck.records.differences import WHOLE, learning_parameters, owner
 from ampcheck.records.run import Moment, Run
@@ -42,7 +42,7 @@ def explain_drift(experiment: Experiment, name: str, step: int) -> Finding:
         if cause := explain_difference(experiment, run, analysis, name):
             return cause
     stored = [each for each in [*learning, *sorted(run.buffers)] if each in run.half_tensors]
-    return lost_updates(run, stored[0]) if stored else _unexplained(run, name)
+    return lost_updates(run, stored[0]) if stored else unexplained(run, name)
 
 
 def explain_stall(experiment: Experiment, name: str) -> Finding | None:
@@ -73,13 +73,13 @@ def explain_gradient(experiment: Experiment, comparison: Comparison, name: str) 
         message = f"This cast rounds {rounded[0]} to {run.half_tensors[rounded[0]]} for good."
         site = replace(run.sites[Moment.CAST_TO_16_BITS], module=owner(rounded[0]))
         return finding(run, "precision-loss", site, message, "Keep that buffer in float32.")
-    return _unexplained(run, name)
+    return unexplained(run, name)
 
 
 def only_near_ties(experiment: Experiment, run: Run, deviation: Deviation) -> Finding | None:
     """A warning, where the gradients are right for the rankings that the mode happened to make."""
     analysis = analysis_of_first_update(experiment, run)
-    if analysis.ranking is None or _scale_dependence(experiment):
+    if analysis.ranking is None or analysis.decision or _scale_dependence(experiment):
         return None
     errors = {name: error for name, error in analysis.errors.items() if name in deviation.limits}
     if not errors or worst_of(errors, deviation.limits).fails:
@@ -94,7 +94,7 @@ def explain_collapse(experiment: Experiment) -> Finding:
     step = run.skipped[0].step if run.began_with_a_skip else run.skipped[-1].step
     blames = analysis_of_step(experiment, run, step).gradients.values()
     if blame := max(blames, key=lambda each: each.error + (each.kind == "overflow"), default=None):
-        return explain_blame(experiment, run, blame)
+        return explain_blame(experiment.target.profile, run, blame)
     return finding(
         run,
         "scale-collapse",
@@ -110,7 +110,7 @@ def _scale_dependence(experiment: Experiment) -> Finding | None:
     return explain_scale_dependence(experiment, dependence) if dependence else None
 
 
-def _unexplained(run: Run, name: str) -> Finding:
+def unexplained(run: Run, name: str) -> Finding:
     site = replace(
         run.sites.get(Moment.FORWARD, Site()), module=None if name == WHOLE else owner(name)
     )
@@ -121,5 +121,5 @@ def _unexplained(run: Run, name: str) -> Finding:
         "No single op disagrees with FP32. Code that depends on the dtype, or a choice such as "
         "argmax between nearly equal values, can do this.",
         "Run parts of the model in float32 with ampcheck.keep_fp32 to narrow it down. If the "
-        "difference is harmless, set loss_tolerance or gradient_tolerance.",
+        "difference is harmless, accept it, or set loss_tolerance or gradient_tolerance.",
     )

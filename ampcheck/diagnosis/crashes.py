@@ -4,7 +4,9 @@ import re
 
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding
+from ampcheck.diagnosis.inspectors.names import usual_name
 from ampcheck.diagnosis.numerics import analysis_of_step
+from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.records.run import Crash, Moment, Run
 from ampcheck.verdict import Finding
 
@@ -30,6 +32,12 @@ _KNOWN = [
         r"cannot be converted to type \S+ without overflow",
         "constant-overflow",
         "Take the constant from the tensor's dtype: torch.finfo(x.dtype).min or .max.",
+    ),
+    (
+        r"unscale\w*\" not implemented for 'Complex",
+        "missing-kernel",
+        "GradScaler cannot unscale complex gradients. Store each such parameter as a real tensor "
+        "with a last dimension of 2, and call torch.view_as_complex on it in forward; or use bf16.",
     ),
     (
         r"unscale FP16 gradients|unscale\w*\" not implemented",
@@ -92,6 +100,12 @@ def explain_crash(experiment: Experiment, run: Run) -> Finding:
     if crash.node is not None and crash.step is not None:
         site = analysis_of_step(experiment, run, crash.step).raised_at or site
     code, fix = known_cause(crash) or _UNKNOWN
+    is_unknown = code == "step-raises" and not (crash.is_hang or crash.is_out_of_memory)
+    if is_unknown and crash.step is not None:
+        # A guard may have raised it, as `assert loss.isfinite()` does.
+        blame = analysis_of_step(experiment, run, crash.step).first_not_finite
+        if blame and not blame.in_backward:
+            return explain_blame(experiment.target.profile, run, blame)
     if code == "half-parameters":
         site = run.sites.get(Moment.CAST_TO_16_BITS, site)
     if crash.is_hang:
@@ -101,4 +115,4 @@ def explain_crash(experiment: Experiment, run: Run) -> Finding:
         )
     elif crash.is_out_of_memory:
         code, fix = "out-of-memory", "Give make_data() smaller batches, and set `batch_size`."
-    return finding(run, code, site, crash.headline, fix, crash.op)
+    return finding(run, code, site, crash.headline, fix, crash.op and usual_name(crash.op))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.blame import is_custom
+from ampcheck.diagnosis.inspectors.blame import is_custom
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import (
     Op,

@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any
 
 from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.diagnosis.inspectors.names import usual_name
 from ampcheck.records.run import Range, Run
 from ampcheck.verdict import Finding
 
@@ -55,19 +56,18 @@ def headroom_warnings(run: Run) -> list[Finding]:
     for seen in _in_range(run):
         share, left = _peak(seen) / limit, _steps_left(seen, limit)
         if share >= _CLOSE or (share >= _WORTH_PROJECTING and left is not None and left < _SOON):
+            op = usual_name(seen.op)
             trend = (
                 "It did not grow steadily over the compared steps."
                 if left is None
                 else f"At its present growth it overflows in about {left:,.0f} steps (estimated)."
             )
             message = (
-                f"{seen.op} reaches {number(_peak(seen))}, which is {percent(share)} of "
+                f"{op} reaches {number(_peak(seen))}, which is {percent(share)} of "
                 f"{run.plan.mode.dtype}'s largest value. {trend}"
             )
             fix = "Normalise its inputs, keep it in float32 with ampcheck.keep_fp32, or use bf16."
-            warnings.append(
-                finding(run, "low-headroom", seen.site, message, fix, seen.op, "warning")
-            )
+            warnings.append(finding(run, "low-headroom", seen.site, message, fix, op, "warning"))
     return warnings[:_MOST_WARNINGS]
 
 
@@ -80,7 +80,7 @@ def range_series(run: Run) -> dict[str, Any]:
         "ranges": [
             {
                 "module": seen.site.module or str(seen.site),
-                "op": seen.op,
+                "op": usual_name(seen.op),
                 "smallest": min(seen.smallest, _peak(seen)),
                 "largest": _peak(seen),
             }

@@ -5,28 +5,26 @@ from dataclasses import replace
 import torch
 
 from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.blame import MASKED, Analysis, Blame
-from ampcheck.diagnosis.findings import finding, listed, number, percent
-from ampcheck.diagnosis.shadow import Shadows
-from ampcheck.hardware.modes import FLOAT16, MODES
-from ampcheck.hardware.support import unsupported
-from ampcheck.instrument.ops import aten, op_name
+from ampcheck.diagnosis.findings import finding, listed, percent
+from ampcheck.diagnosis.inspectors.blame import Analysis, Blame
+from ampcheck.diagnosis.inspectors.shadow import Shadows
+from ampcheck.diagnosis.wording import explain_blame
+from ampcheck.hardware.modes import FLOAT16
 from ampcheck.instrument.sites import Site
 from ampcheck.records.differences import first_gradients, learning_parameters, owner
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding
-from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 
-_AUTOCAST_LOWERS = {op_name(op) for op in (*MATMULS, *CONVOLUTIONS, aten._to_copy.default)}
+_TELLING = 0.25
+"""An error from which an op explains a failure, whatever else is wrong in the step."""
 
 
 def analysis_of(experiment: Experiment, plan: Plan, step: int) -> Analysis:
     """Runs the plan again, with FP32 shadows from `step` on."""
     inspection = Shadows.from_step(step)
     plan = replace(plan, inspection=inspection, watch_ranges=False, restarts_after_skips=False)
-    analysis: Analysis | None = experiment.run(plan, "diagnosis").inspection
-    return analysis or Analysis()
+    return experiment.run(plan, "diagnosis").inspection or Analysis()
 
 
 def analysis_of_step(experiment: Experiment, run: Run, step: int) -> Analysis:
@@ -45,14 +43,14 @@ def first_update_step(run: Run) -> int:
 def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     assert run.not_finite is not None
     step, what = run.not_finite.step, run.not_finite.what
-    if what != "loss" and what not in run.buffers and (update := _spoilt_update(run, what)):
+    if what in run.sizes and what not in run.buffers and (update := _spoilt_update(run, what)):
         return update
     analysis = analysis_of_step(experiment, run, step)
     blame = analysis.tensors.get(what) or analysis.gradients.get(what) or analysis.loss
     # A step that guards against a NaN loss never shows it to backward.
     if blame := blame or analysis.first_not_finite or next(iter(analysis.overflows), None):
-        return explain_blame(experiment, run, blame)
-    return finding(
+        return explain_blame(experiment.target.profile, run, blame)
+    return attention_mask(run) or finding(
         run,
         "not-finite",
         run.sites.get(Moment.BACKWARD if what == "loss" else Moment.OPTIMIZER_MADE),
@@ -93,62 +91,6 @@ def direct_step(run: Run, site: Site) -> Finding:
     )
 
 
-def explain_blame(experiment: Experiment, run: Run, blame: Blame) -> Finding:
-    op = "A cast" if blame.op == "_to_copy" else blame.op
-    where = " in backward" if blame.in_backward else ""
-    in_fp32 = "Compute this in float32, by calling .float() on its inputs"
-    if blame.op in _AUTOCAST_LOWERS:
-        in_fp32 = "Compute this in float32, inside torch.autocast(..., enabled=False)"
-    if blame.cancels:
-        in_fp32 = (
-            "Compute its inputs in float32 too, inside torch.autocast(..., enabled=False), since "
-            ".float() on a rounded value comes too late"
-        )
-    bf16 = _or_bf16(experiment) if blame.dtype == "float16" else ""
-    if blame.kind == "overflow":
-        limit = number(torch.finfo(getattr(torch, blame.dtype)).max)
-        code = "backward-overflow" if blame.in_backward else "forward-overflow"
-        message = f"{op} produced {number(blame.value)}{where}, and {blame.dtype} ends at {limit}."
-        if not blame.in_backward:
-            message += " Loss scaling cannot help a forward pass."
-        fix = f"{in_fp32}; or scale its inputs down first{bf16}."
-    elif blame.kind == "flush":
-        code = "flushed-to-zero"
-        message = (
-            f"{op} gives 0 in {blame.dtype} where FP32 gives {number(blame.value)}, and "
-            f"{blame.magnified_by} then makes that infinite or NaN."
-        )
-        fix = f"{in_fp32}; or use an epsilon that {blame.dtype} can hold"
-        fix += "." if blame.cancels else f"{bf16}."  # bfloat16 has fewer digits still.
-    elif blame.kind == "underflow":
-        code = "gradient-underflow" if blame.in_backward else "flushed-to-zero"
-        message = f"{op} gives at most {number(blame.value)}{where}: too small for {blame.dtype}."
-        fix = f"{in_fp32}{bf16}."
-    else:
-        code = "precision-loss"
-        size = f"an error of {percent(blame.error)}" if blame.error < MASKED else "inf or NaN"
-        if blame.cancels:
-            message = (
-                f"{op} cancels nearly equal values{where} that were rounded to {blame.dtype}, "
-                f"which leaves {size}."
-            )
-        elif blame.magnified_by:
-            growth = f"{blame.magnified_by} magnifies that into {size}"
-            message = f"{op} rounds to {blame.dtype}{where}, and {growth}."
-        else:
-            message = (
-                f"{op} on 16-bit values{where} gives {size}, from inputs that agree with FP32."
-            )
-        fix = f"{in_fp32}."
-    return finding(run, code, blame.site, message, fix, blame.op)
-
-
-def _or_bf16(experiment: Experiment) -> str:
-    profile = experiment.target.profile
-    lacking = f" (not on {profile.name})" if unsupported(profile, MODES["bf16"]) else ""
-    return f"; or train in bf16{lacking}"
-
-
 def explain_difference(
     experiment: Experiment, run: Run, analysis: Analysis, name: str
 ) -> Finding | None:
@@ -166,9 +108,34 @@ def explain_difference(
         )
     blame = analysis.tensors.get(name) or analysis.gradients.get(name)
     blame = blame or analysis.loss or analysis.decision
+    # The shadows make the same choices and get the same mask, so a small error explains nothing.
+    if not blame or (blame.kind == "rounding" and blame.error < _TELLING):
+        if cause := attention_mask(run):
+            return cause
+        blame = analysis.decision or blame
     learning = analysis.gradients.keys() & learning_parameters(experiment.comparison.reference)
     blame = blame or _commonest([analysis.gradients[each] for each in sorted(learning)])
-    return explain_blame(experiment, run, blame) if blame else near_ties(run, analysis)
+    return (
+        explain_blame(experiment.target.profile, run, blame) if blame else near_ties(run, analysis)
+    )
+
+
+def attention_mask(run: Run) -> Finding | None:
+    """For the masks that cuDNN's attention reads otherwise than the other backends do."""
+    if site := run.sites.get(Moment.MISREAD_ATTENTION_MASK):
+        message = "cuDNN's attention reads this float32 mask as if it had the queries' dtype."
+        return finding(run, "attention-mask", site, message, "Pass mask.to(query.dtype).")
+    if site := run.sites.get(Moment.EMPTY_ATTENTION_ROWS):
+        message = (
+            "The step depends on a row of attention whose mask is all False. The other backends "
+            "give it zeros, and cuDNN's lets it attend to every key (recorded with torch 2.11)."
+        )
+        fix = (
+            "Zero the output of such rows yourself, or leave them out of the loss; or call "
+            "torch.backends.cuda.enable_cudnn_sdp(False)."
+        )
+        return finding(run, "attention-mask", site, message, fix)
+    return None
 
 
 def near_ties(run: Run, analysis: Analysis) -> Finding | None:
@@ -178,9 +145,9 @@ def near_ties(run: Run, analysis: Analysis) -> Finding | None:
         run,
         "near-ties",
         blame.site,
-        f"{blame.op} ranks values that {blame.dtype} can hardly tell apart, and chooses otherwise "
-        "than in FP32.",
-        "Nothing, if any of the near ties will do. Otherwise compute its input in float32.",
+        f"{blame.op} decides between values that {blame.dtype} can hardly tell apart, and "
+        "chooses otherwise than in FP32.",
+        "If it matters which of them wins, compute its input in float32.",
         blame.op,
     )
 

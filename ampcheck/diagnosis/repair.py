@@ -9,21 +9,14 @@ from ampcheck.diagnosis.findings import listed
 from ampcheck.diagnosis.numerics import analysis_of_step
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE
+from ampcheck.instrument.sites import Site
 from ampcheck.measure.estimates import Estimator
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.records.differences import owner
 from ampcheck.verdict import Finding, Verdict
 
-_FIXABLE = {
-    "forward-overflow",
-    "backward-overflow",
-    "flushed-to-zero",
-    "precision-loss",
-    "constant-overflow",
-    "missing-kernel",
-    "dtype-mismatch",
-    "banned-op",
-}
+_ROUNDINGS = {"forward-overflow", "backward-overflow", "flushed-to-zero", "precision-loss"}
+_FIXABLE = _ROUNDINGS | {"constant-overflow", "missing-kernel", "dtype-mismatch", "banned-op"}
 _ROUNDS = 4
 """Each round costs a whole check, and adds a module or goes one level outwards."""
 
@@ -31,9 +24,26 @@ Judge = Callable[[Experiment], Verdict]
 Modules = tuple[str, ...]
 
 
-def is_fixable(experiment: Experiment, cause: Finding) -> bool:
+def _is_in_a_module(experiment: Experiment, cause: Finding) -> bool:
     """Whether `keep_fp32` on the module at fault could remove this fault."""
     return experiment.target.mode.autocast and cause.code in _FIXABLE and bool(cause.module)
+
+
+def without(experiment: Experiment, cause: Finding) -> Experiment:
+    """The experiment with the module at fault in FP32, or else the line; or else itself."""
+    if (
+        _is_in_a_module(experiment, cause)
+        and _outside(cause.module or "", experiment.keep_fp32) == cause.module
+    ):
+        return keeping(experiment, [cause.module or ""])
+    return _with_line_kept(experiment, cause)
+
+
+def _with_line_kept(experiment: Experiment, cause: Finding) -> Experiment:
+    site = Site(**{name: getattr(cause, name) for name in Site().as_fields()})
+    if cause.code not in _ROUNDINGS or site in experiment.keep_sites:
+        return experiment
+    return replace(experiment, keep_sites=(*experiment.keep_sites, site))
 
 
 def keeping(experiment: Experiment, modules: Iterable[str]) -> Experiment:
@@ -44,18 +54,37 @@ def keeping(experiment: Experiment, modules: Iterable[str]) -> Experiment:
 def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Verdict:
     """The failed verdict, whose first finding now says what came of trying its fix."""
     cause = verdict.findings[0]
-    if not is_fixable(experiment, cause):
-        return verdict
-    kept, passes = _search(experiment, judge, cause)
+    kept, passes = (
+        _search(experiment, judge, cause) if _is_in_a_module(experiment, cause) else ((), False)
+    )
     if passes:
         call = ", ".join(["model", *(f'"{name}"' for name in kept)])
         fix = (
             f"ampcheck.keep_fp32({call}) (tried: the check then passes{_cost(experiment, kept)}). "
             f"Or by hand: {cause.fix[0].lower()}{cause.fix[1:]}"
         )
-    else:
+    elif lines := _search_lines(experiment, judge, cause):
+        fix = f"{cause.fix} (Tried: with {listed(lines, _ROUNDS)} in float32, the check passes.)"
+    elif kept:
         fix = f"{cause.fix} (Tried keeping {listed(list(kept))} in float32: the check still fails.)"
+    else:
+        return verdict
     return replace(verdict, findings=(replace(cause, fix=fix, tried=True), *verdict.findings[1:]))
+
+
+def _search_lines(experiment: Experiment, judge: Judge, cause: Finding) -> list[str]:
+    """The lines that make the check pass in FP32, for code outside a submodule or with casts."""
+    trial = experiment
+    for _ in range(_ROUNDS):
+        if (further := _with_line_kept(trial, cause)) is trial:
+            break
+        verdict = judge(trial := further)
+        if verdict.outcome == "passed":
+            return list(dict.fromkeys(map(str, trial.keep_sites[len(experiment.keep_sites) :])))
+        if verdict.outcome != "failed":
+            break
+        cause = verdict.findings[0]
+    return []
 
 
 def _cost(experiment: Experiment, kept: Modules) -> str:

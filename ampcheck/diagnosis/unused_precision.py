@@ -1,6 +1,9 @@
 """Why a model did not run in the mode's precision."""
 
+import re
+
 from ampcheck.diagnosis.findings import finding
+from ampcheck.hardware.profile import Profile
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Severity
 
@@ -32,6 +35,11 @@ def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
 def explain_unused_precision(run: Run, device_type: str) -> Finding:
     if threads := explain_threads(run):
         return threads
+    if run.weight_dtypes and all(re.match("float64|complex", d) for d in run.weight_dtypes):
+        dtypes = " and ".join(sorted(run.weight_dtypes))
+        message = f"The model's weights are {dtypes}, which autocast leaves as they are."
+        fix = "Use float32 for the layers that can do with it. Without any, AMP has nothing to do."
+        return finding(run, "autocast-unused", run.sites.get(Moment.MODEL_MADE), message, fix)
     wrap = f'Run the forward pass and the loss inside torch.autocast("{device_type}").'
     regions = run.regions.items()
     if not any(region.enabled and region.device_type == device_type for region, _ in regions):
@@ -47,3 +55,18 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
             return finding(run, "autocast-unused", site, "This autocast region is disabled.", fix)
     message = "No op that autocast lowers ran on float32 tensors inside an enabled region."
     return finding(run, "autocast-unused", run.sites.get(Moment.FORWARD), message, wrap)
+
+
+def explain_emulation(run: Run, profile: Profile) -> Finding:
+    """For code that chooses bfloat16 on a card that has no instructions for it."""
+    sites = (site for region, site in run.regions.items() if region.dtype == "bfloat16")
+    message = (
+        f"The code chooses bfloat16, which {profile.name} only emulates: it runs without Tensor "
+        "Cores, and more slowly than FP32. torch.cuda.is_bf16_supported() counts emulation too."
+    )
+    fix = (
+        "Ask torch.cuda.is_bf16_supported(including_emulation=False), and use float16 with a "
+        "GradScaler where that says no."
+    )
+    site = next(sites, run.sites.get(Moment.CAST_TO_16_BITS))
+    return finding(run, "emulated-bf16", site, message, fix, severity="warning")

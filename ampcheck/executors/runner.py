@@ -33,6 +33,8 @@ class Runner:
     def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
         self._folder = TemporaryDirectory(prefix="ampcheck-")
         self.executor = _executor(source, settings, Path(self._folder.name), progress)
+        self.functions = source.functions
+        """The names of the case's functions. A script has none."""
         self._made: dict[Plan, dict[Profile, Run]] = {}
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:

@@ -54,9 +54,26 @@ def _owner(filename: str) -> Literal["user", "library", "machinery", "runner"]:
     return "machinery" if path.is_relative_to(_STANDARD_LIBRARY) else "user"
 
 
+def is_users(filename: str) -> bool:
+    return _owner(filename) == "user"
+
+
 def call_user(function: Any, *args: Any) -> Any:
     """Marks where a case's code begins, so that no site is sought among its callers."""
     return function(*args)
+
+
+class ExitCalled(Exception):
+    """A case's function called `sys.exit`, which must not end the checks."""
+
+
+def call_case(function: Any, *args: Any) -> Any:
+    """Calls one of a model module's functions."""
+    try:
+        return call_user(function, *args)
+    except SystemExit as stop:
+        error = ExitCalled(f"The code calls sys.exit({stop.code!r}).")
+        raise error.with_traceback(stop.__traceback__) from None
 
 
 def _site(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> Site:

@@ -16,6 +16,7 @@ from ampcheck.cases.values import spelling, trimmed
 from ampcheck.errors import InputError
 from ampcheck.plugin.options import INI_PREFIX, given
 
+_FILES = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _FLAGS = {
     "profiles": "--ampcheck-profile",
     "modes": "--ampcheck-mode",
@@ -43,9 +44,21 @@ def _command_line_layer(config: pytest.Config) -> dict[str, Any]:
 
 def _ini_layer(config: pytest.Config) -> dict[str, Any]:
     path = config.inipath
+    _refuse_own_section([config.rootpath, config.invocation_params.dir], path)
     overrides = dict(text.partition("=")[::2] for text in config.getoption("override_ini") or ())
     from_file = _our_layer(_ini_file(path), path.name, path.parent) if path else {}
     return from_file | _our_layer(overrides, "-o", config.invocation_params.dir)
+
+
+def _refuse_own_section(folders: list[Path], chosen: Path | None) -> None:
+    """Its limits would be ignored in silence. pytest may not even have chosen the file."""
+    for path in filter(None, [chosen, *(folder / name for folder in folders for name in _FILES)]):
+        text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
+        if section := re.search(r"^\[\s*(tool[.:])?ampcheck\b.*\]", text, re.M | re.I):
+            raise InputError(
+                f"{section[0]} in {path.name} is not read. Put the settings among pytest's own, "
+                f"with the prefix {INI_PREFIX}."
+            )
 
 
 def _our_layer(options: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]:
@@ -60,11 +73,6 @@ def _ini_file(path: Path) -> Mapping[str, Any]:
         sections = IniConfig(path, data=text).sections
         return sections.get("tool:pytest" if path.suffix == ".cfg" else "pytest", {})
     document = tomllib.loads(text)
-    if "ampcheck" in document.get("tool", {}):
-        raise InputError(
-            f"[tool.ampcheck] in {path.name} is not read. Put the settings among pytest's own, "
-            f"with the prefix {INI_PREFIX}."
-        )
     table = document.get("pytest") or document.get("tool", {}).get("pytest", {})
     return table.get("ini_options", table)
 

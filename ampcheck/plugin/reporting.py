@@ -9,13 +9,20 @@ from typing import Any
 
 import pytest
 
+from ampcheck import __version__
 from ampcheck.cases.ids import TestId
 from ampcheck.errors import InputError
 from ampcheck.plugin.items import BASELINE
 from ampcheck.plugin.options import given, typed
 from ampcheck.report import github
 from ampcheck.report.causes import Cause, find_causes
-from ampcheck.report.files import check_writable, write_atomically
+from ampcheck.report.files import (
+    check_writable,
+    holds_something,
+    is_html_report,
+    is_json_report,
+    write_atomically,
+)
 from ampcheck.report.json_report import render_json
 from ampcheck.report.result import Result, unchecked_cases
 from ampcheck.report.terminal import summary_lines
@@ -23,6 +30,7 @@ from ampcheck.report.text import failure_text, first_line, headline, printable
 from ampcheck.verdict import Verdict
 
 _JSON, _HTML = "--ampcheck-json", "--ampcheck-html"
+_ORDERLY = (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.NO_TESTS_COLLECTED)
 _COLOURS = {
     "title": "bold",
     "passed": "green",
@@ -65,7 +73,7 @@ class Reporting:
         self.config = config
         self.paths = {flag: path for flag in (_JSON, _HTML) if (path := option_path(config, flag))}
         for flag, path in self.paths.items():
-            check_writable(path, flag)
+            check_writable(path, flag, is_json_report if flag == _JSON else is_html_report)
         if len({path.resolve() for path in self.paths.values()}) < len(self.paths):
             raise InputError(f"{_JSON} and {_HTML} name the same file.")
         self._results: dict[str, Result] = {}
@@ -74,6 +82,7 @@ class Reporting:
         """What makes the exit status non-zero although no test failed."""
         self._notices: list[str] = []
         self._written: list[Path] = []
+        self._was_cut_short = False
 
     @property
     def results(self) -> list[Result]:
@@ -86,14 +95,19 @@ class Reporting:
                 self._red_reports[report.nodeid] = report
         elif report.failed and TestId.parse(report.nodeid).is_whole:
             self._results.setdefault(report.nodeid, self._lost(report))
+            self._was_cut_short = True
+
+    def pytest_keyboard_interrupt(self) -> None:
+        """Also called for `pytest.exit`, whose status may be any."""
+        self._was_cut_short = True
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         refused = session.exitstatus == pytest.ExitCode.USAGE_ERROR
         if refused or self.config.getoption("collectonly"):
             return
         results = self.results
-        stopped = session.shouldfail or session.shouldstop
-        complete = not stopped and session.exitstatus != pytest.ExitCode.INTERRUPTED
+        stopped = session.shouldfail or session.shouldstop or self._was_cut_short
+        complete = not stopped and session.exitstatus in _ORDERLY
         if complete:
             self._problems += self._nothing_checked(results)
         else:
@@ -107,7 +121,7 @@ class Reporting:
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         results = self.results
-        if not (results or self._problems or self._written):
+        if not (results or self._problems or self._written or self._notices):
             return
         writer = self.config.get_terminal_writer()
 
@@ -154,14 +168,34 @@ class Reporting:
         if baseline is None:
             return
         yield from dict.fromkeys(filter(None, map(baseline.refusal, results)))
+        if baseline.version != __version__:
+            yield (
+                f"The baseline is from ampcheck {baseline.version}, and this is {__version__}: its "
+                "estimates, memory and warnings were not compared. Write a new one."
+            )
         missing = sum(baseline.entry(result) is None for result in results)
         if 0 < missing < len(results):
             yield f"The baseline lacks {missing} of these {len(results)} tests."
+
+    def _why_keep(self, path: Path, results: list[Result], complete: bool) -> str | None:
+        """Why the report that is there must not be replaced by this run's."""
+        if not holds_something(path):
+            return None
+        if not results:
+            return "this run has no results"
+        baseline = option_path(self.config, "--ampcheck-baseline")
+        has_passed = complete and not self._problems and not any(r.is_red for r in results)
+        if baseline and baseline.exists() and path.samefile(baseline) and not has_passed:
+            return "it is the baseline, and this run did not pass"
+        return None
 
     def _write_reports(self, results: list[Result], complete: bool) -> None:
         root = self.config.rootpath
         notices = [*self._problems, *self._notices]
         for flag, path in self.paths.items():
+            if reason := self._why_keep(path, results, complete):
+                self._notices.append(f"{path} was left as it is: {reason}.")
+                continue
             if flag == _JSON:
                 text = render_json(results, root, complete)
             else:

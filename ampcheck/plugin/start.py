@@ -1,12 +1,13 @@
 """Refuses bad options before any training, then registers the parts of the plugin."""
 
 import os
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from ampcheck.cases.ids import TestId
 from ampcheck.cases.requests import Request, module_requests, script_request
+from ampcheck.interrupts import interrupting_on_sigterm
 from ampcheck.plugin.collection import Collection
 from ampcheck.plugin.items import BASELINE, PROGRESS, Outcomes
 from ampcheck.plugin.layers import layers_of
@@ -26,6 +27,9 @@ def start(config: pytest.Config) -> None:
         config.stash[BASELINE] = read_baseline(path)
     reporting = None if is_worker else Reporting(config)
     layers.targets(layers.settings({}))  # Refuses an unknown profile or a missing GPU.
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(interrupting_on_sigterm())
     config.stash[PROGRESS] = _progress(config, is_worker)
     plugins.register(Collection(_take_requests(config), layers), "ampcheck-collection")
     plugins.register(Outcomes(), "ampcheck-outcomes")

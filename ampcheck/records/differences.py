@@ -124,3 +124,12 @@ def gradients_at_equal_weights(run: Run) -> Sketches:
         for update in reversed(same_step)
         for name, values in (update.gradients or {}).items()
     }
+
+
+def scales_of(run: Run) -> list[float]:
+    """The loss scale of each step."""
+    by_step = {change.step: change.before for change in reversed(run.scale_changes)}
+    scales, scale = [], by_step[min(by_step)] if by_step else run.final_scale or 1.0
+    for step in range(len(run.losses)):
+        scales.append(scale := by_step.get(step, scale))
+    return scales

@@ -104,9 +104,13 @@ def example_errors(seen: Output, expected: Output) -> Tensor:
             return torch.ones(len(expected.rows), device="cpu")
         if expected.is_discrete:
             return (seen.rows != expected.rows).float().mean(1)
-        wanted = expected.rows.double()
-        sizes, errors = wanted.norm(dim=1), (seen.rows - wanted).norm(dim=1)
-        is_few = wanted.shape[1] < _FEW
-        least = sizes.square().mean().sqrt() if is_few else _SMALL_EXAMPLE * sizes.median()
-        errors = (errors / sizes.clamp(min=least)).nan_to_num(nan=0.0, posinf=1.0).float()
+        errors = row_errors(seen.rows, expected.rows)
         return errors.masked_fill(seen.infinite > expected.infinite + expected.masked, inf)
+
+
+def row_errors(rows: Tensor, expected: Tensor) -> Tensor:
+    sizes = torch.linalg.vector_norm(expected, dim=1, dtype=torch.float64)
+    errors = torch.linalg.vector_norm(rows - expected, dim=1, dtype=torch.float64)
+    is_few = expected.shape[1] < _FEW
+    least = sizes.square().mean().sqrt() if is_few else _SMALL_EXAMPLE * sizes.median()
+    return (errors / sizes.clamp(min=least)).nan_to_num(nan=0.0, posinf=1.0).float()

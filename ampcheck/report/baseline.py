@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from ampcheck import __version__
 from ampcheck.errors import InputError
 from ampcheck.report.json_report import SCHEMA
 from ampcheck.report.result import Result
@@ -17,6 +18,8 @@ NOISE_MULTIPLE = 2
 """A measured time may also worsen by this many times the two runs' noise together."""
 _REMEDY = "Write a new one with --ampcheck-json."
 _CODES = {"speed": "speed-regression", "memory": "memory-regression"}
+_LOAD_DEPENDENT = {"slow-data-loader"}
+"""Warnings that rest on a time measured here, even in a verdict that is estimated."""
 _ACCEPT = "If the change is intended, write a new baseline with --ampcheck-json."
 
 
@@ -49,7 +52,9 @@ _WATCHED = {
 class Baseline:
     """An earlier report's results, found again by test."""
 
-    def __init__(self, results: list[Result]) -> None:
+    def __init__(self, results: list[Result], version: str) -> None:
+        self.version = version
+        """Of the ampcheck that wrote it. Another may estimate, weigh and warn otherwise."""
         self._by_id = {_key(r.id): r for r in results} | {r.id: r for r in results}
         self._by_case: dict[str, list[Result]] = {}
         for result in results:
@@ -67,6 +72,9 @@ class Baseline:
         if verdict.outcome not in ("passed", "xfailed"):
             return verdict
         earlier = self.entry(result)
+        is_timed = result.check == "speed" and verdict.evidence == "measured"
+        if self.version != __version__ and not is_timed:
+            return verdict
         worse = _regressions(earlier, result) if earlier and not self.refusal(result) else []
         worse = [finding for finding in worse if not ignored(finding)]
         new = [finding for finding in self._new_findings(earlier, result) if not ignored(finding)]
@@ -105,7 +113,7 @@ class Baseline:
         before = [earlier] if earlier and looked else self._of_case(result)
         # Not by line: an edit above a finding does not make it new.
         known = {(_key(f.code), f.module) for old in before for f in old.verdict.findings}
-        findings = result.verdict.findings
+        findings = [f for f in result.verdict.findings if f.code not in _LOAD_DEPENDENT]
         return [f for f in findings if f.severity != "info" and (f.code, f.module) not in known]
 
 
@@ -146,7 +154,8 @@ def read_baseline(path: Path) -> Baseline:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
         # From bytes, json recognises a byte-order mark and UTF-16, as PowerShell writes them.
-        return Baseline(_results(json.loads(path.read_bytes())))
+        document = json.loads(path.read_bytes())
+        return Baseline(_results(document), _version(document))
     except OSError as error:
         raise InputError(f"Cannot read the baseline {path}: {error.strerror}. {_REMEDY}") from None
     except (ValueError, RecursionError) as error:
@@ -164,6 +173,11 @@ def _results(document: Any) -> list[Result]:
     if not entries:
         raise ValueError("it holds no results")
     return [_result(entry, f"result {number}") for number, entry in enumerate(entries, 1)]
+
+
+def _version(document: dict[str, Any]) -> str:
+    versions = document.get("versions")
+    return str(versions.get("ampcheck", __version__)) if isinstance(versions, dict) else __version__
 
 
 def _result(entry: Any, where: str) -> Result:

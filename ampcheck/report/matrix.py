@@ -21,6 +21,9 @@ class Cell:
 
     @property
     def word(self) -> str:
+        is_warning = self.state == "warning"
+        if is_warning and any(f.code == "inconclusive" for f in self.result.verdict.findings):
+            return "inconclusive"
         return _WORDS.get(self.state, "warn")
 
     @property

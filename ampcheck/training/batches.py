@@ -14,7 +14,7 @@ from ampcheck.cases.case import Case
 from ampcheck.errors import InputError
 from ampcheck.instrument import private
 from ampcheck.instrument.isolation import derived_seed, save_random_state, seed_everything
-from ampcheck.instrument.sites import call_user
+from ampcheck.instrument.sites import call_case
 
 HELD_BYTES = 32 * 2**20
 """Batches beyond this total wait on disk. Holding more fragments the heap from case to case."""
@@ -71,7 +71,7 @@ def tensors_of(batch: Any) -> list[Tensor]:
 
 def cycled(case: Case, on_end: Callable[[], None] = lambda: None) -> Iterator[Any]:
     """The batches of `make_data()`, without end. `on_end` is called before they start again."""
-    data = call_user(case.make_data)
+    data = call_case(case.make_data)
     if not isinstance(data, Iterable) or isinstance(data, (Mapping, str)):
         raise InputError(
             f"make_data() returned {type(data).__name__}, which is no iterable of batches. "
@@ -86,7 +86,7 @@ def cycled(case: Case, on_end: Callable[[], None] = lambda: None) -> Iterator[An
             raise InputError("make_data() gave no batches. It must give at least one.")
         on_end()
         if isinstance(data, Iterator):
-            data = call_user(case.make_data)
+            data = call_case(case.make_data)
 
 
 @dataclasses.dataclass
@@ -146,7 +146,7 @@ class Batches:
         restore = save_random_state()
         self._resume_random()
         try:
-            batch = call_user(next, self._source)
+            batch = call_case(next, self._source)
             self._resume_random = save_random_state()
         except BaseException:
             self._restart()

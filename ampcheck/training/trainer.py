@@ -15,7 +15,7 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import widened
-from ampcheck.instrument.sites import call_user
+from ampcheck.instrument.sites import call_case
 from ampcheck.training.batches import map_batch
 from ampcheck.training.half_weights import StaticScaler, use_master_weights
 from ampcheck.training.precision import apply_tf32, dtype_of
@@ -53,7 +53,7 @@ class Trainer:
         batch = map_batch(self._place, batch)
         if self.case.train_step is None:
             return self._textbook_step(batch)
-        loss = call_user(self.case.train_step, self.model, batch, self.optimizer, self.scaler)
+        loss = call_case(self.case.train_step, self.model, batch, self.optimizer, self.scaler)
         return _checked(loss, "train_step", (Tensor, Real))
 
     def infer(self, batch: Any) -> Any:
@@ -61,7 +61,7 @@ class Trainer:
         apply_tf32(self.mode)
         batch = map_batch(self._place, batch)
         with torch.no_grad(), self._autocast():
-            return call_user(self.case.compute_outputs, self.model, batch)
+            return call_case(self.case.compute_outputs, self.model, batch)
 
     def _autocast(self) -> torch.autocast:
         dtype = dtype_of(self.mode) if self.mode.autocast else None
@@ -74,7 +74,7 @@ class Trainer:
         return widened(tensor) if self._is_reference else tensor
 
     def _make_model(self) -> nn.Module:
-        model = call_user(self.case.make_model)
+        model = call_case(self.case.make_model)
         if not isinstance(model, nn.Module):
             raise InputError(f"make_model() returned {type(model).__name__}, not an nn.Module.")
         if next(model.parameters(), None) is None:
@@ -93,7 +93,7 @@ class Trainer:
     def _make_optimizer(self) -> Any:
         if self.case.make_optimizer is None:
             return torch.optim.AdamW(self.model.parameters())
-        optimizer = call_user(self.case.make_optimizer, self.model)
+        optimizer = call_case(self.case.make_optimizer, self.model)
         if self.case.train_step is None and not _all_of(Optimizer, optimizer):
             raise InputError(f"make_optimizer() returned {type(optimizer).__name__}: no optimizer.")
         return optimizer
@@ -102,7 +102,7 @@ class Trainer:
         if not self.mode.scales_loss:
             return GradScaler(self.device.type, enabled=False)
         if self.case.make_scaler is not None:
-            return call_user(self.case.make_scaler)
+            return call_case(self.case.make_scaler)
         if self.mode.master_weights and loss_scale != "dynamic":
             return StaticScaler(self.device.type, init_scale=float(loss_scale))
         return GradScaler(self.device.type)
@@ -127,9 +127,9 @@ class Trainer:
     def _loss(self, batch: Any) -> Tensor:
         loss: Tensor
         if self.case.compute_loss is not None:
-            loss = call_user(self.case.compute_loss, self.model, batch)
+            loss = call_case(self.case.compute_loss, self.model, batch)
             return _checked(loss, "compute_loss", (Tensor,))
-        output = call_user(lambda: self.model(**batch)) if isinstance(batch, Mapping) else None
+        output = call_case(lambda: self.model(**batch)) if isinstance(batch, Mapping) else None
         found = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
         if found is None:
             raise InputError(

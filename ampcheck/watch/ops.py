@@ -26,6 +26,7 @@ from ampcheck.instrument.private import node_number
 from ampcheck.instrument.sites import Site
 from ampcheck.records.run import Moment, Range
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
+from ampcheck.virtual.compiled import compiled_region, unrounded
 from ampcheck.watch import randomness
 from ampcheck.watch.crash import FailedOp
 from ampcheck.watch.lost_changes import UPDATES, look_for_lost_change
@@ -93,7 +94,8 @@ class OpRecorder(OpMode):
         return plan.watch_ranges and self.state.step in _watched_steps(plan.steps)
 
     def _note_range(self, op: Op, output: Tensor) -> None:
-        if output.layout != torch.strided or output.is_nested:
+        is_fused_away = unrounded(output, compiled_region()) is not None
+        if output.layout != torch.strided or output.is_nested or is_fused_away:
             return
         with unobserved():
             low, high = map(float, torch.aminmax(output))

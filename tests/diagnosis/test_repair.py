@@ -43,12 +43,35 @@ def test_a_fix_that_did_not_help_says_so(tmp_path):
     assert "the check still fails" in cause.fix
 
 
-def test_a_fault_outside_any_module_is_not_called_tried(tmp_path):
-    path = write_model(
-        tmp_path, "compute_loss = lambda m, b: (m(b[0]) * 1e6).float().square().mean()"
-    )
-    cause = examine(path, checks=["runs"])["runs"].findings[0]
-    assert (cause.code, cause.tried, "ried" in cause.fix) == ("forward-overflow", False, False)
+def test_a_fault_outside_any_module_is_tried_by_its_line(tmp_path):
+    loss = "compute_loss = lambda m, b: (m(b[0]) * 1e6).float().square().mean() / 1e12"
+    cause = examine(write_model(tmp_path, loss), checks=["runs"])["runs"].findings[0]
+    assert (cause.code, cause.tried, "keep_fp32" in cause.fix) == ("forward-overflow", True, False)
+    assert f"with model.py:{cause.line} in float32, the check passes" in cause.fix
+
+
+def test_a_fix_that_cannot_be_applied_is_not_called_tried(tmp_path):
+    loss = "compute_loss = lambda m, b: m(b[0]).masked_fill(b[0][:, :4] > 0, -1e9).exp().mean()"
+    cause = examine(write_model(tmp_path, loss), checks=["runs"])["runs"].findings[0]
+    assert (cause.code, cause.tried, "ried" in cause.fix) == ("constant-overflow", False, False)
+
+
+class Collecting(nn.Linear):
+    def forward(self, x, seen):
+        seen.append(seen[0].dtype)
+        return super().forward(x)
+
+
+def test_keep_fp32_leaves_a_list_the_callers_own():
+    seen = [torch.ones(2).bfloat16()]
+    ampcheck.keep_fp32(Collecting(2, 2), "")(seen[0], seen=seen)
+    assert (seen[0].dtype, seen[1]) == (torch.bfloat16, torch.float32)
+
+
+def test_keep_fp32_runs_each_replica_on_its_own_gpu():
+    with ampcheck.virtual_gpu("a100", 2), torch.autocast("cuda"):
+        model = ampcheck.keep_fp32(nn.Sequential(nn.Linear(4, 4)), "0").cuda()
+        assert nn.DataParallel(model)(torch.ones(4, 4, device="cuda")).dtype == torch.float32
 
 
 def test_keep_fp32_leaves_the_model_its_own_in_every_other_way():

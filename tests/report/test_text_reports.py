@@ -7,7 +7,7 @@ import pytest
 from ampcheck.errors import InputError
 from ampcheck.report import github
 from ampcheck.report.causes import find_causes
-from ampcheck.report.files import check_writable, write_atomically
+from ampcheck.report.files import check_writable, is_json_report, write_atomically
 from ampcheck.report.json_report import render_json
 from ampcheck.report.result import Result
 from ampcheck.report.terminal import summary_lines
@@ -149,7 +149,7 @@ def test_a_link_to_the_report_stays_a_link(tmp_path):
 
 
 def test_checking_a_path_leaves_nothing_behind(tmp_path):
-    check_writable(tmp_path / "new/folder/report.json", "--ampcheck-json")
+    check_writable(tmp_path / "new/folder/report.json", "--ampcheck-json", is_json_report)
     assert os.listdir(tmp_path) == []
 
 
@@ -160,4 +160,4 @@ def test_checking_a_path_leaves_nothing_behind(tmp_path):
 def test_unwritable_paths(tmp_path, path, message):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=message):
-        check_writable(tmp_path / path, "--ampcheck-json")
+        check_writable(tmp_path / path, "--ampcheck-json", is_json_report)

@@ -12,6 +12,7 @@ from ampcheck.instrument.sketch import WIDTH, checksum, norm, norms, sketch
 
 seeded = settings(derandomize=True, database=None, max_examples=40, deadline=None)
 errors = st.floats(0, 10)
+TRAINING = SimpleNamespace(infers=False)
 
 
 @seeded
@@ -68,7 +69,7 @@ def test_an_error_fails_only_past_its_floor_and_every_control(seen, floor, contr
             made.append(error)
             yield SimpleNamespace(error=error)
 
-    mixed = SimpleNamespace(error=seen)
+    mixed = SimpleNamespace(error=seen, plan=TRAINING)
     comparison = SimpleNamespace(mixed=mixed, controls=lazily, retries=lambda _: iter([mixed]))
     deviation = Comparison.deviation(comparison, lambda run: {"x": run.error}, {"x": floor})
     assert deviation.fails == (not seen <= max(floor, CONTROL_MULTIPLE * max(controls)))
@@ -80,6 +81,8 @@ def test_an_excess_that_does_not_show_again_is_no_failure():
         return lambda steps: (SimpleNamespace(error=error) for error in errors)
 
     comparison = SimpleNamespace(
-        mixed=SimpleNamespace(error=0.5), controls=runs(0.01), retries=runs(0.4, 0.02)
+        mixed=SimpleNamespace(error=0.5, plan=TRAINING),
+        controls=runs(0.01),
+        retries=runs(0.4, 0.02),
     )
     assert not Comparison.deviation(comparison, lambda run: {"x": run.error}, {"x": 0.01}).fails

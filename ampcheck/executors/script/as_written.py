@@ -3,6 +3,7 @@
 import signal
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,13 +11,14 @@ from typing import Any
 from torch import nn
 
 from ampcheck.cases.source import ScriptSource
+from ampcheck.executors.script.checkpoint import Checkpoint, Strained
 from ampcheck.executors.script.launch import run_script, search_path
 from ampcheck.executors.script.measuring import MOST_SKIPS, Probe
 from ampcheck.executors.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import MODES
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import site_of_error
-from ampcheck.records.plan import Plan
+from ampcheck.records.plan import Inspection, Plan
 from ampcheck.records.run import Moment, NotFinite, Run
 from ampcheck.watch.watcher import Watcher
 
@@ -50,12 +52,22 @@ class Tally:
 class AsWritten:
     """Runs a script for `ampcheck run`. Make and run it on the open device."""
 
-    def __init__(self, probe: Probe, most_steps: int | None, timeout: float | None) -> None:
+    def __init__(
+        self,
+        probe: Probe,
+        inspection: Inspection,
+        most_steps: int | None,
+        timeout: float | None,
+        on_strained: Callable[[Run, list[Strained]], None],
+    ) -> None:
+        """`on_strained` hears of a loaded state that is out of range, before the first step."""
+        self._checkpoint, self._on_strained = Checkpoint(), on_strained
         self.probe, self.most_steps, self.timeout = probe, most_steps, timeout
         plan = Plan(
             mode=MODES["fp16"],
             steps=most_steps or _STEPS_WITH_RANGES,
             watch_ranges=True,
+            inspection=inspection,
             imposes_seeds=False,
             imposes_dtype=False,
         )
@@ -69,12 +81,14 @@ class AsWritten:
     def run(self, source: ScriptSource) -> Tally:
         sys.path[:] = search_path(source)
         with self.watcher.watching():
+            self._checkpoint.install(self.watcher.state.patches)
             self.steps.install(self.watcher.state.patches)
             with self._probing:
                 self._run(source)
         run = self.watcher.run
         if any(region.enabled and region.dtype == "bfloat16" for region in run.regions):
             run.plan = replace(run.plan, mode=MODES["bf16"])
+        run.plan = replace(run.plan, infers=not self.tally.steps)
         return self.tally
 
     def _run(self, source: ScriptSource) -> None:
@@ -118,6 +132,7 @@ class AsWritten:
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
         self.watcher.run.sites[Moment.MODEL_MADE] = self.steps.model_site
+        self._on_strained(self.watcher.run, list(self._checkpoint.strained(model)))
         self.watcher.begin(model)
         self.probe.begin(model, self._probing)
         self._is_probing = True

@@ -7,9 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.diagnosis.blame import MASKED, Blame
+from ampcheck.diagnosis.inspectors.blame import MASKED, Blame
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF, Op, storage_of, widened
+from ampcheck.instrument.ops import HALF, Op, overloads, storage_of, widened
+from ampcheck.records.outputs import row_errors
+
+MOVING = overloads(
+    "_to_copy copy_ clone cat stack index index_select gather repeat neg flip roll where "
+    "masked_fill masked_fill_ _unsafe_view constant_pad_nd"
+)
+"""Ops that copy or choose values, and compute none."""
+UNINITIALISED = overloads("empty empty_like empty_strided new_empty new_empty_strided resize_ set_")
 
 
 @dataclass
@@ -36,7 +44,8 @@ def is_tracked(tensor: Tensor) -> bool:
     return is_dense and (tensor.dtype in HALF or tensor.dtype == torch.float32)
 
 
-def disagreement(actual: Tensor, exact: Tensor) -> float:
+def disagreement(actual: Tensor, exact: Tensor, by_example: bool = False) -> float:
+    """The relative error. `by_example` gives the worst example's, which a mean would lose."""
     actual = widened(actual)
     error = float(torch.linalg.vector_norm(actual - exact, dtype=torch.float64))
     if not error < inf:
@@ -44,8 +53,11 @@ def disagreement(actual: Tensor, exact: Tensor) -> float:
         if lost.any():
             return MASKED if bool((actual[lost] == -inf).all()) else inf
         finite = exact.isfinite()
-        actual, exact = actual[finite], exact[finite]
+        actual, exact = actual.where(finite, 0), exact.where(finite, 0)
         error = float(torch.linalg.vector_norm(actual - exact, dtype=torch.float64))
+    if by_example and error and exact.dim():
+        rows = [each.reshape(len(exact), -1) for each in (actual, exact)]
+        return min(float(row_errors(*rows).max()), MASKED / 2)
     size = float(torch.linalg.vector_norm(exact, dtype=torch.float64))
     return min(error / size, MASKED / 2) if size else float(error > 0)
 

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.diagnosis.blame import MASKED, Analysis, Blame, Kind, Locator
-from ampcheck.diagnosis.choices import Choices
-from ampcheck.diagnosis.shadow_values import (
+from ampcheck.diagnosis.inspectors.blame import MASKED, Analysis, Blame, Kind, Locator
+from ampcheck.diagnosis.inspectors.choices import Choices
+from ampcheck.diagnosis.inspectors.shadow_values import (
+    MOVING,
+    UNINITIALISED,
     Shadow,
     ShadowedCall,
     Store,
@@ -35,22 +37,17 @@ from ampcheck.instrument.ops import (
     widened,
     written,
 )
-from ampcheck.instrument.patching import unobserved
+from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sketch import checksum
+from ampcheck.records.outputs import example_errors, output_of
+from ampcheck.virtual.compiled import compiled_region, unrounded
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.randomness import is_random
 from ampcheck.watch.state import RunState
 
 _CAST = aten._to_copy.default
-_MOVING = overloads(
-    "_to_copy copy_ clone cat stack index index_select gather repeat neg flip roll where "
-    "masked_fill masked_fill_ _unsafe_view constant_pad_nd"
-)
 _SUBTRACTING = overloads("sub sub_ rsub")
 _CANCELLING = _SUBTRACTING | overloads("add add_ sum mean var native_layer_norm native_batch_norm")
-_UNINITIALISED = overloads(
-    "empty empty_like empty_strided new_empty new_empty_strided resize_ set_"
-)
 _DISAGREES = 4.0
 """Epsilons of error above which a value no longer agrees with FP32."""
 _AMPLIFIES = 8.0
@@ -66,7 +63,27 @@ class Shadows(Inspector):
         self._locator = Locator(state)
         self._threshold = _DISAGREES * state.plan.mode.epsilon
         self._store = Store()
-        self._choices = Choices(self.analysis, self._threshold)
+        self._choices = Choices(self.analysis, self._store, self._locator, state.plan)
+
+    @property
+    def is_active(self) -> bool:
+        """A served model's weights never change, so their own rounding is followed too."""
+        is_being_built = self.state.plan.infers and not self.state.has_begun
+        return is_being_built or super().is_active
+
+    def install(self, patches: Patches) -> None:
+        super().install(patches)
+        patches.enter_context(self._locator.names)
+
+    def after_outputs(self, outputs: dict[str, Tensor]) -> None:
+        with unobserved():
+            for name, tensor in outputs.items():
+                if shadow := self._store.of(tensor):
+                    errors = example_errors(output_of(tensor), output_of(shadow.view(tensor)))
+                    worst = max(float(errors.max()), self.analysis.errors.get(name, 0.0))
+                    self.analysis.errors[name] = worst
+                    if shadow.cause and float(errors.max()) == worst:
+                        self.analysis.tensors[name] = shadow.cause
 
     def result(self) -> Analysis:
         for name, tensor in self.state.tensors.items():
@@ -92,7 +109,7 @@ class Shadows(Inspector):
                         self.analysis.gradients.setdefault(name, shadow.cause)
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._locator.note_forward()
+        self._locator.note_forward(op_name(op))
         try:
             result = self._with_shadow(ShadowedCall(op, args, kwargs))
         except Exception:
@@ -105,7 +122,7 @@ class Shadows(Inspector):
         op, args, kwargs = call.op, call.args, call.kwargs
         targets = written(op, args, kwargs) if mutates(op) else []
         is_updating = self.state.update or self.state.is_unscaling
-        if is_updating or op in _UNINITIALISED or (is_random(op) and targets):
+        if is_updating or op in UNINITIALISED or (is_random(op) and targets):
             for tensor in targets:
                 self._store.forget(tensor)
             return op(*args, **kwargs)
@@ -124,7 +141,7 @@ class Shadows(Inspector):
                 if is_tracked(output) and output.numel() and output.shape == values.shape:
                     self._judge(call, index, output, self._store.attach(output), values)
                 elif not output.is_floating_point() and not in_backward():
-                    self._choices.compare(call, output, values, self._locator.site())
+                    self._choices.compare(call, output, values)
         return result
 
     def _in_place(self, call: ShadowedCall, targets: list[Tensor]) -> Any:
@@ -161,7 +178,10 @@ class Shadows(Inspector):
             shadow.view(output).copy_(exact)
         worst = max(call.inputs, key=lambda each: each.error, default=None)
         inherited, before = (worst.cause, worst.error) if worst else (None, 0.0)
-        error = disagreement(output, exact)
+        # In compiled code the next op reads the unrounded values, and the stored ones go unused.
+        fused = unrounded(output, compiled_region())
+        output = output if fused is None else fused
+        error = disagreement(output, exact, by_example=self.state.plan.infers)
         self._note_rounding(call, output, shadow, exact)
         if error <= self._threshold:
             cause = None
@@ -171,6 +191,8 @@ class Shadows(Inspector):
             cause = self._new_cause(call, index, output, exact, error, inherited)
         if error > MASKED and self.analysis.first_not_finite is None:
             self.analysis.first_not_finite = cause
+        if cause and not in_backward() and (output.numel() == 1 or call.op is _CAST):
+            self.analysis.side_values[self._locator.site()] = cause
         is_part = output.numel() < shadow.values.numel()
         if error >= shadow.error or not is_part:
             shadow.error, shadow.cause = error, cause
@@ -178,7 +200,7 @@ class Shadows(Inspector):
     def _blame(self, call: ShadowedCall, output: Tensor, kind: Kind, value: float = 0.0) -> Blame:
         return Blame(
             kind=kind,
-            op=op_name(call.op),
+            op=self._locator.name(op_name(call.op)),
             site=self._locator.site(),
             dtype=str(output.dtype).removeprefix("torch."),
             in_backward=in_backward(),
@@ -190,14 +212,15 @@ class Shadows(Inspector):
     ) -> None:
         rounded_by = call.rounded_by
         flushed_by = call.flushed_by
-        if output.dtype in HALF and (call.op not in _MOVING or rounded_by is None):
+        if output.dtype in HALF and (call.op not in MOVING or rounded_by is None):
             rounded_by = self._blame(call, output, "rounding")
         flushed = (output == 0) & (exact != 0)
         if not flushed.any():
             flushed_by = None
         elif output.dtype in HALF and not (flushed_by and self._passes_zeros_on(call)):
             flushed_by = self._blame(call, output, "flush", largest_of(exact[flushed]))
-            flushed_by = replace(flushed_by, cancels=call.op in _SUBTRACTING)
+            if call.op in _SUBTRACTING:
+                flushed_by = replace(flushed_by, cancelled_at=flushed_by.site)
         shadow.rounded_by, shadow.flushed_by = rounded_by, flushed_by
         if output.dtype in HALF and not in_backward():
             self._note_overflow(call, output, exact)
@@ -245,7 +268,10 @@ class Shadows(Inspector):
             return self._blame(call, output, "underflow", largest)
         alone = [] if mutates(call.op) else self._in_fp32(call, widened, (None, output != 0))
         own = replace(self._blame(call, output, "rounding"), error=error)
-        if alone[index:] and disagreement(output, alone[index]) > self._threshold:
+        if (
+            alone[index:]
+            and disagreement(output, alone[index], self.state.plan.infers) > self._threshold
+        ):
             return own
         # The op did its own work well, and magnified what had been done to an input.
         flushed_by = call.flushed_by
@@ -256,7 +282,8 @@ class Shadows(Inspector):
             return inherited or own
         worst = max(rounded, key=lambda each: each.error)
         origin = worst.rounded_by or own
-        if call.op in _CANCELLING:
-            # A long sum passes the threshold little by little, and cancels nothing.
-            return replace(own, dtype=origin.dtype, cancels=error > 2 * worst.error)
-        return replace(origin, error=error, magnified_by=own.op)
+        if call.op not in _CANCELLING:
+            return replace(origin, error=error, magnified_by=own.op)
+        if error <= 2 * worst.error:  # A long sum passes the threshold little by little.
+            return replace(own, dtype=origin.dtype)
+        return replace(origin, error=error, magnified_by=own.op, cancelled_at=own.site)

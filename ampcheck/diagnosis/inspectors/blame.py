@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 
+from ampcheck.diagnosis.inspectors.names import CallNames
 from ampcheck.instrument.ops import current_node, last_node_number
 from ampcheck.instrument.private import node_number
 from ampcheck.instrument.sites import Site
@@ -31,8 +32,8 @@ class Blame:
     """The FP32 magnitude that did not fit."""
     error: float = 0.0
     magnified_by: str | None = None
-    cancels: bool = False
-    """Whether the op subtracts inputs that had already lost the digits in which they differ."""
+    cancelled_at: Site | None = None
+    """Where a subtraction leaves only the digits that this op had rounded away."""
 
 
 @dataclass
@@ -42,38 +43,48 @@ class Analysis:
     loss: Blame | None = None
     gradients: dict[str, Blame] = field(default_factory=dict)
     tensors: dict[str, Blame] = field(default_factory=dict)
+    """Of weights, buffers and outputs."""
     rounded: dict[str, Blame] = field(default_factory=dict)
     """For a tensor that is written from 16-bit values, the last op that rounded them."""
     first_not_finite: Blame | None = None
     overflows: list[Blame] = field(default_factory=list)
     errors: dict[str, float] = field(default_factory=dict)
-    """Each gradient's error against FP32 arithmetic that makes the same discrete choices."""
+    """Each gradient's or output's error against FP32 arithmetic that makes the same choices."""
     ranking: Blame | None = None
-    """The first sort, top-k or argmax that FP32 would have decided otherwise."""
+    """The first choice between near ties, as by argmax, that FP32 would have made otherwise."""
     decision: Blame | None = None
-    """The rounding behind the first other integer or boolean result that differs much."""
+    """The rounding behind the first integer or boolean result that differs for a worse reason."""
     stale: tuple[str, Site] | None = None
     """A weight whose cached 16-bit copy was used after an update, and where."""
     raised_at: Site | None = None
+    side_values: dict[Site, Blame] = field(default_factory=dict)
+    """For each line that gives a single number or copies to the host, its worst error's cause."""
 
 
 class Locator:
-    """An op in backward belongs to the line that ran its forward."""
+    """Gives each op its line and its name. An op in backward has those of its forward."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
-        self._forward_sites: dict[int, Site] = {}
+        self.names = CallNames()
+        self._forward: dict[int, tuple[Site, str]] = {}
 
-    def note_forward(self) -> None:
-        if (number := last_node_number()) not in self._forward_sites:
-            self._forward_sites[number] = self._state.site()
+    def note_forward(self, op: str) -> None:
+        if (number := last_node_number()) not in self._forward:
+            self._forward[number] = self._state.site(), self.names.name_of(op)
 
     def site(self) -> Site:
+        return forward[0] if (forward := self._of_running_node()) else self._state.site()
+
+    def name(self, op: str) -> str:
+        return forward[1] if (forward := self._of_running_node()) else self.names.name_of(op)
+
+    def _of_running_node(self) -> tuple[Site, str] | None:
         node = current_node()
         is_recomputing = torch.is_grad_enabled()
         if node is None or is_recomputing or is_custom(node):
-            return self._state.site()
-        return self._forward_sites.get(node_number(node)) or self._state.site()
+            return None
+        return self._forward.get(node_number(node))
 
 
 def is_custom(node: object) -> bool:

@@ -1,0 +1,136 @@
+"""Puts what an inspector blamed into words, with a fix that is true of that op."""
+
+import math
+import re
+from dataclasses import replace
+
+import torch
+
+from ampcheck.diagnosis.findings import finding, number, percent
+from ampcheck.diagnosis.inspectors.blame import MASKED, Blame
+from ampcheck.diagnosis.inspectors.names import CAST
+from ampcheck.diagnosis.inspectors.origins import Origin
+from ampcheck.hardware.modes import MODES
+from ampcheck.hardware.profile import Profile
+from ampcheck.hardware.support import unsupported
+from ampcheck.records.run import Run
+from ampcheck.verdict import Finding
+
+_MAKES_VALUES = r"arange|linspace|logspace|(new_)?(full|tensor)(_like)?"
+_AUTOCAST_LOWERS = r"linear|matmul|einsum|conv|bmm|addm[mv]|attention|prelu|lstm|gru|rnn|tensordot"
+
+
+def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
+    where = " in backward" if blame.in_backward else ""
+    op, in_fp32, bf16 = _subject(blame.op), _in_fp32(run, blame), _or_bf16(profile, run)
+    if blame.kind == "overflow":
+        limit = number(torch.finfo(getattr(torch, blame.dtype)).max)
+        code = "backward-overflow" if blame.in_backward else "forward-overflow"
+        message = f"{op} produced {number(blame.value)}{where}, and {blame.dtype} ends at {limit}."
+        if not blame.in_backward:
+            message += " Loss scaling cannot help a forward pass."
+        fix = f"{in_fp32}; or scale its inputs down first{bf16}."
+    elif blame.kind == "flush":
+        code = "flushed-to-zero"
+        message = (
+            f"{op} gives 0 in {blame.dtype} where FP32 gives {number(blame.value)}, and "
+            f"{blame.magnified_by} then makes that infinite or NaN."
+        )
+        fix = f"{in_fp32}; or use an epsilon that {blame.dtype} can hold"
+        fix += "." if blame.cancelled_at else f"{bf16}."  # bfloat16 has fewer digits still.
+    elif blame.kind == "underflow":
+        code = "gradient-underflow" if blame.in_backward else "flushed-to-zero"
+        message = f"{op} gives at most {number(blame.value)}{where}: too small for {blame.dtype}."
+        fix = f"{in_fp32}{bf16}."
+    else:
+        code, message, fix = "precision-loss", _rounding(blame, op, where), f"{in_fp32}."
+    return _in_the_wrong_dtype(run, blame, finding(run, code, blame.site, message, fix, blame.op))
+
+
+def _subject(op: str) -> str:
+    return op.capitalize() if op == CAST else op
+
+
+def _rounding(blame: Blame, op: str, where: str) -> str:
+    size = f"an error of {percent(blame.error)}" if blame.error < MASKED else "inf or NaN"
+    if blame.cancelled_at:
+        return (
+            f"{op} rounds to {blame.dtype}{where}, and {blame.magnified_by} at "
+            f"{blame.cancelled_at} cancels nearly equal values, which leaves {size}."
+        )
+    if blame.magnified_by:
+        growth = f"{blame.magnified_by} magnifies that into {size}"
+        return f"{op} rounds to {blame.dtype}{where}, and {growth}."
+    return f"{op} on 16-bit values{where} gives {size}, from inputs that agree with FP32."
+
+
+def _in_fp32(run: Run, blame: Blame) -> str:
+    if blame.op == CAST and blame.site.file is None and run.plan.mode.casts_model:
+        return "Keep this weight, buffer or input in float32 when the model is cast"
+    if blame.op == CAST and not blame.in_backward:
+        return f"Remove this cast to {blame.dtype}, or cast to float32"
+    if re.fullmatch(_MAKES_VALUES, blame.op):
+        return "Make it with dtype=torch.float32"
+    if blame.cancelled_at:
+        return (
+            "Compute this and its inputs in float32, inside torch.autocast(..., enabled=False) and "
+            "with no cast to 16 bits, since .float() on a rounded value comes too late"
+        )
+    if not re.search(_AUTOCAST_LOWERS, blame.op):
+        return "Compute this in float32, by calling .float() on its inputs"
+    if run.plan.mode.casts_model:
+        return "Compute this in float32, by calling .float() on its layer and its inputs"
+    return "Compute this in float32, inside torch.autocast(..., enabled=False)"
+
+
+def _or_bf16(profile: Profile, run: Run) -> str:
+    if run.plan.mode.dtype != "float16":
+        return ""
+    lacking = f" (not on {profile.name})" if unsupported(profile, MODES["bf16"]) else ""
+    return f"; or {'run' if run.plan.infers else 'train'} in bf16{lacking}"
+
+
+def _in_the_wrong_dtype(run: Run, blame: Blame, cause: Finding) -> Finding:
+    """An inner autocast region that names no dtype gets float16, whatever the step's is."""
+    dtype = run.plan.mode.dtype
+    for region, site in run.regions.items():
+        if region.enabled and not region.outermost and region.dtype == blame.dtype != dtype:
+            message = f"This region computes in {blame.dtype}, in a {dtype} step. {cause.message}"
+            fix = (
+                f"Give it the step's dtype: torch.autocast(..., dtype=torch.{dtype}). In a custom "
+                "autograd function, torch.amp.custom_fwd and custom_bwd do that."
+            )
+            return finding(run, cause.code, site, message, fix, blame.op)
+    return cause
+
+
+def explain_origin(profile: Profile, run: Run, origin: Origin) -> Finding:
+    """For a value that stopped being finite, with whether FP32 would have held it."""
+    when = f"At step {origin.step}, " if run.sizes else ""
+    op = f"{origin.op} in backward" if origin.in_backward else origin.op
+    value = "NaN" if math.isnan(origin.value) else str(origin.value)
+    if origin.in_fp32 is not None and math.isfinite(origin.in_fp32):
+        blame = Blame(
+            kind="overflow",
+            op=origin.op,
+            site=origin.site,
+            dtype=origin.dtype,
+            in_backward=origin.in_backward,
+            value=origin.in_fp32,
+        )
+        cause = explain_blame(profile, run, blame)
+        seen = f"{when}{op} gave {value} in {origin.dtype}."
+        return replace(cause, message=f"{seen} FP32 would have held its {number(origin.in_fp32)}.")
+    if origin.was_given:
+        message = f"{when}{op} was given an input that is not finite, which no op had made so."
+        fix = "Look at this step's batch, and at the weights that were loaded."
+    else:
+        told = "The op works in place, so whether FP32 would have held the value is unknown."
+        if origin.in_fp32 is not None:
+            told = "FP32 gives the same from these inputs."
+        message = f"{when}{op} gave {value}, and is the first op to do so. {told}"
+        fix = (
+            "Look at this op's inputs in that step's batch: a division by zero, the log or root of "
+            "zero, a mean over no elements, or a softmax over a fully masked row."
+        )
+    return finding(run, "not-finite", origin.site, message, fix, origin.op)
