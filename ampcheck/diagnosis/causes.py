@@ -16,6 +16,7 @@ from ampcheck.diagnosis.numerics import (
     near_ties,
 )
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
+from ampcheck.diagnosis.sharding import explain_sharded_drift, explain_sharded_gradient
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
 from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.instrument.sites import Site
@@ -28,6 +29,8 @@ def explain_drift(experiment: Experiment, name: str, step: int) -> Finding:
     """`name` is the weight or buffer that differs, and `step` is where the loss does."""
     run = experiment.mixed
     if cause := _scale_dependence(experiment):
+        return cause
+    if cause := explain_sharded_drift(experiment, name):
         return cause
     if name in run.half_tensors:
         return lost_updates(run, name)
@@ -63,6 +66,8 @@ def explain_stall(experiment: Experiment, name: str) -> Finding | None:
 def explain_gradient(experiment: Experiment, comparison: Comparison, name: str) -> Finding:
     run = comparison.mixed
     if cause := _scale_dependence(experiment):
+        return cause
+    if cause := explain_sharded_gradient(experiment, comparison, name):
         return cause
     if cause := explain_difference(
         experiment, run, analysis_of_first_update(experiment, run), name

@@ -8,6 +8,7 @@ from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding, listed, number
 from ampcheck.diagnosis.gradient_events import events_of
 from ampcheck.diagnosis.numerics import direct_step
+from ampcheck.diagnosis.sharding import local_scaler
 from ampcheck.records.run import Moment, Run, Update
 from ampcheck.verdict import Finding
 
@@ -18,6 +19,11 @@ _UPDATE_EVERY_TIME = (
 
 def overflow_faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
     """In the order in which they happened. `clean` is the same step with no overflow."""
+    for fault in _faults(experiment, run, clean):
+        yield local_scaler(clean) or fault
+
+
+def _faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
     for index, update in enumerate(run.updates):
         if update.taken and (update.planted or update.overflowed):
             yield _not_skipped(experiment, run, update)
@@ -159,7 +165,8 @@ def _rank_faults(run: Run) -> Iterator[Finding]:
     for rank, other in enumerate(run.other_ranks, 1):
         if run.is_broken or other.is_broken:
             continue
-        apart = [n for n in run.end if n not in run.buffers and not run.end[n].equal(other.end[n])]
+        own = run.buffers | run.sharding.shards
+        apart = [n for n in run.end if n not in own and not run.end[n].equal(other.end[n])]
         skips = [[update.step for update in each.skipped] for each in (run, other)]
         if apart or skips[0] != skips[1] or run.final_scale != other.final_scale:
             scales = [number(each.final_scale or 1) for each in (run, other)]

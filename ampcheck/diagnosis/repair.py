@@ -26,7 +26,9 @@ Modules = tuple[str, ...]
 
 def _is_in_a_module(experiment: Experiment, cause: Finding) -> bool:
     """Whether `keep_fp32` on the module at fault could remove this fault."""
-    return experiment.target.mode.autocast and cause.code in _FIXABLE and bool(cause.module)
+    is_fixable = experiment.target.mode.autocast and cause.code in _FIXABLE and bool(cause.module)
+    # Under an FSDP policy the weights arrive in 16 bits, whatever autocast does.
+    return is_fixable and not experiment.mixed.sharding.policy
 
 
 def without(experiment: Experiment, cause: Finding) -> Experiment:
@@ -54,6 +56,8 @@ def keeping(experiment: Experiment, modules: Iterable[str]) -> Experiment:
 def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Verdict:
     """The failed verdict, whose first finding now says what came of trying its fix."""
     cause = verdict.findings[0]
+    if cause.tried:
+        return verdict
     kept, passes = (
         _search(experiment, judge, cause) if _is_in_a_module(experiment, cause) else ((), False)
     )

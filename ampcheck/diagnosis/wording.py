@@ -71,6 +71,11 @@ def _in_fp32(run: Run, blame: Blame) -> str:
         return f"Remove this cast to {blame.dtype}, or cast to float32"
     if re.fullmatch(_MAKES_VALUES, blame.op):
         return "Make it with dtype=torch.float32"
+    if run.sharding.policy and (blame.cancelled_at or re.search(_AUTOCAST_LOWERS, blame.op)):
+        return (
+            "FSDP's policy gives this layer 16-bit weights. Shard it by itself with no policy, and "
+            "give it float32 inputs"
+        )
     if blame.cancelled_at:
         return (
             "Compute this and its inputs in float32, inside torch.autocast(..., enabled=False) and "

@@ -1,6 +1,5 @@
-"""Trains a model module under DistributedDataParallel, with a process for each rank."""
+"""Trains a model module under DDP or FSDP2, with a process for each rank."""
 
-import copy
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,21 +8,22 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
 from ampcheck.executors.base import OnStep
 from ampcheck.executors.loop import Loop
 from ampcheck.executors.module import Module
+from ampcheck.executors.strategies import replicated, sharded
 from ampcheck.hardware.profile import Profile
-from ampcheck.instrument import private
+from ampcheck.instrument.shards import is_sharded
 from ampcheck.processes import group
 from ampcheck.processes.launcher import Launcher
 from ampcheck.processes.server import Setup
 from ampcheck.processes.worker import Worker
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
+from ampcheck.training.trainer import Trainer
 from ampcheck.watch.watcher import Watcher
 
 
@@ -83,30 +83,6 @@ class _Job:
         return _Rank(self, worker).run(profile, self.plan, worker.progress, self.weights)
 
 
-class _Wrapper(DistributedDataParallel):
-    def __getattr__(self, name: str) -> Any:
-        """The same module must work with one rank, where `model.encoder` is the way to say it."""
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "module" or name.startswith("_"):
-                raise
-            return getattr(self.module, name)
-
-
-def _distributed(model: nn.Module) -> nn.Module:
-    """A container that cannot be called, such as a GAN's, has each of its networks wrapped."""
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        return model
-    if type(model).forward is not nn.Module.forward:
-        return _Wrapper(model, find_unused_parameters=True)
-    container = copy.copy(model)
-    private.set_children(
-        container, {name: _distributed(part) for name, part in model.named_children()}
-    )
-    return container
-
-
 class _Rank(Loop):
     def __init__(self, job: _Job, worker: Worker) -> None:
         super().__init__(job.source, job.settings, worker.folder)
@@ -115,13 +91,23 @@ class _Rank(Loop):
 
     def wrap(self, model: nn.Module) -> nn.Module:
         self._plain = model
-        return _distributed(model)
+        if is_sharded(model):
+            return model  # make_model() has done it, with a policy of its own.
+        if self.settings.sharding == "fsdp":
+            return sharded(model, self._state.plan.mode, self._state.device)
+        return replicated(model)
 
     def unwrap(self, model: nn.Module) -> nn.Module:
         return self._plain
 
     def batch(self, step: int) -> Any:
         return super().batch(step * self.settings.world_size + self.worker.rank)
+
+    def _build(self, watcher: Watcher) -> Trainer:
+        self._state = watcher.state
+        trainer = super()._build(watcher)
+        trainer.opens_autocast &= watcher.run.sharding.policy is None
+        return trainer
 
     def _train(self, watcher: Watcher, on_step: OnStep) -> None:
         watcher.state.rank = self.worker.rank

@@ -49,6 +49,10 @@ class Event:
         self._subscribers.sort(key=lambda subscriber: -subscriber[0].value)
         patches.callback(self._unsubscribe, (turn, around))
 
+    def include(self, patches: Patches, subclass: type) -> None:
+        """For a subclass that replaces the method and never calls the one that it inherits."""
+        patches.wrap(subclass, self._name, self._call)
+
     def _unsubscribe(self, subscriber: tuple[Turn, Around]) -> None:
         self._subscribers.remove(subscriber)
         if not self._subscribers:
@@ -71,3 +75,12 @@ SCALER_SCALES = Event(GradScaler, "scale")
 SCALER_UNSCALES = Event(*private.SCALER_UNSCALE)
 SCALER_STEPS = Event(GradScaler, "step")
 SCALER_UPDATES = Event(GradScaler, "update")
+
+
+def include_sharded_scaler(patches: Patches) -> None:
+    """FSDP1's scaler has its own way to scale, unscale and update."""
+    if torch.distributed.is_available():
+        from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+        for event in (SCALER_SCALES, SCALER_UNSCALES, SCALER_UPDATES):
+            event.include(patches, ShardedGradScaler)

@@ -209,6 +209,53 @@ def overflow_flags(scaler: GradScaler, optimizer: Any) -> list[Tensor]:
     return list(scaler._found_inf_per_device(optimizer).values())
 
 
+# FSDP. Its names are looked up late, because importing it takes a second.
+
+FSDP_WRAPPERS = re.compile(r"(^|\.)_(fsdp|checkpoint)_wrapped_module(?=\.|$)")
+"""What FSDP1 and its activation checkpointing put into the names of modules."""
+
+
+def fsdp_policy_takers() -> list[tuple[Any, str]]:
+    """The functions that are given a mixed-precision policy: two of FSDP2's, and one of FSDP1's."""
+    return [
+        _place("distributed.fsdp._fully_shard._fsdp_state:FSDPState.init"),
+        _place("distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.__init__"),
+        _place("distributed.fsdp.fully_sharded_data_parallel:_init_core_state"),
+    ]
+
+
+def fsdp_gathering() -> tuple[Any, str]:
+    """Where FSDP2 puts a whole weight into its module, in place of the shard."""
+    return _place("distributed.fsdp._fully_shard._fsdp_param:FSDPParam.to_unsharded")
+
+
+def fsdp_alignment() -> tuple[Any, str]:
+    """The number of elements to which FSDP1 pads each weight in a flat parameter, by dtype."""
+    return _place("distributed.fsdp._flat_param:_get_aligned_numel")
+
+
+def flat_parameter_of(wrapper: Any) -> Any:
+    """The one tensor in which an FSDP1 wrapper keeps its weights, or None if it has none."""
+    _require(wrapper, "_flat_param")
+    return wrapper._flat_param
+
+
+def flat_layout(flat: Any) -> list[tuple[str, Any, Any]]:
+    """For each weight in a flat parameter: its name, its place in this rank's shard, and its own
+    parameter, which only `use_orig_params` keeps."""
+    _require(flat, "_fqns _shard_param_infos _params")
+    originals = flat._params or [None] * len(flat._fqns)
+    return list(zip(flat._fqns, flat._shard_param_infos, originals, strict=True))
+
+
+def flat_shard(flat: Any) -> Tensor:
+    """This rank's part of a flat parameter, also while that is gathered.
+
+    FSDP1 names it only in the first forward pass, and until then nothing is gathered.
+    """
+    return vars(flat).get("_local_shard", flat)
+
+
 # Global switches
 
 SET_MATH_ATTENTION = _place("_C._set_sdp_use_math")

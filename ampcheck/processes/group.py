@@ -7,10 +7,12 @@ import torch
 
 from ampcheck.errors import InputError
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.weights import path_of_rank
 from ampcheck.processes.result import WorkerResult
 from ampcheck.processes.worker import Worker
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Crash, Run
+from ampcheck.records.whole import whole_run
 
 _LOST_PEER = r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError"
 _LEAST_PATIENCE = 10.0
@@ -83,8 +85,11 @@ def joined(plan: Plan, outcomes: list[WorkerResult]) -> Run:
             return replace(
                 run, crash=replace(run.crash, kind="Hang", message=message, is_hang=True)
             )
-    first: Run = runs.pop(0)
-    return replace(first, other_ranks=list(runs.values()))
+    first, *others = runs.values()
+    for rank, run in enumerate(others, 1):
+        if first.snapshot and run.snapshot:
+            run.snapshot = run.snapshot.rename(path_of_rank(first.snapshot, rank))
+    return replace(whole_run([first, *others]), other_ranks=others)
 
 
 def _of_rank(rank: int, run: Run) -> Run:

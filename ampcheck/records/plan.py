@@ -79,6 +79,8 @@ class Plan:
     keep_fp32: tuple[str, ...] = ()
     keep_sites: tuple[Site, ...] = ()
     """Lines that compute in FP32, as the modules of `keep_fp32` do."""
+    without_casts: tuple[str, ...] = ()
+    """What FSDP's policies leave in FP32 although they are written to round it."""
     extreme: Extreme | None = None
 
     overflows: tuple[Overflow, ...] = ()

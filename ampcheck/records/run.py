@@ -11,6 +11,7 @@ from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import Sketches
 from ampcheck.records.outputs import Outputs
 from ampcheck.records.plan import Plan
+from ampcheck.records.sharding import Sharding
 
 
 class Moment(Enum):
@@ -230,6 +231,7 @@ class Run:
     has_own_step: bool = True
     can_resume: bool = False
     floating_inputs: int = 0
+    sharding: Sharding = field(default_factory=Sharding)
     other_ranks: list["Run"] = field(default_factory=list)
     inspection: Any = None
 

@@ -1,4 +1,4 @@
-"""Makes the user's autocast regions, scalers and TF32 switches follow a mode."""
+"""Makes the user's autocast regions, FSDP policies, scalers and TF32 switches follow a mode."""
 
 import threading
 from collections.abc import Iterator
@@ -19,6 +19,8 @@ from ampcheck.instrument.sites import Site, user_site
 from ampcheck.instrument.switches import restoring_tf32, set_tf32
 from ampcheck.instrument.widening import keep_everything_fp32
 from ampcheck.records.run import Region
+from ampcheck.records.sharding import Sharding
+from ampcheck.training.policies import Policies
 from ampcheck.virtual.limits import unsimulated_feature
 
 
@@ -56,6 +58,7 @@ class Regions:
     main_thread: int = field(default_factory=threading.get_ident)
     main_dtype: torch.dtype | None = None
     """That of the main thread's latest outermost region."""
+    sharding: Sharding = field(default_factory=Sharding)
 
     @property
     def main_thread_is_inside(self) -> bool:
@@ -94,6 +97,17 @@ class Regions:
             stack.pop()
         return original(region, *exception)
 
+    def note_policy(self, dtype: torch.dtype) -> None:
+        """An FSDP policy that computes in 16 bits counts as a region around the whole model."""
+        described = Region(
+            device_type=self.device_type,
+            dtype=str(dtype).removeprefix("torch."),
+            enabled=True,
+            in_thread=False,
+            outermost=True,
+        )
+        self.seen.setdefault(described, user_site())
+
     def _note(self, region: Any, in_thread: bool, outermost: bool) -> None:
         described = Region(
             device_type=region.device,
@@ -128,7 +142,9 @@ def apply_tf32(mode: Mode) -> None:
 
 
 @contextmanager
-def precision(mode: Mode, device_type: str, imposes_dtype: bool = True) -> Iterator[Regions]:
+def precision(
+    mode: Mode, device_type: str, imposes_dtype: bool = True, without_casts: tuple[str, ...] = ()
+) -> Iterator[Regions]:
     regions = Regions(mode, device_type, imposes_dtype)
     with Patches() as patches:
         patches.enter_context(restoring_tf32())
@@ -136,6 +152,8 @@ def precision(mode: Mode, device_type: str, imposes_dtype: bool = True) -> Itera
         events.AUTOCAST_MADE.subscribe(patches, Turn.MODE, regions.create)
         events.AUTOCAST_ENTERED.subscribe(patches, Turn.MODE, regions.enter)
         events.AUTOCAST_LEFT.subscribe(patches, Turn.MODE, regions.exit)
+        dtype = dtype_of(mode) if imposes_dtype else None
+        Policies(dtype, regions.note_policy, without_casts, regions.sharding).install(patches)
         if not mode.scales_loss:
             events.SCALER_MADE.subscribe(patches, Turn.MODE, _made_disabled)
         if not mode.is_16_bit and mode != BASELINE:

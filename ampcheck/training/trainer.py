@@ -37,6 +37,7 @@ class Trainer:
     ) -> None:
         """`wrap` gets the finished model before the optimizer does."""
         self.case, self.mode, self.device = case, mode, device
+        self.opens_autocast = mode.autocast
         self._is_reference = not mode.is_16_bit and mode != BASELINE
         self.model = wrap(self._make_model())
         self.optimizer = self._make_optimizer() if case.trains else None
@@ -64,8 +65,8 @@ class Trainer:
             return call_case(self.case.compute_outputs, self.model, batch)
 
     def _autocast(self) -> torch.autocast:
-        dtype = dtype_of(self.mode) if self.mode.autocast else None
-        return torch.autocast(self.device.type, dtype, enabled=self.mode.autocast)
+        dtype = dtype_of(self.mode) if self.opens_autocast else None
+        return torch.autocast(self.device.type, dtype, enabled=self.opens_autocast)
 
     def _place(self, tensor: Tensor) -> Tensor:
         tensor = tensor.to(self.device)

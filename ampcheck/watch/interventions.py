@@ -27,7 +27,7 @@ from ampcheck.instrument.ops import (
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import norm, sketch, total
-from ampcheck.records.plan import Plan
+from ampcheck.instrument.weights import local
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.watch.state import RunState
 
@@ -44,9 +44,16 @@ class Poison:
         """In backward, so that clipping and DistributedDataParallel meet it as a real one."""
         state = self.state
         for name in {overflow.parameter for overflow in state.plan.overflows}:
-            if name in state.tensors:
+            if name in state.tensors and name not in state.shards:
                 register = state.tensors[name].register_post_accumulate_grad_hook
                 state.patches.enter_context(register(partial(self._plant, name)))
+
+    def plant_in_shards(self) -> None:
+        """Call it after backward, when FSDP has reduced the gradients."""
+        state = self.state
+        for name in {overflow.parameter for overflow in state.plan.overflows} & state.shards.keys():
+            if state.tensors[name].grad is not None:
+                self._plant(name, state.tensors[name])
 
     def plant_where_missed(self, gradients: Mapping[str, Tensor]) -> None:
         """For gradients that no hook saw: assigned by hand, or of a tensor outside the model."""
@@ -62,12 +69,16 @@ class Poison:
         if not due or any(u.step == state.step and name in u.parameters for u in latest):
             return
         self._reached.add((name, state.step))
+        # Whichever rank overflows, the reduction leaves that element with its owner alone.
+        if name in state.shards and not state.shards[name].has_first_element:
+            return
         # Past DistributedDataParallel's averaging, one rank's overflow would have reached them all.
         for overflow in due:
             if overflow.rank in (None, state.rank) or not in_backward():
                 with unobserved():
                     gradient: Any = parameter.grad
                     values = private.sparse_values(gradient) if gradient.is_sparse else gradient
+                    values = local(values)
                     values[(0,) * values.dim()] = float(overflow.value)
                 self._poisoned.add(name)
 
@@ -85,16 +96,27 @@ class Poison:
                 self._poisoned.remove(name)
 
 
-def prepare(model: nn.Module, parameters: list[Tensor], plan: Plan, seed: int) -> None:
+def prepare(model: nn.Module, state: RunState, seed: int) -> None:
     """Changes the model as the plan asks, before its first step."""
+    plan = state.plan
+    parameters = {n: tensor for n, tensor in state.tensors.items() if n not in state.run.buffers}
     if plan.perturbation:
         seed = derived_seed(seed, "control", plan.repeat)
-        _perturb(parameters, plan.perturbation, seed)
+        _perturb(map(local, parameters.values()), plan.perturbation, seed)
         if plan.mode.epsilon < plan.perturbation:  # A retry in the mode rounds by itself.
             _round_incoming_gradients(model, plan.perturbation, seed)
     if plan.extra_loss_scale != 1:
-        for parameter in filter(lambda tensor: tensor.requires_grad, parameters):
-            parameter.register_hook(lambda gradient: gradient / plan.extra_loss_scale)
+        for name, parameter in parameters.items():
+            if parameter.requires_grad and name not in state.shards:
+                parameter.register_hook(lambda gradient: gradient / plan.extra_loss_scale)
+
+
+def scale_sharded_gradients(state: RunState, factor: float) -> None:
+    """No hook sees a shard's gradient arrive, so the whole of it is scaled around backward."""
+    with unobserved():
+        for name in state.shards if factor != 1 else ():
+            if (gradient := state.tensors[name].grad) is not None:
+                local(gradient).mul_(factor)
 
 
 def _perturb(parameters: Iterable[Tensor], size: float, seed: int) -> None:
@@ -120,6 +142,7 @@ def _round_incoming_gradients(model: nn.Module, size: float, seed: int) -> None:
 
     for module in model.modules():
         has_weights = next(module.parameters(recurse=False), None) is not None
+        has_weights |= isinstance(vars(module).get("weight"), Tensor)  # In a flat parameter.
         if has_weights and not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_hook(after_forward)
 

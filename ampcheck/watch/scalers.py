@@ -33,6 +33,7 @@ class Scalers:
         events.SCALER_UNSCALES.subscribe(patches, Turn.WATCHER, self._unscale)
         events.SCALER_STEPS.subscribe(patches, Turn.WATCHER, self._step)
         events.SCALER_UPDATES.subscribe(patches, Turn.WATCHER, self._update)
+        events.include_sharded_scaler(patches)
 
     def _create(self, original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
         original(scaler, *args, **kwargs)
@@ -97,6 +98,9 @@ class Scalers:
         finally:
             self.state.is_unscaling = False
         state = self.state
+        # A DTensor's check asks all ranks by itself, and FSDP1's plain shards do not.
+        if state.run.sharding.is_fsdp1 and state.run.sharding.shards:
+            state.run.sharding.has_local_scaler |= type(scaler).unscale_ is GradScaler.unscale_
         if (state.step, self._updates.number(optimizer)) in state.plan.feigned_skips:
             for flag in found.values():
                 flag.fill_(1)

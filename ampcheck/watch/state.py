@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.shards import Shard
 from ampcheck.instrument.sites import Site, user_site
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, Run, Update
@@ -26,6 +27,8 @@ class RunState:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """The weights and buffers, by name."""
     tensor_names: dict[int, str] = field(default_factory=dict)
+    shards: dict[str, Shard] = field(default_factory=dict)
+    """The weights that FSDP manages, by name."""
     module_names: dict[int, str] = field(default_factory=dict)
     idle_weights: set[int] = field(default_factory=set)
     """The storages of the weights whose update was skipped in this step."""

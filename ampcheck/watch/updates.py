@@ -19,6 +19,7 @@ from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
 from ampcheck.instrument.ops import HALF, aten, storage_of
 from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.instrument.shards import pieces_of
 from ampcheck.instrument.sites import user_site
 from ampcheck.instrument.sketch import (
     LARGEST_EXACT,
@@ -34,6 +35,10 @@ from ampcheck.watch.state import RunState
 
 KEPT_GRADIENTS = 3
 """How many of each optimizer's first updates keep their gradients, to be compared."""
+
+
+def _owned(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Updates:
@@ -86,8 +91,10 @@ class Updates:
         return original(*args, **kwargs)
 
     def _parameters(self, optimizer: Any) -> dict[str, Tensor]:
-        owned = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        return {self.state.name_of(parameter): parameter for parameter in owned}
+        found: dict[str, Tensor] = {}
+        for parameter in _owned(optimizer):
+            found |= pieces_of(parameter) or {self.state.name_of(parameter): parameter}
+        return found
 
     def _gradients(self, optimizer: Any) -> dict[str, Tensor]:
         with unobserved():
@@ -185,9 +192,13 @@ class Updates:
             ]
 
     def _moments(self, optimizer: Any) -> dict[str, Tensor]:
+        def name(parameter: Tensor) -> str:
+            """A flat parameter goes by its first weight."""
+            return next(iter(pieces_of(parameter)), None) or self.state.name_of(parameter)
+
         return {
-            f"{key} of {name}": value
-            for name, parameter in self._parameters(optimizer).items()
+            f"{key} of {name(parameter)}": value
+            for parameter in _owned(optimizer)
             for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items()
             if isinstance(value, Tensor)
         }

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ampcheck.errors import InputError
-from ampcheck.instrument import events, private, weights
+from ampcheck.instrument import events, private, shards, weights
 from ampcheck.instrument.events import Turn
 from ampcheck.instrument.isolation import derived_seed, seed_everything
 from ampcheck.instrument.ops import HALF, in_backward
@@ -22,6 +22,7 @@ from ampcheck.instrument.sketch import checksum, norms, sketches_of, total
 from ampcheck.records.outputs import named_tensors, output_of
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, NotFinite, Run
+from ampcheck.records.sharding import BUFFERS
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.precision import apply_tf32, precision
 from ampcheck.virtual.arithmetic import FastCpuHalf
@@ -90,8 +91,10 @@ class Watcher:
         patches.wrap(torch, "compile", self._compile)
         if state.device.type == "cpu" and plan.mode.is_16_bit and not private.cpu_has_bf16():
             patches.enter_context(FastCpuHalf())
-        regions = patches.enter_context(precision(plan.mode, state.device.type, plan.imposes_dtype))
-        self.run.regions = regions.seen
+        regions = patches.enter_context(
+            precision(plan.mode, state.device.type, plan.imposes_dtype, plan.without_casts)
+        )
+        self.run.regions, self.run.sharding = regions.seen, regions.sharding
         self._scalers.install(patches)
         self._updates.install(patches)
         threads.install(state, regions, patches)
@@ -102,7 +105,7 @@ class Watcher:
         patches.in_new_threads(lambda: OpRecorder(state))
         if gpu := active_gpu():
             patches.set(gpu, "notice", lambda notice: state.note(_NOTICES[notice]))
-        if plan.keep_sites:
+        if plan.keep_sites or plan.without_casts:
             patches.enter_context(interventions.KeepSites(state))
         if self._inspector is not None:
             self._inspector.install(patches)
@@ -116,8 +119,11 @@ class Watcher:
         if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
             raise InputError("The model has lazy layers. Call it once before make_model() returns.")
         state = self.state
-        self._model = keep_fp32(model, *state.plan.keep_fp32)
-        state.module_names = module_names(model)
+        self._model = keep_fp32(model, *shards.wrapped_names(model, state.plan.keep_fp32))
+        state.module_names = {k: shards.plain_name(name) for k, name in module_names(model).items()}
+        state.shards = shards.find_shards(model)
+        self.run.sharding.shards = {n for n, shard in state.shards.items() if not shard.is_whole}
+        self.run.sharding.is_fsdp1 = any(shards.fsdp1_wrappers(model))
         state.tensors = weights.of(model)
         state.tensor_names = {id(tensor): name for name, tensor in state.tensors.items()}
         self._updates.poison.hook()
@@ -127,21 +133,15 @@ class Watcher:
         self.follow(model)
         run, tensors = self.run, self.state.tensors
         if self._weights is not None:
-            weights.load(tensors, self._weights)
-        run.buffers = tensors.keys() - dict(model.named_parameters()).keys()
+            rank = self.state.rank if run.sharding.shards else 0
+            weights.load(tensors, weights.path_of_rank(self._weights, rank))
+        run.buffers = tensors.keys() - weights.parameters(model).keys()
         parameters = [tensor for name, tensor in tensors.items() if name not in run.buffers]
         run.weight_dtypes = {str(each.dtype).removeprefix("torch.") for each in parameters}
-        interventions.prepare(model, parameters, run.plan, self._seed)
+        interventions.prepare(model, self.state, self._seed)
         run.start = sketches_of(tensors)
-        for name, tensor in tensors.items():
-            run.sizes[name] = tensor.numel()
-            if tensor.dtype in HALF:
-                run.half_tensors[name] = str(tensor.dtype).removeprefix("torch.")
-        run.half_batch_norms = [
-            name
-            for name, module in model.named_modules()
-            if isinstance(module, private.BatchNorm) and f"{name}.running_var" in run.half_tensors
-        ]
+        run.sizes |= {name: weights.local(tensor).numel() for name, tensor in tensors.items()}
+        self._note_half_tensors()
         self._finite = [
             n
             for n, size in zip(tensors, norms(tensors.values()), strict=True)
@@ -149,6 +149,14 @@ class Watcher:
         ]
         self.state.has_begun = True
         self._begin_step()
+
+    def _note_half_tensors(self) -> None:
+        run, names = self.run, self.state.module_names
+        for name, tensor in self.state.tensors.items():
+            if tensor.dtype in HALF:
+                run.half_tensors[name] = str(tensor.dtype).removeprefix("torch.")
+        layers = (names[id(m)] for m in self._model.modules() if isinstance(m, private.BatchNorm))
+        run.half_batch_norms = [n for n in layers if f"{n}.running_var" in run.half_tensors]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -174,6 +182,7 @@ class Watcher:
             return original(roots, seeds, *args, **kwargs)
         state.note(Moment.BACKWARD)
         self.run.backward_passes[state.step] += 1
+        self._update_pieces()
         self._updates.poison.forget_what_was_cleared()
         tensors = [root for root in roots if isinstance(root, Tensor)]
         self._roots += [total(root) for root in tensors if root.numel() == 1]
@@ -182,11 +191,20 @@ class Watcher:
         inspector = self._inspector if self._inspector and self._inspector.is_active else None
         if inspector:
             inspector.before_backward(tensors)
+        interventions.scale_sharded_gradients(state, state.plan.extra_loss_scale)
         result = original(roots, seeds, *args, **kwargs)
+        self._update_pieces()
+        interventions.scale_sharded_gradients(state, 1 / state.plan.extra_loss_scale)
+        self._updates.poison.plant_in_shards()
         if inspector:
             inspector.after_backward()
         self._note_overflow()
         return result
+
+    def _update_pieces(self) -> None:
+        """FSDP1 gives a flat parameter a new gradient, of which its pieces know nothing."""
+        if self.run.sharding.is_fsdp1:
+            weights.parameters(self._model)
 
     def _note_overflow(self) -> None:
         """Now, before a guard of the step's own can clear the gradients or make them finite."""
@@ -222,6 +240,9 @@ class Watcher:
             value = next((plain for plain, result in scaled if result == value), value)
         self.run.losses.append(value)
         state.tensors |= weights.of(self._model)  # A module may assign a new tensor to a buffer.
+        if state.step == 0 and (site := self.run.sharding.casts.get(BUFFERS)):
+            self._note_half_tensors()  # FSDP1 casts the buffers in its first forward pass.
+            self.run.sites.setdefault(Moment.CAST_TO_16_BITS, site)
         values = [("loss", each) for each in (value, *seen)]
         values += zip(
             self._finite, norms(map(state.tensors.__getitem__, self._finite)), strict=True
@@ -236,7 +257,9 @@ class Watcher:
         state = self.state
         self.side_values.end_step()
         state.step += 1
-        if state.step == state.plan.snapshot_after and state.rank == 0:
+        if state.step == state.plan.snapshot_after and (
+            state.rank == 0 or self.run.sharding.shards
+        ):
             self.run.snapshot = weights.save(state.tensors, self._folder / f"{uuid4()}.pt")
         self._begin_step()
 

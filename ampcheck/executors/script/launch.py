@@ -94,3 +94,7 @@ def become_rank(worker: Worker, world_size: int, patches: Patches) -> None:
         return original(backend, **kwargs | place | {"rank": worker.rank, "world_size": world_size})
 
     patches.wrap(torch.distributed, "init_process_group", meet)
+    # A device mesh, which fully_shard makes too, starts the group by itself if there is none.
+    patches.set(
+        torch.distributed.device_mesh, "init_process_group", torch.distributed.init_process_group
+    )

@@ -10,6 +10,7 @@ from torch import nn
 
 from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.shards import parameters_of
 from ampcheck.instrument.sites import Site, user_site
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -36,8 +37,8 @@ class Modules:
         outermost = [module for module in alive if id(module) not in inner]
         roots, missing = [], set(trained)
         while missing and outermost:
-            best = max(outermost, key=lambda module: len(missing & _ids(module.parameters())))
-            if not missing & (held := _ids(best.parameters())):
+            best = max(outermost, key=lambda module: len(missing & _ids(parameters_of(module))))
+            if not missing & (held := _ids(parameters_of(best))):
                 break
             roots.append(best)
             missing -= held

@@ -22,6 +22,7 @@ from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
 from ampcheck.instrument.ops import in_backward
 from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.instrument.shards import is_sharded, parameters_of
 from ampcheck.instrument.sites import Site
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
@@ -52,6 +53,7 @@ class Steps:
         self._irregular: set[int] = set()
         """The optimizers that do not update in every round."""
         self._in_scaler = False
+        self._is_sharded = False
         self._new_step()
 
     def _new_step(self) -> None:
@@ -106,7 +108,7 @@ class Steps:
             return False
         if self._may_begin_late and _has_lazy_layers(module):
             return False
-        own = {id(parameter) for parameter in module.parameters() if parameter.requires_grad}
+        own = {id(parameter) for parameter in parameters_of(module) if parameter.requires_grad}
         return bool(own) and any(id(p) in own for p in self._parameters_to_train(module))
 
     def _begin(self, trained: list[Tensor], module: nn.Module, inputs: Inputs) -> Inputs:
@@ -116,6 +118,7 @@ class Steps:
         roots = self._modules.roots(set(map(id, self._trained)), module) or [module]
         self.model_site = self._modules.site_of(unwrapped(roots[0]))
         self._finding.close()
+        self._is_sharded = any(map(is_sharded, roots))
         self._members = {id(member) for root in roots for member in root.modules()}
         self.has_begun, self._thread = True, threading.get_ident()
         return self.on_begin(as_one_model(roots), inputs)
@@ -195,6 +198,8 @@ class Steps:
         return self._has_rescaled or (look and self._gradients_are_cleared())
 
     def _gradients_are_cleared(self) -> bool:
+        if self._is_sharded:
+            return False  # FSDP keeps them out of sight until it has reduced them.
         with unobserved():
             gradients = (p.grad for p in self._trained if p.is_leaf and p.grad is not None)
             return not any(g.is_sparse or g.any() for g in gradients)

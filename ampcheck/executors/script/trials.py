@@ -1,5 +1,6 @@
 """Makes a script's runs, and says clearly when the script cannot be checked."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +28,9 @@ from ampcheck.sandbox.protection import TRACKERS_OFF, make_folders
 FEWEST_STEPS = 3
 """One to fill the optimizer's state, one to overflow in, and one to see training resume."""
 _SAME_START = 0.02
+_LAUNCHER_VARIABLE = (
+    r"(?:KeyError: '|environment variable )((?:LOCAL_)?(?:RANK|WORLD_SIZE)|MASTER_\w+)"
+)
 
 
 class Trials:
@@ -214,6 +218,11 @@ def why_it_gave_up(crash: Crash, outcome: WorkerResult) -> str | None:
     """For the crashes that have nothing to do with training."""
     if crash.kind.startswith("ScriptExit") and crash.step is None:
         return f"{crash.message[:-1]} before it trains ({crash.site}).{outcome.last_words}"
+    if crash.step is None and (missing := re.search(_LAUNCHER_VARIABLE, crash.headline)):
+        return (
+            f"The script needs {missing[1]}, which torchrun sets ({crash.site}). Set `world_size` "
+            "(-o ampcheck_world_size=2), and ampcheck starts the ranks as torchrun would."
+        )
     if "Permission denied" in crash.message:
         return (
             f"The script was refused a file at {crash.site}: {crash.message}\nampcheck lets native "
