@@ -306,11 +306,10 @@ EXCHANGE_DEVICE = [
     _place("_C._accelerator_exchangeDevice"),
     _place("_C._accelerator_maybeExchangeDevice"),
 ]
-_FREE_WORKSPACES = _find("_C"), "_cuda_clearCublasWorkspaces"  # Only CUDA builds have it.
 DRIVER_CALLS = [
     _place("cuda._lazy_init"),
     _place("_C._accelerator_synchronizeDevice"),
-    _FREE_WORKSPACES,
+    (_find("_C"), "_cuda_clearCublasWorkspaces"),  # Only CUDA builds have it, and need it.
 ]
 RAW_STREAM = _find("_C"), "_cuda_getCurrentRawStream"  # Only CUDA builds have it.
 STORAGE_LOCATIONS = _place("serialization._package_registry")
@@ -341,8 +340,3 @@ def flex_attention_parts() -> tuple[Any, Any, tuple[Any, str], tuple[Any, str]]:
         _place("nn.attention.flex_attention:_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG"),
         _place("_dynamo._trace_wrapped_higher_order_op:mod_index"),
     )
-
-
-def free_cublas_workspaces() -> None:
-    """Gives back what cuBLAS keeps for each thread and stream. Only CUDA builds have any."""
-    getattr(*_FREE_WORKSPACES, lambda: None)()
