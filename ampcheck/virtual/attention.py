@@ -43,7 +43,15 @@ def attention(gpu: VirtualGpu, *args: Any, **kwargs: Any) -> Any:
         given = mapped(widened, given)
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]):
         result = private.decomposed(ATTENTION, **given)
-    return result.to(dtype) if is_16_bit else result
+    if not is_16_bit:
+        return result
+    rounded = result.to(dtype)
+    if enabled_backends() != {"math"} and not private.is_functorch_wrapper(result):
+        # A fused kernel's backward reads the result as it was stored. Where the values share a
+        # large offset, that rounding is most of the error in the gradients of queries and keys.
+        with unobserved():
+            result.data.copy_(rounded)
+    return rounded
 
 
 def jagged_attention(query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -109,14 +117,23 @@ def enabled_backends() -> frozenset[str]:
 
 def _backend(gpu: VirtualGpu, given: dict[str, Any]) -> str | None:
     """Ask only where the answer matters: a run that has asked is not shared between cards."""
-    query, mask = given["query"], given.get("attn_mask")
-    enabled = enabled_backends()
+    query, key, value = given["query"], given["key"], given["value"]
+    mask, enabled = given.get("attn_mask"), enabled_backends()
     if query.dim() != 4:
         return "math" if "math" in enabled else None
     gpu.consult("capability")
     gpu.consult("cudnn")
-    dtype = str(query.dtype).removeprefix("torch.")
-    return attention_backend(gpu.profile, dtype, query.shape[-1], mask is not None, enabled)
+    return attention_backend(
+        gpu.profile,
+        str(query.dtype),
+        query.shape[-1],
+        mask is not None,
+        enabled,
+        value_size=value.shape[-1],
+        grouped=key.dim() == 4 and key.shape[1] != query.shape[1],
+        mask_needs_gradient=mask is not None and mask.requires_grad,
+        strided=any(each.stride(-1) != 1 for each in tensors_in(given.values())),
+    )
 
 
 def _mask_as_read(gpu: VirtualGpu, given: dict[str, Any], mask: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ from ampcheck.instrument.ops import HALF, Op, aten, mapped, overloads, tensors_i
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.private import decomposed
 from ampcheck.virtual.attention import ATTENTION, attention, install_flex_attention
-from ampcheck.virtual.attention import enabled_backends as enabled_backends
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 

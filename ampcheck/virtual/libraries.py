@@ -8,12 +8,17 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import tensors_in
 from ampcheck.instrument.patching import Patches
+from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
+
+# DeepSpeed would run, but with master weights and a loss scale of its own that no check can see.
+_ENGINES = {"deepspeed.runtime.": "DeepSpeed", "transformer_engine.": "Transformer Engine"}
 
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
@@ -26,8 +31,17 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     # Trainer and Lightning prefer Apple's GPU to CUDA where they find both.
     patches.set(torch.backends.mps, "is_available", lambda: False)
     patches.set(torch.mps, "is_available", lambda: False)
+    patches.wrap(nn.Module, "__init__", _refuse_engines)
     for kind in torch.ScriptFunction, torch.ScriptMethod:
         patches.wrap(kind, "__call__", partial(_run_script, gpu))
+
+
+def _refuse_engines(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    """Importing these libraries is harmless, and others do so. Building their modules is use."""
+    for prefix, name in _ENGINES.items():
+        if type(module).__module__.startswith(prefix):
+            raise NotSimulated(name)
+    original(module, *args, **kwargs)
 
 
 def _find_spec(original: Any, name: str, package: str | None = None) -> Any:

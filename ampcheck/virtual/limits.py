@@ -13,6 +13,10 @@ _NEEDS_A_DRIVER = {
     r"must be (?:a|on) CUDA|Expected \S+is_cuda\(\)": "a CUDA extension",
     r"not compiled with CUDA|no NVIDIA driver|CUDA driver|libcuda\.so": "a call to the CUDA driver",
     r"USE_HUB_KERNELS": "a CUDA kernel from the Hugging Face Hub",
+    r"not available in CPU-only version of bitsandbytes": "a CUDA-only part of bitsandbytes",
+    # Installing these would not help, and on a machine without CUDA is often impossible.
+    r"No module named 'deepspeed|DeepSpeed is not (?:available|installed)": "DeepSpeed",
+    r"No module named 'transformer_engine": "Transformer Engine",
 }
 # By their path in site-packages. An error that passes through one of these is the simulator's.
 _PACKAGES = {

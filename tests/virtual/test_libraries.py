@@ -21,6 +21,20 @@ def test_hub_kernels_and_apples_gpu_are_hidden_only_while_it_is_open(monkeypatch
     assert "USE_HUB_KERNELS" not in os.environ and torch.backends.mps.is_available()
 
 
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("deepspeed.runtime.engine", "DeepSpeed"),
+        ("transformer_engine.pytorch", "Transformer Engine"),
+    ],
+)
+def test_an_engine_that_cannot_be_checked_is_named(module, name):
+    with virtual_gpu("h100"), pytest.raises(RuntimeError) as caught:
+        type("Engine", (nn.Module,), {"__module__": module})()
+    assert unsimulated_feature(caught.value) == name
+    assert unsimulated_feature(ModuleNotFoundError(f"No module named '{module}'")) == name
+
+
 class WithPositions(nn.Module):
     def __init__(self):
         super().__init__()

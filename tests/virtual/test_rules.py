@@ -140,6 +140,13 @@ def test_a_scalar_is_rounded_on_the_gpu_and_not_on_the_host():
     assert (ones(1, dtype=torch.float16) * -60000).add_(70000).item() == 10000
 
 
+def test_an_optimizers_decay_is_not_rounded_before_it_is_applied():
+    momentum = torch.arange(128.0, 256).bfloat16()
+    expected = (momentum.float() * 0.9).bfloat16()
+    torch._foreach_mul_([momentum], 0.9)
+    assert momentum.equal(expected)
+
+
 def test_batch_norm_saves_fp32_statistics_and_still_updates_its_running_ones():
     norm, x = nn.BatchNorm1d(1, momentum=0.5).half(), torch.tensor([[1.0], [3.0]]).half()
     norm(x)

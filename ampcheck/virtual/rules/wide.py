@@ -36,7 +36,8 @@ _SCALARS = overloads(
     "clamp.default clamp_min.default clamp_max.default hardtanh.default "
     "_foreach_add.List _foreach_sub.List _foreach_add.Scalar _foreach_sub.Scalar "
     "_foreach_add.ScalarList _foreach_sub.ScalarList _foreach_clamp_min.Scalar "
-    "_foreach_clamp_max.Scalar _fused_sgd_ _fused_adagrad_"
+    "_foreach_clamp_max.Scalar _foreach_mul.Scalar _foreach_mul.ScalarList "
+    "_fused_sgd_ _fused_adagrad_"
 )
 # From torch's op_db: 16-bit kernels that the CPU lacks.
 _ONLY_ON_CUDA = overloads(
