@@ -16,7 +16,7 @@ from ampcheck.hardware.profile import Profile
 NINE_IN_TEN = 1.645
 """Standard deviations of a normal distribution."""
 SPREADS = {
-    Kind.MATMUL: 0.08,
+    Kind.MATMUL: 0.07,  # The fit gives 0.05, from large products. Small ones err more.
     Kind.UNALIGNED_MATMUL: 0.10,
     Kind.CONVOLUTION: 0.14,
     Kind.ATTENTION: 0.09,
@@ -24,13 +24,14 @@ SPREADS = {
     Kind.REDUCTION: 0.25,
     Kind.SOFTMAX: 0.09,
     Kind.LAYER_NORM: 0.06,
-    Kind.BATCH_NORM: 0.09,
-    Kind.INDEXING: 0.50,
+    Kind.BATCH_NORM: 0.08,
+    Kind.INDEXING: 0.66,
     Kind.LISTS: 0.05,
     # One model is all that shows each of these kernels, so these spreads are set by judgement.
     Kind.DEPTHWISE: 0.30,
     Kind.RNN: 0.30,
     Kind.POOLING: 0.30,
+    # The rules for fusion were written from the same five steps that give this a spread of 0.10.
     Kind.COMPILED: 0.25,
     Kind.UNRECORDED: 0.40,
 }

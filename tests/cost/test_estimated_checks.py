@@ -1,5 +1,7 @@
 """`memory`, `speed` and `tensor_cores` on GPUs that are not there."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 from checking import by_test, examine, marked_lines, write_model
@@ -300,3 +302,19 @@ def test_a_fault_that_blocks_a_check_is_told_by_runs_or_else_by_that_check(tmp_p
         assert verdict.findings[0].line in marked_lines(path)
     _, *blocked = examine(path, checks=["runs", *CHECKS], batch_size=64).values()
     assert [(v.outcome, "`runs`" in v.reason) for v in blocked] == [("skipped", True)] * 3
+
+
+def test_four_bit_layers_are_priced_as_unpacking_and_a_matmul(check):
+    if find_spec("bitsandbytes") is None:
+        pytest.skip("needs bitsandbytes")
+    quantized = """
+        import bitsandbytes as bnb
+
+        def make_model():
+            frozen = bnb.nn.Linear4bit(512, 512, bias=False, compute_dtype=torch.bfloat16)
+            return nn.Sequential(nn.Linear(16, 512), frozen.requires_grad_(False))
+    """
+    verdict = check(quantized, mode="bf16")["tensor_cores"]
+    assert "unpriced-op" not in [found.code for found in verdict.findings]
+    # Two products for each layer: the first has no input's gradient, and the second no weight's.
+    assert verdict.metrics["gflop"] == 2 * 32 * 2 * (16 * 512 + 512 * 512) / 1e9

@@ -77,6 +77,8 @@ def tf32_efficiency(rates: Rates, product: Product) -> float:
     constants = rates.constants
     if product.convolution and product.across == 2:
         return constants.tf32_weight_gradient
+    if product.recurrent and product.across == 1:
+        return constants.tf32_recurrent
     return (1.0, constants.tf32_one_across, constants.tf32_both_across)[product.across]
 
 
