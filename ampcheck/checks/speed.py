@@ -24,6 +24,8 @@ from ampcheck.verdict import Finding, Verdict
 CPU_FLOPS_PER_OP = 5e6
 """A core does about this much in the time that PyTorch takes to dispatch an op and its casts."""
 NOTICEABLE = 1.1
+BUSY_ENOUGH = 0.8
+"""The gaps between queued kernels take up to a tenth of a step. Below this, the host is late."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,15 +85,29 @@ def _by_measurement_alone(experiment: Experiment) -> Verdict:
         found.step_ms,
         found.baseline_ms,
     )
-    return _judged(experiment, found, loader)
+    return _judged(experiment, found, loader, None, lambda: _idle_reason(experiment, found))
+
+
+def _idle_reason(experiment: Experiment, found: _Speed) -> str | None:
+    """For a step that gains nothing, and in which the profiler saw the GPU wait for the host."""
+    target = experiment.target
+    if found.speedup >= max(experiment.settings.min_speedup, NOTICEABLE) or not found.rounds:
+        return None
+    kernels = experiment.measurements.kernels(target.profile, target.mode)
+    if kernels is None or kernels.busy_ms >= BUSY_ENOUGH * found.step_ms:
+        return None
+    return (
+        f"The step is too small to keep {target.profile.name} busy: its kernels ran for "
+        f"{kernels.busy_ms / found.step_ms:.0%} of it (measured)."
+    )
 
 
 def _judged(
     experiment: Experiment,
     found: _Speed,
     findings: list[Finding],
-    estimate: Estimate | None = None,
-    step_xfail_reason: Callable[[], str | None] = lambda: None,
+    estimate: Estimate | None,
+    step_xfail_reason: Callable[[], str | None],
 ) -> Verdict:
     """`step_xfail_reason` is called only when needed, since it may search for a batch that pays."""
     verdict = Verdict(
@@ -193,10 +209,14 @@ def _step_xfail_reason(
         return "The step is too small for bf16 to pay for its casts." if is_small else None
     if work.of(Obstacle.CONV3D) > 0.5:
         return conv3d_xfail_reason(target, work)
-    # Decided by the estimate even on a real GPU, so that noise cannot turn the mark on and off.
-    if not estimate.time.too_small or baseline.time.step_ms >= NOTICEABLE * estimate.time.step_ms:
+    if found.rounds and experiment.measurements.kernels(target.profile, target.mode):
+        why = _idle_reason(experiment, found)
+    elif estimate.time.too_small and baseline.time.step_ms < NOTICEABLE * estimate.time.step_ms:
+        why = f"The step is too small to keep {target.profile.name} busy: launching sets the pace."
+    else:
+        why = None
+    if why is None:
         return None
-    why = f"The step is too small to keep {target.profile.name} busy: launching sets the pace."
     if paying := advice.paying_batch(estimate, baseline, found.size, wanted):
         return f"{why} AMP pays from batch {paying[0]:,} (estimated speed-up {paying[1]:.2f})."
     if estimate.traced.scalable is None:

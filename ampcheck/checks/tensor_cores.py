@@ -6,6 +6,7 @@ from functools import partial
 
 from ampcheck.checks._costing import (
     conv3d_xfail_reason,
+    estimate_if_any,
     hardware_xfail_reason,
 )
 from ampcheck.compare.experiment import Experiment
@@ -15,53 +16,97 @@ from ampcheck.cost.units import Obstacle
 from ampcheck.diagnosis.advice import for_fused_attention, gain_text, layer_name, unaligned_sizes
 from ampcheck.hardware.modes import FP32
 from ampcheck.measure.estimates import Estimate, as_warning
-from ampcheck.verdict import Finding, Verdict
+from ampcheck.measure.kernels import Kernels, Unit
+from ampcheck.verdict import Evidence, Finding, Verdict
 
 _FIXABLE = (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)
+_NOTABLE = 0.05
+"""A smaller share in full precision, such as a classifier's, is only noted."""
 
 
 def tensor_cores(experiment: Experiment) -> Verdict:
     """The share is at least `min_tensor_core_share`, or nothing that the user can do raises it."""
     target, wanted = experiment.target, experiment.settings.min_tensor_core_share
-    if target.profile.is_cpu:
+    profile, mode = target.profile, target.mode
+    if profile.is_cpu:
         return _skipped("A CPU has no Tensor Cores.")
-    if target.mode == FP32:
+    if mode == FP32:
         return _skipped("fp32 keeps off the Tensor Cores by design.")
-    estimate = experiment.estimator.estimate(target.profile, target.mode)
-    work = estimate.work
-    if not work.parts:
-        return _skipped("The step has no matmul or convolution.")
-    share, findings = work.of(None), _findings(estimate, work)
-    seen = f"{share:.0%} of the matmul and convolution work can use Tensor Cores (estimated)."
-    verdict = Verdict(
-        outcome="passed",
-        reason=seen,
-        evidence="estimated",
-        metrics={"tensor_core_share": share, "gflop": work.flops / estimate.trace.steps / 1e9},
-        findings=(*findings, *estimate.caveats()),
-    )
+    estimate = estimate_if_any(experiment, mode)
+    # The names of AMD's kernels are not known here.
+    kernels = None if profile.is_rocm else experiment.measurements.kernels(profile, mode)
+    measured = kernels.tensor_core_share(profile) if kernels else None
+    if kernels and measured is not None:
+        verdict = _measured(kernels, measured, estimate)
+    elif kernels and estimate is None:
+        return _skipped("No kernel's name shows a matmul or a convolution.", "measured")
+    else:
+        estimate = estimate or experiment.estimator.estimate(profile, mode)  # Raises why not.
+        if not estimate.work.parts:
+            return _skipped("The step has no matmul or convolution.")
+        verdict = _estimated(estimate)
     if why := hardware_xfail_reason(target):
         return replace(verdict, outcome="xfailed", reason=why)
-    if share >= wanted:
+    if (verdict.metrics["tensor_core_share"] or 0) >= wanted:
         return verdict
-    if work.of(None, *_FIXABLE) < wanted:
-        why = (
-            conv3d_xfail_reason(target, work)
-            or "Depthwise convolutions cannot, whatever their sizes."
-        )
-        return replace(verdict, outcome="xfailed", reason=f"{seen} {why}")
+    if estimate and (why := _beyond_the_user(experiment, estimate.work)):
+        return replace(verdict, outcome="xfailed", reason=f"{verdict.reason} {why}")
     failed = replace(
         verdict,
         outcome="failed",
-        reason=f"{seen} min_tensor_core_share is {wanted:.0%}.",
-        findings=(replace(findings[0], severity="error"), *verdict.findings[1:]),
+        reason=f"{verdict.reason} min_tensor_core_share is {wanted:.0%}.",
+        findings=(replace(verdict.findings[0], severity="error"), *verdict.findings[1:]),
     )
     binding = target.profile_named or experiment.settings.is_set("min_tensor_core_share")
     return failed if binding else as_warning(failed)
 
 
-def _skipped(reason: str) -> Verdict:
-    return Verdict(outcome="skipped", reason=reason, evidence="estimated")
+def _estimated(estimate: Estimate) -> Verdict:
+    work = estimate.work
+    share = work.of(None)
+    return Verdict(
+        outcome="passed",
+        reason=f"{share:.0%} of the matmul and convolution work can use Tensor Cores (estimated).",
+        evidence="estimated",
+        metrics={"tensor_core_share": share, "gflop": work.flops / estimate.trace.steps / 1e9},
+        findings=(*_findings(estimate, work), *estimate.caveats()),
+    )
+
+
+def _measured(kernels: Kernels, share: float, estimate: Estimate | None) -> Verdict:
+    """The trace, where there is one, knows the layers. Without it only the kernel can be named."""
+    findings = _findings(estimate, estimate.work) if estimate else []
+    if estimate is None and (kernel := kernels.longest_on(Unit.PLAIN)):
+        finding = Finding(
+            code="full-precision-matmul",
+            severity="warning" if 1 - share >= _NOTABLE else "info",
+            message=f"{1 - share:.1%} of the work ran off the Tensor Cores, most in {kernel:.80}.",
+            fix="Run its matmul or convolution inside autocast, unless it needs the precision.",
+        )
+        findings = [finding]
+    gflop = estimate.work.flops / estimate.trace.steps / 1e9 if estimate else None
+    return Verdict(
+        outcome="passed",
+        reason=f"{share:.0%} of the matmul and convolution work used Tensor Cores (measured).",
+        evidence="measured",
+        metrics={"tensor_core_share": share, "gflop": gflop},
+        findings=tuple(findings),
+    )
+
+
+def _beyond_the_user(experiment: Experiment, work: Shares) -> str | None:
+    """Why no change to the model would bring the share up to the limit, if none would."""
+    wanted = experiment.settings.min_tensor_core_share
+    if work.of(None) >= wanted or not work.parts:
+        return "Nothing keeps the work off them, but at these sizes plain kernels were chosen."
+    if work.of(None, *_FIXABLE) >= wanted:
+        return None
+    depthwise = "Depthwise convolutions cannot, whatever their sizes."
+    return conv3d_xfail_reason(experiment.target, work) or depthwise
+
+
+def _skipped(reason: str, evidence: Evidence = "estimated") -> Verdict:
+    return Verdict(outcome="skipped", reason=reason, evidence=evidence)
 
 
 def _findings(estimate: Estimate, work: Shares) -> list[Finding]:
@@ -92,7 +137,7 @@ def _full_precision(estimate: Estimate, work: Shares) -> list[Finding]:
         fix = f"Attention falls back to plain ops in FP32, because {cause}. {remedy}"
     finding = Finding(
         code="full-precision-matmul",
-        severity="warning" if share >= 0.05 else "info",
+        severity="warning" if share >= _NOTABLE else "info",
         message=f"{layers} in {part.product.dtype}: {share:.1%} of the work.",
         fix=fix,
         op=part.op,

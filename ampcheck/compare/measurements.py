@@ -1,11 +1,15 @@
 """A case's time and memory, measured or estimated once for all its targets."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 
 from ampcheck.executors.base import Executor
+from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.estimates import Estimator
+from ampcheck.measure.kernels import Kernels, can_profile
+from ampcheck.measure.tracing import StepFailed
 
 
 class Measurements:
@@ -14,8 +18,19 @@ class Measurements:
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
         self._loader_ms: list[float | None] = []
+        self._kernels: dict[tuple[Profile, Mode], Kernels | None] = {}
         self.estimator = Estimator(executor.trace, executor.ranks_beside_trace)
         self.footprint = cache(executor.footprint)
+
+    def kernels(self, profile: Profile, mode: Mode) -> Kernels | None:
+        """None where no real GPU can run the step under the profiler. Estimates serve then."""
+        if (profile, mode) not in self._kernels:
+            found = None
+            if profile.real and not profile.is_cpu and not self._executor.is_meta and can_profile():
+                with suppress(StepFailed):  # Timing or weighing the step reports why.
+                    found = self._executor.kernels(profile, mode)
+            self._kernels[profile, mode] = found if found and found.busy_ms else None
+        return self._kernels[profile, mode]
 
     @cached_property
     def as_given(self) -> Executor:

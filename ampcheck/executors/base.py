@@ -11,6 +11,7 @@ from ampcheck.cost.trace import Trace
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.footprint import Footprint
+from ampcheck.measure.kernels import Kernels
 from ampcheck.measure.timing import Timing
 from ampcheck.measure.tracing import Traced
 from ampcheck.records.plan import Plan
@@ -66,6 +67,10 @@ class Executor(ABC):
 
         None if it runs out of memory.
         """
+
+    @abstractmethod
+    def kernels(self, profile: Profile, mode: Mode) -> Kernels:
+        """What a step at `size` runs on a real GPU."""
 
     @abstractmethod
     def loader_ms(self, profile: Profile) -> float | None:

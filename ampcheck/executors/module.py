@@ -10,6 +10,7 @@ from ampcheck.executors.loop import Loop
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.footprint import Footprint, measure_footprint
+from ampcheck.measure.kernels import Kernels, profile_step
 from ampcheck.measure.timing import Timing, time_steps
 from ampcheck.measure.tracing import Traced, Tracer, step_failures
 from ampcheck.measure.workload import Workload
@@ -54,6 +55,10 @@ class Module(Executor):
             if profile.is_cpu:
                 return footprint_of_trace(self._tracers[()].real_trace(profile, mode))
             return measure_footprint(self._workload, profile, mode)
+
+    def kernels(self, profile: Profile, mode: Mode) -> Kernels:
+        with step_failures():
+            return profile_step(self._workload, profile, mode)
 
     def loader_ms(self, profile: Profile) -> float | None:
         with self._workload.on(profile):

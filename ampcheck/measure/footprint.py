@@ -7,10 +7,8 @@ import torch
 
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.measure.workload import Workload, copy_to, warm_up
-from ampcheck.training.batches import resized
+from ampcheck.measure.workload import Workload, warmed_up
 from ampcheck.training.precision import precision
-from ampcheck.training.trainer import Trainer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +38,7 @@ def measure_footprint(workload: Workload, profile: Profile, mode: Mode) -> Footp
 
 
 def _steady_steps(workload: Workload, mode: Mode, device: torch.device) -> None:
-    trainer = Trainer(workload.load(), mode, device, workload.settings.loss_scale)
-    batch = copy_to(device, workload.batch)
-    if workload.size and workload.data_size:
-        batch = resized(batch, workload.data_size, workload.size)
-    cycle = warm_up(trainer, lambda: batch)
+    cycle = warmed_up(workload, mode, device)
     torch.cuda.reset_peak_memory_stats(device)
     cycle()
 

@@ -16,6 +16,7 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import CaseSource
 from ampcheck.errors import InputError
+from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
 from ampcheck.instrument.isolation import isolated, seed_everything
@@ -25,6 +26,7 @@ from ampcheck.training.batches import (
     batch_size_of,
     copy_of_object,
     map_batch,
+    resized,
     tensors_of,
     unclear_batch_message,
 )
@@ -169,3 +171,12 @@ def warm_up(trainer: Trainer, next_batch: Callable[[], Any]) -> Callable[[], int
     if until_update(trainer, next_batch, at_most) is None:
         at_most = 1
     return lambda: until_update(trainer, next_batch, at_most) or at_most
+
+
+def warmed_up(workload: Workload, mode: Mode, device: torch.device) -> Callable[[], int]:
+    """A new model after its warm-up, with a batch of the size to measure. See `warm_up`."""
+    trainer = Trainer(workload.load(), mode, device, workload.settings.loss_scale)
+    batch = copy_to(device, workload.batch)
+    if workload.size and workload.data_size:
+        batch = resized(batch, workload.data_size, workload.size)
+    return warm_up(trainer, lambda: batch)

@@ -15,12 +15,20 @@ from ampcheck.cost.scaling import ScalableTrace
 from ampcheck.cost.trace import Trace
 from ampcheck.errors import InputError
 from ampcheck.executors.base import Executor, OnStep, footprint_of_trace
-from ampcheck.executors.script.measuring import Measure, Measurement, MemoryGauge, Probe, Stopwatch
+from ampcheck.executors.script.measuring import (
+    KernelProbe,
+    Measure,
+    Measurement,
+    MemoryGauge,
+    Probe,
+    Stopwatch,
+)
 from ampcheck.executors.script.tracing import TraceProbe
 from ampcheck.executors.script.trials import Trials, why_it_gave_up
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.footprint import Footprint
+from ampcheck.measure.kernels import Kernels
 from ampcheck.measure.timing import Timing
 from ampcheck.measure.tracing import SharedTraces, StepFailed, Traced
 from ampcheck.records.plan import Plan
@@ -80,6 +88,9 @@ class Script(Executor):
             if isinstance(failure.error, torch.OutOfMemoryError):
                 return None
             raise
+
+    def kernels(self, profile: Profile, mode: Mode) -> Kernels:
+        return self._measure(profile, mode, KernelProbe, self.size).value
 
     def loader_ms(self, profile: Profile) -> None:
         """Unknown: the script's loading cannot be told from the rest of what it does."""

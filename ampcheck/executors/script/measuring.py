@@ -18,6 +18,7 @@ from ampcheck.instrument.events import Turn
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import Site
 from ampcheck.measure.footprint import Footprint
+from ampcheck.measure.kernels import Kernels, kernels_in, new_profiler
 from ampcheck.processes.worker import Worker
 from ampcheck.records.run import Crash, Region
 from ampcheck.training.batches import batch_size_of, resized
@@ -84,6 +85,25 @@ class MemoryGauge(Probe):
             allocated=torch.cuda.max_memory_allocated(self.device),
             reserved=torch.cuda.max_memory_reserved(self.device),
         )
+
+
+class KernelProbe(Probe):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._profiler: torch.profiler.profile | None = None
+
+    def start(self) -> None:
+        torch.cuda.synchronize(self.device)
+        if self._profiler:  # The step before was skipped by its scaler.
+            self._profiler.stop()
+        self._profiler = new_profiler()
+        self._profiler.start()
+
+    def stop(self) -> Kernels:
+        assert self._profiler is not None
+        torch.cuda.synchronize(self.device)
+        self._profiler.stop()
+        return kernels_in(self._profiler.events())
 
 
 class Measurement(NamedTuple):

@@ -1,0 +1,100 @@
+"""The kernels that a step ran on a real GPU, from torch's profiler.
+
+The profiler sees every kernel, also those of Triton and of extensions, which no trace can follow.
+Their names say which unit they use: cuBLAS, cuDNN and CUTLASS put the instruction into the name.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, supported_activities
+
+from ampcheck.hardware.modes import Mode
+from ampcheck.hardware.profile import Profile
+from ampcheck.measure.workload import Workload, warmed_up
+from ampcheck.training.precision import precision
+
+
+class Unit(Enum):
+    """Where a matmul, a convolution or attention runs, with what its kernels' names contain."""
+
+    DEPTHWISE = r"depthwise|_c1_k1_|grouped_direct"
+    PLAIN = r"simt|[sd]gemm|scudnn|f32f32_f32f32|gemv|gemmSN|gemmk1|[wd]grad_(alg\d_)?engine"
+    TF32 = r"tf32|tensorop_s1688(gemm|fprop|dgrad|wgrad)_(?!b?f16)|fmha_cutlass._f32"
+    HALF = (
+        r"nvjet|tensorop|[xwh]mma|_[sh](884|1688|16816)|sdpa|flash_[fb]wd|fmha_|triton_tem_"
+        r"|cutlass.*(ImplicitGemm|device_kernel)"
+    )
+
+
+def unit_of(kernel: str) -> Unit | None:
+    """None for a kernel that multiplies no matrices, or whose name does not tell."""
+    return next((unit for unit in Unit if re.search(unit.value, kernel)), None)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """How long each kernel ran in one step, in milliseconds by its name."""
+
+    ms: dict[str, float]
+
+    @property
+    def busy_ms(self) -> float:
+        return sum(self.ms.values())
+
+    def longest_on(self, unit: Unit) -> str | None:
+        names = (name for name in self.ms if unit_of(name) is unit)
+        return max(names, key=self.ms.__getitem__, default=None)
+
+    def tensor_core_share(self, profile: Profile) -> float | None:
+        """Of the arithmetic, taken as each kernel's time at the peak rate of its unit.
+
+        Depthwise convolutions count for nothing: they reach a small part of that rate. The result
+        is None where no kernel is known to multiply matrices.
+        """
+        rates = {
+            Unit.PLAIN: profile.fp32_tflops,
+            Unit.TF32: profile.tf32_tflops,
+            Unit.HALF: profile.tensor_tflops,
+        }
+        work = dict.fromkeys(rates, 0.0)
+        for name, ms in self.ms.items():
+            if (unit := unit_of(name)) in rates:
+                work[unit] += ms * rates[unit]
+        total = sum(work.values())
+        return 1 - work[Unit.PLAIN] / total if total else None
+
+
+def can_profile() -> bool:
+    """Not on a build of torch without CUPTI."""
+    return ProfilerActivity.CUDA in supported_activities()
+
+
+def new_profiler() -> torch.profiler.profile:
+    return torch.profiler.profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA])
+
+
+def kernels_in(events: Iterable[Any], steps: int = 1) -> Kernels:
+    """From a profiler's events. A labelled range, such as the optimizer's, spans other kernels."""
+    ms = defaultdict[str, float](float)
+    for event in events:
+        if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+            ms[event.name] += event.time_range.elapsed_us() / 1e3 / steps
+    return Kernels(dict(ms))
+
+
+def profile_step(workload: Workload, profile: Profile, mode: Mode) -> Kernels:
+    with workload.on(profile) as device, precision(mode, device.type):
+        cycle = warmed_up(workload, mode, device)
+        cycle()  # cuDNN's search for kernels must not count.
+        torch.cuda.synchronize(device)
+        with new_profiler() as profiler:
+            steps = cycle()
+            torch.cuda.synchronize(device)
+    return kernels_in(profiler.events(), steps)
