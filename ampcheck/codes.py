@@ -15,7 +15,7 @@ _BY_CHECK = {
         batchnorm-in-half ran-eagerly emulated-bf16""",
     "parity, gradients and outputs": """
         precision-loss gradient-underflow backward-overflow lost-updates stale-weight-cache
-        differs-from-fp32 near-ties inconclusive attention-mask""",
+        differs-from-fp32 near-ties inconclusive attention-mask fp8-scale""",
     "scaler": """
         no-scaler direct-step unscaled-loss backward-ignores-scale scaled-gradients-changed
         scale-dependent overflow-hidden overflow-not-skipped overflow-leaks raises-on-overflow

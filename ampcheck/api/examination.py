@@ -21,6 +21,7 @@ from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
 from ampcheck.instrument.sites import call_user
 from ampcheck.records.plan import Plan
+from ampcheck.training.float8_layers import require_torchao
 from ampcheck.verdict import Finding, Verdict
 from ampcheck.virtual.limits import untested_torch
 
@@ -74,6 +75,8 @@ class Examination:
         emulation = self._emulated_bf16(experiment) if lacking else None
         if reason := _why_not(check, experiment, None if emulation else lacking):
             return _skipped(check, experiment, reason)
+        if mode.float8_layers:
+            require_torchao()
         verdict = self._looked(check, experiment, selected)
         if emulation is None or verdict.outcome in ("skipped", "error"):
             return verdict

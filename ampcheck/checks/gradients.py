@@ -61,7 +61,8 @@ def gradients(experiment: Experiment) -> Iterator[Verdict]:
                 yield each
             else:
                 passes.append(each)
-    yield replace(passes[0], findings=tuple(f for each in passes for f in each.findings))
+    warnings = dict.fromkeys(warning for each in passes for warning in each.findings)
+    yield replace(passes[0], findings=tuple(warnings))
 
 
 def _moments(experiment: Experiment) -> Iterator[Iterator[Verdict]]:

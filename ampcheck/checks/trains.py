@@ -20,7 +20,11 @@ from ampcheck.diagnosis.findings import finding, percent
 from ampcheck.diagnosis.headroom import headroom, headroom_warnings, range_series
 from ampcheck.diagnosis.hidden import guarded_faults
 from ampcheck.diagnosis.numerics import batch_norm_in_half
-from ampcheck.diagnosis.unused_precision import explain_threads, explain_unused_precision
+from ampcheck.diagnosis.unused_precision import (
+    explain_threads,
+    explain_unused_float8,
+    explain_unused_precision,
+)
 from ampcheck.records.differences import joint_norm, movement
 from ampcheck.records.plan import Extreme
 from ampcheck.records.run import Moment, Run
@@ -59,6 +63,8 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
     if mode.is_16_bit and (mode.dtype not in mixed.dtypes or is_lost_in_thread):
         cause = explain_unused_precision(mixed, experiment.target.profile.device)
         yield verdict(experiment, "failed", f"The model did not run in {mode.dtype}.", cause)
+    if mode.float8_layers and Moment.CAST_TO_FLOAT8 not in mixed.sites:
+        yield verdict(experiment, "failed", "No layer ran in FP8.", explain_unused_float8(mixed))
     if breaking := _breaking_input(experiment):
         yield breaking
     yield verdict(

@@ -10,7 +10,7 @@ from ampcheck.hardware.modes import FP32, SCALED_FP32
 from ampcheck.hardware.profile import Profile
 from ampcheck.records.differences import starts_alike
 from ampcheck.records.plan import Overflow, Plan
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 
 Errors = Mapping[str, float]
 """Relative errors, by the name of what differs."""
@@ -19,6 +19,8 @@ CONTROLS = 3
 RETRIES = 2
 CONTROL_MULTIPLE = 4.0
 """A control is perturbed once, and the mode rounds at every op, so it may be this much worse."""
+FLOAT8_MULTIPLE = 2.0
+"""A control rounds to FP8 wherever the step does, so the step may be only this much worse."""
 LOWEST_SCALE = 2.0**-14
 """float16's smallest normal number. A lower loss scale would only flush gradients."""
 SETTLING_MARGIN = 4.0
@@ -126,6 +128,14 @@ class Comparison:
             perturbation=self.plan.mode.epsilon,
             snapshot_after=None,
         )
+        if Moment.CAST_TO_FLOAT8 in self.mixed.sites:
+            # With FP8's digits and without its range: only a good scale matches that.
+            mode = replace(
+                plan.mode,
+                float8_layers=self.plan.mode.float8_layers,
+                float8_rounding=FLOAT8_MULTIPLE / CONTROL_MULTIPLE,
+            )
+            plan = replace(plan, mode=mode)
         for repeat in range(CONTROLS):
             control = self.runner.run(
                 self.profile, replace(plan, repeat=repeat), "FP32 control", like=self.mixed

@@ -5,6 +5,7 @@ import re
 from ampcheck.diagnosis.findings import finding
 from ampcheck.hardware.profile import Profile
 from ampcheck.records.run import Moment, Run
+from ampcheck.training.float8_layers import ALIGNMENT
 from ampcheck.verdict import Finding, Severity
 
 
@@ -55,6 +56,15 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
             return finding(run, "autocast-unused", site, "This autocast region is disabled.", fix)
     message = "No op that autocast lowers ran on float32 tensors inside an enabled region."
     return finding(run, "autocast-unused", run.sites.get(Moment.FORWARD), message, wrap)
+
+
+def explain_unused_float8(run: Run) -> Finding:
+    message = (
+        "The mode fp8 converts the nn.Linear layers that run under autocast and whose two sizes "
+        f"are multiples of {ALIGNMENT}, and this model has none."
+    )
+    fix = f"Pad the sizes of its large Linear layers to multiples of {ALIGNMENT}, or stay in bf16."
+    return finding(run, "autocast-unused", run.sites.get(Moment.MODEL_MADE), message, fix)
 
 
 def explain_emulation(run: Run, profile: Profile) -> Finding:

@@ -23,6 +23,8 @@ _AUTOCAST_LOWERS = r"linear|matmul|einsum|conv|bmm|addm[mv]|attention|prelu|lstm
 def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
     where = " in backward" if blame.in_backward else ""
     op, in_fp32, bf16 = _subject(blame.op), _in_fp32(run, blame), _or_bf16(profile, run)
+    if blame.dtype.startswith("float8"):
+        return _badly_scaled(run, blame, where)
     if blame.kind == "overflow":
         limit = number(torch.finfo(getattr(torch, blame.dtype)).max)
         code = "backward-overflow" if blame.in_backward else "forward-overflow"
@@ -45,6 +47,21 @@ def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
     else:
         code, message, fix = "precision-loss", _rounding(blame, op, where), f"{in_fp32}."
     return _in_the_wrong_dtype(run, blame, finding(run, code, blame.site, message, fix, blame.op))
+
+
+def _badly_scaled(run: Run, blame: Blame, where: str) -> Finding:
+    info = torch.finfo(getattr(torch, blame.dtype))
+    loss = f"{percent(blame.error)} of them" if blame.error < MASKED else "them"
+    message = (
+        f"Values of up to {number(blame.value)} are cast to {blame.dtype}{where}, whose range is "
+        f"{number(info.smallest_normal)} to {number(info.max)}. The {blame.kind} loses {loss}."
+    )
+    fix = (
+        f"Scale the tensor so that its largest value is {number(info.max)} just before the cast, "
+        "and give the product the inverse. If a few outliers dwarf the rest, scale each row by "
+        "itself, or leave this layer in bf16."
+    )
+    return finding(run, "fp8-scale", blame.site, message, fix, blame.op)
 
 
 def _subject(op: str) -> str:

@@ -47,6 +47,10 @@ class Mode:
     master_weights: bool = False
     tf32_matmul: bool = False
     tf32_convolution: bool = True
+    float8_layers: bool = False
+    """Linear layers multiply in FP8. All else is in `compute`."""
+    float8_rounding: float = 0.0
+    """In FP32, the share of its rounding that a cast to FP8 keeps. A reference keeps none."""
 
     @property
     def dtype(self) -> str:
@@ -95,6 +99,7 @@ MODES = {
         ),
         Mode(name="fp16_true", compute=FLOAT16, storage=FLOAT16),
         Mode(name="bf16_true", compute=BFLOAT16, storage=BFLOAT16),
+        Mode(name="fp8", compute=BFLOAT16, float8_layers=True),
     )
 }
 

@@ -12,16 +12,21 @@ _ROCM_WITH_TF32 = ("gfx94", "gfx95")
 def unsupported(profile: Profile, mode: Mode) -> str | None:
     """Why the device lacks the mode, or None where it has it."""
     if profile.is_cpu:
-        if mode.dtype == "float16":
+        if mode.dtype == "float16" or mode.float8_layers:
             return f"{mode.name} is a GPU mode: CPUs train in bf16."
         return "tf32 is a GPU mode: CPUs have no TF32." if mode.tf32_matmul else None
     if profile.is_rocm:
-        if mode.tf32_matmul and not profile.rocm_architecture.startswith(_ROCM_WITH_TF32):
-            return f"tf32 needs an MI300 or later, and {profile.name} is none."
+        is_new = mode.tf32_matmul or mode.float8_layers
+        if is_new and not profile.rocm_architecture.startswith(_ROCM_WITH_TF32):
+            return f"{mode.name} needs an MI300 or later, and {profile.name} is none."
         return None
-    if (mode.dtype == "bfloat16" or mode.tf32_matmul) and not profile.has_bf16_and_tf32:
+    if mode.float8_layers:
+        needed = (8, 9)
+    else:
+        needed = (8, 0) if mode.dtype == "bfloat16" or mode.tf32_matmul else (0, 0)
+    if profile.capability < needed:
         return (
-            f"{mode.name} needs compute capability 8.0, "
+            f"{mode.name} needs compute capability {needed[0]}.{needed[1]}, "
             f"and {profile.name} has {profile.capability_text}."
         )
     return None

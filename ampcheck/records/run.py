@@ -21,6 +21,7 @@ class Moment(Enum):
     OPTIMIZER_MADE = auto()
     DISABLED_SCALER_MADE = auto()
     CAST_TO_16_BITS = auto()
+    CAST_TO_FLOAT8 = auto()
     COMPILE = auto()
     SAVE_STATE = auto()
     FORWARD = auto()

@@ -20,6 +20,7 @@ from ampcheck.instrument.switches import restoring_tf32, set_tf32
 from ampcheck.instrument.widening import keep_everything_fp32
 from ampcheck.records.run import Region
 from ampcheck.records.sharding import Sharding
+from ampcheck.training.float8_layers import use_float8_layers
 from ampcheck.training.policies import Policies
 from ampcheck.virtual.limits import unsimulated_feature
 
@@ -157,7 +158,9 @@ def precision(
         if not mode.scales_loss:
             events.SCALER_MADE.subscribe(patches, Turn.MODE, _made_disabled)
         if not mode.is_16_bit and mode != BASELINE:
-            keep_everything_fp32(patches)
+            keep_everything_fp32(patches, mode.float8_rounding)
+        if mode.float8_layers:
+            use_float8_layers(patches, mode)
         if device_type == "cpu" and mode.is_16_bit and not cpu_has_bf16():
             patches.wrap(*private.LSTM, _without_onednn)
         yield regions

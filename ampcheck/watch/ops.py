@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument.float8 import FLOAT8
 from ampcheck.instrument.ops import (
     HALF,
     Op,
@@ -72,6 +73,8 @@ class OpRecorder(OpMode):
         output = result[0] if isinstance(result, tuple) and result else result
         if isinstance(output, Tensor) and output.dtype in HALF and not op.is_view:
             self._note_half(op, args, output)
+        elif isinstance(output, Tensor) and output.dtype in FLOAT8:
+            state.note(Moment.CAST_TO_FLOAT8)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
         is_forward = state.has_begun and not (state.update or state.is_unscaling or in_backward())

@@ -8,6 +8,7 @@ import pytest
 import torch
 from checking import (
     NUMERIC,
+    assert_fault,
     assert_quiet,
     examine,
     write_model,
@@ -240,7 +241,7 @@ def test_another_choice_among_near_ties_is_only_a_warning_for_the_gradients(tmp_
     sampling = """
         def compute_loss(model, batch):
             logits = model(batch[0])
-            chosen = (logits[:, 0] / 100).sigmoid().topk(8).indices
+            chosen = (logits[:, 0] / 100 + (torch.arange(32) % 2).to(logits)).topk(8).indices
             return F.cross_entropy(logits[chosen], batch[1][chosen])
     """
     verdict = examine(write_model(tmp_path, sampling), "bf16", checks=["gradients"])["gradients"]
@@ -277,3 +278,14 @@ def test_skips_that_no_scale_prevents_are_a_collapse(tmp_path):
     """
     verdict = examine(write_model(tmp_path, changes), checks=["scaler"])["scaler"]
     assert verdict.outcome == "failed" and "The scale collapses" in verdict.reason
+
+
+def test_a_ranking_that_rounding_wipes_out_is_a_fault(tmp_path):
+    sampling = """
+        def compute_loss(model, batch):
+            logits = model(batch[0])
+            scores = logits[:, 0].float() if FIXED else logits[:, 0]
+            chosen = (scores / 100).sigmoid().topk(8).indices  # fault
+            return F.cross_entropy(logits[chosen], batch[1][chosen])
+    """
+    assert_fault(tmp_path, sampling, "gradients", "precision-loss", "bf16")

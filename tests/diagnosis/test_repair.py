@@ -36,9 +36,20 @@ def test_the_tried_fix_keeps_the_fewest_modules_and_works_when_applied(tmp_path)
     assert_quiet(examine(write_model(tmp_path, LOUD + applied)))
 
 
-def test_a_fix_that_did_not_help_says_so(tmp_path):
+def test_a_module_that_casts_by_itself_is_tried_by_its_line(tmp_path):
     path = write_model(tmp_path, LOUD.replace("x * self.gain", "x.half() * self.gain"))
     cause = examine(path, checks=["runs"])["runs"].findings[0]
+    assert cause.tried and "keep_fp32" not in cause.fix
+    assert f"with model.py:{cause.line} in float32, the check passes" in cause.fix
+
+
+def test_a_fix_that_did_not_help_says_so(tmp_path):
+    refusing = """
+    def compute_loss(model, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        return loss * torch.inf if model[0](batch[0]).dtype == torch.float16 else loss
+    """
+    cause = examine(write_model(tmp_path, LOUD + refusing), checks=["runs"])["runs"].findings[0]
     assert cause.tried
     assert "the check still fails" in cause.fix
 

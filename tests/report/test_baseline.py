@@ -46,7 +46,7 @@ def test_a_regression_says_what_was_seen_and_allowed_and_can_be_ignored(baseline
     earlier = baseline(result("memory", evidence="estimated", metrics={"peak_mib": 100}))
     now = result("memory", evidence="estimated", metrics={"peak_mib": 150})
     assert judged(earlier, now).reason == (
-        "The peak memory went from 100 MiB in the baseline to 150 MiB, and noise explains 102 MiB."
+        "The peak memory went from 100 MiB in the baseline to 150 MiB, and the limit is 102 MiB."
     )
     assert earlier.judge(now, lambda f: f.code == "memory-regression" and "ok").outcome == "passed"
 

@@ -23,6 +23,7 @@ from ampcheck.diagnosis.inspectors.shadow_values import (
     is_tracked,
     largest_of,
 )
+from ampcheck.instrument import float8
 from ampcheck.instrument.ops import (
     HALF,
     Op,
@@ -46,6 +47,7 @@ from ampcheck.watch.randomness import is_random
 from ampcheck.watch.state import RunState
 
 _CAST = aten._to_copy.default
+_NARROW = (*HALF, *float8.FLOAT8)
 _SUBTRACTING = overloads("sub sub_ rsub")
 _CANCELLING = _SUBTRACTING | overloads("add add_ sum mean var native_layer_norm native_batch_norm")
 _DISAGREES = 4.0
@@ -128,8 +130,9 @@ class Shadows(Inspector):
             return op(*args, **kwargs)
         tensors = tensors_in([*args, *kwargs.values()])
         call.inputs = [shadow for tensor in tensors if (shadow := self._store.of(tensor))]
-        is_half = kwargs.get("dtype") in HALF or any(tensor.dtype in HALF for tensor in tensors)
-        if op.is_view or op.namespace != "aten" or not (call.inputs or is_half):
+        dtypes = [kwargs.get("dtype"), *(tensor.dtype for tensor in tensors)]
+        is_narrow = any(dtype in _NARROW for dtype in dtypes) or call.float8_format
+        if op.is_view or op.namespace != "aten" or not (call.inputs or is_narrow):
             return op(*args, **kwargs)
         self._note_stale_weights(call)
         if targets:
@@ -159,6 +162,14 @@ class Shadows(Inspector):
     def _in_fp32(self, call: ShadowedCall, value_of: Any, result: Any) -> list[Tensor]:
         if call.op is aten.native_dropout.default:
             return [value_of(call.args[0]) * result[1] / (1 - call.args[1])]
+        if call.op in float8.PRODUCTS:
+            wide = mapped(value_of, call.args), mapped(value_of, call.kwargs)
+            return [float8.wide_product(call.op, *wide)]
+        if call.op is _CAST and (dtype := call.float8_format):
+            # The shadow is rounded alike, so that only a value outside the range is an error.
+            return [value_of(call.args[0]).float() + float8.rounding_error(call.args[0], dtype)]
+        if call.float8_format:
+            return [value_of(call.args[0]).clone()]
         kwargs = {
             k: torch.float32 if k == "dtype" and v in HALF else v for k, v in call.kwargs.items()
         }
@@ -181,7 +192,12 @@ class Shadows(Inspector):
         # In compiled code the next op reads the unrounded values, and the stored ones go unused.
         fused = unrounded(output, compiled_region())
         output = output if fused is None else fused
+        is_float8 = output.dtype in float8.FLOAT8
+        output = output.float() if is_float8 else output
         error = disagreement(output, exact, by_example=self.state.plan.infers)
+        if is_float8:
+            # Beside an outlier, which sets the scale, the norm does not miss what was flushed.
+            error = max(error, float(((output == 0) & (exact != 0)).float().mean()))
         self._note_rounding(call, output, shadow, exact)
         if error <= self._threshold:
             cause = None
@@ -262,6 +278,10 @@ class Shadows(Inspector):
     ) -> Blame:
         info = torch.finfo(output.dtype)
         largest = largest_of(exact)
+        if dtype := call.float8_format:
+            kind: Kind = "overflow" if largest > torch.finfo(dtype).max else "underflow"
+            blame = self._blame(call, output, kind, largest)
+            return replace(blame, dtype=str(dtype).removeprefix("torch."), error=error)
         if error >= MASKED and largest > info.max:
             return self._blame(call, output, "overflow", largest)
         if error < MASKED and largest < info.smallest_normal * 8 and output.dtype in HALF:

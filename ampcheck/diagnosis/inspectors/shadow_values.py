@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ampcheck.diagnosis.inspectors.blame import MASKED, Blame
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF, Op, overloads, storage_of, widened
+from ampcheck.instrument.float8 import FLOAT8, saturated_format
+from ampcheck.instrument.ops import HALF, Op, aten, overloads, storage_of, widened
 from ampcheck.records.outputs import row_errors
 
 MOVING = overloads(
@@ -41,12 +42,12 @@ class Shadow:
 
 def is_tracked(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    return is_dense and (tensor.dtype in HALF or tensor.dtype == torch.float32)
+    return is_dense and tensor.dtype in (torch.float32, *HALF, *FLOAT8)
 
 
 def disagreement(actual: Tensor, exact: Tensor, by_example: bool = False) -> float:
     """The relative error. `by_example` gives the worst example's, which a mean would lose."""
-    actual = widened(actual)
+    actual = actual.float() if actual.dtype in FLOAT8 else widened(actual)
     error = float(torch.linalg.vector_norm(actual - exact, dtype=torch.float64))
     if not error < inf:
         lost = exact.isfinite() & ~actual.isfinite()
@@ -74,6 +75,14 @@ class ShadowedCall:
     args: Any
     kwargs: Any
     inputs: list[Shadow] = field(default_factory=list)
+
+    @property
+    def float8_format(self) -> torch.dtype | None:
+        """The FP8 format that this call casts or clamps to."""
+        if self.op is aten._to_copy.default and self.kwargs.get("dtype") in FLOAT8:
+            dtype: torch.dtype = self.kwargs["dtype"]
+            return dtype
+        return saturated_format(self.op, self.args, self.kwargs)
 
     @property
     def rounded_by(self) -> Blame | None:

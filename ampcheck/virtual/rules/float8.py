@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.instrument.float8 import unscaled
 from ampcheck.instrument.ops import HALF, by_name
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.rules.table import Call, rule
@@ -56,7 +57,7 @@ def _scaled_mm(call: Call, left: Tensor, right: Tensor, *args: Any, **kwargs: An
     if "block" in kinds:
         if capability != (9, 0):
             raise NotImplementedError("Scaling by blocks of 128 is only supported in CUDA for SM90")
-        result = _unscaled(left, left_scale) @ _unscaled(right.T, right_scale.t()).T
+        result = unscaled(left, left_scale) @ unscaled(right.T, right_scale.t()).T
     else:
         is_fast = given.get("use_fast_accum") and capability == (9, 0)
         result = (_fast_product if is_fast else torch.mm)(left.float(), right.float())
@@ -115,14 +116,6 @@ def _scaling(rows: Tensor, scale: Tensor) -> str | None:
     return (
         "block" if scale.shape in ((count, blocks), (math.ceil(count / _BLOCK), blocks)) else None
     )
-
-
-def _unscaled(rows: Tensor, scale: Tensor) -> Tensor:
-    scale = torch.atleast_2d(scale)
-    for dim, size in enumerate(rows.shape):
-        if scale.shape[dim] not in (1, size):
-            scale = scale.repeat_interleave(_BLOCK, dim).narrow(dim, 0, size)
-    return rows.float() * scale
 
 
 def _fast_product(left: Tensor, right: Tensor) -> Tensor:
