@@ -234,6 +234,15 @@ def fsdp_alignment() -> tuple[Any, str]:
     return _place("distributed.fsdp._flat_param:_get_aligned_numel")
 
 
+def dtensor_stand_ins() -> tuple[tuple[Any, str], tuple[Any, str]]:
+    """Where DTensor makes the fake tensors on which it tries an op, and where it gives each shard
+    its own stretch of CUDA's random stream."""
+    return (
+        _place("distributed.tensor._op_schema:_rebuild_tensor_from_dtensor_meta"),
+        _place("distributed.tensor._random:OffsetBasedRNGTracker._distribute_region"),
+    )
+
+
 def flat_parameter_of(wrapper: Any) -> Any:
     """The one tensor in which an FSDP1 wrapper keeps its weights, or None if it has none."""
     _require(wrapper, "_flat_param")

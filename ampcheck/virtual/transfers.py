@@ -1,7 +1,8 @@
 """Code in torch that works on devices below the level of ops: files, collectives, grouping."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 from torch.nn.parallel import comm
 
 from ampcheck.instrument import private
-from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.isolation import derived_seed
+from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.virtual import streams
 from ampcheck.virtual.placement import CPU, device_at, place_of, put
 from ampcheck.virtual.state import VirtualGpu
@@ -38,6 +40,9 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
+        make_fake, draw_shard = private.dtensor_stand_ins()
+        patches.set(*make_fake, _fake_on_the_cpu)
+        patches.set(*draw_shard, _stream_of_shard)
 
 
 def _wrapper_on_the_cpu(original: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -139,6 +144,31 @@ def _reduce_add(inputs: Sequence[Sequence[Tensor]], destination: Any = 0, *_: An
         sum((copy.to(destination) for copy in copies[1:]), copies[0].to(destination))
         for copies in zip(*inputs, strict=True)
     )
+
+
+def _fake_on_the_cpu(spec: Any) -> Tensor:
+    """Some ops ask CUDA's runtime for the device even of a fake tensor."""
+    meta = spec.tensor_meta
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
+
+
+@contextmanager
+def _stream_of_shard(tracker: Any, spec: Any, generator: Any = None) -> Iterator[None]:
+    """A DTensor's shards draw different numbers, and its replicas the same.
+
+    CUDA's generator can skip ahead to each shard's stretch. The CPU's is seeded anew for it.
+    """
+    position = zip(spec.mesh.get_coordinate(), spec.placements, strict=True)
+    shard = [index for index, placement in position if not placement.is_replicate()]
+    with unobserved():
+        seed = int(torch.randint(2**62, (), generator=generator, device="cpu"))
+        state = torch.default_generator.get_state()
+        torch.default_generator.manual_seed(derived_seed(seed, f"shard {shard}", 0))
+    try:
+        yield
+    finally:
+        with unobserved():
+            torch.default_generator.set_state(state)
 
 
 def _gloo_for_nccl(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
