@@ -72,7 +72,7 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
         "passed",
         "",
         *filter(None, [threads]),
-        *_notes(experiment, mixed),
+        *_notes(mixed),
         metrics={"steps": mixed.steps, "headroom": headroom(mixed)},
         series=range_series(mixed) if mode.is_16_bit else {},
     )
@@ -146,14 +146,12 @@ def _breaking_input(experiment: Experiment) -> Verdict | None:
     return replace(failure, reason=f"{change}, inside input_range: {failure.reason}")
 
 
-def _notes(experiment: Experiment, run: Run) -> list[Finding]:
+def _notes(run: Run) -> list[Finding]:
     notes = headroom_warnings(run) if run.plan.mode.dtype == "float16" else []
     if run.half_batch_norms and not run.plan.infers:
         notes.append(batch_norm_in_half(run))
     if site := run.sites.get(Moment.COMPILE):
-        message = "torch.compile ran eagerly. Compiled kernels may round differently."
-        if not experiment.target.profile.real:
-            message = "torch.compile was simulated: fused ops keep their intermediates in FP32."
+        message = "torch.compile was simulated: fused ops keep their intermediates in FP32."
         fix = "Nothing. Graph breaks, which end a fusion, are not looked for."
         notes.append(finding(run, "ran-eagerly", site, message, fix, severity="info"))
     return notes

@@ -12,7 +12,7 @@ from ampcheck.hardware.target import Target
 from ampcheck.instrument.sites import Site
 from ampcheck.measure.estimates import Estimator
 from ampcheck.records.plan import Plan
-from ampcheck.records.run import Run
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Evidence
 
 
@@ -50,7 +50,10 @@ class Experiment:
 
     @property
     def evidence(self) -> Evidence:
-        return "measured" if self.target.profile.real else "simulated"
+        """Compiled code is simulated on a real device too. Asking starts no run."""
+        made = vars(self.comparison).get("attempts", [])
+        is_compiled = any(Moment.COMPILE in run.sites for run in made)
+        return "measured" if self.target.profile.real and not is_compiled else "simulated"
 
     def run(self, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         return self.runner.run(self.target.profile, plan, purpose, like)

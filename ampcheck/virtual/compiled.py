@@ -24,6 +24,7 @@ from ampcheck.instrument import private
 from ampcheck.instrument.ops import (
     HALF,
     Op,
+    OpMode,
     current_node,
     is_pointwise,
     is_view,
@@ -145,11 +146,36 @@ def run_compiled(region: int, op: Op, args: Any, kwargs: Any, eagerly: Callable[
         # What is written into older memory, such as a weight, is stored and so rounded.
         if not targets and output.dtype in HALF:
             size = storage_of(output).nbytes() // output.element_size()
-            memory = torch.empty(size, dtype=torch.float32)
+            memory = output.new_empty(size, dtype=torch.float32)
             storage_of(output)._ampcheck_unrounded = _Unrounded(region, output.dtype, memory)
         if (kept := unrounded(output, region)) is not None:
             kept.copy_(values)
     return result
+
+
+class _Fusion(OpMode):
+    def __init__(self, notice: Callable[[], None]) -> None:
+        super().__init__()
+        self._notice = notice
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (region := compiled_region()) is None:
+            return op(*args, **kwargs)
+        self._notice()
+        return run_compiled(region, op, args, kwargs, lambda: op(*args, **kwargs))
+
+
+def simulate_on_real_device(patches: Patches, notice: Callable[[], None]) -> None:
+    """The same rounding on a real GPU or the CPU. `notice` is called for each compiled op.
+
+    Really compiling would hide the step from the checks: Dynamo handles `torch.autocast` by itself,
+    so the mode's dtype could not be imposed, and fused kernels draw dropout masks of their own.
+    """
+    follow_compiled_calls(patches)
+    # A GPU's backward pass has a thread of its own, which would not know the regions of this one.
+    patches.enter_context(torch.autograd.set_multithreading_enabled(False))
+    patches.enter_context(_Fusion(notice))
+    patches.in_new_threads(lambda: _Fusion(notice))
 
 
 def _in_fp32(region: int, op: Op, args: Any, kwargs: Any) -> Any:

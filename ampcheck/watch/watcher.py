@@ -25,6 +25,7 @@ from ampcheck.records.run import Moment, NotFinite, Run
 from ampcheck.records.sharding import BUFFERS
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.precision import apply_tf32, precision
+from ampcheck.virtual import compiled
 from ampcheck.virtual.arithmetic import FastCpuHalf
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.gpu import active_gpu
@@ -88,9 +89,12 @@ class Watcher:
     def _install(self) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
         patches.enter_context(torch.compiler.set_stance("force_eager"))
-        patches.wrap(torch, "compile", self._compile)
         if state.device.type == "cpu" and plan.mode.is_16_bit and not private.cpu_has_bf16():
             patches.enter_context(FastCpuHalf())
+        if active_gpu():
+            patches.wrap(torch, "compile", self._compile)
+        elif plan.mode.is_16_bit:
+            compiled.simulate_on_real_device(patches, lambda: state.note(Moment.COMPILE))
         regions = patches.enter_context(
             precision(plan.mode, state.device.type, plan.imposes_dtype, plan.without_casts)
         )

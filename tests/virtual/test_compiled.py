@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from checking import examine, write_model
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -53,6 +54,27 @@ def test_fused_ops_do_not_round_between_them_forward_or_backward(x, function):
 )
 def test_what_is_stored_is_rounded(x, function):
     assert function(x).isinf().all()
+
+
+CANCELLING = """
+    def shifted(x):
+        return (x + 2000) - 2000
+
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return (torch.compile(shifted) if FIXED else shifted)(super().forward(x))
+
+    make_model = lambda: Shifted(16, 4)
+"""
+
+
+@pytest.mark.parametrize(
+    ("is_compiled", "expected"), [(True, ("passed", "simulated")), (False, ("failed", "measured"))]
+)
+def test_fusion_is_simulated_on_a_real_device_and_labelled_so(tmp_path, is_compiled, expected):
+    model = write_model(tmp_path, CANCELLING, fixed=is_compiled)
+    verdict = examine(model, profile="cpu", mode="bf16", checks=["gradients"])["gradients"]
+    assert (verdict.outcome, verdict.evidence) == expected
 
 
 def test_an_op_of_the_backward_pass_knows_its_region(x):
