@@ -72,7 +72,9 @@ def _usage(experiment: Experiment, mode: Mode) -> _Usage:
         return _estimated(estimate)
     executor.progress(f"measuring memory in {mode.name}")
     if footprint := experiment.measurements.footprint(profile, mode):
-        buckets = estimate.ranks.buffer_bytes(estimate.trace, mode) if estimate else 0
+        buckets = 0
+        if estimate and not executor.measures_on_real_ranks:
+            buckets = estimate.ranks.buffer_bytes(estimate.trace, mode)
         device = footprint.reserved + buckets + fixed_bytes(profile)
         return _measured((footprint.allocated + buckets) / MIB, device / MIB, estimate)
     if estimate is None:
@@ -99,11 +101,13 @@ def _estimated(estimate: Estimate) -> _Usage:
 
 
 def _on_ranks(experiment: Experiment) -> str:
-    ranks, count = experiment.executor.ranks_beside_trace, experiment.settings.world_size
+    executor, count = experiment.executor, experiment.settings.world_size
     if count == 1:
         return ""
-    how = " under FSDP" if ranks.sharded else " with DDP's buckets"
-    return f" on each of {count} ranks{how if ranks.count > 1 else ''}"
+    if executor.measures_on_real_ranks:
+        return f" on each of {count} ranks"
+    how = "under FSDP" if executor.ranks_beside_trace.sharded else "with DDP's buckets"
+    return f" on each of {count} ranks {how}"
 
 
 def _summary(experiment: Experiment, usage: _Usage, baseline: _Usage | None, name: str) -> str:

@@ -144,6 +144,11 @@ class Trace:
         """Whether it has an op with one of these in its name."""
         return any(part in call.name for call in self.calls for part in parts)
 
+    @property
+    def is_sharded(self) -> bool:
+        """Whether it is of a real rank under FSDP, and so shows its shards as they are."""
+        return self.runs("reduce_scatter")
+
     def most_bytes(self, role: Role) -> int:
         return max(self.held([block.bytes * (block.role is role) for block in self.blocks]))
 

@@ -56,7 +56,7 @@ def _changes(estimate: Estimate) -> list[str]:
 
 def _sharding(estimate: Estimate, world_size: int) -> str:
     """A sentence on the fewest ranks over which the step would fit, if there are such."""
-    if estimate.profile.is_cpu or estimate.trace.runs("reduce_scatter"):
+    if estimate.profile.is_cpu or estimate.trace.is_sharded:
         return ""  # A script that shards is traced with its shards, which cannot be undone.
     count = max(world_size, 2)
     while count <= _MOST_RANKS and not estimate.sharded_over(count).fits:

@@ -30,6 +30,8 @@ class Executor(ABC):
     can_cast_model = True
     can_omit_steps = True
     is_slow_to_start = False
+    measures_on_real_ranks = False
+    """Whether a step is traced and weighed with its other ranks running, and not alone."""
     is_meta = False
     """Whether the model is built on the meta device. It is known after the first trace."""
     data_size: int | None = None
@@ -45,8 +47,8 @@ class Executor(ABC):
 
     @property
     def ranks_beside_trace(self) -> Ranks:
-        """The ranks that a trace does not show, since it is of a step on one GPU."""
-        sharded = self.settings.sharding == "fsdp"
+        """What a trace does not show: the shards of a step that ran alone, or DDP's buckets."""
+        sharded = self.settings.sharding == "fsdp" and not self.measures_on_real_ranks
         return Ranks(count=self.settings.world_size, sharded=sharded)
 
     @abstractmethod

@@ -144,7 +144,7 @@ class Estimator:
             raise NoEstimate(NotImplementedError(reason))
         if (profile, mode) not in self._made:
             traced = self._trace(profile, mode)
-            ranks = replace(self._ranks, layers=traced.layers)
+            ranks = ALONE if traced.trace.is_sharded else replace(self._ranks, layers=traced.layers)
             self._made[profile, mode] = Estimate(traced, profile, priced_as(mode, traced), ranks)
         return self._made[profile, mode]
 

@@ -10,7 +10,6 @@ import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
-from ampcheck.cost.ranks import ALONE, Ranks
 from ampcheck.cost.scaling import ScalableTrace
 from ampcheck.cost.trace import Trace
 from ampcheck.errors import InputError
@@ -43,7 +42,7 @@ class Script(Executor):
     """Runs a script as it is, and watches. Every run and measurement is a process of its own."""
 
     can_cast_model = can_omit_steps = False
-    is_slow_to_start = True
+    is_slow_to_start = measures_on_real_ranks = True
 
     def __init__(
         self,
@@ -56,11 +55,6 @@ class Script(Executor):
         self.trials = Trials(source, settings, folder)
         self._traces = SharedTraces(self._trace, progress)
         self._can_resize = True
-
-    @property
-    def ranks_beside_trace(self) -> Ranks:
-        """None: a script is traced on one of its real ranks, with its own shards and buckets."""
-        return ALONE
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         return self.trials.run(profile, plan, on_step, weights)
