@@ -85,3 +85,14 @@ def fastai(session: nox.Session) -> None:
     session.install("-e", ".", "fastai")
     session.run("python", "-c", "import fastai.vision.all")  # The tests would skip without it.
     session.run("pytest", "tests/scripts/test_fastai.py", env={"OMP_NUM_THREADS": "1"})
+
+
+@nox.session
+def stack(session: nox.Session) -> None:
+    """Check code that uses TRL, LoRA, bitsandbytes, Triton, FSDP, torch.compile and trackers."""
+    libraries = "trl peft datasets bitsandbytes triton mlflow-skinny sqlalchemy alembic wandb"
+    session.install(TORCH, "-e", ".[test]", *libraries.split())
+    # The tests would skip without them.
+    session.run("python", "-c", "import bitsandbytes, mlflow, peft, torchao, triton, trl, wandb")
+    tests = ["tests/stack", "tests/virtual/test_libraries.py", "tests/virtual/test_subclasses.py"]
+    session.run("pytest", *(session.posargs or tests), env={"OMP_NUM_THREADS": "1"})

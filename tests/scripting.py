@@ -14,7 +14,6 @@ from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
 from ampcheck.processes.launcher import Launcher
 from ampcheck.records.plan import Plan
-from ampcheck.sandbox.protection import TRACKERS_OFF
 
 DATA = """\
 import os, sys

@@ -17,6 +17,7 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
 from ampcheck.report.text import printable
+from ampcheck.sandbox.protection import gaps, make_folders, protect
 from ampcheck.verdict import Finding
 
 
@@ -55,9 +56,12 @@ def run(options: argparse.Namespace) -> int:
     if profile.is_cpu:
         raise InputError("run simulates a GPU, and `cpu` is none. See `ampcheck profiles`.")
     scratch = None if options.unprotected else Path(tempfile.mkdtemp(prefix="ampcheck-run-"))
+    if scratch and (warning := gaps()):
+        print(f"ampcheck: {warning}", file=sys.stderr, flush=True)
     status, lines = _run(source, settings, profile, scratch)
     sys.stdout.flush()
-    print(printable("\n".join(["", *lines, *_set_aside(scratch)])), file=sys.stderr)
+    files = _set_aside(scratch, is_certain=not (gaps() or settings.writable))
+    print(printable("\n".join(["", *lines, *files])), file=sys.stderr)
     return status
 
 
@@ -68,7 +72,6 @@ def _run(
     from ampcheck.diagnosis.inspectors.origins import Origins
     from ampcheck.executors.script.as_written import AsWritten
     from ampcheck.executors.script.tracing import TraceProbe
-    from ampcheck.sandbox.protection import make_folders, protect
     from ampcheck.virtual.gpu import open_device
 
     steps = settings.steps if settings.is_set("steps") else None
@@ -102,7 +105,7 @@ def _describe(finding: Finding) -> Iterator[str]:
     yield f"  {'':<10} Fix: {finding.fix}"
 
 
-def _set_aside(scratch: Path | None) -> Iterator[str]:
+def _set_aside(scratch: Path | None, is_certain: bool) -> Iterator[str]:
     """What the script wrote is kept, since the run may have been long."""
     if scratch is None:
         return
@@ -111,4 +114,5 @@ def _set_aside(scratch: Path | None) -> Iterator[str]:
         shutil.rmtree(scratch / "files", ignore_errors=True)
         return
     folder = os.path.commonpath([file.parent for file in files])
-    yield f"  {'files':<10} yours are unchanged; the {len(files):,} that it wrote: {folder}"
+    told = f"the {len(files):,} that {'it wrote' if is_certain else 'were redirected'}: {folder}"
+    yield f"  {'files':<10} {'yours are unchanged; ' if is_certain else ''}{told}"

@@ -1,5 +1,6 @@
 """Seeding, and putting back what a user's code may change in torch."""
 
+import multiprocessing
 import random
 import sys
 from collections.abc import Callable, Iterator
@@ -56,5 +57,7 @@ def isolated(seed: int) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(save_random_state())
         stack.enter_context(restoring_switches())
+        start_method = multiprocessing.get_start_method(allow_none=True)
+        stack.callback(multiprocessing.set_start_method, start_method, force=True)
         seed_everything(seed)
         yield

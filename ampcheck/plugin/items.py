@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 BASELINE = pytest.StashKey[Baseline]()
 PROGRESS = pytest.StashKey[Progress]()
+_BENCHMARK_OPTIONS = ("only", "enable", "save", "autosave", "json", "compare", "histogram")
 
 
 class SharedExamination:
@@ -143,6 +144,10 @@ class CheckItem(ResultItem):
         """As pytest-benchmark's fixture would, which only test functions can ask for."""
         session = self.config.pluginmanager.get_plugin("pytest-benchmark")
         if session is None or session.disabled:
+            return
+        # Unasked, its table would only repeat the matrix.
+        is_asked = any(self.config.getoption(f"benchmark_{name}") for name in _BENCHMARK_OPTIONS)
+        if not is_asked and self.config.get_verbosity() <= 0:
             return
         from pytest_benchmark.fixture import BenchmarkFixture
 

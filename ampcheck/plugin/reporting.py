@@ -129,10 +129,11 @@ class Reporting:
             return writer.markup(text, **({_COLOURS[state]: True} if state in _COLOURS else {}))
 
         terminalreporter.section("ampcheck")
+        folder, verbose = self.config.invocation_params.dir, self.config.get_verbosity() > 0
         lines = [
-            *summary_lines(results, self.config.invocation_params.dir, writer.fullwidth, paint),
-            *(paint(printable(notice), "warning") for notice in self._notices),
             *(paint(printable(problem), "failed") for problem in self._problems),
+            *summary_lines(results, folder, writer.fullwidth, paint, verbose),
+            *(paint(printable(notice), "warning") for notice in self._notices),
             *(f"Report: {path}" for path in self._written),
         ]
         if _on_github():

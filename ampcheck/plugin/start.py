@@ -1,6 +1,7 @@
 """Refuses bad options before any training, then registers the parts of the plugin."""
 
 import os
+import sys
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -15,6 +16,7 @@ from ampcheck.plugin.options import typed
 from ampcheck.plugin.reporting import Reporting, option_path
 from ampcheck.report.baseline import read_baseline
 from ampcheck.report.progress import Progress, status_for
+from ampcheck.sandbox.protection import gaps
 
 STANDARD_ERROR = 2
 
@@ -31,7 +33,10 @@ def start(config: pytest.Config) -> None:
     config.add_cleanup(stack.close)
     stack.enter_context(interrupting_on_sigterm())
     config.stash[PROGRESS] = _progress(config, is_worker)
-    plugins.register(Collection(_take_requests(config), layers), "ampcheck-collection")
+    requests = _take_requests(config)
+    if not is_worker and any(request.script for request in requests) and (warning := gaps()):
+        print(f"ampcheck: {warning}", file=sys.stderr, flush=True)
+    plugins.register(Collection(requests, layers), "ampcheck-collection")
     plugins.register(Outcomes(), "ampcheck-outcomes")
     if reporting:
         plugins.register(reporting, "ampcheck-reporting")

@@ -20,6 +20,7 @@ _REMEDY = "Write a new one with --ampcheck-json."
 _CODES = {"speed": "speed-regression", "memory": "memory-regression"}
 _LOAD_DEPENDENT = {"slow-data-loader"}
 """Warnings that rest on a time measured here, even in a verdict that is estimated."""
+_NEW = "New since the baseline:"
 _ACCEPT = "If the change is intended, write a new baseline with --ampcheck-json."
 
 
@@ -83,7 +84,7 @@ class Baseline:
         reasons = [finding.message for finding in worse]
         if new:
             codes = ", ".join(dict.fromkeys(finding.code for finding in new))
-            reasons.append(f"New since the baseline: {codes}.")
+            reasons.append(f"{_NEW} {codes}.")
         rest = [finding for finding in verdict.findings if finding not in new]
         findings = (*worse, *(replace(finding, severity="error") for finding in new), *rest)
         return replace(verdict, outcome="failed", reason=" ".join(reasons), findings=findings)
@@ -115,6 +116,15 @@ class Baseline:
         known = {(_key(f.code), f.module) for old in before for f in old.verdict.findings}
         findings = [f for f in result.verdict.findings if f.code not in _LOAD_DEPENDENT]
         return [f for f in findings if f.severity != "info" and (f.code, f.module) not in known]
+
+
+def regression_of(verdict: Verdict) -> str | None:
+    """What changed, in a few words, if the verdict fails only against a baseline."""
+    if verdict.outcome != "failed" or not verdict.findings:
+        return None
+    code = verdict.findings[0].code
+    changes = {_CODES["speed"]: "slower than baseline", _CODES["memory"]: "larger than baseline"}
+    return f"new {code}" if verdict.reason.startswith(_NEW) else changes.get(code)
 
 
 def _key(name: str) -> str:

@@ -10,25 +10,34 @@ from ampcheck.report.places import place, relative
 from ampcheck.report.result import Result, by_case
 from ampcheck.report.text import first_line, printable
 
+MAX_ANNOTATIONS = 10
+"""GitHub shows this many errors and this many warnings for a step, and drops the rest unsaid."""
 MAX_SUMMARY_BYTES = 900_000
 """GitHub drops a step's summary that is over 1 MiB."""
 
 
 def annotations(results: list[Result], root: Path, workspace: Path) -> Iterator[str]:
-    """One workflow command for each cause, on the faulty line."""
-    for cause in find_causes(results):
-        if cause.kind == "note":
-            continue
-        finding = cause.finding
-        file = finding.file if finding and finding.file else cause.first.id.partition("::")[0]
-        properties = {
-            "file": relative(str(root / file), workspace),
-            "line": finding.line if finding else None,
-            "title": f"ampcheck: {finding.code if finding else cause.first.check}",
-        }
-        listed = ",".join(f"{key}={_property(str(v))}" for key, v in properties.items() if v)
-        level = "warning" if cause.kind == "warning" else "error"
-        yield f"::{level} {listed}::{_data(chr(10).join(_sentences(cause)))}"
+    """One workflow command for each cause, on the faulty line, as far as GitHub shows them."""
+    causes = find_causes(results)
+    for level, kinds in ("error", ("failed", "error")), ("warning", ("warning",)):
+        shown = [cause for cause in causes if cause.kind in kinds]
+        rest = shown[MAX_ANNOTATIONS - 1 :] if len(shown) > MAX_ANNOTATIONS else []
+        for cause in shown[: len(shown) - len(rest)]:
+            yield _annotation(level, cause, root, workspace)
+        if rest:
+            yield f"::{level} title=ampcheck::{len(rest)} more are in the job summary."
+
+
+def _annotation(level: str, cause: Cause, root: Path, workspace: Path) -> str:
+    finding = cause.finding
+    file = finding.file if finding and finding.file else cause.first.id.partition("::")[0]
+    properties = {
+        "file": relative(str(root / file), workspace),
+        "line": finding.line if finding else None,
+        "title": f"ampcheck: {finding.code if finding else cause.first.check}",
+    }
+    listed = ",".join(f"{key}={_property(str(v))}" for key, v in properties.items() if v)
+    return f"::{level} {listed}::{_data(chr(10).join(_sentences(cause)))}"
 
 
 def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ampcheck.report.baseline import regression_of
 from ampcheck.report.result import Result
 
 _WORDS = {"passed": "ok", "failed": "FAIL", "skipped": "skip", "xfailed": "xfail", "error": "ERROR"}
@@ -28,6 +29,8 @@ class Cell:
 
     @property
     def figure(self) -> str:
+        if change := regression_of(self.result.verdict):
+            return change
         figure = _figure(self.result)
         is_estimate = figure and self.result.verdict.evidence == "estimated"
         return ESTIMATE_MARK + figure if is_estimate else figure

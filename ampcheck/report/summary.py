@@ -46,7 +46,9 @@ class Report:
 
     def __str__(self) -> str:
         width = shutil.get_terminal_size().columns
-        lines = summary_lines(self._results, self._root, width, paint=lambda text, state: text)
+        lines = summary_lines(
+            self._results, self._root, width, lambda text, state: text, verbose=True
+        )
         return "\n\n".join([*self._failures(), "\n".join(lines)])
 
     __repr__ = __str__

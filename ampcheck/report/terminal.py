@@ -1,11 +1,13 @@
-"""The summary that ends a run: each case's matrix, then each cause once."""
+"""The summary that ends a run: its verdict, each case's matrix, then each cause once."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ampcheck.report.baseline import regression_of
 from ampcheck.report.causes import Cause, find_causes
-from ampcheck.report.matrix import ESTIMATE_MARK, Matrix, matrix_of
+from ampcheck.report.matrix import ESTIMATE_MARK, Cell, Matrix, matrix_of
 from ampcheck.report.places import place
 from ampcheck.report.result import Result, by_case
 from ampcheck.report.text import first_line, printable
@@ -20,16 +22,41 @@ _EVIDENCE = {
 }
 
 
-def summary_lines(results: list[Result], root: Path, width: int, paint: Paint) -> Iterator[str]:
+def summary_lines(
+    results: list[Result], root: Path, width: int, paint: Paint, verbose: bool = False
+) -> Iterator[str]:
+    if results:
+        sentence, state = overall_verdict(results)
+        yield from (paint(line, state) for line in textwrap.wrap(sentence, width))
+        yield ""
     for case, own in by_case(results).items():
         yield paint(printable(case), "title")
         yield from _table(matrix_of(own), paint)
         for cause in find_causes(own):
             yield from _cause_lines(cause, root, width, paint)
-        yield from _expected_failures(own, width, paint)
+        yield from _expected_failures(own, width, paint, verbose)
         yield ""
     seen = {result.evidence for result in results}
     yield from (meaning for kind, meaning in _EVIDENCE.items() if kind in seen)
+
+
+def overall_verdict(results: list[Result]) -> tuple[str, str]:
+    """The run in one sentence, and the state that gives it its colour."""
+    counts = Counter(Cell(result=result).word for result in results)
+    total = len(results) - counts["skip"]
+    if not total:
+        return "Nothing was checked: every check was skipped.", "skipped"
+    of_all = f"of {total} check{'s' * (total > 1)}"
+    if counts["FAIL"] or counts["ERROR"]:
+        words = {"FAIL": "failed", "ERROR": "met an error"}
+        parts = [f"{counts[word]} {told}" for word, told in words.items() if counts[word]]
+        return f"Not passed: {of_all}, {' and '.join(parts)}.", "failed"
+    words = {"inconclusive": "could not tell", "warn": "warned", "xfail": "expected no gain"}
+    parts = [f"{counts[word]} {told}" for word, told in words.items() if counts[word]]
+    if not parts:
+        return f"No fault found: {total} {of_all} passed.", "passed"
+    state = "warning" if counts["inconclusive"] or counts["warn"] else "passed"
+    return f"No fault found: {of_all}, {counts['ok']} passed, {', '.join(parts)}.", state
 
 
 def _table(matrix: Matrix, paint: Paint) -> Iterator[str]:
@@ -62,25 +89,35 @@ def _cause_lines(cause: Cause, root: Path, width: int, paint: Paint) -> Iterator
     finding = cause.finding
     title = f"{finding.code} {place(finding, root)}" if finding else first_line(cause.message)
     yield f"  {paint(cause.kind, cause.kind)}: {printable(title).strip()}"
-    if finding and cause.kind in ("warning", "note"):
+    if regression_of(cause.first.verdict):
+        yield from _wrapped(cause.first.verdict.reason, width)
+    elif finding and cause.kind in ("warning", "note"):
         yield from _wrapped(finding.message, width)
         if finding.fix:
             yield from _wrapped(f"Fix: {finding.fix}", width)
     yield from _wrapped(cause.scope, width)
 
 
-def _expected_failures(results: list[Result], width: int, paint: Paint) -> Iterator[str]:
+def _expected_failures(
+    results: list[Result], width: int, paint: Paint, verbose: bool
+) -> Iterator[str]:
+    """A reason's first sentence is often shared. Its figures, which follow, never are."""
     by_reason: dict[str, Cause] = {}
     for result in results:
         if result.verdict.outcome == "xfailed":
-            # `speed` gives the reason that `tensor_cores` does, with its figures after it.
             own = result.verdict.reason
+            if not verbose:
+                own = own.partition(". ")[0].removesuffix(".") + "."
+                own = own.replace(f" {result.profile} ", " the GPU ")
+            # `speed` gives the reason that `tensor_cores` does, with its figures after it.
             reason = next((told for told in by_reason if told.startswith(own)), own)
             group = by_reason.setdefault(reason, Cause(kind="note", finding=None))
             group.results.append(result)
     for reason, group in by_reason.items():
         yield f"  {paint('xfailed', 'xfailed')}: {printable(group.affected)}"
         yield from _wrapped(reason, width)
+    if by_reason and not verbose:
+        yield "  -v gives the figures, and the batch from which AMP pays."
 
 
 def _wrapped(text: str, width: int) -> Iterator[str]:

@@ -6,6 +6,10 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+_DEVICES = ("/dev/", "/proc/")
+_MOST_LINKS = 40
+"""As many as Linux follows in one path."""
+
 
 class Overlay:
     """Maps each path to the user's file or to its copy. Its methods must see the real files."""
@@ -18,11 +22,49 @@ class Overlay:
 
     def protected(self, path: str, follow: bool = True) -> str | None:
         """The path without links, or None where it may really be written."""
-        if os.path.abspath(path).startswith(("/dev/", "/proc/")):
+        if os.path.abspath(path).startswith(_DEVICES):
             return None
-        parent, name = os.path.split(os.path.abspath(path))
-        real = os.path.realpath(path) if follow else os.path.join(os.path.realpath(parent), name)
-        return None if os.path.join(real, "").startswith(self._writable) else real
+        real = self._resolved(path, follow)
+        return None if os.path.join(real, "").startswith(self._writable + _DEVICES) else real
+
+    def _resolved(self, path: str, follow: bool) -> str:
+        """`os.path.realpath` in this view, where links and the working folder may be new."""
+        pending = self._parts_of(os.path.join(os.getcwd(), path))
+        current, links = "", 0
+        while pending:
+            name = pending.pop(0)
+            entry = os.path.dirname(current) if name == ".." else os.path.join(current, name)
+            if (pending or follow) and os.path.islink(shown := self._shown(entry)):
+                if (links := links + 1) > _MOST_LINKS:
+                    raise _error(errno.ELOOP, path)
+                pending[:0] = self._parts_of(os.readlink(shown))
+            else:
+                current = entry
+        return current
+
+    def _parts_of(self, path: str) -> list[str]:
+        """A copy's path, as `os.getcwd` may give it, stands for the user's."""
+        if not path.startswith(self.root + os.sep):
+            return list(Path(path).parts)
+        parts = list(Path(path).relative_to(self.root).parts)
+        return [f"{parts[0]}:\\", *parts[1:]] if os.name == "nt" else [os.sep, *parts]
+
+    def _shown(self, real: str) -> str:
+        """The file that stands at a resolved path. A folder that both have is the user's."""
+        copy = self.copy_of(real)
+        if self._is_removed(real):
+            return copy
+        is_shared = _is_folder(copy) and _is_folder(real)
+        return copy if os.path.lexists(copy) and not is_shared else real
+
+    def _reaching(self, path: str, follow: bool) -> str:
+        """A path to the same real file: the script's own, where the system reads it as we do."""
+        if self.is_empty or os.path.abspath(path).startswith(_DEVICES):
+            return path
+        parent, name = os.path.split(path)
+        native = os.path.realpath(path) if follow else os.path.join(os.path.realpath(parent), name)
+        real = self._resolved(path, follow)
+        return path if native == real and os.path.isdir(parent or os.curdir) else real
 
     def copy_of(self, real: str) -> str:
         drive, rest = os.path.splitdrive(real)
@@ -32,16 +74,16 @@ class Overlay:
         return any(real == gone or real.startswith(gone + os.sep) for gone in self._removed)
 
     def for_reading(self, path: str, follow: bool = True) -> str:
-        if self.is_empty or (real := self.protected(path, follow)) is None:
+        if self.is_empty or not path:
             return path
-        copy = self.copy_of(real)
-        is_new = os.path.lexists(copy) and not (os.path.isdir(copy) and os.path.isdir(real))
-        return copy if is_new or self._is_removed(real) else path
+        if (real := self.protected(path, follow)) and (shown := self._shown(real)) != real:
+            return shown
+        return self._reaching(path, follow)
 
     def for_writing(self, path: str, keep: bool, follow: bool = True) -> str:
         """With `keep`, the file starts with what the user's holds."""
         if (real := self.protected(path, follow)) is None:
-            return path
+            return self._reaching(path, follow)
         if not os.path.isdir(self.for_reading(os.path.dirname(real))):
             raise _error(errno.ENOENT, path)
         copy, seen = self.copy_of(real), self.for_reading(path, follow)
@@ -61,9 +103,9 @@ class Overlay:
     def layers(self, folder: str) -> list[str]:
         """The folders whose entries make up this one, the user's first."""
         seen = self.for_reading(folder)
-        if self.is_empty or seen != folder or (real := self.protected(folder)) is None:
+        if self.is_empty or (real := self.protected(folder)) is None or self._shown(real) != real:
             return [seen]
-        return [folder, *filter(os.path.isdir, [self.copy_of(real)])]
+        return [seen, *filter(os.path.isdir, [self.copy_of(real)])]
 
     def shows(self, folder: str, name: str) -> bool:
         path = os.path.join(folder, name)
@@ -76,7 +118,7 @@ class Overlay:
         if not os.path.lexists(self.for_reading(path, follow=False)):
             raise _error(errno.ENOENT, path)
         copy = self.copy_of(real)
-        if os.path.isdir(copy) and not os.path.islink(copy):
+        if _is_folder(copy):
             shutil.rmtree(copy)
         elif os.path.lexists(copy):
             os.remove(copy)
@@ -87,7 +129,7 @@ class Overlay:
     def move(self, source: str, target: str) -> None:
         real = self.protected(source, follow=False)
         moved = self.for_writing(source, keep=True, follow=False)
-        if real and os.path.isdir(real) and not os.path.islink(real) and not self._is_removed(real):
+        if real and _is_folder(real) and not self._is_removed(real):
             shutil.copytree(real, moved, copy_function=self._copy_up, dirs_exist_ok=True)
         os.replace(moved, self.for_writing(target, keep=False, follow=False))
         if real and os.path.lexists(real) and real != self.protected(target, follow=False):
@@ -96,6 +138,10 @@ class Overlay:
     def _copy_up(self, real: str, copy: str) -> None:
         if not os.path.lexists(copy) and not self._is_removed(real):
             shutil.copy2(real, copy)
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
 
 
 def _error(number: int, path: str) -> OSError:

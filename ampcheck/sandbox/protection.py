@@ -9,9 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from ampcheck.sandbox.redirection import redirect_writes
-
-TRACKERS_OFF = {
+_TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "offline",
     "COMET_START_ONLINE": "0",
@@ -29,14 +27,31 @@ _WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 <<
 
 def protect(scratch: Path, writable: Iterable[Path]) -> None:
     """For the rest of this process's life, changes to files land in `scratch / "files"`."""
+    from ampcheck.sandbox.redirection import redirect_writes  # Imports torch.
+
     temporary = scratch / "tmp"
     temporary.mkdir(parents=True, exist_ok=True)
     tempfile.tempdir = os.environ["TMPDIR"] = str(temporary)
-    os.environ.update(TRACKERS_OFF, MLFLOW_TRACKING_URI=f"sqlite:///{temporary / 'mlflow.db'}")
+    os.environ.update(trackers_off(temporary))
     folders = [scratch, *writable, *caches()]
     redirect_writes(scratch / "files", folders)
     if version := landlock_version():
         _refuse_other_writes(version, [*folders, Path("/dev"), Path("/proc")])
+
+
+def trackers_off(folder: Path) -> dict[str, str]:
+    """The variables. Some libraries read them as they are imported, so set them before that."""
+    return {**_TRACKERS_OFF, "MLFLOW_TRACKING_URI": f"sqlite:///{folder / 'mlflow.db'}"}
+
+
+def gaps() -> str | None:
+    """What the user must be told before a script runs on this machine."""
+    if landlock_version():
+        return None
+    return (
+        "This system has no Landlock, so only what Python and torch write is redirected. The "
+        "script's subprocesses, and native code such as h5py or OpenCV, can change your files."
+    )
 
 
 def caches() -> list[Path]:

@@ -2,6 +2,8 @@
 
 import builtins
 import errno
+import glob
+import inspect
 import os
 import shutil
 import sys
@@ -22,7 +24,7 @@ Rule = Callable[..., Any]
 """Called with the overlay, the original function, the path as text and the other arguments."""
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_PATH_NAMES = ("file", "path", "filename", "src", "name", "database")
+_PATH_NAMES = ("file", "path", "filename", "src", "name", "database", "f")
 
 
 class _State(threading.local):
@@ -58,6 +60,8 @@ class _Redirected:
             args = (*args, kwargs.pop(name))
         elif not args and self._rule in (_list, _scan):
             args = (".",)
+        if self._rule is _change and len(args) > at and _is_only_read(args[at]):
+            return None  # The descriptor is that of the user's own file.
         is_path = len(args) > at and isinstance(args[at], str | bytes | os.PathLike)
         if not is_path or any(k.endswith("dir_fd") and v is not None for k, v in kwargs.items()):
             return self._original(*args, **kwargs)
@@ -70,6 +74,14 @@ class _Redirected:
 
     def __reduce__(self) -> Any:
         return self._original.__name__
+
+
+def _is_only_read(descriptor: object) -> bool:
+    if not isinstance(descriptor, int) or sys.platform == "win32":
+        return False
+    import fcntl
+
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
 
 
 def _read(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: Any) -> Any:
@@ -131,12 +143,42 @@ class _Entries:
     def close(self) -> None: ...
 
 
+class _Entry:
+    """An `os.DirEntry` that asks the overlay, and has the path at which the script sees it."""
+
+    def __init__(self, folder: str, name: str) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def inode(self) -> int:
+        return os.lstat(self.path).st_ino
+
+
 def _scan(overlay: Overlay, original: Any, path: str) -> Any:
     if overlay.is_empty:
         return original(path)
     found: dict[str, Any] = {}
     for layer in overlay.layers(path):
-        found |= {e.name: e for e in original(layer) if not (e.name in found and e.is_dir())}
+        for entry in original(layer):
+            is_as_it_was = layer == path and not entry.is_symlink()
+            found[entry.name] = entry if is_as_it_was else _Entry(path, entry.name)
     return _Entries(iter([entry for name, entry in found.items() if overlay.shows(path, name)]))
 
 
@@ -178,7 +220,7 @@ def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
     rules: dict[str, Rule] = {
         "stat access listxattr getxattr chdir": _read,
         "lstat readlink": _read_link,
-        "chmod chown utime truncate setxattr": _change,
+        "chmod fchmod chown fchown utime truncate setxattr": _change,
         "mkdir mkfifo": _create,
         "open": _open_raw,
         "listdir": _list,
@@ -190,11 +232,15 @@ def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
     }
     for names, rule in rules.items():
         yield from ((os, name, rule, 0) for name in names.split() if hasattr(os, name))
+    if sys.platform == "win32":  # From Python 3.12 these do not go through os.stat there.
+        yield from ((os.path, name, _read, 0) for name in ("exists", "isdir", "isfile"))
+        yield from ((os.path, name, _read_link, 0) for name in ("lexists", "islink"))
     yield os, "symlink", _create, 1
     yield builtins, "open", _open, 0
     yield shutil, "rmtree", _remove, 0
     # These open their files outside Python.
     yield *private.OPEN_ZIP_WRITER, _write, 0
+    yield torch.jit, "load", _read, 0
     yield torch.UntypedStorage, "from_file", _read, 0
     with suppress(ImportError):
         yield import_module("sqlite3"), "connect", _connect, 0
@@ -210,6 +256,15 @@ def _install() -> None:
         replacements[id(original)] = _Redirected(original, rule, position)
         setattr(owner, name, replacements[id(original)])
     _redirect_tokenizers()
+    for owner in torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction:
+        _redirect_saving(owner)
+    if sys.platform == "win32":  # Without it, shutil.copy2 opens its files in Python.
+        vars(import_module("_winapi")).pop("CopyFile2", None)
+    # Python 3.13 binds os.scandir and os.lstat in the class behind Path.glob.
+    for kind in filter(inspect.isclass, vars(glob).values()):
+        for key, value in list(vars(kind).items()):
+            if isinstance(value, staticmethod) and id(value.__func__) in replacements:
+                setattr(kind, key, replacements[id(value.__func__)])
     # `from os import remove` has bound the original in many a module.
     for name, module in list(sys.modules.items()):
         names = getattr(module, "__dict__", {}) if name not in ("posix", "nt", "_io") else {}
@@ -218,9 +273,13 @@ def _install() -> None:
                 names[key] = replacements[id(value)]
 
 
+def _redirect_saving(kind: Any) -> None:
+    save = _Redirected(kind.save, _write, 1)
+    kind.save = lambda *args, **kwargs: save(*args, **kwargs)
+
+
 def _redirect_tokenizers() -> None:
     with suppress(ImportError, TypeError):
         tokenizer = import_module("tokenizers").Tokenizer
-        save = _Redirected(tokenizer.save, _write, 1)
-        tokenizer.save = lambda *args, **kwargs: save(*args, **kwargs)
+        _redirect_saving(tokenizer)
         tokenizer.from_file = _Redirected(tokenizer.from_file, _read)

@@ -2,13 +2,16 @@
 
 import importlib
 import inspect
+import multiprocessing
 import pkgutil
 import sys
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from hashlib import sha256
 from importlib.util import module_from_spec, spec_from_file_location
+from multiprocessing.reduction import ForkingPickler
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,6 +25,7 @@ from ampcheck.instrument.isolation import isolated
 from ampcheck.instrument.sites import call_user, site_of_error
 from ampcheck.virtual.gpu import virtual_gpu
 
+_PREFIX = "_ampcheck_"
 _ARGUMENTS = {
     "make_model": (),
     "make_data": (),
@@ -42,9 +46,8 @@ class NotAModelModule(InputError):
 def find_cases(path: Path) -> list[tuple[ModuleSource, Mapping[str, Any]]]:
     """Each case of a file, with its settings as the user wrote them."""
     path = path.absolute()
-    # A module may touch CUDA as it is imported.
-    with isolated(0), nullcontext() if torch.cuda.is_available() else virtual_gpu("a100"):
-        module = _execute(path)
+    with isolated(0):
+        module = _execute_anywhere(path)
     shared = getattr(module, "AMPCHECK", {})
     found = []
     for name, case in _cases_in(module, path).items():
@@ -61,6 +64,12 @@ def load_case(source: CaseSource) -> Case:
     return _cases_in(_execute(source.path), source.path)[source.case_name]
 
 
+def _execute_anywhere(path: Path) -> ModuleType:
+    """Outside a run. A module may touch CUDA as it is imported."""
+    with nullcontext() if torch.cuda.is_available() else virtual_gpu("a100"):
+        return _execute(path)
+
+
 def _execute(path: Path) -> ModuleType:
     root, name = _import_name(path)
     try:
@@ -74,7 +83,10 @@ def _execute(path: Path) -> ModuleType:
         assert spec is not None
         sys.modules[name] = module = module_from_spec(spec)
         # Compiled here, so that no stale or new .pyc is involved.
-        call_user(exec, compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+        with _start_method_unset():
+            call_user(exec, code, vars(module))
+        ForkingPickler.reducer_override = _reduce_for_worker  # type: ignore[method-assign]
     except KeyboardInterrupt:
         raise
     except BaseException as error:  # pytest.importorskip too: a skip would leave it unchecked.
@@ -85,6 +97,31 @@ def _execute(path: Path) -> ModuleType:
             f"Cannot import {path.name}: {type(error).__name__}: {error}{where}"
         ) from error
     return module
+
+
+@contextmanager
+def _start_method_unset() -> Iterator[None]:
+    """A process may call `set_start_method` once, and a model module is executed many times."""
+    before = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method(None, force=True)
+    try:
+        yield
+    finally:
+        chosen = multiprocessing.get_start_method(allow_none=True)
+        multiprocessing.set_start_method(chosen or before, force=True)
+
+
+def _reduce_for_worker(pickler: Any, value: Any) -> Any:
+    """A spawned loader worker cannot import a model module by its name, so it gets the path."""
+    is_named = inspect.isclass(value) or inspect.isfunction(value)
+    if is_named and _PREFIX in (value.__module__ or "") and "<" not in value.__qualname__:
+        path = Path(sys.modules[value.__module__].__file__ or "")
+        return _defined_in, (path, value.__qualname__)
+    return NotImplemented
+
+
+def _defined_in(path: Path, name: str) -> Any:
+    return attrgetter(name)(sys.modules.get(_import_name(path)[1]) or _execute_anywhere(path))
 
 
 _roots: set[Path] = set()
@@ -110,7 +147,7 @@ def _import_name(path: Path) -> tuple[Path, str]:
     while (root / "__init__.py").exists() and root.name.isidentifier():
         packages.insert(0, root.name)
         root = root.parent
-    return root, ".".join([*packages, f"_ampcheck_{sha256(bytes(path)).hexdigest()[:12]}"])
+    return root, ".".join([*packages, f"{_PREFIX}{sha256(bytes(path)).hexdigest()[:12]}"])
 
 
 def _cases_in(module: ModuleType, path: Path) -> dict[str | None, Case]:

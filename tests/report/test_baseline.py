@@ -1,10 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from ampcheck.errors import InputError
 from ampcheck.report.baseline import read_baseline
 from ampcheck.report.json_report import render_json
+from ampcheck.report.matrix import Cell
 
 
 @pytest.fixture
@@ -102,3 +104,11 @@ def test_a_baseline_as_windows_saves_it(baseline, result, encoding):
 def test_a_damaged_baseline_is_refused(baseline, result, edit, message):
     with pytest.raises(InputError, match=message):
         baseline(result("speed", metrics={"speedup": 2.5}), edit=edit)
+
+
+def test_the_matrix_says_what_changed_since_the_baseline(baseline, result, finding):
+    earlier = baseline(result("memory", "t4", evidence="estimated", metrics={"peak_mib": 100}))
+    now = result("memory", "t4", evidence="estimated", metrics={"peak_mib": 200})
+    warned = result("memory", "t4", finding("unpriced-op", severity="warning"))
+    cells = [Cell(result=replace(each, verdict=judged(earlier, each))) for each in (now, warned)]
+    assert [cell.text for cell in cells] == ["FAIL larger than baseline", "FAIL new unpriced-op"]

@@ -72,7 +72,9 @@ def test_the_matrix_gives_each_row_its_evidence_and_marks_estimates(result, find
         result("speed", "t4", warning, evidence="estimated", metrics={"speedup": 0.9}),
         result("runs", "k80", outcome="skipped", reason="It lacks the mode."),
     ]
-    assert summary(results, tmp_path).splitlines()[:9] == [
+    assert summary(results, tmp_path).splitlines()[:11] == [
+        "No fault found: of 4 checks, 3 passed, 1 warned.",
+        "",
         "model.py",
         "  profile  mode  evidence   runs  speed",
         "  cpu      fp16  measured   ok    ok 1.50x",
@@ -161,3 +163,28 @@ def test_unwritable_paths(tmp_path, path, message):
     (tmp_path / "file").touch()
     with pytest.raises(InputError, match=message):
         check_writable(tmp_path / path, "--ampcheck-json", is_json_report)
+
+
+def test_the_summary_opens_with_what_went_wrong(result, finding, tmp_path):
+    results = [result("runs", "t4", finding()), result("runs", "a100", outcome="error")]
+    first = summary([*results, result("speed", "t4")], tmp_path).splitlines()[0]
+    assert first == "Not passed: of 3 checks, 1 failed and 1 met an error."
+
+
+def test_a_shared_reason_for_no_gain_is_told_once_and_its_figures_when_asked(result, tmp_path):
+    reason = "Too small to keep {} busy. Speed-up 0.8."
+    results = [
+        result("speed", name, outcome="xfailed", reason=reason.format(name))
+        for name in ("t4", "a100")
+    ]
+    short = summary(results, tmp_path)
+    assert short.count("Too small to keep the GPU busy.") == 1 and "Speed-up" not in short
+    lines = summary_lines(results, tmp_path, 80, lambda text, state: text, verbose=True)
+    assert sum("Speed-up 0.8." in line for line in lines) == 2
+
+
+@pytest.mark.parametrize(("causes", "last"), [(10, "line=10"), (14, "5 more are in")])
+def test_no_annotation_is_dropped_unsaid(result, finding, tmp_path, causes, last):
+    results = [result("runs", f"gpu{n}", finding(line=n + 1)) for n in range(causes)]
+    told = list(github.annotations(results, tmp_path, tmp_path))
+    assert len(told) == 10 and last in told[-1]

@@ -136,3 +136,34 @@ def test_no_process_outlives_pytest(tmp_path, ending):
         process.send_signal(ending)
     assert has_started
     assert_all_ended(tmp_path / "notes", "*")
+
+
+def test_links_and_folders_that_the_script_makes_lead_where_they_would(project, files):
+    (project.path / "out/latest").symlink_to("old")
+    project.write("""
+        import stat
+        from pathlib import Path
+
+        os.makedirs("out/new")
+        os.remove("out/latest")
+        os.symlink("new", "out/latest")
+        torch.jit.save(torch.jit.script(nn.ReLU()), "out/latest/model.pt")
+        assert torch.jit.load("out/new/model.pt")(x).min() == 0
+        assert [entry.path for entry in os.scandir("out/latest")] == ["out/latest/model.pt"]
+        assert [str(path) for path in Path("out").glob("n*/*.pt")] == ["out/new/model.pt"]
+        os.symlink("../data", "out/input")
+        assert open("out/input/x.txt").read() == "data"
+        with open("log.txt") as log:
+            os.fchmod(log.fileno(), stat.S_IRUSR)
+        os.symlink("loop", "loop")
+        assert not os.path.exists("loop")
+        os.chdir("out/new")
+        assert Path("../../log.txt").read_text() == "day 1\\n"
+        Path("../best.pt").write_text("worse")
+        os.chdir("../..")
+        assert Path("out/best.pt").read_text() == "worse"
+        train()
+    """)
+    before = contents(project.path), (project.path / "log.txt").stat().st_mode
+    assert project.run().crash is None
+    assert (contents(project.path), (project.path / "log.txt").stat().st_mode) == before
