@@ -14,6 +14,7 @@ from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
 from ampcheck.processes.launcher import Launcher
 from ampcheck.records.plan import Plan
+from ampcheck.sandbox.protection import trackers_off
 
 DATA = """\
 import os, sys
@@ -60,7 +61,8 @@ class Project:
         (scratch / "imports.py").write_text(imports)
         setup = Trials(self.source, make_settings(gpus=2), scratch)._setup
         self.launcher = Launcher(
-            lambda profile: replace(setup(profile), file=scratch / "imports.py"), TRACKERS_OFF
+            lambda profile: replace(setup(profile), file=scratch / "imports.py"),
+            trackers_off(scratch),
         )
 
     def enter(self, monkeypatch):

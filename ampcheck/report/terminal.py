@@ -17,7 +17,7 @@ Paint = Callable[[str, str], str]
 
 _EVIDENCE = {
     "measured": "measured: on the device at hand",
-    "simulated": "simulated: real arithmetic on a virtual GPU",
+    "simulated": "simulated: real arithmetic, rounded as the GPU would",
     "estimated": f"{ESTIMATE_MARK} estimated: from the cost model",
 }
 
