@@ -10,6 +10,7 @@ from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.causes import explain_collapse, explain_gradient, only_near_ties
 from ampcheck.diagnosis.findings import percent
 from ampcheck.diagnosis.hidden import uncured_overflows
+from ampcheck.diagnosis.sharding import explain_sharded_gradient, long_sum_warnings
 from ampcheck.diagnosis.sources import inconclusive, single_source
 from ampcheck.diagnosis.underflow import explain_underflow, lost_shares, own_error
 from ampcheck.instrument.sketch import Sketches, norm
@@ -121,10 +122,12 @@ def _judge(experiment: Experiment, comparison: Comparison, moment: str) -> Itera
     elif tolerance is None and WHOLE in deviation.errors and _is_training(experiment, expected):
         if fault := single_source(experiment, comparison, errors, floors, range(steps)):
             reason = f"{moment}, the gradient of {fault[0]}"
-            yield verdict(experiment, "failed", reason, fault[1], metrics=metrics)
+            cause = explain_sharded_gradient(experiment, comparison, WHOLE) or fault[1]
+            yield verdict(experiment, "failed", reason, cause, metrics=metrics)
         warnings += inconclusive(mixed, "the gradient", [deviation.of(WHOLE)], POWERLESS)
     if comparison is experiment.comparison:
         warnings += _underflow_warnings(experiment, comparison, lost)
+        warnings += long_sum_warnings(experiment, comparison)
     yield verdict(experiment, "passed", "", *warnings, metrics=metrics)
 
 

@@ -9,6 +9,7 @@ from ampcheck.diagnosis.causes import explain_collapse, explain_drift, explain_s
 from ampcheck.diagnosis.findings import number, percent
 from ampcheck.diagnosis.hidden import Fault, collapsed_side_values
 from ampcheck.diagnosis.optimizers import slow_biases
+from ampcheck.diagnosis.sharding import explain_sharded_drift
 from ampcheck.diagnosis.sources import inconclusive, single_source
 from ampcheck.instrument.sketch import norm
 from ampcheck.records.differences import (
@@ -93,7 +94,7 @@ def _loss_faults(experiment: Experiment, drifts: list[float], loss: Deviation) -
 
         floors = {"the loss": LOSS_FLOOR * experiment.target.mode.epsilon}
         if fault := single_source(experiment, comparison, errors, floors, range(1)):
-            yield f"At step 0, {fault[0]}", fault[1]
+            yield f"At step 0, {fault[0]}", explain_sharded_drift(experiment, WHOLE) or fault[1]
 
 
 def _weight_faults(experiment: Experiment) -> Iterator[Fault]:

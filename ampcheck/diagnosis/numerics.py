@@ -8,6 +8,7 @@ from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding, listed, percent
 from ampcheck.diagnosis.inspectors.blame import Analysis, Blame
 from ampcheck.diagnosis.inspectors.shadow import Shadows
+from ampcheck.diagnosis.sharding import explain_sharded_not_finite
 from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.hardware.modes import FLOAT16
 from ampcheck.instrument.sites import Site
@@ -42,6 +43,8 @@ def first_update_step(run: Run) -> int:
 
 def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     assert run.not_finite is not None
+    if cause := explain_sharded_not_finite(experiment, run):
+        return cause
     step, what = run.not_finite.step, run.not_finite.what
     if what in run.sizes and what not in run.buffers and (update := _spoilt_update(run, what)):
         return update

@@ -40,6 +40,7 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
+        patches.wrap(torch.distributed.DeviceMesh, "__init__", partial(_make_mesh, gpu))
         make_fake, draw_shard = private.dtensor_stand_ins()
         patches.set(*make_fake, _fake_on_the_cpu)
         patches.set(*draw_shard, _stream_of_shard)
@@ -144,6 +145,14 @@ def _reduce_add(inputs: Sequence[Sequence[Tensor]], destination: Any = 0, *_: An
         sum((copy.to(destination) for copy in copies[1:]), copies[0].to(destination))
         for copies in zip(*inputs, strict=True)
     )
+
+
+def _make_mesh(gpu: VirtualGpu, original: Any, *args: Any, **kwargs: Any) -> None:
+    """A device mesh picks the rank's GPU itself, in a process that has not used CUDA yet."""
+    has_used_cuda = gpu.context.current != 0 or any(memory.peak for memory in gpu.memories)
+    with Patches() as patches:
+        patches.set(torch.cuda, "is_initialized", lambda: has_used_cuda)
+        original(*args, **kwargs)
 
 
 def _fake_on_the_cpu(spec: Any) -> Tensor:

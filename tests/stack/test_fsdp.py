@@ -8,9 +8,11 @@ from sharding import IMPORTS, TIMESTEPS, examine, line_of
 QUICK = {"checks": ["runs", "gradients"], "steps": 3}
 META = """
 mesh = dist.device_mesh.init_device_mesh("cuda", (2,))
+assert torch.cuda.current_device() == dist.get_rank()
 with torch.device("meta"):
     model = Network()
 fsdp2(model, mesh=mesh).to_empty(device="cuda")
+assert not model.head.weight.to_local().any()  # Not whatever the memory held.
 for module in model.modules():
     if hasattr(module, "reset_parameters"):
         module.reset_parameters()

@@ -14,8 +14,9 @@ import torch
 from ampcheck.cases.source import ScriptSource
 from ampcheck.errors import InputError
 from ampcheck.instrument.isolation import derived_seed
-from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import call_user, site_of_error
+from ampcheck.instrument.weights import local
 from ampcheck.processes.group import meeting_place
 from ampcheck.processes.worker import Worker
 
@@ -72,10 +73,21 @@ class _Entropy:
         return original(*args, **kwargs) if is_seeded else original(self.draw())
 
 
+def _to_zeros(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A weight that the script forgets to initialise would differ from run to run otherwise."""
+    result = original(module, *args, **kwargs)
+    recurse = kwargs.get("recurse", True)
+    with unobserved():
+        for tensor in *module.parameters(recurse), *module.buffers(recurse):
+            local(tensor).zero_()
+    return result
+
+
 def seed_the_unseeded(seed: int, patches: Patches) -> None:
     entropy = _Entropy(seed)
     patches.wrap(random, "seed", entropy.instead_of_none)
     patches.set(torch, "seed", lambda: torch.manual_seed(entropy.draw()).initial_seed())
+    patches.wrap(torch.nn.Module, "to_empty", _to_zeros)
     if numpy := sys.modules.get("numpy"):
         patches.wrap(numpy.random, "seed", entropy.instead_of_none)
         patches.wrap(numpy.random, "default_rng", entropy.instead_of_none)
