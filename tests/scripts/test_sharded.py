@@ -1,7 +1,6 @@
 """FSDP on two real ranks. The slower cases are in tests/stack."""
 
-import pytest
-from sharding import SCRIPT, TIMESTEPS, examine, line_of
+from sharding import SCRIPT, examine
 
 from ampcheck.records.differences import gradients_at_equal_weights, joint_error
 
@@ -17,18 +16,6 @@ def test_both_kinds_of_shards_join_into_the_same_model(project):
     assert joint_error(flat, by_rows, list(runs[0].sizes)) < 1e-3
     # The policies are written for bfloat16, and the mode is fp16.
     assert [(run.dtypes, run.is_for_bf16) for run in runs] == [({"float16"}, True)] * 2
-
-
-@pytest.mark.parametrize("fixed", [False, True])
-def test_inputs_that_the_policy_rounds(project, fixed):
-    policy = "MixedPrecisionPolicy(BF16, FP32, cast_forward_inputs=not FIXED)"
-    text = f"{TIMESTEPS}train(fsdp2(Timed().cuda(), {policy}))"
-    verdict = examine(project, text, checks=["gradients"], fixed=fixed, steps=3)["gradients"]
-    assert verdict.outcome == ("passed" if fixed else "failed"), verdict.reason
-    if not fixed:
-        cause = verdict.findings[0]
-        assert (cause.code, cause.line) == ("precision-loss", line_of(project, "fsdp2"))
-        assert "cast_forward_inputs=False" in cause.fix
 
 
 def test_a_script_that_needs_torchrun_is_told_about_world_size(project):

@@ -121,6 +121,12 @@ def test_a_plain_scaler_on_flat_shards(project):
     assert_fault(project, text, "scaler", "ranks-diverge", "fault", "ShardedGradScaler", "fp16")
 
 
+def test_inputs_that_fsdp2_rounds(project):
+    policy = "MixedPrecisionPolicy(BF16, FP32, cast_forward_inputs=not FIXED)"
+    text = f"{TIMESTEPS}train(fsdp2(Timed().cuda(), {policy}))"
+    assert_fault(project, text, "gradients", "precision-loss", "fsdp2", "cast_forward_inputs=False")
+
+
 def test_inputs_that_fsdp1_rounds(project):
     policy = "MixedPrecision(BF16, FP32, cast_root_forward_inputs=not FIXED)"
     text = f"{TIMESTEPS}train(fsdp1(Timed(), {policy}))"
