@@ -98,16 +98,34 @@ def total(tensor: Tensor) -> float:
         return float(_flat(tensor).sum(dtype=torch.float32))
 
 
-def zero_share(tensor: Tensor) -> float:
+def zero_shares(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    """The share of zeros in a sample of each, for one wait on each device."""
     with unobserved():
-        flat = _flat(tensor)
-        sample = flat[:: flat.numel() // 65536 * 2 + 1]
-        return 1 - int(sample.count_nonzero()) / max(sample.numel(), 1)
+        flats = {name: _flat(tensor) for name, tensor in tensors.items()}
+        samples = {name: flat[:: len(flat) // 65536 * 2 + 1] for name, flat in flats.items()}
+        counts = _read({name: sample.count_nonzero() for name, sample in samples.items()})
+        return {name: 1 - counts[name] / max(len(sample), 1) for name, sample in samples.items()}
 
 
 def checksum(tensor: Tensor) -> int:
     """Changes when any bit does, short of a coincidence."""
+    return checksums({"": tensor})[""]
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """That of each, for one wait on each device."""
+    sums = {}
     with unobserved():
-        flat = _flat(tensor).contiguous()
-        word = {1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32)
-        return int(flat.view(word).sum(dtype=torch.int32))
+        for name, tensor in tensors.items():
+            flat = _flat(tensor).contiguous()
+            word = {1: torch.int8, 2: torch.int16}.get(flat.element_size(), torch.int32)
+            sums[name] = flat.view(word).sum(dtype=torch.int32)
+        return _read(sums)
+
+
+def _read(integers: Mapping[str, Tensor]) -> dict[str, int]:
+    found = dict.fromkeys(integers, 0)
+    for device in {each.device for each in integers.values()}:
+        own = {name: each for name, each in integers.items() if each.device == device}
+        found.update(zip(own, torch.stack(list(own.values())).tolist(), strict=True))
+    return found

@@ -101,12 +101,26 @@ class OpRecorder(OpMode):
         if output.layout != torch.strided or output.is_nested or is_fused_away:
             return
         with unobserved():
-            low, high = map(float, torch.aminmax(output))
-            sample = output.flatten()[:: output.numel() // 1024 * 2 + 1].abs().float()
-            smallest = float(sample.masked_fill(sample == 0, torch.inf).min())
-        # Masks are large and negative on purpose.
-        largest = max(high, -low) if op in _PRODUCTS else max(high, 0.0)
-        site, step = self.state.site(), self.state.step
+            low, high = torch.aminmax(output)
+            # Masks are large and negative on purpose.
+            largest = high.maximum(-low) if op in _PRODUCTS else high.clamp(min=0)
+            sample = output.flatten()[:: output.numel() // 1024 * 2 + 1].abs()
+            smallest = sample.masked_fill(sample == 0, torch.inf).min()
+            extremes = torch.stack([smallest, largest]).float()
+        self.state.unread_ranges.append((self.state.site(), op, extremes))
+
+    def end_step(self) -> None:
+        """Reads the step's ranges, for one wait on each device."""
+        unread, self.state.unread_ranges = self.state.unread_ranges, []
+        with unobserved():
+            for device in dict.fromkeys(extremes.device for *_, extremes in unread):
+                own = [each for each in unread if each[2].device == device]
+                values = torch.stack([extremes for *_, extremes in own]).tolist()
+                for (site, op, _), (smallest, largest) in zip(own, values, strict=True):
+                    self._add_to_range(site, op, smallest, largest)
+
+    def _add_to_range(self, site: Site, op: Op, smallest: float, largest: float) -> None:
+        step = self.state.step
         if (seen := self._ranges.get((site, op))) is None:
             seen = Range(site=site, op=op_name(op), smallest=smallest, largest={})
             self._ranges[site, op] = seen

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ampcheck.instrument.ops import Op
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.shards import Shard
 from ampcheck.instrument.sites import Site, user_site
@@ -36,6 +37,8 @@ class RunState:
     """The update that is being attempted now."""
     latest_updates: dict[int, Update] = field(default_factory=dict)
     """By optimizer."""
+    unread_ranges: list[tuple[Site, Op, Tensor]] = field(default_factory=list)
+    """The smallest and largest value of this step's watched ops, still on the device."""
     is_unscaling: bool = False
     is_stepping: bool = False
     """Inside an optimizer's own arithmetic, which a closure's forward and backward are not."""

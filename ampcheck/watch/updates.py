@@ -23,11 +23,11 @@ from ampcheck.instrument.shards import pieces_of
 from ampcheck.instrument.sites import user_site
 from ampcheck.instrument.sketch import (
     LARGEST_EXACT,
-    checksum,
+    checksums,
     norms,
     sketches_of,
     total,
-    zero_share,
+    zero_shares,
 )
 from ampcheck.records.run import Moment, Update
 from ampcheck.watch.interventions import Poison
@@ -186,7 +186,7 @@ class Updates:
             if kept < KEPT_GRADIENTS:
                 update.gradients = {n: s / scale for n, s in sketches_of(gradients).items()}
         if kept == 0:
-            update.zero_shares = {name: zero_share(g) for name, g in gradients.items()}
+            update.zero_shares = zero_shares(gradients)
             run.epsilons += [
                 g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float
             ]
@@ -205,7 +205,7 @@ class Updates:
 
     def _checksums_of(self, optimizer: Any) -> dict[str, int]:
         tensors = self._parameters(optimizer) | self._moments(optimizer)
-        return {name: checksum(tensor) for name, tensor in tensors.items()}
+        return checksums(tensors)
 
     def record_moments(self) -> None:
         """Call it at the end of the run."""

@@ -29,7 +29,7 @@ from ampcheck.virtual import compiled
 from ampcheck.virtual.arithmetic import FastCpuHalf
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.gpu import active_gpu
-from ampcheck.watch import interventions, randomness, threads
+from ampcheck.watch import interventions, plain_updates, randomness, threads
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.ops import OpRecorder
@@ -101,6 +101,8 @@ class Watcher:
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
         self._scalers.install(patches)
         self._updates.install(patches)
+        if self._inspector is None:
+            plain_updates.install(patches)
         threads.install(state, regions, patches)
         if state.device.type == "cuda":
             randomness.unfuse_dropout(patches)
@@ -260,6 +262,7 @@ class Watcher:
     def _next_step(self) -> None:
         state = self.state
         self.side_values.end_step()
+        self._ops.end_step()
         state.step += 1
         if state.step == state.plan.snapshot_after and (
             state.rank == 0 or self.run.sharding.shards
