@@ -92,9 +92,9 @@ def _results(entry: Entry, progress: Progress) -> Iterator[Result]:
         yield entry.result()
         return
     with closing(Examination(entry.source, entry.settings, progress.show)) as examination:
-        for name, target in entry.tests:
+        for number, (name, target) in enumerate(entry.tests, 1):
             selected = {other for other, its_target in entry.tests if its_target == target}
-            with progress.of(f"{entry.id}::{name}[{target.name}]"):
+            with progress.of(f"{entry.id}::{name}[{target.name}]", len(entry.tests) - number):
                 verdict = examination.verdict(name, target, selected)
             yield entry.result(name, target, verdict)
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from ampcheck.api.accepting import Judged, judge
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource, Source
@@ -17,6 +19,7 @@ from ampcheck.diagnosis.unused_precision import explain_emulation
 from ampcheck.errors import InputError, full_temporary_folder
 from ampcheck.executors.runner import Runner
 from ampcheck.hardware.modes import MODES
+from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
 from ampcheck.instrument.sites import call_user
@@ -75,6 +78,7 @@ class Examination:
         emulation = self._emulated_bf16(experiment) if lacking else None
         if reason := _why_not(check, experiment, None if emulation else lacking):
             return _skipped(check, experiment, reason)
+        _require_gpus(profile, experiment.settings.gpus)
         if mode.float8_layers:
             require_torchao()
         verdict = self._looked(check, experiment, selected)
@@ -120,6 +124,13 @@ def _why_not(check: Check, experiment: Experiment, lacking: str | None) -> str |
     if not lacking and mode.casts_model and not experiment.executor.can_cast_model:
         return f"{mode.name} casts the model, and a script builds its own."
     return lacking or check.why_not(experiment)
+
+
+def _require_gpus(profile: Profile, gpus: int) -> None:
+    if profile.real and not profile.is_cpu and (count := torch.cuda.device_count()) < gpus:
+        raise InputError(
+            f"gpus is {gpus}, and this machine has {count}. Lower it, or simulate them."
+        )
 
 
 def _skipped(check: Check, experiment: Experiment, reason: str) -> Verdict:

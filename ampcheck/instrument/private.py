@@ -125,8 +125,7 @@ no_function_override = _find("_C._disabled_torch_function_impl")
 subclasses_override = _find("_C._is_torch_function_enabled")
 ragged_sizes = _find("nested._internal.nested_tensor:_tensor_symint_registry")
 _require(Tensor, "_version")
-_require(_find("autograd.graph.Node"), "_sequence_nr")
-_require(_find("autograd.Function._backward_cls"), "_forward_cls")
+_require(_find("autograd.Function._backward_cls"), "_forward_cls _sequence_nr")
 
 
 def version_of(tensor: Tensor) -> int:

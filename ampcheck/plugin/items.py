@@ -123,7 +123,8 @@ class CheckItem(ResultItem):
         self.fixturenames = ("benchmark",) if is_benchmark else ()
 
     def examine(self) -> Verdict:
-        with self.config.stash[PROGRESS].of(self.nodeid):
+        items = self.session.items
+        with self.config.stash[PROGRESS].of(self.nodeid, len(items) - items.index(self) - 1):
             try:
                 verdict = self.shared.verdict(self)
             except InputError as error:

@@ -36,12 +36,14 @@ class Progress:
     def __init__(self, write: Callable[[str], object], status: Status | None) -> None:
         self._write, self._status = write, status
         self._test = ""
+        self._left = 0
         self._due = 0.0
         self._shown = False
 
     @contextmanager
-    def of(self, test: str) -> Iterator[None]:
-        self._test, self._shown = test, False
+    def of(self, test: str, left: int = 0) -> Iterator[None]:
+        """`left` is how many tests follow this one."""
+        self._test, self._left, self._shown = test, left, False
         self._due = monotonic() + (TERMINAL_DELAY if self._status else LOG_INTERVAL)
         try:
             yield
@@ -54,6 +56,7 @@ class Progress:
             return
         self._due = monotonic() + (TERMINAL_INTERVAL if self._status else LOG_INTERVAL)
         text = printable(first_line(text))
+        text += f"; {self._left} more to come" if self._left else ""
         if self._status:
             self._write(self._status.show.format(f"{self._test.rpartition('::')[2]}: {text}"))
         else:

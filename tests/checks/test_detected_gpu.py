@@ -70,3 +70,8 @@ def test_attention_with_dropout_is_kept_from_the_fused_backends(monkeypatch):
     q = torch.ones(1, 2, 8)
     assert with_plain_dropout(ATTENTION, q, q, q)
     assert not with_plain_dropout(ATTENTION, q, q, q, None, 0.1)
+
+
+def test_more_gpus_than_there_are_is_an_error(detected, tmp_path):
+    verdict = examine(write_model(tmp_path), profile=detected, checks=["runs"], gpus=2)["runs"]
+    assert verdict.outcome == "error" and "this machine has 1" in verdict.reason

@@ -37,3 +37,12 @@ def test_a_terminal_gets_a_status_that_is_erased_afterwards(shown):
     assert "runs[t4-fp16]: second 3" in text
     assert "\n" not in text
     assert text.endswith("\x1b[K")
+
+
+def test_it_says_how_many_tests_follow(monkeypatch):
+    monkeypatch.setattr(progress, "LOG_INTERVAL", 0.0)
+    lines = []
+    display = progress.Progress(lines.append, None)
+    with display.of("model.py::runs[t4-fp16]", left=7):
+        display.show("step 2 of 30")
+    assert lines[0].endswith("step 2 of 30; 7 more to come\n")
