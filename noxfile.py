@@ -18,15 +18,21 @@ HEALTHY_EXAMPLES = ["examples/digits.py", "examples/style_fixed.py", "examples/b
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Run the test suite. Arguments after -- go to pytest."""
-    run_tests(session, TORCH)
+    """Run the test suite, apart from its slow tests. Arguments after -- go to pytest."""
+    run_tests(session, TORCH, "-m", "not slow")
 
 
-def run_tests(session: nox.Session, torch: str) -> None:
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the tests that `tests` leaves out."""
+    run_tests(session, TORCH, "-m", "slow")
+
+
+def run_tests(session: nox.Session, torch: str, *selection: str) -> None:
     session.install(torch, "-e", ".[test]")
     # One thread a worker: the tests' models are too small to gain from more.
-    arguments = session.posargs or ["-n", "auto", "--maxprocesses", "4"]
-    session.run("pytest", *arguments, env={"OMP_NUM_THREADS": "1"})
+    arguments = session.posargs or ["-n", "auto", "--maxprocesses", "4", "--dist", "worksteal"]
+    session.run("pytest", *selection, *arguments, env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session

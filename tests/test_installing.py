@@ -22,7 +22,9 @@ def built(kind, folder):
     return next(folder.iterdir())
 
 
-@pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize(
+    "kind", ["wheel", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("sdist", "git"))]
+)
 def test_the_main_job_runs_from_an_installed_copy(kind, tmp_path):
     if kind == "git" and not (ROOT / ".git").exists():
         pytest.skip("this is no git checkout")

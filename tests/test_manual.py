@@ -30,6 +30,7 @@ def run_pytest(*arguments, cwd):
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_model_modules_and_tests_pass(tmp_path):
     for name, text in MODULES.items():
         (tmp_path / f"{name.replace('-', '_')}.py").write_text(text)
@@ -47,6 +48,7 @@ def test_another_snippet_runs(name):
     make_settings(**names.get("AMPCHECK", {}))
 
 
+@pytest.mark.slow
 def test_the_readmes_first_verdicts_are_what_it_shows():
     readme = PAGES[0].read_text()
     healthy, broken = re.findall(r"bin/pytest (--ampcheck .*)", readme)

@@ -150,6 +150,10 @@ def _notes(run: Run) -> list[Finding]:
     notes = headroom_warnings(run) if run.plan.mode.dtype == "float16" else []
     if run.half_batch_norms and not run.plan.infers:
         notes.append(batch_norm_in_half(run))
+    for engine, where in run.engines.items():
+        message = f"{engine} scales and computes in ways that no mode, reference or check reaches."
+        fix = f"Check the same model without {engine} too."
+        notes.append(finding(run, "inconclusive", where, message, fix, severity="warning"))
     if site := run.sites.get(Moment.COMPILE):
         message = "torch.compile was simulated: fused ops keep their intermediates in FP32."
         fix = "Nothing. Graph breaks, which end a fusion, are not looked for."

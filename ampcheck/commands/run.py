@@ -17,7 +17,7 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
 from ampcheck.report.text import printable
-from ampcheck.sandbox.protection import gaps, make_folders, protect
+from ampcheck.sandbox.protection import SCRATCH_PARENT, gaps, make_folders, protect
 from ampcheck.verdict import Finding
 
 
@@ -55,7 +55,9 @@ def run(options: argparse.Namespace) -> int:
     profile = find_profile(options.profile)
     if profile.is_cpu:
         raise InputError("run simulates a GPU, and `cpu` is none. See `ampcheck profiles`.")
-    scratch = None if options.unprotected else Path(tempfile.mkdtemp(prefix="ampcheck-run-"))
+    scratch = None
+    if not options.unprotected:
+        scratch = Path(tempfile.mkdtemp(prefix="ampcheck-run-", dir=SCRATCH_PARENT))
     if scratch and (warning := gaps()):
         print(f"ampcheck: {warning}", file=sys.stderr, flush=True)
     status, lines = _run(source, settings, profile, scratch)
@@ -109,7 +111,10 @@ def _set_aside(scratch: Path | None, is_certain: bool) -> Iterator[str]:
     """What the script wrote is kept, since the run may have been long."""
     if scratch is None:
         return
-    files = [Path(top, name) for top, _, names in os.walk(scratch / "files") for name in names]
+    from ampcheck.sandbox.redirection import real_files
+
+    with real_files():
+        files = [Path(top, name) for top, _, names in os.walk(scratch / "files") for name in names]
     if not files:
         shutil.rmtree(scratch / "files", ignore_errors=True)
         return

@@ -16,6 +16,7 @@ from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
+from ampcheck.sandbox.protection import SCRATCH_PARENT
 from ampcheck.virtual.state import behave_alike
 
 LARGE_MODEL = 10_000_000
@@ -31,7 +32,7 @@ class Runner:
     """
 
     def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
-        self._folder = TemporaryDirectory(prefix="ampcheck-")
+        self._folder = TemporaryDirectory(prefix="ampcheck-", dir=SCRATCH_PARENT)
         self.executor = _executor(source, settings, Path(self._folder.name), progress)
         self.functions = source.functions
         """The names of the case's functions. A script has none."""

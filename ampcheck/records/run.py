@@ -223,6 +223,8 @@ class Run:
     """The dtype of each weight and buffer that is stored in 16 bits."""
     half_batch_norms: list[str] = field(default_factory=list)
     epsilons: list[float] = field(default_factory=list)
+    engines: dict[str, Site] = field(default_factory=dict)
+    """Libraries that scale and compute in ways of their own, and where each was first used."""
     """The optimizers' `eps`."""
     ranges: list[Range] = field(default_factory=list)
     sites: dict[Moment, Site] = field(default_factory=dict)

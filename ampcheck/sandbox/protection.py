@@ -18,6 +18,9 @@ _TRACKERS_OFF = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "SWANLAB_MODE": "disabled",
 }
+SCRATCH_PARENT = "/tmp" if sys.platform == "darwin" else None
+"""A script's TMPDIR lies inside its scratch folder. Below macOS's own, the path of torch's
+shared-memory socket would pass the 104 bytes that a socket's path may have."""
 _CACHE_VARIABLES = "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME"
 _CACHES = ("~/.cache", "~/Library/Caches", "~/.nv", "~/.triton")
 

@@ -9,7 +9,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial, update_wrapper
 from importlib import import_module
 from pathlib import Path
@@ -43,6 +43,16 @@ def redirect_writes(root: Path, writable: Iterable[Path]) -> None:
     if is_first:
         _install()
     _State.overlay = Overlay(root, writable)
+
+
+@contextmanager
+def real_files() -> Iterator[None]:
+    """For a look into the scratch folder, whose paths otherwise stand for the user's."""
+    _state.is_inside = True
+    try:
+        yield
+    finally:
+        _state.is_inside = False
 
 
 class _Redirected:

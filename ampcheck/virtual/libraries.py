@@ -36,11 +36,15 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
         patches.wrap(kind, "__call__", partial(_run_script, gpu))
 
 
-def _refuse_engines(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+def engine_of(module: nn.Module) -> str | None:
     """Importing these libraries is harmless, and others do so. Building their modules is use."""
-    for prefix, name in _ENGINES.items():
-        if type(module).__module__.startswith(prefix):
-            raise NotSimulated(name)
+    origin = type(module).__module__
+    return next((name for prefix, name in _ENGINES.items() if origin.startswith(prefix)), None)
+
+
+def _refuse_engines(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    if engine := engine_of(module):
+        raise NotSimulated(engine)
     original(module, *args, **kwargs)
 
 

@@ -29,6 +29,7 @@ from ampcheck.virtual import compiled
 from ampcheck.virtual.arithmetic import FastCpuHalf
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.gpu import active_gpu
+from ampcheck.virtual.libraries import engine_of
 from ampcheck.watch import interventions, plain_updates, randomness, threads
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
@@ -91,6 +92,7 @@ class Watcher:
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         if state.device.type == "cpu" and plan.mode.is_16_bit and not private.cpu_has_bf16():
             patches.enter_context(FastCpuHalf())
+        patches.wrap(nn.Module, "__init__", self._note_engine)
         if active_gpu():
             patches.wrap(torch, "compile", self._compile)
         elif plan.mode.is_16_bit:
@@ -115,6 +117,11 @@ class Watcher:
             patches.enter_context(interventions.KeepSites(state))
         if self._inspector is not None:
             self._inspector.install(patches)
+
+    def _note_engine(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if (engine := engine_of(module)) and engine not in self.run.engines:
+            self.run.engines[engine] = self.state.site()
+        original(module, *args, **kwargs)
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         self.state.note(Moment.COMPILE)

@@ -213,7 +213,7 @@ def test_rows_that_cudnn_attends_otherwise_are_named_where_the_loss_needs_them(t
     step = """
     def compute_loss(model, batch):
         x = model[0](batch[0]).view(4, 1, 8, 32)
-        mask = (torch.arange(8, device=x.device) > 3)[:, None].expand(8, 8)
+        mask = (torch.arange(8, device=x.device) > 3)[:, None].repeat(1, 8)
         seen = F.scaled_dot_product_attention(x, x, x, mask)  # fault
         seen = seen * mask[:, :1] if FIXED else seen
         return F.cross_entropy(model[2](seen + x).view(32, 4), batch[1])
@@ -271,3 +271,12 @@ def test_an_average_that_subtracts_is_seen_to_advance_on_a_skip(tmp_path):
     for fixed, codes in (False, ["ema-on-skip"]), (True, []):
         verdict = examine(write_model(tmp_path, step, fixed), checks="scaler")["scaler"]
         assert [finding.code for finding in verdict.findings] == codes
+
+
+def test_an_engine_that_no_check_reaches_is_named_on_a_real_device(tmp_path):
+    changes = """
+        Layer = type("Layer", (nn.Linear,), {"__module__": "transformer_engine.pytorch"})
+        make_model = lambda: Layer(16, 4)
+    """
+    (found,) = examine(write_model(tmp_path, changes), "bf16", "cpu", ["runs"])["runs"].findings
+    assert found.code == "inconclusive" and "Transformer Engine" in found.message

@@ -235,6 +235,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_fault_is_caught_located_and_gone_when_fixed(tmp_path, name):
     changes, (mode, check, code) = CASES[name]
     assert_fault(tmp_path, changes, check, code, mode)

@@ -30,6 +30,7 @@ def make_data():
 """
 
 
+@pytest.mark.slow
 def test_flan_t5_overflows_in_its_feed_forward_and_the_tried_fix_mends_it(tmp_path):
     path = tmp_path / "model.py"
     path.write_text(MODULE.format("model"))

@@ -8,10 +8,11 @@ from ampcheck.hardware.support import attention_backend, unsupported
 @pytest.mark.parametrize(
     ("profile", "lacking"),
     [
-        ("cpu", {"tf32", "fp16", "fp16_master", "fp16_true"}),
-        ("k80", {"tf32", "bf16", "bf16_true"}),
-        ("t4", {"tf32", "bf16", "bf16_true"}),
-        ("a100", set()),
+        ("cpu", {"tf32", "fp16", "fp16_master", "fp16_true", "fp8"}),
+        ("k80", {"tf32", "bf16", "bf16_true", "fp8"}),
+        ("t4", {"tf32", "bf16", "bf16_true", "fp8"}),
+        ("a100", {"fp8"}),
+        ("l4", set()),
     ],
 )
 def test_the_modes_that_a_device_lacks(profile, lacking):

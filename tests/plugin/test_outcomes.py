@@ -132,6 +132,7 @@ def test_measured_speed_reaches_pytest_benchmark(project):
     assert "was not used" not in run.stdout.str() + run.stderr.str()
 
 
+@pytest.mark.slow
 def test_xdist_gives_the_same_report_and_keeps_a_case_on_one_worker(project):
     for folder in ("a", "b"):
         settings = {"checks": "runs, parity, gradients", "profiles": "t4, a100"}

@@ -31,7 +31,7 @@ PROBE = """<iframe src="report.html" style="width: %dpx; height: 900px" onload="
     drawn: all('.loss .band, svg .line, svg .mark, .ranges .bar, .speed .bar, .memory .bar')
       .map(shape => shape.getBoundingClientRect().width + shape.getBoundingClientRect().height),
     figures: all('figure').map(figure => figure.classList[1]),
-    background: getComputedStyle(page.body).backgroundColor,
+    background: getComputedStyle(page.elementFromPoint(1, 1)).backgroundColor,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
   })"></iframe>"""
 

@@ -64,6 +64,7 @@ def shared_project(tmp_path_factory):
 
 
 @pytest.mark.parametrize("precision, mode", [("16-mixed", "fp16"), ("bf16-mixed", "bf16")])
+@pytest.mark.slow
 def test_lightning(project, precision, mode):
     project.write(LIGHTNING.replace("PRECISION", repr(precision)), start=DATA)
     assert_quiet(project.examine(["runs", "parity", "memory", "scaler"], mode=mode, steps=4))

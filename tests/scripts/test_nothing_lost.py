@@ -122,6 +122,7 @@ def test_a_hang_is_told_with_its_line_and_leaves_no_process(project):
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_process_outlives_pytest(tmp_path, ending):
     (tmp_path / "train.py").write_text(f"{LOOP}{NOTE_PROCESSES}time.sleep(600)")
     command = [sys.executable, "-m", "pytest", "--ampcheck-script=train.py"]

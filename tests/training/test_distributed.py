@@ -166,6 +166,7 @@ def test_the_textbook_step_passes_every_numeric_check(examine):
         ("collective_after_skip", "rank-failed"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_fails_and_its_repair_passes(examine, path, step, code):
     verdict = examine(step, "scaler", timeout=HANG_SECONDS if code == "rank-failed" else 300)[
         "scaler"
@@ -219,6 +220,7 @@ def test_real_gpus_must_be_as_many_as_ranks(runner, monkeypatch):
         runner.run(real, Plan(mode=FP32, steps=1), "")
 
 
+@pytest.mark.slow
 def test_ranks_on_the_cpu_and_without_fork(tmp_path, monkeypatch):
     monkeypatch.setattr("ampcheck.processes.launcher.CAN_FORK", False)
     source = ModuleSource(path=write_model(tmp_path))

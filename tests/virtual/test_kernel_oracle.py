@@ -41,6 +41,7 @@ def problem(op, dtype):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.slow
 def test_kernels_match_op_db(dtype):
     from torch.testing._internal.common_methods_invocations import op_db
 
