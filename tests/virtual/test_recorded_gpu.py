@@ -7,6 +7,7 @@ KNOWN = {"pinv tf32", "rfft_normalised half"}
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_the_virtual_gpu_agrees_with_the_h200(pytestconfig, monkeypatch):
     monkeypatch.syspath_prepend(pytestconfig.rootpath / "recordings/arithmetic")
     import fidelity
