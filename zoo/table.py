@@ -13,7 +13,7 @@ TRUE_FAULTS = {
     (case, mode, "full-precision-matmul")
     for case in ("mixtral", "olmoe")
     for mode in ("fp16", "bf16")
-}
+} | {("mobilenet_v3_small", "fp16", "flushed-to-zero")}
 
 
 def is_false_alarm(result):

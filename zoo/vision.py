@@ -109,7 +109,10 @@ CASES = [
     detector(
         "retinanet",
         lambda: detection.RetinaNet(
-            backbone(), anchor_generator=AnchorGenerator(*ANCHORS), **SCENE
+            backbone(),
+            anchor_generator=AnchorGenerator(*ANCHORS),
+            score_thresh=0.0,  # Untrained, it would detect nothing.
+            **SCENE,
         ),
     ),
 ]
