@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import ampcheck
 
 ROOT = Path(__file__).parents[1]
@@ -17,6 +19,7 @@ def account(folder, script):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
 
 
+@pytest.mark.slow
 def test_the_page_on_nans_leads_from_the_finding_to_the_fix(tmp_path):
     page, script = ((ROOT / name).read_text() for name in ("docs/nan.md", "examples/late_nan.py"))
     shown, faulty, mended = re.findall(r"^```text\n(.*?)\n```$", page, flags=re.M | re.S)

@@ -156,6 +156,7 @@ def test_a_gpu_is_timed_in_alternating_synchronized_rounds(tmp_path, fp16_ms, ou
     assert order[-2 * FEWEST_ROUNDS :] == [False, True] * FEWEST_ROUNDS
 
 
+@pytest.mark.slow
 def test_pytest_benchmark_saves_the_rounds(pytester):
     write_model(pytester.path)
     choice = ["--ampcheck-profile=cpu", "--ampcheck-mode=bf16", "-k", "speed"]

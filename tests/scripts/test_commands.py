@@ -60,6 +60,7 @@ for inputs in x.cuda(), x.cuda(), x:
     assert "device-mismatch train.py:" in done.stderr and "2, of which 0 skipped" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_hang_ends_at_the_timeout(tmp_path):
     (tmp_path / "train.py").write_text("import time\ntime.sleep(600)")
     done = run(tmp_path, "--timeout=0.5", "train.py")

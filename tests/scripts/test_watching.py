@@ -188,6 +188,7 @@ def test_modes_that_cast_the_model_are_skipped(project):
     assert verdict.outcome == "skipped" and "builds its own" in verdict.reason
 
 
+@pytest.mark.slow
 def test_input_range_varies_what_goes_into_the_model(project):
     project.write("train()")
     verdict = project.verdict(input_range=(9e4, 1e5))
