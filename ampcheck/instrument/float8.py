@@ -10,7 +10,7 @@ from ampcheck.instrument.ops import Op, by_name, overloads
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 PRODUCTS = overloads("_scaled_mm.default _scaled_mm_v2.default")
 _CLAMPS = overloads("clamp.default clamp_.default")
-_BLOCK = 128
+BLOCK = 128
 """The side of a block of values that share a scale."""
 
 
@@ -48,5 +48,5 @@ def unscaled(rows: Tensor, scale: Tensor) -> Tensor:
     scale = torch.atleast_2d(scale)
     for dim, size in enumerate(rows.shape):
         if scale.shape[dim] not in (1, size):
-            scale = scale.repeat_interleave(_BLOCK, dim).narrow(dim, 0, size)
+            scale = scale.repeat_interleave(BLOCK, dim).narrow(dim, 0, size)
     return rows.float() * scale

@@ -10,14 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.float8 import unscaled
+from ampcheck.instrument.float8 import BLOCK, unscaled
 from ampcheck.instrument.ops import HALF, by_name
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.rules.table import Call, rule
 
 _FORMATS = (torch.float8_e4m3fn, torch.float8_e5m2)
-_BLOCK = 128
-"""The side of a block that shares a scale, and the depth that fast accumulation is modelled in."""
 _BY_TENSOR, _BY_ROW = 0, 1
 """As `torch.nn.functional.ScalingType` numbers them."""
 _ACCUMULATOR_BITS = 13
@@ -106,16 +104,14 @@ def _check_bias(bias: Tensor | None, dtype: torch.dtype) -> None:
 
 def _scaling(rows: Tensor, scale: Tensor) -> str | None:
     """What shares a scale, or None if the scale does not fit these rows."""
-    count, blocks = len(rows), math.ceil(rows.shape[1] / _BLOCK)
+    count, blocks = len(rows), math.ceil(rows.shape[1] / BLOCK)
     if scale.dtype != torch.float32:
         return None
     if scale.numel() == 1 and (count != 1 or scale.dim() < 2):
         return "tensor"
     if scale.shape == (count, 1):
         return "row"
-    return (
-        "block" if scale.shape in ((count, blocks), (math.ceil(count / _BLOCK), blocks)) else None
-    )
+    return "block" if scale.shape in ((count, blocks), (math.ceil(count / BLOCK), blocks)) else None
 
 
 def _fast_product(left: Tensor, right: Tensor) -> Tensor:
@@ -126,7 +122,8 @@ def _fast_product(left: Tensor, right: Tensor) -> Tensor:
     result = left.new_zeros(len(left), right.shape[1])
     for rows, columns in zip(left.chunk(parts, 1), right.chunk(parts), strict=True):
         total = torch.zeros_like(result)
-        for a, b in zip(rows.split(_BLOCK, 1), columns.split(_BLOCK), strict=True):
+        # The truncation is modelled one block of the depth at a time.
+        for a, b in zip(rows.split(BLOCK, 1), columns.split(BLOCK), strict=True):
             added = a @ b
             halfway = torch.add(total, added, alpha=0.5)
             last_place = halfway.abs_().log2_().floor_().sub_(_ACCUMULATOR_BITS).exp2_()
