@@ -165,7 +165,7 @@ def _measured(experiment: Experiment) -> _Speed:
     # Emulated bf16 can take twenty times as long, and no figure would change that verdict.
     fewest = 1 if hardware_xfail_reason(target) else FEWEST_ROUNDS
     experiment.executor.progress("timing")
-    timing = executor.time(target.profile, target.mode, size, fewest)
+    timing = experiment.measurements.time(target.profile, target.mode, size, fewest)
     return _Speed(
         step_ms=median(timing.step_ms),
         baseline_ms=median(timing.baseline_ms),

@@ -8,8 +8,11 @@ from ampcheck.executors.base import Executor
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.estimates import Estimator
+from ampcheck.measure.footprint import Footprint
 from ampcheck.measure.kernels import Kernels, can_profile
+from ampcheck.measure.timing import Timing
 from ampcheck.measure.tracing import StepFailed
+from ampcheck.processes.turns import turn_on
 
 
 class Measurements:
@@ -20,14 +23,23 @@ class Measurements:
         self._loader_ms: list[float | None] = []
         self._kernels: dict[tuple[Profile, Mode], Kernels | None] = {}
         self.estimator = Estimator(executor.trace, executor.ranks_beside_trace)
-        self.footprint = cache(executor.footprint)
+        self.footprint = cache(self._footprint)
+
+    def _footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
+        with turn_on(profile, alone=True):
+            return self._executor.footprint(profile, mode)
+
+    def time(self, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int) -> Timing:
+        with turn_on(profile, alone=True):
+            return self._executor.time(profile, mode, size, fewest_rounds)
 
     def kernels(self, profile: Profile, mode: Mode) -> Kernels | None:
         """None where no real GPU can run the step under the profiler. Estimates serve then."""
         if (profile, mode) not in self._kernels:
             found = None
             if profile.real and not profile.is_cpu and not self._executor.is_meta and can_profile():
-                with suppress(StepFailed):  # Timing or weighing the step reports why.
+                # Timing or weighing the step reports why it fails.
+                with suppress(StepFailed), turn_on(profile, alone=True):
                     found = self._executor.kernels(profile, mode)
             self._kernels[profile, mode] = found if found and found.busy_ms else None
         return self._kernels[profile, mode]

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -9,11 +10,13 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import LiveSource, ScriptSource, Source
 from ampcheck.errors import InputError
 from ampcheck.executors.base import Executor
+from ampcheck.executors.heap import freed_memory_kept, older_objects_set_aside
 from ampcheck.executors.module import Module
 from ampcheck.executors.ranks import Ranks
 from ampcheck.executors.script.executor import Script
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
+from ampcheck.processes.turns import turn_on
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
 from ampcheck.sandbox.protection import SCRATCH_PARENT
@@ -32,8 +35,13 @@ class Runner:
     """
 
     def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
-        self._folder = TemporaryDirectory(prefix="ampcheck-", dir=SCRATCH_PARENT)
-        self.executor = _executor(source, settings, Path(self._folder.name), progress)
+        with ExitStack() as stack:
+            folder = stack.enter_context(TemporaryDirectory(prefix="ampcheck-", dir=SCRATCH_PARENT))
+            self.executor = _executor(source, settings, Path(folder), progress)
+            stack.callback(self.executor.close)
+            stack.enter_context(older_objects_set_aside())
+            stack.enter_context(freed_memory_kept())
+            self._held = stack.pop_all()
         self.functions = source.functions
         """The names of the case's functions. A script has none."""
         self._made: dict[Plan, dict[Profile, Run]] = {}
@@ -50,20 +58,18 @@ class Runner:
         def on_step(step: int) -> None:
             self.executor.progress(f"{purpose}, step {step + 1} of {plan.steps}")
 
-        if plan.weights is None:
-            run = self.executor.run(profile, plan, on_step, None)
-        else:
-            origin = self.run(profile, plan.weights, "FP32 reference")
-            run = self.executor.run(profile, plan, on_step, origin.snapshot)
+        origin = plan.weights and self.run(profile, plan.weights, "FP32 reference")
+        with turn_on(profile, alone=False):
+            run = self.executor.run(profile, plan, on_step, origin.snapshot if origin else None)
+        if origin:
             run.profile_facts_read |= origin.profile_facts_read
         if sum(run.sizes.values()) > LARGE_MODEL:
             gc.collect()  # Optimizers and hooks form cycles, which would outlive the next build.
         return run
 
     def close(self) -> None:
-        self.executor.close()
         self._made.clear()
-        self._folder.cleanup()
+        self._held.close()
 
 
 def _executor(

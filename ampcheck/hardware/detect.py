@@ -1,4 +1,4 @@
-"""Finds the GPU at hand, through the public queries of `torch.cuda` alone."""
+"""Finds the GPU at hand, and describes it by the public queries of `torch.cuda`."""
 
 import re
 import warnings
@@ -8,6 +8,7 @@ from typing import Any
 from ampcheck.hardware.catalog import all_profiles, spelling
 from ampcheck.hardware.derive import derive_profile
 from ampcheck.hardware.profile import Profile
+from ampcheck.hardware.visibility import listed_cards, put_freest_first
 
 
 def detect_gpu() -> Profile | None:
@@ -44,6 +45,7 @@ def _survey() -> tuple[dict[int, int], list[str]]:
     """The free bytes of each usable GPU, and what is wrong with the others."""
     import torch
 
+    put_freest_first()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -55,10 +57,19 @@ def _survey() -> tuple[dict[int, int], list[str]]:
     for index in range(count):
         try:
             _require_kernels(index)
-            free[index] = torch.cuda.mem_get_info(index)[0]
+            free[index] = _free_bytes(index)
         except RuntimeError as error:
             problems.append(f"GPU {index} cannot be used: {error}")
     return free, problems
+
+
+def _free_bytes(index: int) -> int:
+    """Asking torch makes a context on that GPU, so it is asked only if nvidia-smi cannot tell."""
+    import torch
+
+    uuid = f"GPU-{getattr(torch.cuda.get_device_properties(index), 'uuid', '')}"
+    listed = [card.free_bytes for card in listed_cards() if card.uuid == uuid]
+    return listed[0] if listed else torch.cuda.mem_get_info(index)[0]
 
 
 def _require_kernels(index: int) -> None:

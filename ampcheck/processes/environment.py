@@ -12,7 +12,7 @@ _LOOPBACK = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
 def device_environment(profile: Profile, gpus: int) -> dict[str, str]:
     loopback = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "NCCL_SOCKET_IFNAME": _LOOPBACK}
     return {
-        "CUDA_VISIBLE_DEVICES": ",".join(_visible(profile)[:gpus]),
+        "CUDA_VISIBLE_DEVICES": ",".join(visible_gpus(profile)[:gpus]),
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # The usual check spoils CUDA for a fork.
         "OBJC_DISABLE_INITIALIZE_FORK_SAFETY": "YES",
         "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
@@ -20,7 +20,7 @@ def device_environment(profile: Profile, gpus: int) -> dict[str, str]:
     }
 
 
-def _visible(profile: Profile) -> list[str]:
+def visible_gpus(profile: Profile) -> list[str]:
     """The profile's GPU comes first, since code that says "cuda" means the first."""
     if profile.is_cpu or not profile.real:
         return []

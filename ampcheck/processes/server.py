@@ -13,8 +13,10 @@ import select
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -61,12 +63,36 @@ def main() -> None:
     import_all([private.COMPILER_MODULE, "ampcheck.executors.runner"])
     # Libraries remember what they learn of the GPU as they are imported.
     with nullcontext() if setup.profile.real else virtual_gpu(setup.profile, setup.gpus):
-        server = _Server(commands, events, threads)
-        if setup.profile.is_cpu or not setup.profile.real:  # An import may start a real CUDA.
-            if setup.redirects_writes:
-                redirect_writes(setup.folder / "imports", [setup.folder])
+        is_on_gpu = setup.profile.real and not setup.profile.is_cpu
+        server = _Server(commands, events, threads, is_on_gpu)
+        if setup.redirects_writes:
+            redirect_writes(setup.folder / "imports", [setup.folder])
+        if server.may_import(partial(preload, setup.file)):
             server.learns_imports = preload(setup.file)
         server.serve()
+
+
+def leaves_cuda_usable(imports: Callable[[], object]) -> bool:
+    """An import may start CUDA, which no forked worker could then use. So a child tries it."""
+
+    def rehearse() -> bool:
+        imports()
+        return _succeeds_in_a_child(_use_cuda)
+
+    return _succeeds_in_a_child(rehearse)
+
+
+def _succeeds_in_a_child(action: Callable[[], bool]) -> bool:
+    if (pid := os.fork()) == 0:
+        try:
+            os._exit(0 if action() else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def _use_cuda() -> bool:
+    return bool(torch.ones(1, device="cuda").item())
 
 
 def _end_with_parent(commands: int) -> None:
@@ -77,8 +103,9 @@ def _end_with_parent(commands: int) -> None:
 
 
 class _Server:
-    def __init__(self, commands: int, events: int, threads: int) -> None:
+    def __init__(self, commands: int, events: int, threads: int, is_on_gpu: bool) -> None:
         self.commands, self.events, self.threads = commands, events, threads
+        self.is_on_gpu = is_on_gpu
         self.parent = os.getppid()
         self.ranks: dict[int, int] = {}
         """Of the running workers, by process id."""
@@ -88,6 +115,9 @@ class _Server:
         if sys.platform == "linux":
             # What a script detaches from its process group then comes here, not to init.
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+    def may_import(self, imports: Callable[[], object]) -> bool:
+        return not self.is_on_gpu or leaves_cuda_usable(imports)
 
     def serve(self) -> NoReturn:
         """A command is a list of folders to start workers in. An empty one only stops them."""
@@ -109,7 +139,9 @@ class _Server:
 
     def _learn_from(self, folder: Path) -> None:
         with suppress(OSError):
-            import_all((folder / IMPORTS).read_text(encoding="utf-8").split())
+            imports = partial(import_all, (folder / IMPORTS).read_text(encoding="utf-8").split())
+            if self.may_import(imports):
+                imports()
             self.learns_imports = False
             self._imports_are_done()
 
