@@ -1,6 +1,6 @@
 """`scaler`: overflows are skipped cleanly, the scale adapts, and no update depends on it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from math import isclose
@@ -95,11 +95,8 @@ def _planted(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:
 
 
 def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
-    rounds, examples = (
-        (2, 1) if experiment.is_large else (3, 3 if experiment.executor.is_slow_to_start else 6)
-    )
     for fault_of in (cache(partial(judge, experiment, clean)) for judge in (_mishandling, _leak)):
-        found = smallest_failing(schedules(clean, rounds), fault_of, examples)
+        found = _searched(experiment, clean, fault_of)
         found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
         if found and (cause := fault_of(found)):
             planted = "; ".join(map(str, found))
@@ -109,6 +106,18 @@ def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
             run = _planted(experiment, found, clean)
             yield from ((reason, other) for other in overflow_faults(experiment, run, clean))
             return
+
+
+def _searched(
+    experiment: Experiment, clean: Run, fault_of: Callable[[Schedule], Finding | None]
+) -> Schedule | None:
+    """The simplest schedule of overflows that the step mishandles, of those that are tried."""
+    if not clean.has_own_step and "make_scaler" not in experiment.runner.functions:
+        return None  # ampcheck's own step with torch's scaler treats every overflow alike.
+    if experiment.is_large:
+        return smallest_failing(schedules(clean, rounds=2), fault_of, examples=1)
+    examples = 3 if experiment.executor.is_slow_to_start else 6
+    return smallest_failing(schedules(clean, rounds=3), fault_of, examples)
 
 
 def _mishandling(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
@@ -121,7 +130,7 @@ def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | N
     has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < len(run.losses))
     if has_own_guard or not run.skipped or any(update.scaler is None for update in run.skipped):
         return None
-    for plan in without_skipped_updates(run, clean):
+    for plan in without_skipped_updates(run, clean, experiment.executor.can_omit_steps):
         deviation = beyond_noise(
             experiment, run, experiment.run(plan, "run without them"), weight_errors, _LEAK
         )

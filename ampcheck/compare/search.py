@@ -91,17 +91,20 @@ def plan_for(schedule: Schedule, clean: Run) -> Plan:
     return Plan(mode=SCALED_FP32, steps=rounds * period, overflows=schedule)
 
 
-def without_skipped_updates(run: Run, clean: Run) -> Iterator[Plan]:
-    """Two ways to leave those updates out with no overflow. A correct step equals one of them."""
-    plain = replace(run.plan, overflows=())
-    yield replace(
-        plain,
-        feigned_skips=tuple((update.step, update.optimizer) for update in run.skipped),
-        learning_rates=tuple(update.learning_rates for update in run.updates),
-    )
-    period = update_period(clean)
-    yield replace(
+def without_skipped_updates(run: Run, clean: Run, can_omit_steps: bool) -> Iterator[Plan]:
+    """Two ways to leave those updates out with no overflow. A correct step equals one of them.
+
+    The first is the cheaper, where the steps themselves can be left out.
+    """
+    plain, period = replace(run.plan, overflows=()), update_period(clean)
+    omitting = replace(
         plain,
         omitted_steps=tuple(u.step - back for u in run.skipped for back in range(period)),
         learning_rates=tuple(update.learning_rates for update in run.updates if update.taken),
     )
+    feigning = replace(
+        plain,
+        feigned_skips=tuple((update.step, update.optimizer) for update in run.skipped),
+        learning_rates=tuple(update.learning_rates for update in run.updates),
+    )
+    return iter([omitting, feigning] if can_omit_steps else [feigning])

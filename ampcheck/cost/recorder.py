@@ -25,6 +25,7 @@ from ampcheck.instrument.ops import (
     mutates,
     op_name,
     outputs_of,
+    pass_on,
     storage_of,
     tensors_in,
     written,
@@ -173,7 +174,7 @@ class Recorder(OpMode):
         if not self._paused and is_composite(op):  # Only where autograd has not taken it apart.
             with self:
                 return self._take_apart(op, *args, **kwargs)
-        result = op(*args, **kwargs)
+        result = pass_on(op, args, kwargs)
         if self._paused or op.namespace == "profiler":
             return result
         name = op_name(op)

@@ -24,7 +24,7 @@ from ampcheck.instrument.ops import (
 )
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import Site, last_line_of
-from ampcheck.instrument.sketch import norm, sketch
+from ampcheck.instrument.sketch import norms
 from ampcheck.records.plan import Plan
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.state import RunState
@@ -45,7 +45,7 @@ class Event:
 
 def _size(tensors: Any) -> float:
     floating = [t for t in tensors if isinstance(t, Tensor) and t.is_floating_point()]
-    return hypot(*(norm(sketch(tensor)) for tensor in floating))
+    return hypot(*norms(floating))
 
 
 class GradientEvents(Inspector):

@@ -31,7 +31,7 @@ class Module(Executor):
         super().__init__(settings, folder, progress)
         self.source = source
         self._loop = Loop(source, settings, folder)
-        self._workload = Workload(source, settings)
+        self._workload = Workload(source, settings, folder)
         self._tracers: dict[tuple[str, ...], Tracer] = {(): Tracer(self._workload, progress)}
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
@@ -39,7 +39,7 @@ class Module(Executor):
 
     def trace(self, profile: Profile, mode: Mode, keep_fp32: tuple[str, ...] = ()) -> Traced:
         if keep_fp32 not in self._tracers:
-            workload = Workload(self.source, self.settings, keep_fp32)
+            workload = Workload(self.source, self.settings, self.folder, keep_fp32)
             self._tracers[keep_fp32] = Tracer(workload, self.progress)
         try:
             return self._tracers[keep_fp32].traced(profile, mode)

@@ -41,6 +41,21 @@ class OpMode(private.EagerDispatchMode):
         raise NotImplementedError
 
 
+def pass_on(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`op(*args, **kwargs)` for a mode's `run`, at half the cost.
+
+    The next `OpMode` is called directly. torch would convert the arguments to C++ and back for it.
+    """
+    count = private.count_dispatch_modes()
+    if not count or not isinstance(mode := private.dispatch_mode_at(count - 1), OpMode):
+        return op(*args, **kwargs)
+    private.pop_dispatch_mode()
+    try:
+        return mode.run(op, args, kwargs)
+    finally:
+        private.push_dispatch_mode(mode)
+
+
 def overloads(names: str) -> frozenset[Op]:
     """The aten ops of these names that the installed torch has. A bare name means all overloads."""
     found = set()
@@ -173,6 +188,13 @@ def last_node_number() -> int:
 
 # These share their input's storage, though their schemas do not say so.
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
+
+
+PLAIN_VIEWS = overloads(
+    "t.default transpose.int permute.default detach.default view.default _unsafe_view.default "
+    "expand.default unsqueeze.default slice.Tensor select.int"
+)
+"""Half of a step's ops. They compute nothing, so modes that see every op pass them on at once."""
 
 
 @cache

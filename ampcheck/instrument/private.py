@@ -7,6 +7,7 @@ Names in capitals are places to patch, as in `patches.wrap(*RUN_BACKWARD, around
 """
 
 import re
+from functools import partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -68,12 +69,13 @@ no_function_modes = _find("_C.DisableTorchFunction")
 no_dispatch_modes = _find("_C._DisableTorchDispatch")
 no_autocast = _find("_C._DisableAutocast")
 dispatch_modes_set_aside = _find("utils._python_dispatch:_disable_current_modes")
-push_dispatch_mode = _find("utils._python_dispatch:_push_mode")
-pop_dispatch_mode = _find("utils._python_dispatch:_pop_mode")
+push_dispatch_mode = _find("_C._push_on_torch_dispatch_stack")
+pop_dispatch_mode = partial(_find("_C._pop_torch_dispatch_stack"), None)
 has_kernel = _find("_C._dispatch_has_kernel")
 has_kernel_for_key = _find("_C._dispatch_has_kernel_for_dispatch_key")
 scoped_library = _find("library._scoped_library")
 count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+dispatch_mode_at = _find("_C._get_dispatch_stack_at")
 _get_dispatch_mode = _find("_C._get_dispatch_mode")
 _FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
 _require(torch.ops.aten.add.Tensor, "_schema _op_dk")

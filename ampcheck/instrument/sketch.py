@@ -88,8 +88,8 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def norm(values: Tensor) -> float:
-    with unobserved():
-        return float(torch.linalg.vector_norm(values.double()))
+    """Of a sketch, once its run is over. `norms` is for tensors that a run still watches."""
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))
 
 
 def total(tensor: Tensor) -> float:

@@ -8,12 +8,14 @@ import torch
 from ampcheck.instrument import float8, private
 from ampcheck.instrument.ops import (
     HALF,
+    PLAIN_VIEWS,
     Op,
     OpMode,
     argument_names,
     aten,
     mapped,
     mutates,
+    pass_on,
     storage_of,
     tensors_in,
     widened,
@@ -30,6 +32,8 @@ class _Widening(OpMode):
         self._float8_rounding = float8_rounding
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in PLAIN_VIEWS:
+            return pass_on(op, args, kwargs)
         if op in float8.PRODUCTS:
             return float8.wide_product(op, args, kwargs)
         if float8.saturated_format(op, args, kwargs):
@@ -45,7 +49,7 @@ class _Widening(OpMode):
         # 16-bit data can still come from a file or from NumPy.
         if not op.is_view and not mutates(op) and any(t.dtype in HALF for t in tensors_in(args)):
             args = mapped(widened, args)
-        result = op(*args, **kwargs)
+        result = pass_on(op, args, kwargs)
         return self._rounded(result) if op is aten.copy_.default else result
 
     def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Times a step on the real device, in rounds that alternate between the baseline and the mode."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from math import comb
 from statistics import median
@@ -9,11 +10,12 @@ import torch
 
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.switches import set_tf32, tf32_switches
 from ampcheck.measure.workload import Workload, copy_to, warm_up
 from ampcheck.training.batches import resized
 from ampcheck.training.precision import precision
-from ampcheck.training.trainer import Trainer
+from ampcheck.virtual.arithmetic import FastCpuHalf
 
 FEWEST_ROUNDS, MOST_ROUNDS = 9, 101
 SECONDS = 2.0
@@ -54,8 +56,10 @@ class _Contender:
 
     def __init__(self, workload: Workload, mode: Mode, device: torch.device, size: int | None):
         self.mode, self.device = mode, device
-        with precision(mode, device.type):
-            trainer = Trainer(workload.load(), mode, device, workload.settings.loss_scale)
+        is_emulated = device.type == "cpu" and not cpu_has_bf16()
+        # The warm-up has only to fill the optimizer, so it need not be as slow as the timed steps.
+        with precision(mode, device.type), FastCpuHalf() if is_emulated else nullcontext():
+            trainer = workload.trainer(mode, device)
             batch = workload.batch
             if size and workload.data_size:
                 batch = resized(batch, workload.data_size, size)
@@ -80,12 +84,15 @@ class _Contender:
 def time_steps(
     workload: Workload, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int
 ) -> Timing:
+    """One round is for a rough figure, on which no verdict turns."""
     with workload.on(profile) as device:
         baseline = _Contender(workload, BASELINE, device, size)
         contender = _Contender(workload, mode, device, size)
-        # A second round of warm-up, for cuDNN's search and the allocator, also sets the pace.
-        pace = (baseline.timed_ms() + contender.timed_ms()) / 1e3
-        timing = Timing(step_ms=[], baseline_ms=[])
+        timing = Timing(baseline_ms=[baseline.timed_ms()], step_ms=[contender.timed_ms()])
+        if fewest_rounds == 1:
+            return timing
+        # That was a second warm-up, for cuDNN's search and the allocator. It also sets the pace.
+        pace = (timing.baseline_ms.pop() + timing.step_ms.pop()) / 1e3
         for _ in range(max(fewest_rounds, min(MOST_ROUNDS, int(SECONDS / pace)))):
             timing.baseline_ms.append(baseline.timed_ms())
             timing.step_ms.append(contender.timed_ms())

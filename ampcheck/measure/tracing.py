@@ -24,6 +24,7 @@ from ampcheck.instrument.switches import tf32_switches
 from ampcheck.measure.workload import Workload, copy_to, warm_up
 from ampcheck.records.run import is_for_bf16
 from ampcheck.training.batches import resized, tensors_of
+from ampcheck.training.initial_weights import drawn_once
 from ampcheck.training.precision import Regions, WrittenForCuda, precision
 from ampcheck.training.trainer import Trainer
 from ampcheck.virtual.arithmetic import FastCpuHalf
@@ -203,7 +204,8 @@ class Tracer:
             case = self.workload.load()
             case = replace(case, make_model=self._watching_meta(case.make_model, hollow))
             captured = stack.enter_context(capture(device, partial(user_site, names), hollow))
-            with captured.recorder.paused():
+            folder = None if method is Method.UNINITIALISED else self.workload.folder
+            with captured.recorder.paused(), drawn_once(folder):
                 trainer = Trainer(case, mode, device, self.workload.settings.loss_scale)
             stack.callback(trainer.model.zero_grad)  # Parts of the model may outlive the trace.
             names.update(module_names(trainer.model))

@@ -30,6 +30,7 @@ from ampcheck.training.batches import (
     tensors_of,
     unclear_batch_message,
 )
+from ampcheck.training.initial_weights import drawn_once
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.loading import load_case
 from ampcheck.training.trainer import Trainer
@@ -44,8 +45,15 @@ _LOADER_SECONDS, _LOADER_PASSES = 2.0, 5
 class Workload:
     """Loads a model module for measuring, and keeps the batch that stands for its data."""
 
-    def __init__(self, source: CaseSource, settings: Settings, kept: tuple[str, ...] = ()) -> None:
-        self.source, self.settings, self._kept = source, settings, kept
+    def __init__(
+        self,
+        source: CaseSource,
+        settings: Settings,
+        folder: Path | None = None,
+        kept: tuple[str, ...] = (),
+    ) -> None:
+        """`folder` is the case's own, and `kept` are the modules that stay in FP32."""
+        self.source, self.settings, self.folder, self._kept = source, settings, folder, kept
         self.batch: Any = None
         """On the CPU: the largest of the first few, since lengths may vary."""
         self.data_size: int | None = None
@@ -83,6 +91,12 @@ class Workload:
         if not self._kept:
             return case
         return replace(case, make_model=lambda: keep_fp32(case.make_model(), *self._kept))
+
+    def trainer(self, mode: Mode, device: torch.device) -> Trainer:
+        """A new model. Call it inside `on` and `precision`."""
+        case = self.load()
+        with drawn_once(self.folder):
+            return Trainer(case, mode, device, self.settings.loss_scale)
 
     def _draw(self, case: Case) -> None:
         with TemporaryDirectory(prefix="ampcheck-") as folder:
@@ -175,7 +189,7 @@ def warm_up(trainer: Trainer, next_batch: Callable[[], Any]) -> Callable[[], int
 
 def warmed_up(workload: Workload, mode: Mode, device: torch.device) -> Callable[[], int]:
     """A new model after its warm-up, with a batch of the size to measure. See `warm_up`."""
-    trainer = Trainer(workload.load(), mode, device, workload.settings.loss_scale)
+    trainer = workload.trainer(mode, device)
     batch = copy_to(device, workload.batch)
     if workload.size and workload.data_size:
         batch = resized(batch, workload.data_size, workload.size)

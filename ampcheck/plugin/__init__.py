@@ -7,6 +7,7 @@ import pytest
 
 from ampcheck.errors import InputError
 from ampcheck.plugin import options
+from ampcheck.plugin.imports import import_plainly
 
 if TYPE_CHECKING:
     from ampcheck.plugin.marker import AmpTarget
@@ -24,6 +25,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     if not options.asks_for_checks(config) or config.getoption("help"):
         return
+    import_plainly()
     from ampcheck.plugin.start import start
 
     try:

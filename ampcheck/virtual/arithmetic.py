@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ampcheck.instrument.ops import HALF, Op, OpMode, overloads, tensors_in
+from ampcheck.instrument.ops import HALF, Op, OpMode, overloads, pass_on, tensors_in
 from ampcheck.virtual.rules.products import (
     CONVOLUTIONS,
     MATRIX_PRODUCTS,
@@ -28,4 +28,4 @@ class FastCpuHalf(OpMode):
             dtypes = {tensor.dtype for tensor in tensors_in(args)}
             if len(dtypes) == 1 and (dtype := dtypes.pop()) in HALF:
                 return rounded_once(op, args, kwargs, dtype)
-        return op(*args, **kwargs)
+        return pass_on(op, args, kwargs)

@@ -32,6 +32,7 @@ from ampcheck.instrument.ops import (
     mutates,
     op_name,
     outputs_of,
+    pass_on,
     storage_of,
     tensors_in,
     written,
@@ -160,7 +161,7 @@ class _Fusion(OpMode):
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (region := compiled_region()) is None:
-            return op(*args, **kwargs)
+            return pass_on(op, args, kwargs)
         self._notice()
         return run_compiled(region, op, args, kwargs, lambda: op(*args, **kwargs))
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import (
+    PLAIN_VIEWS,
     Op,
     OpMode,
     aten,
@@ -15,6 +16,7 @@ from ampcheck.instrument.ops import (
     is_composite,
     makes_new_tensors,
     outputs_of,
+    pass_on,
     tensors_in,
 )
 from ampcheck.virtual import compiled, fused, rules
@@ -42,6 +44,9 @@ class Kernels(OpMode):
         gpu = self.gpu
         if not gpu.is_open:
             return op(*args, **kwargs)
+        if op in PLAIN_VIEWS and args[0].layout == torch.strided and not args[0].is_nested:
+            gpu.context.last = place_of(args[0])  # Its result shares the storage, and so the place.
+            return pass_on(op, args, kwargs)
         tensors = tensors_in(args) + tensors_in(kwargs.values()) if kwargs else tensors_in(args)
         refuse_nested(tensors)
         if is_composite(op):
@@ -81,7 +86,7 @@ class Kernels(OpMode):
 
     def _compute(self, op: Op, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if not self.gpu.rounds:
-            return op(*args, **kwargs)
+            return pass_on(op, args, kwargs)
         if op is _DROPOUT:
             return fused.native_dropout(*args, **kwargs)
         if op is _DISTANCES:  # Its kernel is a recipe with a matmul, which may use TF32.

@@ -38,8 +38,9 @@ class NotSimulated(RuntimeError):
 
 def refuse_nested(tensors: list[torch.Tensor]) -> None:
     """They have no shape to price. Jagged ones never come here, only the tensors inside them."""
-    if any(tensor.is_nested for tensor in tensors):
-        raise NotSimulated("nested tensors of the strided layout")
+    for tensor in tensors:
+        if tensor.is_nested:
+            raise NotSimulated("nested tensors of the strided layout")
 
 
 def unsimulated_feature(error: BaseException) -> str | None:

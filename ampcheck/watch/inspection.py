@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ampcheck.instrument.ops import Op, OpMode
+from ampcheck.instrument.ops import Op, OpMode, pass_on
 from ampcheck.instrument.patching import Patches
 from ampcheck.records.plan import Inspection
 from ampcheck.watch.state import RunState
@@ -23,7 +23,7 @@ class Inspector(OpMode):
         return self.state.has_begun and self.state.step >= self._first_step
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return self.inspect(op, args, kwargs) if self.is_active else op(*args, **kwargs)
+        return self.inspect(op, args, kwargs) if self.is_active else pass_on(op, args, kwargs)
 
     def install(self, patches: Patches) -> None:
         patches.enter_context(self)

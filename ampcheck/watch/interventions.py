@@ -26,7 +26,7 @@ from ampcheck.instrument.ops import (
 )
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import Site
-from ampcheck.instrument.sketch import norm, sketch, total
+from ampcheck.instrument.sketch import norms, total
 from ampcheck.instrument.weights import local
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.watch.state import RunState
@@ -84,7 +84,8 @@ class Poison:
 
     def is_in(self, gradients: Mapping[str, Tensor]) -> bool:
         # `!= 0` also holds for NaN. A gradient that was zeroed has lost its poison.
-        return any(norm(sketch(gradients[name])) != 0 for name in self._poisoned & gradients.keys())
+        poisoned = [gradients[name] for name in self._poisoned & gradients.keys()]
+        return any(size != 0 for size in norms(poisoned))
 
     def forget(self, gradients: Mapping[str, Tensor]) -> None:
         self._poisoned -= gradients.keys()

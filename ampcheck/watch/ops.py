@@ -9,6 +9,7 @@ from torch import Tensor
 from ampcheck.instrument.float8 import FLOAT8
 from ampcheck.instrument.ops import (
     HALF,
+    PLAIN_VIEWS,
     Op,
     OpMode,
     aten,
@@ -18,6 +19,7 @@ from ampcheck.instrument.ops import (
     op_name,
     outputs_of,
     overloads,
+    pass_on,
     storage_of,
     tensors_in,
     written,
@@ -58,18 +60,23 @@ class OpRecorder(OpMode):
         self._ranges: dict[tuple[Site, Op], Range] = {}
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            if op in PLAIN_VIEWS:
+                return pass_on(op, args, kwargs)
+            return self._watch(op, args, kwargs)
+        except Exception as error:
+            node = current_node()
+            self.failed = FailedOp(str(error), op_name(op), node and node_number(node))
+            raise
+
+    def _watch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = self.state
         is_random = randomness.is_random(op)
         if is_random and state.is_stepping:
             state.note(Moment.RANDOM_IN_UPDATE)
         if op in UPDATES and state.plan.watch_ranges and state.has_begun and _is_upkeep(args):
             look_for_lost_change(state, op, args, kwargs, self._is_watching_ranges())
-        try:
-            result = randomness.draw(op, args, kwargs) if is_random else op(*args, **kwargs)
-        except Exception as error:
-            node = current_node()
-            self.failed = FailedOp(str(error), op_name(op), node and node_number(node))
-            raise
+        result = randomness.draw(op, args, kwargs) if is_random else pass_on(op, args, kwargs)
         output = result[0] if isinstance(result, tuple) and result else result
         if isinstance(output, Tensor) and output.dtype in HALF and not op.is_view:
             self._note_half(op, args, output)

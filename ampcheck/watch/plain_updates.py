@@ -4,7 +4,10 @@ Their arithmetic is a third of a deep model's ops, and there is nothing in it to
 nothing to 16 bits, draws nothing and writes only into tensors that exist.
 """
 
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from operator import call
 from typing import Any
 
 import torch
@@ -17,18 +20,39 @@ from ampcheck.virtual.placement import place_of
 _NEED_THE_DEVICE = ("fused", "capturable", "differentiable")
 
 
-def install(patches: Patches) -> None:
-    for name in "adam", "sgd":
-        patches.wrap(import_module(f"torch.optim.{name}"), name, _update)
+def install(patches: Patches, is_inspected: Callable[[], bool]) -> None:
+    """While `is_inspected`, an update runs op by op after all."""
+
+    def update(run: Any, original: Any, *lists: Any, **options: Any) -> Any:
+        """The first lists hold the weights, their gradients and their moments."""
+        is_special = is_inspected() or any(map(options.get, _NEED_THE_DEVICE))
+        if is_special or not _are_plain([each for values in lists[:4] for each in values]):
+            return original(*lists, **options)
+        with unobserved():
+            return run(original, *lists, **options)
+
+    patches.wrap(import_module("torch.optim.adam"), "adam", partial(update, _adam))
+    patches.wrap(import_module("torch.optim.sgd"), "sgd", partial(update, call))
 
 
-def _update(original: Any, *lists: Any, **options: Any) -> Any:
-    """The first lists hold the weights, their gradients and their moments."""
-    is_special = any(map(options.get, _NEED_THE_DEVICE))
-    if is_special or not _are_plain([each for values in lists[:4] for each in values]):
-        return original(*lists, **options)
-    with unobserved():
-        return original(*lists, **options)
+def _adam(original: Any, *lists: list[Tensor], **options: Any) -> None:
+    """On the CPU, torch's fused kernel does the same FP32 arithmetic several times as fast."""
+    weights = lists[0]
+    # That kernel walks through memory, and would mix up tensors that are laid out differently.
+    is_laid_out_alike = all(
+        _is_dense(weight) and all(each.stride() == weight.stride() for each in others)
+        for weight, *others in zip(*filter(None, lists[:5]), strict=True)
+    )
+    has_numbers = not any(isinstance(value, Tensor) for value in options.values())
+    if weights[0].is_cpu and is_laid_out_alike and has_numbers:
+        options |= {"fused": True, "foreach": False}
+        # So that autograd still refuses a backward pass through weights that have changed.
+        torch.autograd.graph.increment_version(weights)
+    original(*lists, **options)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def _are_plain(tensors: list[Tensor | None]) -> bool:

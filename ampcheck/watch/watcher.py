@@ -103,8 +103,7 @@ class Watcher:
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
         self._scalers.install(patches)
         self._updates.install(patches)
-        if self._inspector is None:
-            plain_updates.install(patches)
+        plain_updates.install(patches, lambda: bool(self._inspector and self._inspector.is_active))
         threads.install(state, regions, patches)
         if state.device.type == "cuda":
             randomness.unfuse_dropout(patches)

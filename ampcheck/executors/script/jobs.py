@@ -28,6 +28,7 @@ from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, Run
 from ampcheck.sandbox.protection import protect
 from ampcheck.training.batches import tensors_of
+from ampcheck.training.initial_weights import drawn_once
 from ampcheck.virtual.gpu import open_device
 from ampcheck.virtual.transfers import update_one_tensor_at_a_time
 from ampcheck.watch.watcher import Watcher
@@ -46,6 +47,12 @@ class Stage:
 
     def steps(self) -> Steps | Calls:
         return Calls() if self.infers else Steps()
+
+    def start_up(self) -> Patches:
+        """What holds while the script builds its model. Close it at the first step."""
+        patches = Patches()
+        patches.enter_context(drawn_once(self.folder))
+        return patches
 
     @property
     def gpus(self) -> int:
@@ -106,6 +113,7 @@ class _ScriptRun:
         self.guards = Guards(self._end_with_refused_loss)
         self.watcher.side_values.on_not_finite = self.guards.refuse
         self.fingerprint: tuple[float, ...] = ()
+        self.start_up = job.stage.start_up()
 
     def run(self) -> NoReturn:
         with self.watcher.watching():
@@ -123,6 +131,7 @@ class _ScriptRun:
         self._report(has_ended=True)
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
+        self.start_up.close()
         watcher, tensors = self.watcher, tensors_of(inputs)
         self.fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
         watcher.run.sites[Moment.MODEL_MADE] = self.steps.model_site

@@ -137,6 +137,7 @@ class _Measuring:
         self.probe, self.steps, self.patches = job.probe(device), job.stage.steps(), Patches()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.steps.on_start = self._start_step
+        self.start_up = job.stage.start_up()
         self.size: int | None = None
         self.loader_size: int | None = None
 
@@ -160,6 +161,7 @@ class _Measuring:
         return batch
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
+        self.start_up.close()
         self.size = batch_size_of(inputs, self.loader_size)
         self.probe.begin(model, self.patches)
         return inputs
