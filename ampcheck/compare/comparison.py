@@ -1,6 +1,7 @@
 """Holds a run in mixed precision against FP32, with limits calibrated on the model itself."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,6 +12,7 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.records.differences import starts_alike
 from ampcheck.records.plan import Overflow, Plan
 from ampcheck.records.run import Moment, Run
+from ampcheck.watch import compiling
 
 Errors = Mapping[str, float]
 """Relative errors, by the name of what differs."""
@@ -73,8 +75,19 @@ class Comparison:
 
     @cached_property
     def attempts(self) -> list[Run]:
+        """The last is the run that is judged. On a real GPU, compiled code runs compiled in it."""
+        *early, eager = self._until_settled(replace(self.plan, compiles=False))
+        is_wanted = Moment.COMPILE in eager.sites and not eager.crash and not eager.plan.needs_ops
+        if is_wanted and compiling.can_compile(self.profile):
+            with suppress(InputError):  # A script's steps may be hidden inside its compiled code.
+                *later, compiled = self._until_settled(replace(eager.plan, compiles=True))
+                if compiled.was_compiled and not compiled.crash and compiled.draws == eager.draws:
+                    return [*early, *later, _with_ops_of(eager, compiled)]
+        return [*early, eager]
+
+    def _until_settled(self, plan: Plan) -> list[Run]:
         """Early skips are normal, so the run starts again until its first updates are taken."""
-        attempts = [self._attempt(replace(self.plan, restarts_after_skips=True))]
+        attempts = [self._attempt(replace(plan, restarts_after_skips=True))]
         while (scale := _lower_scale(attempts[-1])) is not None:
             attempts.append(self._attempt(replace(attempts[-1].plan, initial_scale=scale)))
         return attempts
@@ -189,6 +202,23 @@ def worst_of(seen: Errors, allowed: Errors) -> Deviation:
         for name in seen
     )
     return max(deviations, key=lambda e: e.ratio, default=Deviation(name="", seen=0.0, allowed=0.0))
+
+
+def _with_ops_of(eager: Run, compiled: Run) -> Run:
+    """The compiled run, with what only a look at each op of the same steps could tell."""
+    sites = dict(eager.sites)
+    del sites[Moment.COMPILE]
+    return replace(
+        compiled,
+        sites=sites,
+        dtypes=eager.dtypes,
+        regions=eager.regions,
+        engines=eager.engines,
+        ranges=eager.ranges,
+        lost_changes=eager.lost_changes,
+        forward_passes=eager.forward_passes,
+        side_values={} if eager.is_broken else eager.side_values,
+    )
 
 
 def _lower_scale(run: Run) -> float | None:

@@ -50,10 +50,10 @@ class Experiment:
 
     @property
     def evidence(self) -> Evidence:
-        """Compiled code is simulated on a real device too. Asking starts no run."""
+        """Compiled code may have been simulated on a real device too. Asking starts no run."""
         made = vars(self.comparison).get("attempts", [])
-        is_compiled = any(Moment.COMPILE in run.sites for run in made)
-        return "measured" if self.target.profile.real and not is_compiled else "simulated"
+        is_simulated = any(Moment.COMPILE in run.sites for run in made[-1:])
+        return "measured" if self.target.profile.real and not is_simulated else "simulated"
 
     def run(self, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         return self.runner.run(self.target.profile, plan, purpose, like)

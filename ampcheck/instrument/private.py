@@ -7,9 +7,10 @@ Names in capitals are places to patch, as in `patches.wrap(*RUN_BACKWARD, around
 """
 
 import re
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -339,6 +340,26 @@ def compiler_switches() -> list[tuple[Any, str]]:
     """
     names = "set_eval_frame", "_maybe_set_eval_frame", "_callback_from_stance"
     return [_place(f"_dynamo.eval_frame:{name}") for name in names]
+
+
+class CompilerParts(NamedTuple):
+    reset: Callable[[], None]
+    skip_package: Callable[[str], None]
+    count_graphs: Callable[[], int]
+    autograd_settings: Any
+    inductor_settings: Any
+
+
+@cache
+def compiler_parts() -> CompilerParts:
+    counters = _find("_dynamo.utils:counters")
+    return CompilerParts(
+        reset=torch.compiler.reset,
+        skip_package=cache(_find("_dynamo.trace_rules:add")),
+        count_graphs=lambda: counters["stats"]["unique_graphs"],
+        autograd_settings=_find("_functorch.config:"),
+        inductor_settings=_find("_inductor.config:"),
+    )
 
 
 def flex_attention_parts() -> tuple[Any, Any, tuple[Any, str], tuple[Any, str]]:

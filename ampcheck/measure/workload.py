@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +20,7 @@ from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
 from ampcheck.instrument.isolation import isolated, seed_everything
+from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import call_user
 from ampcheck.training.batches import (
     Batches,
@@ -35,6 +36,7 @@ from ampcheck.training.keep import keep_fp32
 from ampcheck.training.loading import load_case
 from ampcheck.training.trainer import Trainer
 from ampcheck.virtual.gpu import open_device
+from ampcheck.watch.compiling import allow_compiling, can_compile
 
 MOST_STEPS_PER_UPDATE = 64
 _BATCHES_COMPARED = 8
@@ -72,9 +74,12 @@ class Workload:
             warnings.catch_warnings(action="ignore"),
             open_device(profile, self.settings.gpus) as device,
             isolated(self.settings.seed),
-            # Compiling for the CPU takes minutes, and says nothing of a GPU.
-            torch.compiler.set_stance("force_eager") if profile.is_cpu else nullcontext(),
+            Patches() as patches,
         ):
+            if can_compile(profile):
+                allow_compiling(patches)
+            else:
+                patches.enter_context(torch.compiler.set_stance("force_eager"))
             yield device
 
     def load(self) -> Case:

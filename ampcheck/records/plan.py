@@ -57,6 +57,8 @@ class Plan:
     at a settled scale."""
     watch_ranges: bool = False
     """Look closely at the 16-bit ops of a few steps: at their ranges, and for lost changes."""
+    compiles: bool = False
+    """Let `torch.compile` really compile, unless the plan needs to see or change single ops."""
     repeat: int = 0
     """Tells runs of one plan apart, to see the device's own noise."""
 
@@ -94,3 +96,7 @@ class Plan:
     resume_after: int | None = None
 
     inspection: Inspection | None = None
+
+    @property
+    def needs_ops(self) -> bool:
+        return bool(self.inspection or self.keep_sites or self.without_casts)

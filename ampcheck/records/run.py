@@ -23,6 +23,7 @@ class Moment(Enum):
     CAST_TO_16_BITS = auto()
     CAST_TO_FLOAT8 = auto()
     COMPILE = auto()
+    """Compiled code ran, and its fusion was simulated."""
     SAVE_STATE = auto()
     FORWARD = auto()
     BACKWARD = auto()
@@ -199,6 +200,9 @@ class Run:
     overflowed_steps: list[int] = field(default_factory=list)
     """Those in which a backward pass left a gradient that is not finite."""
     lost_changes: list[LostChange] = field(default_factory=list)
+    draws: list[tuple[tuple[int, int], ...]] = field(default_factory=list)
+    """The sizes and strides of each random tensor of the first step."""
+    was_compiled: bool = False
 
     sizes: dict[str, int] = field(default_factory=dict)
     """The number of elements in each weight and buffer."""
@@ -223,9 +227,9 @@ class Run:
     """The dtype of each weight and buffer that is stored in 16 bits."""
     half_batch_norms: list[str] = field(default_factory=list)
     epsilons: list[float] = field(default_factory=list)
+    """The optimizers' `eps`."""
     engines: dict[str, Site] = field(default_factory=dict)
     """Libraries that scale and compute in ways of their own, and where each was first used."""
-    """The optimizers' `eps`."""
     ranges: list[Range] = field(default_factory=list)
     sites: dict[Moment, Site] = field(default_factory=dict)
 

@@ -155,28 +155,19 @@ def run_compiled(region: int, op: Op, args: Any, kwargs: Any, eagerly: Callable[
 
 
 class _Fusion(OpMode):
-    def __init__(self, notice: Callable[[], None]) -> None:
-        super().__init__()
-        self._notice = notice
-
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (region := compiled_region()) is None:
             return pass_on(op, args, kwargs)
-        self._notice()
         return run_compiled(region, op, args, kwargs, lambda: op(*args, **kwargs))
 
 
-def simulate_on_real_device(patches: Patches, notice: Callable[[], None]) -> None:
-    """The same rounding on a real GPU or the CPU. `notice` is called for each compiled op.
-
-    Really compiling would hide the step from the checks: Dynamo handles `torch.autocast` by itself,
-    so the mode's dtype could not be imposed, and fused kernels draw dropout masks of their own.
-    """
+def simulate_on_real_device(patches: Patches) -> None:
+    """The same rounding on a real GPU or the CPU, for runs in which each op must be seen."""
     follow_compiled_calls(patches)
     # A GPU's backward pass has a thread of its own, which would not know the regions of this one.
     patches.enter_context(torch.autograd.set_multithreading_enabled(False))
-    patches.enter_context(_Fusion(notice))
-    patches.in_new_threads(lambda: _Fusion(notice))
+    patches.enter_context(_Fusion())
+    patches.in_new_threads(_Fusion)
 
 
 def _in_fp32(region: int, op: Op, args: Any, kwargs: Any) -> Any:

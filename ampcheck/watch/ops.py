@@ -76,7 +76,12 @@ class OpRecorder(OpMode):
             state.note(Moment.RANDOM_IN_UPDATE)
         if op in UPDATES and state.plan.watch_ranges and state.has_begun and _is_upkeep(args):
             look_for_lost_change(state, op, args, kwargs, self._is_watching_ranges())
-        result = randomness.draw(op, args, kwargs) if is_random else pass_on(op, args, kwargs)
+        if Moment.COMPILE not in state.run.sites and compiled_region() is not None:
+            state.run.sites[Moment.COMPILE] = state.compile_site or state.site()
+        if is_random:
+            result = randomness.noted_draw(state, op, args, kwargs)
+        else:
+            result = pass_on(op, args, kwargs)
         output = result[0] if isinstance(result, tuple) and result else result
         if isinstance(output, Tensor) and output.dtype in HALF and not op.is_view:
             self._note_half(op, args, output)

@@ -7,9 +7,20 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF, Op, aten, mapped, mutates, op_name, tensors_in, widened
+from ampcheck.instrument.ops import (
+    HALF,
+    Op,
+    aten,
+    mapped,
+    mutates,
+    op_name,
+    outputs_of,
+    tensors_in,
+    widened,
+)
 from ampcheck.instrument.patching import Patches
 from ampcheck.virtual import fused
+from ampcheck.watch.state import RunState
 
 _UNIFORM = {"rand", "rand_like", "uniform_"}
 
@@ -20,7 +31,17 @@ def is_random(op: Op) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags and not is_fused
 
 
-def draw(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def noted_draw(state: RunState, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Also notes the first step's draws. Runs whose notes agree have drawn the same numbers."""
+    result = _draw(op, args, kwargs)
+    if state.has_begun and state.step == 0:
+        for drawn in outputs_of(result)[:1]:
+            layout = zip(drawn.shape, drawn.stride(), strict=True)
+            state.run.draws.append(tuple((size, step) for size, step in layout if size > 1))
+    return result
+
+
+def _draw(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Draws in FP32 and rounds, because a kernel's use of the generator depends on the dtype."""
     if op is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
         keep = torch.empty_like(args[0], dtype=torch.float32).bernoulli_(1 - args[1]).bool()

@@ -39,6 +39,8 @@ class RunState:
     """By optimizer."""
     unread_ranges: list[tuple[Site, Op, Tensor]] = field(default_factory=list)
     """The smallest and largest value of this step's watched ops, still on the device."""
+    compile_site: Site | None = None
+    """The latest call of `torch.compile`. What it returned may never run."""
     is_unscaling: bool = False
     is_stepping: bool = False
     """Inside an optimizer's own arithmetic, which a closure's forward and backward are not."""

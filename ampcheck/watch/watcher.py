@@ -24,13 +24,13 @@ from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, NotFinite, Run
 from ampcheck.records.sharding import BUFFERS
 from ampcheck.training.keep import keep_fp32
-from ampcheck.training.precision import apply_tf32, precision
+from ampcheck.training.precision import Regions, apply_tf32, precision
 from ampcheck.virtual import compiled
 from ampcheck.virtual.arithmetic import FastCpuHalf
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.libraries import engine_of
-from ampcheck.watch import interventions, plain_updates, randomness, threads
+from ampcheck.watch import compiling, interventions, plain_updates, randomness, threads
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.ops import OpRecorder
@@ -89,25 +89,39 @@ class Watcher:
 
     def _install(self) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
-        patches.enter_context(torch.compiler.set_stance("force_eager"))
-        if state.device.type == "cpu" and plan.mode.is_16_bit and not private.cpu_has_bf16():
-            patches.enter_context(FastCpuHalf())
-        patches.wrap(nn.Module, "__init__", self._note_engine)
-        if active_gpu():
-            patches.wrap(torch, "compile", self._compile)
-        elif plan.mode.is_16_bit:
-            compiled.simulate_on_real_device(patches, lambda: state.note(Moment.COMPILE))
+        compiles = plan.compiles and not plan.needs_ops
+        if not compiles:
+            self._run_eagerly()
         regions = patches.enter_context(
             precision(plan.mode, state.device.type, plan.imposes_dtype, plan.without_casts)
         )
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
         self._scalers.install(patches)
         self._updates.install(patches)
-        plain_updates.install(patches, lambda: bool(self._inspector and self._inspector.is_active))
-        threads.install(state, regions, patches)
         if state.device.type == "cuda":
             randomness.unfuse_dropout(patches)
         events.BACKWARD.subscribe(patches, Turn.WATCHER, self._backward)
+        if compiles:
+            compiling.install(state, patches)
+        else:
+            self._watch_ops(regions)
+
+    def _run_eagerly(self) -> None:
+        """These modes lie below all others, where the kernels would be."""
+        state, patches = self.state, self.state.patches
+        patches.enter_context(torch.compiler.set_stance("force_eager"))
+        patches.wrap(torch, "compile", self._compile)
+        if state.plan.mode.is_16_bit:
+            if state.device.type == "cpu" and not private.cpu_has_bf16():
+                patches.enter_context(FastCpuHalf())
+            if not active_gpu():
+                compiled.simulate_on_real_device(patches)
+
+    def _watch_ops(self, regions: Regions) -> None:
+        state, plan, patches = self.state, self.state.plan, self.state.patches
+        patches.wrap(nn.Module, "__init__", self._note_engine)
+        plain_updates.install(patches, lambda: bool(self._inspector and self._inspector.is_active))
+        threads.install(state, regions, patches)
         patches.enter_context(self._ops)
         patches.in_new_threads(lambda: OpRecorder(state))
         if gpu := active_gpu():
@@ -123,7 +137,7 @@ class Watcher:
         original(module, *args, **kwargs)
 
     def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        self.state.note(Moment.COMPILE)
+        self.state.compile_site = self.state.site()
         return original(*args, **kwargs)
 
     def follow(self, model: nn.Module) -> None:

@@ -34,6 +34,7 @@ from ampcheck.records.plan import Plan
 from ampcheck.records.run import Crash, Run
 from ampcheck.training.precision import WrittenForCuda
 from ampcheck.virtual.limits import NotSimulated
+from ampcheck.watch import compiling
 
 _STEPS_A_PROCESS = 3
 
@@ -102,6 +103,14 @@ class Script(Executor):
     ) -> Measurement:
         resize = (self.data_size, size) if self.data_size and size else None
         job = Measure(self.trials.stage(profile), mode, probe, resize)
+        if compiling.can_compile(profile) and probe is not TraceProbe:
+            try:
+                return self._carry_out(profile, replace(job, compiles=True))
+            except InputError:
+                pass  # Its steps may be hidden inside its compiled code.
+        return self._carry_out(profile, job)
+
+    def _carry_out(self, profile: Profile, job: Measure) -> Measurement:
         outcome = self.trials.launch(profile, job, lambda step: None)[0]
         found: Measurement = outcome.result or Measurement()
         if found.crash is not None:

@@ -23,6 +23,7 @@ from ampcheck.processes.worker import Worker
 from ampcheck.records.run import Crash, Region
 from ampcheck.training.batches import batch_size_of, resized
 from ampcheck.training.precision import apply_tf32, precision
+from ampcheck.watch.compiling import allow_compiling
 from ampcheck.watch.crash import crash_of
 
 MOST_SKIPS = 40
@@ -122,6 +123,7 @@ class Measure:
     probe: Callable[[torch.device], Probe]
     resize: tuple[int, int] | None = None
     """DataLoaders' batches of the first size are given the second."""
+    compiles: bool = False
 
     def __call__(self, worker: Worker) -> Measurement:
         with self.stage.entered(worker) as device:
@@ -144,7 +146,10 @@ class _Measuring:
     def run(self) -> NoReturn:
         with precision(self.job.mode, self.device.type) as regions, self.patches as patches:
             self.probe.regions = regions.seen
-            patches.enter_context(torch.compiler.set_stance("force_eager"))
+            if self.job.compiles:
+                allow_compiling(patches)
+            else:
+                patches.enter_context(torch.compiler.set_stance("force_eager"))
             events.SCALER_MADE.subscribe(patches, Turn.WATCHER, _starting_at_one)
             patches.wrap(private.LoaderIterator, "__next__", self._load)
             self.steps.install(patches)
