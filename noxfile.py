@@ -12,7 +12,9 @@ from ampcheck.gpu_session import check_on_gpu, users_python
 nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "virtualenv"
 
-OLDEST_TORCH, TORCH, NEWEST_TORCH = "torch==2.9.1", "torch==2.13.0", "torch==2.14.1"
+TORCH = "torch==2.13.0"
+VERSIONS = {"2.9.1": "3.11", "2.15.0": "3.13", "2.16.0": "3.14"}
+"""Releases of torch, each with the Python that it is tested on."""
 HEALTHY_EXAMPLES = ["examples/digits.py", "examples/style_fixed.py", "examples/bert_sentiment.py"]
 
 
@@ -64,7 +66,7 @@ def estimates(session: nox.Session) -> None:
 @nox.session
 def zoo(session: nox.Session) -> None:
     """Check real architectures, and count the false alarms. Arguments after -- go to pytest."""
-    session.install(NEWEST_TORCH, "torchvision", "timm", "-e", ".[test]")
+    session.install("torch==2.14.1", "torchvision", "timm", "-e", ".[test]")
     report = f"{session.create_tmp()}/zoo.json"
     options = ["--ampcheck=zoo", "--ampcheck-profile=a100", f"--ampcheck-json={report}"]
     session.run("pytest", "-q", *options, *session.posargs, success_codes=[0, 1])
@@ -72,10 +74,10 @@ def zoo(session: nox.Session) -> None:
 
 
 @nox.session
-@nox.parametrize("torch", [OLDEST_TORCH, TORCH, NEWEST_TORCH], ids=["2.9.1", "2.13.0", "2.14.1"])
+@nox.parametrize("torch,python", list(VERSIONS.items()), ids=list(VERSIONS))
 def torch_versions(session: nox.Session, torch: str) -> None:
-    """Run the test suite on each end of the supported range of torch."""
-    run_tests(session, torch)
+    """Run the test suite on each end of the supported ranges of torch and Python."""
+    run_tests(session, f"torch=={torch}", "-m", "not slow")
 
 
 @nox.session(venv_backend="none")

@@ -27,8 +27,9 @@ def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> Inpu
 
 def full_temporary_folder(error: str) -> str | None:
     """What to tell the user, if this error's text shows that ampcheck's own files found no room."""
-    # torch.save reports a write that failed only as a position that it did not expect.
-    if not re.search(r"No space left|quota exceeded|unexpected pos|file write failed", error):
+    # torch.save reports a write that failed only as an error of its stream.
+    signs = "No space left|quota exceeded|unexpected pos|file write failed|iostream error"
+    if not re.search(signs, error):
         return None
     return (
         f"The temporary folder {gettempdir()} is full, and ampcheck keeps batches and weights "

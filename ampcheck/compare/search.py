@@ -1,5 +1,6 @@
 """Hypothesis's search and shrinking, for trials that each cost a training run."""
 
+import warnings
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from random import Random
@@ -7,7 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 from hypothesis import HealthCheck, Phase, Verbosity, configuration, find, settings, strategies
-from hypothesis.errors import NoSuchExample
+from hypothesis.errors import HypothesisWarning, NoSuchExample
 from hypothesis.strategies import SearchStrategy
 
 from ampcheck.compare.invariance import update_period
@@ -38,7 +39,11 @@ def smallest_failing(
         verbosity=Verbosity.quiet,
     )
     home = getattr(configuration, "__hypothesis_home_directory", None)
-    with TemporaryDirectory() as folder:  # Hypothesis would leave its caches in the user's project.
+    with (
+        TemporaryDirectory() as folder,  # Hypothesis would leave its caches in the user's project.
+        # It looks for what holds its generator, and cannot see objects that are set aside.
+        warnings.catch_warnings(action="ignore", category=HypothesisWarning),
+    ):
         configuration.set_hypothesis_home_dir(folder)
         try:
             return find(strategy, within_budget, settings=options, random=Random(0))

@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from ampcheck.cost.recorder import Recorder
 from ampcheck.cost.trace import Attention
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import Op, aten, by_name, mapped, op_name, tensors_in
+from ampcheck.instrument.ops import Op, aten, by_name, dtype_name, mapped, op_name, tensors_in
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.private import decomposed
 from ampcheck.virtual.attention import ATTENTION, FLEX, enabled_backends
@@ -133,7 +133,7 @@ def _flex_attention(
     recorder: Recorder, original: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A kernel like flash attention's. Blocks that its mask leaves out are priced all the same."""
-    dtype, backends = str(query.dtype).removeprefix("torch."), frozenset({"flash", "efficient"})
+    dtype, backends = dtype_name(query.dtype), frozenset({"flash", "efficient"})
     kind = Attention(dtype, query.shape[-1], has_mask=False, enabled=backends, is_flex=True)
     compute = original and (lambda *tensors: original(*tensors, *rest)[:1])
     result = _fused_attention(recorder, kind, compute, query, key, value)
@@ -160,7 +160,7 @@ def _kind_of_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, named: dict[str, Any]
 ) -> Attention:
     return Attention(
-        dtype=str(query.dtype).removeprefix("torch."),
+        dtype=dtype_name(query.dtype),
         head_size=query.shape[-1],
         has_mask=mask is not None,
         enabled=enabled_backends(),

@@ -10,6 +10,7 @@ import mmap
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,8 +32,7 @@ from ampcheck.instrument.ops import (
 
 LARGEST_COMPUTED = 8 * 2**20
 _INITIALISERS = (aten.normal_.default, aten.uniform_.default)
-_REDUCED_IN_PLACE = (aten.mse_loss.default, aten.smooth_l1_loss.default)
-"""Their mean is written over the elements' losses, so all of those stay allocated (Loss.cpp)."""
+_LOSSES = (aten.mse_loss.default, aten.smooth_l1_loss.default)
 _FEW = 2**16
 MOST_READS = 20_000
 """Past this many placeholder values, a loop is probably waiting for one of them to change."""
@@ -130,7 +130,7 @@ class HollowTensors(OpMode):
                 return returned[0] if len(returned) == 1 else tuple(returned) or None
         if op is aten.nonzero.default and self._guess is not None:
             return self.empty(Layout.contiguous((args[0].numel(), args[0].dim()), torch.int64))
-        if op in _REDUCED_IN_PLACE and not result_layouts(op, args, kwargs).shape:
+        if op in _LOSSES and _reduces_in_place(op) and not result_layouts(op, args, kwargs).shape:
             return self._first_of(result_layouts(op, args[:2], {"reduction": 0}))
         try:
             return map_layouts(self.empty, result_layouts(op, args, kwargs))
@@ -154,6 +154,17 @@ class HollowTensors(OpMode):
             else:
                 positions += index.nonzero().unbind(1)
         return positions
+
+
+@cache
+def _reduces_in_place(op: Op) -> bool:
+    """Whether the mean is written over the elements' losses, so that all of those stay allocated.
+
+    Releases of torch differ. The CPU shares that code with CUDA (Loss.cpp), so it can be asked.
+    """
+    with private.no_function_modes(), private.no_dispatch_modes():
+        values = torch.zeros(8, device="cpu")
+        return op(values, values).untyped_storage().nbytes() == values.nbytes
 
 
 def _reserve(size: int) -> mmap.mmap:

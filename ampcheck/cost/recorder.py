@@ -18,6 +18,7 @@ from ampcheck.instrument.ops import (
     OpMode,
     by_name,
     current_node,
+    dtype_name,
     is_composite,
     is_pointwise,
     is_view,
@@ -256,7 +257,7 @@ def _note_freed(
 def _operand(
     size: torch.Size, strides: tuple[int, ...] | None, dtype: torch.dtype, on_host: bool
 ) -> Operand:
-    shape, name = tuple(size), str(dtype).removeprefix("torch.")
+    shape, name = tuple(size), dtype_name(dtype)
     if strides is None:
         return Operand(shape, name, dtype.itemsize, on_host=on_host)
     spread = sorted((strides[dim], dim) for dim in range(len(shape)) if shape[dim] > 1)

@@ -67,6 +67,10 @@ def overloads(names: str) -> frozenset[Op]:
     return frozenset(found)
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def op_name(op: Op) -> str:
     return str(op.overloadpacket.__name__)
 

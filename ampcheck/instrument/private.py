@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from ampcheck.errors import InputError
 
-OLDEST_TORCH, NEWEST_TORCH = (2, 9), (2, 14)
+OLDEST_TORCH, NEWEST_TORCH = (2, 9), (2, 16)
 
 
 def torch_release() -> tuple[int, ...]:

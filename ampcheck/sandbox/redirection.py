@@ -250,7 +250,8 @@ def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
     yield shutil, "rmtree", _remove, 0
     # These open their files outside Python.
     yield *private.OPEN_ZIP_WRITER, _write, 0
-    yield torch.jit, "load", _read, 0
+    if hasattr(torch.jit, "load"):  # torch 2.16 has no TorchScript.
+        yield torch.jit, "load", _read, 0
     yield torch.UntypedStorage, "from_file", _read, 0
     with suppress(ImportError):
         yield import_module("sqlite3"), "connect", _connect, 0
@@ -267,7 +268,8 @@ def _install() -> None:
         setattr(owner, name, replacements[id(original)])
     _redirect_tokenizers()
     for owner in torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction:
-        _redirect_saving(owner)
+        if hasattr(owner, "save"):
+            _redirect_saving(owner)
     if sys.platform == "win32":  # Without it, shutil.copy2 opens its files in Python.
         vars(import_module("_winapi")).pop("CopyFile2", None)
     # Python 3.13 binds os.scandir and os.lstat in the class behind Path.glob.

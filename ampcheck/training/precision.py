@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
-from ampcheck.instrument.ops import HALF, in_backward
+from ampcheck.instrument.ops import HALF, dtype_name, in_backward
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.sites import Site, user_site
@@ -102,7 +102,7 @@ class Regions:
         """An FSDP policy that computes in 16 bits counts as a region around the whole model."""
         described = Region(
             device_type=self.device_type,
-            dtype=str(dtype).removeprefix("torch."),
+            dtype=dtype_name(dtype),
             enabled=True,
             in_thread=False,
             outermost=True,
@@ -112,7 +112,7 @@ class Regions:
     def _note(self, region: Any, in_thread: bool, outermost: bool) -> None:
         described = Region(
             device_type=region.device,
-            dtype=str(region.fast_dtype).removeprefix("torch."),
+            dtype=dtype_name(region.fast_dtype),
             enabled=private.is_enabled(region),
             in_thread=in_thread,
             outermost=outermost,

@@ -11,6 +11,7 @@ from torch import Tensor
 from ampcheck.instrument.ops import (
     HALF,
     Op,
+    dtype_name,
     mapped,
     mutates,
     op_name,
@@ -73,7 +74,7 @@ def _try(state: RunState, op: Op, args: list[Any], kwargs: Any, target: Tensor) 
         step=state.step,
         site=state.site(),
         op=op_name(op),
-        dtype=str(target.dtype).removeprefix("torch."),
+        dtype=dtype_name(target.dtype),
         tensor=next(names, None),
         change=change,
     )

@@ -14,6 +14,7 @@ from ampcheck.instrument.ops import (
     OpMode,
     aten,
     current_node,
+    dtype_name,
     in_backward,
     mutates,
     op_name,
@@ -100,7 +101,7 @@ class OpRecorder(OpMode):
             state.note(Moment.CAST_TO_16_BITS)
         elif not in_backward():
             if op is not _CAST or args[0].requires_grad:
-                state.run.dtypes.add(str(output.dtype).removeprefix("torch."))
+                state.run.dtypes.add(dtype_name(output.dtype))
             if self._is_watching_ranges() and op in _GROWING and output.numel():
                 self._note_range(op, output)
 

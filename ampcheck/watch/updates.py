@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 
 from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
-from ampcheck.instrument.ops import HALF, aten, storage_of
+from ampcheck.instrument.ops import HALF, aten, dtype_name, storage_of
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.shards import pieces_of
 from ampcheck.instrument.sites import user_site
@@ -216,7 +216,7 @@ class Updates:
             for name, moment in moments.items():
                 if moment.dtype in HALF and number in self.first:
                     site = getattr(storage_of(moment), "_ampcheck_written_at", None)
-                    dtype = str(moment.dtype).removeprefix("torch.")
+                    dtype = dtype_name(moment.dtype)
                     run.half_moments[name] = dtype, site or self.first[number].site
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

@@ -15,7 +15,7 @@ from ampcheck.errors import InputError
 from ampcheck.instrument import events, private, shards, weights
 from ampcheck.instrument.events import Turn
 from ampcheck.instrument.isolation import derived_seed, seed_everything
-from ampcheck.instrument.ops import HALF, in_backward
+from ampcheck.instrument.ops import HALF, dtype_name, in_backward
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import module_names
 from ampcheck.instrument.sketch import checksum, norms, sketches_of, total
@@ -163,7 +163,7 @@ class Watcher:
             weights.load(tensors, weights.path_of_rank(self._weights, rank))
         run.buffers = tensors.keys() - weights.parameters(model).keys()
         parameters = [tensor for name, tensor in tensors.items() if name not in run.buffers]
-        run.weight_dtypes = {str(each.dtype).removeprefix("torch.") for each in parameters}
+        run.weight_dtypes = {dtype_name(each.dtype) for each in parameters}
         interventions.prepare(model, self.state, self._seed)
         run.start = sketches_of(tensors)
         run.sizes |= {name: weights.local(tensor).numel() for name, tensor in tensors.items()}
@@ -180,7 +180,7 @@ class Watcher:
         run, names = self.run, self.state.module_names
         for name, tensor in self.state.tensors.items():
             if tensor.dtype in HALF:
-                run.half_tensors[name] = str(tensor.dtype).removeprefix("torch.")
+                run.half_tensors[name] = dtype_name(tensor.dtype)
         layers = (names[id(m)] for m in self._model.modules() if isinstance(m, private.BatchNorm))
         run.half_batch_norms = [n for n in layers if f"{n}.running_var" in run.half_tensors]
 

@@ -1,6 +1,7 @@
 """Steps as people write them, all of them right. None may raise an alarm."""
 
 import pytest
+import torch
 from checking import assert_quiet, examine, write_model
 
 STEPS = {
@@ -242,6 +243,8 @@ STEPS = {
             return F.cross_entropy(shifted(model(batch[0])), batch[1])
     """,
 }
+if not hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+    del STEPS["a TorchScript function"]
 
 
 @pytest.mark.parametrize("mode", ["fp16", "bf16"])

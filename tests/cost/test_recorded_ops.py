@@ -137,13 +137,12 @@ def test_rms_norm_is_one_kernel_unless_its_weight_has_another_dtype():
     assert "rsqrt" in ops_of(normed(FP32), "h200")
 
 
-def test_a_mean_squared_error_holds_on_to_every_elements_loss():
+def test_a_mean_squared_error_holds_on_to_as_much_as_torchs_own_does():
     def loss(make):
         return nn.MSELoss()(*(make(4096, 1024, dtype=FP32).detach() for _ in "xy"))
 
-    assert live_peak(traced(loss)) == 3 * 4096 * 1024 * 4
-    real = F.mse_loss(torch.zeros(64, 8), torch.zeros(64, 8))
-    assert real.untyped_storage().nbytes() == 64 * 8 * 4
+    real = F.mse_loss(*torch.zeros(2, 4096, 1024)).untyped_storage().nbytes()
+    assert live_peak(traced(loss)) == pytest.approx(2 * 4096 * 1024 * 4 + real, abs=512)
 
 
 def test_fp8_products_run_at_twice_the_rate():

@@ -148,8 +148,11 @@ def test_links_and_folders_that_the_script_makes_lead_where_they_would(project, 
         os.makedirs("out/new")
         os.remove("out/latest")
         os.symlink("new", "out/latest")
-        torch.jit.save(torch.jit.script(nn.ReLU()), "out/latest/model.pt")
-        assert torch.jit.load("out/new/model.pt")(x).min() == 0
+        torch.save(x, "out/latest/model.pt")
+        assert torch.load("out/new/model.pt").equal(x)
+        if hasattr(torch.jit, "script"):
+            torch.jit.save(torch.jit.script(nn.ReLU()), "out/latest/model.pt")
+            assert torch.jit.load("out/new/model.pt")(x).min() == 0
         assert [entry.path for entry in os.scandir("out/latest")] == ["out/latest/model.pt"]
         assert [str(path) for path in Path("out").glob("n*/*.pt")] == ["out/new/model.pt"]
         os.symlink("../data", "out/input")

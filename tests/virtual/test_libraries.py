@@ -44,6 +44,7 @@ class WithPositions(nn.Module):
         return self.layer(nn.functional.gelu(self.layer(x))), torch.arange(4, device=x.device)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 has no TorchScript")
 def test_a_scripted_module_follows_autocast_call_after_call():
     with virtual_gpu("t4"):
         model = torch.jit.script(WithPositions()).cuda()

@@ -17,6 +17,7 @@ from ampcheck.diagnosis.inspectors.shadow_values import MOVING, UNINITIALISED, l
 from ampcheck.instrument.ops import (
     HALF,
     Op,
+    dtype_name,
     in_backward,
     is_view,
     mapped,
@@ -132,7 +133,7 @@ class Origins(Inspector):
             step=self.state.step,
             site=self._locator.site(),
             op=self._locator.name(op_name(op)) if in_backward() else usual_name(op_name(op)),
-            dtype=str(output.dtype).removeprefix("torch."),
+            dtype=dtype_name(output.dtype),
             value=value,
             in_backward=in_backward(),
             in_fp32=in_fp32,

@@ -28,6 +28,7 @@ from ampcheck.instrument.ops import (
     HALF,
     Op,
     aten,
+    dtype_name,
     in_backward,
     mapped,
     mutates,
@@ -218,7 +219,7 @@ class Shadows(Inspector):
             kind=kind,
             op=self._locator.name(op_name(call.op)),
             site=self._locator.site(),
-            dtype=str(output.dtype).removeprefix("torch."),
+            dtype=dtype_name(output.dtype),
             in_backward=in_backward(),
             value=value,
         )
@@ -281,7 +282,7 @@ class Shadows(Inspector):
         if dtype := call.float8_format:
             kind: Kind = "overflow" if largest > torch.finfo(dtype).max else "underflow"
             blame = self._blame(call, output, kind, largest)
-            return replace(blame, dtype=str(dtype).removeprefix("torch."), error=error)
+            return replace(blame, dtype=dtype_name(dtype), error=error)
         if error >= MASKED and largest > info.max:
             return self._blame(call, output, "overflow", largest)
         if error < MASKED and largest < info.smallest_normal * 8 and output.dtype in HALF:

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from ampcheck.instrument import events, weights
 from ampcheck.instrument.events import Turn
-from ampcheck.instrument.ops import plain_tensors
+from ampcheck.instrument.ops import dtype_name, plain_tensors
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import Site, user_site
 
@@ -79,5 +79,4 @@ class Checkpoint:
             low, high = map(float, torch.aminmax(tensor.float()))
         largest = max(high, -low) if both_signs else high
         if math.isnan(largest) or largest >= CLOSE * torch.finfo(dtype).max:
-            dtype_name = str(dtype).removeprefix("torch.")
-            yield Strained(name, largest, dtype_name, self._loaded_at or Site())
+            yield Strained(name, largest, dtype_name(dtype), self._loaded_at or Site())
