@@ -91,7 +91,8 @@ def _results(entry: Entry, progress: Progress) -> Iterator[Result]:
     if isinstance(entry, BrokenCase):
         yield entry.result()
         return
-    with closing(Examination(entry.source, entry.settings, progress.show)) as examination:
+    examination = Examination(entry.source, entry.settings, progress.show, entry.tests)
+    with closing(examination):
         for number, (name, target) in enumerate(entry.tests, 1):
             selected = {other for other, its_target in entry.tests if its_target == target}
             with progress.of(f"{entry.id}::{name}[{target.name}]", len(entry.tests) - number):

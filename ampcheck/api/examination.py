@@ -1,7 +1,7 @@
 """Gives one case's verdicts: decides which checks apply, runs them, and tries fixes."""
 
 import warnings
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 from functools import partial
 
@@ -38,7 +38,14 @@ class Examination:
     A verdict never depends on the order in which they are asked for.
     """
 
-    def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        source: Source,
+        settings: Settings,
+        progress: Callable[[str], None],
+        tests: Iterable[tuple[str, Target]] = (),
+    ) -> None:
+        """`tests` are the checks and targets that will be asked for, whose runs may start early."""
         if warning := untested_torch():
             warnings.warn(warning, stacklevel=2)
         self._may_choose_dtype = (
@@ -48,6 +55,7 @@ class Examination:
         self._measurements = Measurements(self._runner.executor)
         self._experiments: dict[Target, Experiment] = {}
         self._judged: dict[tuple[str, Target], Judged] = {}
+        self._coming = _one_for_each_run(tests)
 
     def verdict(self, name: str, target: Target, selected: Container[str] = REGISTRY) -> Verdict:
         """`selected` are the checks whose verdicts on this target the user gets to see.
@@ -55,8 +63,10 @@ class Examination:
         A check that another's fault blocks is skipped if that one is selected, and else fails with
         it: no choice of checks may hide a fault.
         """
-        fresh = Experiment(self._runner, self._measurements, target)
-        experiment = self._experiments.setdefault(target, fresh)
+        experiment = self._experiment(target)
+        for other in self._coming:
+            if other != target:
+                self._runner.foresee(other.profile, self._experiment(other).comparison.first_plan)
         try:
             # The caller may be the user's own file, which is no part of the case.
             return call_user(self._verdict, REGISTRY[name], experiment, selected)
@@ -71,6 +81,10 @@ class Examination:
         self._runner.close()
         self._experiments.clear()
         self._judged.clear()
+
+    def _experiment(self, target: Target) -> Experiment:
+        fresh = Experiment(self._runner, self._measurements, target)
+        return self._experiments.setdefault(target, fresh)
 
     def _verdict(self, check: Check, experiment: Experiment, selected: Container[str]) -> Verdict:
         profile, mode = experiment.target.profile, experiment.target.mode
@@ -117,6 +131,15 @@ class Examination:
         if key not in self._judged:
             self._judged[key] = _with_fix(check, judge(check, experiment))
         return self._judged[key]
+
+
+def _one_for_each_run(tests: Iterable[tuple[str, Target]]) -> list[Target]:
+    """The targets that will train. Virtual GPUs mostly share a run, so one stands for them all."""
+    firsts: dict[object, Target] = {}
+    for name, target in tests:
+        if REGISTRY[name].is_numeric and not unsupported(target.profile, target.mode):
+            firsts.setdefault((target.profile.real, target.mode), target)
+    return list(firsts.values())
 
 
 def _why_not(check: Check, experiment: Experiment, lacking: str | None) -> str | None:

@@ -165,6 +165,7 @@ def _measured(experiment: Experiment) -> _Speed:
     # Emulated bf16 can take twenty times as long, and no figure would change that verdict.
     fewest = 1 if hardware_xfail_reason(target) else FEWEST_ROUNDS
     experiment.executor.progress("timing")
+    experiment.runner.ahead.wait()  # They would slow the steps that are timed.
     timing = experiment.measurements.time(target.profile, target.mode, size, fewest)
     return _Speed(
         step_ms=median(timing.step_ms),

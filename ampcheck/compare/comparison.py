@@ -73,10 +73,14 @@ class Comparison:
     plan: Plan
     snapshot_after: int | None = None
 
+    @property
+    def first_plan(self) -> Plan:
+        return replace(self.plan, restarts_after_skips=True, compiles=False)
+
     @cached_property
     def attempts(self) -> list[Run]:
         """The last is the run that is judged. On a real GPU, compiled code runs compiled in it."""
-        *early, eager = self._until_settled(replace(self.plan, compiles=False))
+        *early, eager = self._until_settled(self.first_plan)
         is_wanted = Moment.COMPILE in eager.sites and not eager.crash and not eager.plan.needs_ops
         if is_wanted and compiling.can_compile(self.profile):
             with suppress(InputError):  # A script's steps may be hidden inside its compiled code.
@@ -87,7 +91,7 @@ class Comparison:
 
     def _until_settled(self, plan: Plan) -> list[Run]:
         """Early skips are normal, so the run starts again until its first updates are taken."""
-        attempts = [self._attempt(replace(plan, restarts_after_skips=True))]
+        attempts = [self._attempt(plan)]
         while (scale := _lower_scale(attempts[-1])) is not None:
             attempts.append(self._attempt(replace(attempts[-1].plan, initial_scale=scale)))
         return attempts

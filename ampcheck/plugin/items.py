@@ -32,22 +32,28 @@ class SharedExamination:
     def __init__(self, case: RequestedCase) -> None:
         self.case = case
         self._examination: Examination | None = None
+        self._tests: list[tuple[str, Target]] = []
+        """Those that the user selected."""
 
     def verdict(self, item: "CheckItem") -> Verdict:
+        examination = self._examination or self._open(item)
+        selected = {check for check, target in self._tests if target == item.target}
+        return examination.verdict(item.check, item.target, selected)
+
+    def _open(self, item: "CheckItem") -> "Examination":
         from ampcheck.api.examination import Examination  # Imports torch.
 
-        if self._examination is None:
-            progress = item.config.stash[PROGRESS]
-            self._examination = Examination(self.case.source, self.case.settings, progress.show)
-            assert item.parent is not None
-            item.parent.addfinalizer(self._close)
-        selected = {
-            other.check
+        self._tests = [
+            (other.check, other.target)
             for other in item.session.items
-            if isinstance(other, CheckItem) and other.shared is self and other.target == item.target
+            if isinstance(other, CheckItem) and other.shared is self
             if not other.get_closest_marker("skip")
-        }
-        return self._examination.verdict(item.check, item.target, selected)
+        ]
+        case, progress = self.case, item.config.stash[PROGRESS]
+        self._examination = Examination(case.source, case.settings, progress.show, self._tests)
+        assert item.parent is not None
+        item.parent.addfinalizer(self._close)
+        return self._examination
 
     def _close(self) -> None:
         examination, self._examination = self._examination, None

@@ -84,6 +84,8 @@ class OpRecorder(OpMode):
         else:
             result = pass_on(op, args, kwargs)
         output = result[0] if isinstance(result, tuple) and result else result
+        if state.step == 0 and isinstance(output, Tensor):
+            state.run.largest_tensor = max(state.run.largest_tensor, output.numel())
         if isinstance(output, Tensor) and output.dtype in HALF and not op.is_view:
             self._note_half(op, args, output)
         elif isinstance(output, Tensor) and output.dtype in FLOAT8:
