@@ -20,7 +20,7 @@ from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
 from ampcheck.instrument.isolation import isolated, seed_everything
-from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import call_user
 from ampcheck.training.batches import (
     Batches,
@@ -35,7 +35,7 @@ from ampcheck.training.initial_weights import drawn_once
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.loading import load_case
 from ampcheck.training.trainer import Trainer
-from ampcheck.virtual.gpu import open_device
+from ampcheck.virtual.gpu import active_gpu, open_device
 from ampcheck.watch.compiling import allow_compiling, can_compile
 
 MOST_STEPS_PER_UPDATE = 64
@@ -125,12 +125,24 @@ class Workload:
         data = call_user(self.load().make_data)
         if isinstance(data, (list, tuple)):
             return 0.0 if len(data) > 1 else None  # The batches are there already.
-        deadline, passes = perf_counter() + _LOADER_SECONDS, list[float]()
-        for _ in range(_LOADER_PASSES):
-            passes += _seconds_a_batch(data, deadline)
-            if perf_counter() > deadline:
-                break
-        return min(passes) * 1e3 if passes else None
+        if active_gpu() is None:
+            return _fastest_pass_ms(data)
+        # The virtual GPU makes each small op many times slower, so it is lifted for this.
+        with unobserved(), Patches() as patches:
+            patches.set(torch.Tensor, "pin_memory", lambda tensor, *args, **kwargs: tensor)
+            try:
+                return _fastest_pass_ms(data)
+            except (AssertionError, RuntimeError):
+                return None  # The loader itself uses CUDA, whose time cannot be measured here.
+
+
+def _fastest_pass_ms(data: Any) -> float | None:
+    deadline, passes = perf_counter() + _LOADER_SECONDS, list[float]()
+    for _ in range(_LOADER_PASSES):
+        passes += _seconds_a_batch(data, deadline)
+        if perf_counter() > deadline:
+            break
+    return min(passes) * 1e3 if passes else None
 
 
 def _seconds_a_batch(data: Any, deadline: float) -> list[float]:

@@ -162,3 +162,23 @@ def test_a_model_that_is_only_served_gets_no_advice_on_training(tmp_path):
     verdict = examine(path, "bf16", "h200", ["memory"], batch_size=2**16, max_memory_mib=100)
     fix = verdict["memory"].findings[0].fix
     assert fix == "Use a smaller batch or 16-bit weights in place of autocast."
+
+
+@pytest.mark.parametrize(("device", "is_known"), [("cpu", True), ("cuda", False)])
+def test_a_loader_is_timed_without_the_virtual_gpus_own_cost(tmp_path, device, is_known):
+    data = f"""
+        class Rows(torch.utils.data.Dataset):
+            def __getitem__(self, index):
+                import pathlib
+                pathlib.Path({str(tmp_path)!r}, "modes").write_text(
+                    str(torch._C._len_torch_dispatch_stack())
+                )
+                return torch.ones(16, device="{device}"), 0
+
+        def make_data():
+            return torch.utils.data.DataLoader(Rows(), 2, sampler=range(8), pin_memory={is_known})
+    """
+    workload = Workload(ModuleSource(path=write_model(tmp_path, data)), Settings())
+    with workload.on(find_profile("t4")):
+        assert (workload.loader_ms() is not None) == is_known
+    assert (tmp_path / "modes").read_text() == "0"
