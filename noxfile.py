@@ -98,8 +98,9 @@ def fastai(session: nox.Session) -> None:
 @nox.session
 def stack(session: nox.Session) -> None:
     """Check code that uses TRL, LoRA, bitsandbytes, Triton, FSDP, torch.compile and trackers."""
-    libraries = "trl peft datasets bitsandbytes triton mlflow-skinny sqlalchemy alembic wandb"
-    session.install(TORCH, "-e", ".[test]", *libraries.split())
+    libraries = ["trl", "peft", "datasets", "bitsandbytes", "triton"]
+    trackers = ["mlflow-skinny", "sqlalchemy", "alembic", "wandb", "comet_ml"]
+    session.install(TORCH, "-e", ".[test]", *libraries, *trackers)
     # The tests would skip without them.
     session.run("python", "-c", "import bitsandbytes, mlflow, peft, torchao, triton, trl, wandb")
     tests = ["tests/stack", "tests/virtual/test_libraries.py", "tests/virtual/test_subclasses.py"]

@@ -13,6 +13,8 @@ _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
     "COMET_MODE": "offline",
     "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",  # The only one that comet_ml.Experiment() reads.
+    "COMET_ERROR_TRACKING_ENABLE": "false",
     "NEPTUNE_MODE": "debug",
     "CLEARML_OFFLINE_MODE": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",

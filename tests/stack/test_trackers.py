@@ -1,10 +1,16 @@
-"""A trial reports nothing to the user's MLflow store or wandb folder."""
+"""A trial reports nothing to the user's MLflow store, wandb folder or Comet server."""
 
 import os
 import subprocess
 import sys
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.util import find_spec
+from threading import Thread
 
 import pytest
+from scripting import LOOP
+
+import ampcheck
 
 SCRIPT = """
 import lightning, torch, wandb
@@ -51,3 +57,27 @@ def test_a_trial_reaches_neither_tracker(tmp_path):
     )
     assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
     assert list(store.iterdir()) == []
+
+
+@pytest.mark.skipif(not find_spec("comet_ml"), reason="needs comet_ml")
+def test_a_comet_experiment_does_not_call_its_server(tmp_path, monkeypatch):
+    calls = []
+
+    class Noting(BaseHTTPRequestHandler):
+        def do_GET(self):
+            calls.append(self.path)
+            self.send_error(404)
+
+        do_POST = do_GET
+
+    start = "import comet_ml\nexperiment = comet_ml.Experiment(api_key='key')\n"
+    (tmp_path / "train.py").write_text(f"{start}{LOOP}experiment.log_metric('x', 1)\ntrain()")
+    monkeypatch.chdir(tmp_path)
+    with HTTPServer(("127.0.0.1", 0), Noting) as server:
+        Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv(
+            "COMET_URL_OVERRIDE", f"http://127.0.0.1:{server.server_port}/clientlib/"
+        )
+        report = ampcheck.check(script="train.py", profiles="t4", modes="fp16", checks="runs")
+        server.shutdown()
+    assert report.passed and not calls, report
