@@ -33,6 +33,7 @@ class Event:
 
 class Stream:
     cuda_stream = stream_id = priority = 0
+    device_type = 1  # c10::DeviceType::CUDA
 
     def __init__(self, device: Any = None, *args: Any, **kwargs: Any) -> None:
         self.device_index = private.device_index(device, optional=True)

@@ -146,7 +146,9 @@ def test_what_cuda_scripts_use_works_and_repeats(project):
         assert torch.load("start.pt", map_location="cpu")["0.bias"].is_cpu
         model.load_state_dict(torch.load("start.pt", map_location=device, mmap=True))
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-        loader = torch.utils.data.DataLoader(dataset, 32, True, num_workers=2, pin_memory=True)
+        loader = torch.utils.data.DataLoader(
+            dataset, 32, True, num_workers=2, pin_memory=True, multiprocessing_context="fork"
+        )
         stream, event = torch.cuda.Stream(), torch.cuda.Event(enable_timing=True)
         for inputs, labels in loader:
             assert inputs.is_pinned()

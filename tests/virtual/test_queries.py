@@ -64,7 +64,7 @@ def test_bad_arguments_are_named():
 
 def test_an_untested_torch_gets_a_warning(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "3.1.0+cpu")
-    with pytest.warns(UserWarning, match=r"tested with torch 2\.9 to 2\.14"), virtual_gpu("t4"):
+    with pytest.warns(UserWarning, match=r"tested with torch 2\.9 to 2\.16"), virtual_gpu("t4"):
         pass
 
 

@@ -15,7 +15,10 @@ from ampcheck.cost.work import Kernel, Work
 _WITH_RULES = (indexing, normalization, pointwise, products, quantized, reductions)
 """Importing these fills the table."""
 
-_NO_KERNEL = "view empty empty_like empty_strided new_empty new_empty_strided resize record_stream"
+_NO_KERNEL = (
+    "view empty empty_like empty_strided new_empty new_empty_strided resize "
+    "record_stream record_grad_output_stream"
+)
 _WAITING = """_local_scalar_dense nonzero masked_select equal _unique2 unique_dim bincount
     unique_consecutive allclose is_nonzero _linalg_check_errors"""
 _ON_LISTS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
