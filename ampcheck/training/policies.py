@@ -77,7 +77,7 @@ class Policies:
         rounds = {
             INPUTS: computes and any(getattr(policy, name, False) for name in _INPUT_SWITCHES),
             BUFFERS: getattr(policy, "buffer_dtype", None) in HALF,
-            REDUCTION: (policy.reduce_dtype or policy.param_dtype) in HALF,
+            REDUCTION: _reduce_dtype(policy) in HALF,
         }
         for cast in filter(rounds.get, rounds):
             self.seen.casts.setdefault(cast, user_site())
@@ -89,3 +89,11 @@ class Policies:
         if self.seen.policy:
             self.seen.casts.setdefault(ACCUMULATION, user_site())
         return original(model)
+
+
+def _reduce_dtype(policy: Any) -> torch.dtype | None:
+    """Where none is given, FSDP2 reduces in the weights' own dtype from torch 2.15 on."""
+    is_fsdp2 = not hasattr(policy, "buffer_dtype")
+    if is_fsdp2 and private.torch_release() >= (2, 15):
+        return policy.reduce_dtype
+    return policy.reduce_dtype or policy.param_dtype

@@ -145,7 +145,7 @@ def test_buffers_that_the_policy_rounds(project):
 
 
 def test_gradients_summed_in_16_bits(project):
-    policy = "MixedPrecisionPolicy(BF16, FP32 if FIXED else None)"
+    policy = "MixedPrecisionPolicy(BF16, FP32 if FIXED else BF16)"
     text = (
         f"SHORT = 0.003{ONE_LONG_BATCH}train(fsdp2(Small(16, 2).cuda(), {policy}), passes=PASSES)"
     )
@@ -164,7 +164,7 @@ train(fsdp1(Small(16, 2)), passes=PASSES)
 
 
 def test_a_long_sum_within_the_limit_is_a_warning(project):
-    model = "fsdp2(Small(16, 2).cuda(), MixedPrecisionPolicy(BF16))"
+    model = "fsdp2(Small(16, 2).cuda(), MixedPrecisionPolicy(BF16, BF16))"
     text = f"SHORT = 0.0003{ONE_LONG_BATCH}train({model}, passes=PASSES)"
     verdict = examine(project, text, checks=["gradients"], steps=1)["gradients"]
     assert verdict.outcome == "passed", verdict.reason
