@@ -77,6 +77,8 @@ def zoo(session: nox.Session) -> None:
 @nox.parametrize("torch,python", list(VERSIONS.items()), ids=list(VERSIONS))
 def torch_versions(session: nox.Session, torch: str) -> None:
     """Run the test suite on each end of the supported ranges of torch and Python."""
+    if torch == "2.9.1":
+        session.install("torchao==0.15.*")  # Later ones do not import there.
     run_tests(session, f"torch=={torch}", "-m", "not slow")
 
 

@@ -37,8 +37,12 @@ def require_torchao() -> None:
 
 def _converted_layer() -> nn.Module:
     """A layer with torchao's default recipe: one dynamic scale for each tensor."""
-    require_torchao()
-    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    try:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+    except ImportError as error:
+        raise InputError(
+            f"The mode fp8 needs a torchao that works with torch {torch.__version__}: {error}"
+        ) from error
 
     # Padding lets the number of examples be anything.
     config = Float8LinearConfig(pad_inner_dim=True)

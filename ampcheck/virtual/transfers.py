@@ -39,6 +39,8 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     patches.set(*private.SCATTER_STREAM, streams.Stream)
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
+        # torch 2.9 asks for NCCL again in each mesh's group.
+        patches.wrap(torch.distributed.device_mesh, "new_group", _group_over_gloo)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
         patches.wrap(torch.distributed.DeviceMesh, "__init__", partial(_make_mesh, gpu))
         make_fake, draw_shard = private.dtensor_stand_ins()
@@ -183,3 +185,9 @@ def _stream_of_shard(tracker: Any, spec: Any, generator: Any = None) -> Iterator
 def _gloo_for_nccl(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("device_id", None)
     return original("gloo" if backend is None or "nccl" in backend else backend, *args, **kwargs)
+
+
+def _group_over_gloo(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if "nccl" in (kwargs.get("backend") or ""):
+        kwargs["backend"] = "gloo"
+    return original(*args, **kwargs)

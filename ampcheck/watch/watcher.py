@@ -77,9 +77,12 @@ class Watcher:
     def watching(self) -> Iterator[None]:
         """Enter it on the open device. What the code inside raises becomes the run's crash."""
         state = self.state
+        with state.patches:
+            self._install()
+            installed = state.patches.pop_all()
         try:
             with state.patches:
-                self._install()
+                state.patches.push(installed)
                 yield
         except (Exception, SystemExit) as error:
             step = state.step if state.has_begun else None

@@ -113,3 +113,9 @@ def test_the_rounding_error_is_the_casts_within_range_and_the_same_beyond(dtype)
     error = rounding_error(values, dtype)
     assert torch.equal(values + error, values.to(dtype).float())
     assert torch.equal(rounding_error(values * -(2.0**-40), dtype), error * -(2.0**-40))
+
+
+def test_a_torchao_that_cannot_be_imported_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao.float8", None)
+    verdict = examine(write_model(tmp_path), "fp8", "h100", ["runs"])["runs"]
+    assert verdict.outcome == "error" and "a torchao that works with torch" in verdict.reason
