@@ -16,6 +16,7 @@ _MOST_KEPT, _USUALLY_KEPT = 2**30, 2 * _LARGEST_KEPT_BLOCK
 @contextmanager
 def older_objects_set_aside() -> Iterator[None]:
     """A collection then looks only at newer objects, and not at all that libraries imported."""
+    gc.collect()  # What an earlier case left behind would otherwise be set aside too.
     gc.freeze()
     try:
         yield

@@ -1,5 +1,7 @@
 """What watching costs does not grow with the number of a model's tensors where it need not."""
 
+import gc
+import weakref
 from collections import Counter
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 from checking import examine, write_model
 from torch import nn
 
+from ampcheck.executors.heap import older_objects_set_aside
 from ampcheck.instrument.patching import Patches
 from ampcheck.watch import plain_updates
 from ampcheck.watch.ops import OpRecorder
@@ -91,3 +94,12 @@ def test_a_backward_pass_through_weights_that_the_quick_adam_changed_is_refused(
         torch.optim.Adam([weight]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+def test_an_earlier_cases_garbage_is_not_set_aside():
+    model = nn.Linear(2, 2)
+    model.hooks, left_behind = [model], weakref.ref(model)
+    gc.collect()  # Now it is old, and no routine collection would come for it.
+    del model
+    with older_objects_set_aside():
+        assert left_behind() is None
