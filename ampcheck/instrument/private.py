@@ -10,7 +10,8 @@ import re
 from collections.abc import Callable
 from functools import cache, partial
 from pkgutil import resolve_name
-from typing import Any, NamedTuple
+from threading import current_thread, main_thread
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +89,20 @@ class EagerDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    # torch also notes each mode in flags that all threads share. A thread that ends late would
+    # leave them set, and torch 2.9 would then never compile anything again.
+    def __enter__(self) -> Self:
+        if current_thread() is main_thread():
+            return super().__enter__()
+        push_dispatch_mode(self)
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if current_thread() is main_thread():
+            super().__exit__(*exception)
+        else:
+            pop_dispatch_mode()
 
 
 def is_faking() -> bool:

@@ -1,10 +1,13 @@
 """Compiled code keeps what it fuses in FP32, and flex_attention runs without a compiler."""
 
+import threading
+
 import pytest
 import torch
 from checking import examine, write_model
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils.checkpoint import checkpoint
 
 from ampcheck import virtual_gpu
@@ -103,3 +106,13 @@ def test_flex_attention_is_attention_with_its_mask_and_bias():
         plain = F.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True)
         gradients = [torch.autograd.grad(each.sum(), (query, bias)) for each in (flexible, plain)]
         torch.testing.assert_close((flexible, gradients[0]), (plain, gradients[1]))
+
+
+def test_a_thread_that_outlives_the_gpu_leaves_torch_as_it_was():
+    started, released = threading.Event(), threading.Event()
+    with virtual_gpu("t4"):
+        (thread := threading.Thread(target=lambda: (started.set(), released.wait()))).start()
+        started.wait()
+    released.set()
+    thread.join()
+    assert not is_in_torch_dispatch_mode()
