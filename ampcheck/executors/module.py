@@ -1,18 +1,19 @@
 """The executor for a model module."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import CaseSource
 from ampcheck.executors.base import Executor, OnStep, footprint_of_trace
 from ampcheck.executors.loop import Loop
-from ampcheck.hardware.modes import Mode
+from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.footprint import Footprint, measure_footprint
 from ampcheck.measure.kernels import Kernels, profile_step
 from ampcheck.measure.timing import Timing, time_steps
-from ampcheck.measure.tracing import Traced, Tracer, step_failures
+from ampcheck.measure.tracing import StepFailed, Traced, Tracer, step_failures
 from ampcheck.measure.workload import Workload
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
@@ -42,9 +43,19 @@ class Module(Executor):
             workload = Workload(self.source, self.settings, self.folder, keep_fp32)
             self._tracers[keep_fp32] = Tracer(workload, self.progress)
         try:
+            if self._will_be_weighed_by_a_trace(profile, mode):
+                with suppress(StepFailed):
+                    return self._tracers[keep_fp32].as_given(profile, mode)
             return self._tracers[keep_fp32].traced(profile, mode)
         finally:
             self.is_meta, self.data_size = bool(self._tracers[()].is_meta), self._workload.data_size
+
+    def _will_be_weighed_by_a_trace(self, profile: Profile, mode: Mode) -> bool:
+        """Then that trace serves for the estimates too, and a hollow one would add nothing.
+
+        FP32 is also traced only to tell why a GPU's step fails, for a model of any size.
+        """
+        return profile.is_cpu and mode != FP32 and not (self.settings.batch_size or self.is_meta)
 
     def time(self, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int) -> Timing:
         with step_failures():
@@ -53,7 +64,7 @@ class Module(Executor):
     def footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
         with step_failures():
             if profile.is_cpu:
-                return footprint_of_trace(self._tracers[()].real_trace(profile, mode))
+                return footprint_of_trace(self._tracers[()].as_given(profile, mode).trace)
             return measure_footprint(self._workload, profile, mode)
 
     def kernels(self, profile: Profile, mode: Mode) -> Kernels:

@@ -35,7 +35,7 @@ LARGEST_REAL_BATCH = 16
 
 
 class Method(Enum):
-    """How a step is traced. Each is tried where the one before it fails."""
+    """How a step is traced. Up to `SCRIPT`, each is tried where the one before it fails."""
 
     UNINITIALISED = "hollow tensors, with the weights not even drawn"
     HOLLOW = "hollow tensors"
@@ -43,6 +43,7 @@ class Method(Enum):
     GUESS_NO = "hollow tensors, where every test of a value comes out false"
     GUESS_YES = "hollow tensors, where every test of a value comes out true"
     SCRIPT = "a script's own steps"
+    AS_GIVEN = "real steps on the data as given"
 
     @property
     def guess(self) -> bool | None:
@@ -131,12 +132,13 @@ class Tracer:
         self.is_meta: bool | None = None
         """Whether the model is built on the meta device; None until it has been built."""
         self.traced = SharedTraces(self._by_any_method, progress).get
+        self.as_given = SharedTraces(self._as_given, progress).get
+        """The trace of steps that really run. It cannot be scaled to other batch sizes."""
         self._useless: set[Method] = set()
 
-    def real_trace(self, profile: Profile, mode: Mode) -> Trace:
-        """Of steps that really run, on the data as given."""
-        with self._session(profile, mode, Method.REAL) as session:
-            return session.trace(self.workload.data_size)
+    def _as_given(self, profile: Profile, mode: Mode) -> Traced:
+        with step_failures(), self._session(profile, mode, Method.AS_GIVEN) as session:
+            return session.traced(session.trace(self.workload.data_size), profile, Method.AS_GIVEN)
 
     def _by_any_method(self, profile: Profile, mode: Mode) -> Traced:
         failures: dict[Method, Exception] = {}
@@ -155,7 +157,7 @@ class Tracer:
         raise StepFailed(failures.get(Method.REAL) or next(iter(failures.values())))
 
     def _applies(self, method: Method) -> bool:
-        if method in self._useless or method is Method.SCRIPT:
+        if method in self._useless or method in (Method.SCRIPT, Method.AS_GIVEN):
             return False
         if method is Method.UNINITIALISED:
             # The first build is a full one, so that whatever `make_model` caches has true values.
@@ -167,32 +169,20 @@ class Tracer:
             size = first = self.workload.size
             if method is Method.REAL and size:
                 first = min(size, LARGEST_REAL_BATCH)
-            trace = session.trace(first)
-            tf32, scalable = tf32_switches(), None
+            trace, scalable = session.trace(first), None
             if first:
                 # A step may be written for its own batch size and no other.
                 with suppress(Exception):
                     scalable = session.scalable(first, trace)
             if size and size != first:
                 trace = scalable.at(size) if scalable else session.trace(size)
-            gpu = active_gpu()
-            return Traced(
-                trace=trace,
-                scalable=scalable,
-                method=method,
-                tf32=tf32,
-                written_for_bf16=is_for_bf16(session.regions.seen, uses_scaler(trace)),
-                made_on=profile,
-                profile_facts_read=frozenset(gpu.consulted if gpu else ()),
-                attention=session.capture.attention,
-                layers=session.layers,
-            )
+            return replace(session.traced(trace, profile, method), scalable=scalable)
 
     @contextmanager
     def _session(self, profile: Profile, mode: Mode, method: Method) -> Iterator["_Session"]:
         names: dict[int, str] = {}
         hollow = None
-        if method is not Method.REAL:
+        if method not in (Method.REAL, Method.AS_GIVEN):
             hollow = HollowTensors(lambda: user_site(names).module is not None, method.guess)
             hollow.skips_initialisation = method is Method.UNINITIALISED
 
@@ -235,12 +225,31 @@ class _Session:
         self._workload, self._trainer, self.capture = workload, trainer, captured
         self._cycle: Callable[[], int] | None = None
         self._size: int | None = None
+        self._tf32: tuple[bool, bool] | None = None
 
     def trace(self, size: int | None) -> Trace:
         self._size = size
         self._cycle = self._cycle or warm_up(self._trainer, self._next_batch)
         self.capture.recorder.mark_steady()
-        return self.capture.recorder.trace(steps=self._cycle())
+        trace = self.capture.recorder.trace(steps=self._cycle())
+        self._tf32 = self._tf32 or tf32_switches()  # Before a step at another size can fail midway.
+        return trace
+
+    def traced(self, trace: Trace, profile: Profile, method: Method) -> Traced:
+        """One of this session's traces, with all else that the session has shown."""
+        assert self._tf32 is not None
+        gpu = active_gpu()
+        return Traced(
+            trace=trace,
+            scalable=None,
+            method=method,
+            tf32=self._tf32,
+            written_for_bf16=is_for_bf16(self.regions.seen, uses_scaler(trace)),
+            made_on=profile,
+            profile_facts_read=frozenset(gpu.consulted if gpu else ()),
+            attention=self.capture.attention,
+            layers=self.layers,
+        )
 
     def scalable(self, size: int, trace: Trace) -> ScalableTrace:
         """Doubling repeats each example, so that sizes which depend on the data double too."""

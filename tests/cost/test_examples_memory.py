@@ -22,5 +22,5 @@ def test_measured_and_estimated_peaks_agree(example):
     for mode in BASELINE, MODES["bf16"]:
         traced = tracer.traced(cpu, mode)
         assert traced.method is not Method.REAL
-        measured = live_peak(tracer.real_trace(cpu, mode))
+        measured = live_peak(tracer.as_given(cpu, mode).trace)
         assert live_peak(traced.trace) == pytest.approx(measured, rel=0.05)

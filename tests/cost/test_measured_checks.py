@@ -9,6 +9,7 @@ import pytest
 from checking import examine, write_model
 
 from ampcheck import virtual_gpu
+from ampcheck.cost.capture import capture
 from ampcheck.hardware.detect import detect_gpu
 from ampcheck.measure import timing
 from ampcheck.measure.timing import FEWEST_ROUNDS, Timing
@@ -53,6 +54,13 @@ def test_cpu_memory_is_measured_but_a_production_batch_is_not_allocated(tmp_path
     assert (measured.evidence, estimated.evidence) == ("measured", "estimated")
     assert estimated.metrics["peak_mib"] > 2**24 * 256 * 2 * 2 / 2**20
     assert estimated.outcome == "passed"
+
+
+def test_the_cpu_is_weighed_and_estimated_from_one_trace(tmp_path):
+    with mock.patch("ampcheck.measure.tracing.capture", wraps=capture) as captures:
+        verdict = on_cpu(write_model(tmp_path, WIDE), "memory")
+    assert verdict.evidence == "measured" and verdict.metrics["baseline_peak_mib"] > 0
+    assert captures.call_count == 2  # The mode's, and the baseline's.
 
 
 @pytest.mark.parametrize(("has_bf16", "reason"), [(False, "no bf16"), (True, "too small")])

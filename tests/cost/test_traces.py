@@ -115,14 +115,14 @@ def test_estimated_memory_is_within_5_percent_of_the_cpus_measured(tracer, model
     tracer = tracer(model)
     traced = tracer.traced(CPU, mode)
     assert traced.method is Method.HOLLOW or model is LSTM
-    measured = live_peak(tracer.real_trace(CPU, mode))
+    measured = live_peak(tracer.as_given(CPU, mode).trace)
     assert live_peak(traced.trace) == pytest.approx(measured, rel=0.05)
 
 
 @pytest.mark.parametrize("model", [CNN, TRANSFORMER, LSTM], ids=["cnn", "transformer", "lstm"])
 def test_hollow_and_real_traces_agree_on_the_gpu(tracer, model):
     tracer = tracer(model + "\n    def make_scaler(): return torch.amp.GradScaler(init_scale=1)")
-    hollow, real = tracer.traced(A100, FP16).trace, tracer.real_trace(A100, FP16)
+    hollow, real = tracer.traced(A100, FP16).trace, tracer.as_given(A100, FP16).trace
     assert flops(hollow) == flops(real)
     assert live_peak(hollow) == pytest.approx(live_peak(real), rel=0.05)
     assert not [call.name for call in hollow.calls if work_of(call).guessed]
