@@ -37,8 +37,11 @@ from ampcheck.virtual.compiled import compiled_region
 from ampcheck.virtual.limits import refuse_nested
 
 # The arguments, other than tensors, that the rules read.
-_OPTIONS = """dim stride dilation groups transposed output_mask kernel_size normalized_shape
-    training train accumulate non_blocking"""
+_OPTIONS = frozenset(
+    """dim stride dilation groups transposed output_mask kernel_size normalized_shape
+    training train accumulate non_blocking""".split()  # noqa: SIM905
+)
+_NOWHERE, _NO_ACCESS = Site(), Access()
 _VIEW, _COMPILED_VIEW = Call("view"), Call("compiled")
 
 
@@ -79,7 +82,8 @@ class Recorder(OpMode):
         """Says what these tensors are for, and counts those that were there before."""
         with private.no_function_modes():
             for number in self._numbers(tensors, op=-1):
-                self._blocks[number] = self._blocks[number]._replace(role=role)
+                if self._blocks[number].role is not role:
+                    self._blocks[number] = self._blocks[number]._replace(role=role)
 
     def resize(self, original: Any, storage: torch.UntypedStorage, size: int) -> Any:
         """Stands in for a storage's `resize_`, with which FSDP frees and refills a layer."""
@@ -91,7 +95,7 @@ class Recorder(OpMode):
         storage._ampcheck_resized = True  # type: ignore[attr-defined]
         if size:
             self._allocate(storage, Block((size,), 1, len(self._ops), 0, Role.WEIGHT_COPIES))
-        self._append(_VIEW, Site(), Access())
+        self._append(_VIEW, _NOWHERE, _NO_ACCESS)
         return result
 
     def mark_steady(self) -> None:
@@ -163,11 +167,11 @@ class Recorder(OpMode):
             self._recomputes |= access.backward and torch.is_grad_enabled()
             if name == "_to_copy" and access.reads and self._is_weight(access.reads[0]):
                 self.adopt(outputs, Role.WEIGHT_COPIES)
-            operands = (tuple(map(self._operand, side)) for side in (inputs, outputs))
+            taken, made = tuple(map(self._operand, inputs)), tuple(map(self._operand, outputs))
             options = {**options, **self._current_labels()}
             if compiled_region() is not None:
                 options["compiled"] = True
-            call = Call(name, next(operands), next(operands), tuple(options.items()))
+            call = Call(name, taken, made, tuple(options.items()))
         self._append(call, self._place(with_line), access)
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,7 +187,7 @@ class Recorder(OpMode):
             # Autograd detaches what it saves only because a dispatch mode is on.
             if name != "detach":
                 view = _VIEW if compiled_region() is None else _COMPILED_VIEW
-                self._append(view, Site(), Access())
+                self._append(view, _NOWHERE, _NO_ACCESS)
             return result
         inputs = tensors_in((*args, *kwargs.values()))
         outputs = outputs_of(result) or (written(op, args, kwargs) if mutates(op) else [])
@@ -206,8 +210,8 @@ class Recorder(OpMode):
     def _place(self, with_line: bool) -> Site:
         node = current_node()
         if node is not None and not torch.is_grad_enabled():
-            return self._forward_places.get(node_number(node), Site())
-        place = self._locate() if with_line else Site()
+            return self._forward_places.get(node_number(node), _NOWHERE)
+        place = self._locate() if with_line else _NOWHERE
         self._forward_places.setdefault(last_node_number(), place)
         return place
 
@@ -220,16 +224,16 @@ class Recorder(OpMode):
 
     def _numbers(self, tensors: Iterable[Tensor], op: int) -> tuple[int, ...]:
         """The blocks of those that have one on the device. A new block is put down to `op`."""
-        found = (self._track(tensor, op, slot) for slot, tensor in enumerate(tensors))
-        return tuple(number for number in found if number is not None)
+        found = [self._track(tensor, op, slot) for slot, tensor in enumerate(tensors)]
+        return tuple([number for number in found if number is not None])
 
     def _track(self, tensor: Tensor, op: int, slot: int) -> int | None:
         if tensor.layout != torch.strided:
             return None
         storage = storage_of(tensor)
-        key, size = id(storage), storage.nbytes()
-        if key in self._live:
-            return self._live[key][0]
+        if live := self._live.get(id(storage)):
+            return live[0]
+        size = storage.nbytes()
         if not size or not self._on_device(tensor):
             return None
         fills = size == tensor.numel() * tensor.itemsize
@@ -275,5 +279,5 @@ def _options(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str
         return {"collective": True}
     if is_pointwise(op):
         return {"pointwise": True}
-    found = {name: v for name, v in by_name(op, args, kwargs).items() if name in _OPTIONS.split()}
+    found = {name: v for name, v in by_name(op, args, kwargs).items() if name in _OPTIONS}
     return {name: tuple(v) if isinstance(v, list) else v for name, v in found.items()}

@@ -27,15 +27,21 @@ class ScalableTrace:
     def at(self, batch: int) -> Trace:
         if batch == self.batch:
             return self.trace
-        position = self._position(batch)
-        pairs, ops = self._call_pairs
-        calls = tuple(_call_between(first, second, position) for first, second in pairs)
-        shapes = self._shapes_at(position)
+        shapes = self._shapes_at(self._position(batch))
         blocks = tuple(
             Block(shapes[kind], *block[1:])
             for block, kind in zip(self.trace.blocks, self._block_kinds[1], strict=True)
         )
-        return replace(self.trace, calls=calls, ops=ops, blocks=blocks)
+        return replace(self.ops_at(batch), blocks=blocks, events=self.trace.events)
+
+    def ops_at(self, batch: int) -> Trace:
+        """The trace without its memory: all that the time of a step needs."""
+        if batch == self.batch:
+            return self.trace
+        position = self._position(batch)
+        pairs, ops = self._call_pairs
+        calls = tuple(_call_between(first, second, position) for first, second in pairs)
+        return replace(self.trace, calls=calls, ops=ops, blocks=(), events=())
 
     def sizes_at(self, batch: int) -> list[int]:
         """The bytes of each block: all that a search for the largest batch needs."""

@@ -71,6 +71,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+@cache
 def op_name(op: Op) -> str:
     return str(op.overloadpacket.__name__)
 
@@ -159,14 +160,14 @@ def parts_of(wrapper: Any) -> dict[str, Tensor]:
 
 def plain_tensors(tensor: Tensor) -> list[Tensor]:
     """The tensors that hold a subclass's values, the main one first. For any other, itself."""
-    if not wraps_tensors(type(tensor)):
+    if type(tensor) is Tensor or not wraps_tensors(type(tensor)):
         return [tensor]
     return [plain for part in parts_of(tensor).values() for plain in plain_tensors(part)]
 
 
 def storage_of(tensor: Tensor) -> Any:
     """What a tensor shares with its views. Attributes set on it last as long as the memory."""
-    if type(tensor) is not Tensor:
+    if (kind := type(tensor)) is not Tensor and wraps_tensors(kind):
         tensor = next(iter(plain_tensors(tensor)), tensor)
     try:
         return tensor.untyped_storage()

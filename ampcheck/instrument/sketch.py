@@ -30,6 +30,8 @@ def _signs(rows: int, seed: int, device: torch.device) -> Tensor:
 
 
 def _flat(tensor: Tensor) -> Tensor:
+    if _is_plain(tensor):
+        return tensor.detach().reshape(-1)
     tensor = plain_tensors(tensor)[0]
     dense = tensor.detach() if tensor.layout == torch.strided else tensor.to_dense()
     return (torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense).reshape(-1)

@@ -84,7 +84,7 @@ class Estimate:
 
     def time_at(self, batch: int) -> StepTime:
         assert self.traced.scalable is not None
-        return step_time(self.traced.scalable.at(batch), self.profile, self.mode)
+        return step_time(self.traced.scalable.ops_at(batch), self.profile, self.mode)
 
     def gain_from(self, changed: Callable[[Call], Work]) -> float:
         """How many times faster the step would be if its ops asked for this work instead."""

@@ -214,7 +214,7 @@ class Run:
     peak_gradients: dict[str, float] = field(default_factory=dict)
     """The largest root mean square that each parameter's gradient had."""
     peak_elements: Sketches = field(default_factory=dict)
-    """The largest magnitude of each element of the gradients of small parameters."""
+    """The largest magnitude of each element of small parameters' gradients, in FP32 runs."""
     moments: dict[str, float] = field(default_factory=dict)
     """The norm of each tensor of the optimizers' state at the end, as "exp_avg of head.bias"."""
     half_moments: dict[str, tuple[str, Site]] = field(default_factory=dict)

@@ -45,8 +45,8 @@ class _Draws:
             return original(tensor, *args, **kwargs)
         with unobserved():
             before = torch.get_rng_state()
-            call = original.__name__, tensor.shape, args, kwargs, before.tolist()
-            file = self._folder / f"draw-{sha256(repr(call).encode()).hexdigest()}.pt"
+            call = repr((original.__name__, tensor.shape, args, kwargs)).encode()
+            file = self._folder / f"draw-{sha256(call + bytes(before.tolist())).hexdigest()}.pt"
             if file.exists():
                 values, after = torch.load(file, map_location="cpu", mmap=True)
                 torch.set_rng_state(after.clone())

@@ -78,7 +78,7 @@ class Kernels(OpMode):
             return context.call
         if not tensors:
             return context.last if in_backward() else CPU
-        places = {place_of(tensor) for tensor in tensors}
+        places = set(map(place_of, tensors))
         context.last = place = max(places)
         if len(places) > 1 and context.checked:
             check_mix(op, args, tensors, place)

@@ -75,24 +75,27 @@ class OpRecorder(OpMode):
         is_random = randomness.is_random(op)
         if is_random and state.is_stepping:
             state.note(Moment.RANDOM_IN_UPDATE)
-        if op in UPDATES and state.plan.watch_ranges and state.has_begun and _is_upkeep(args):
+        is_backward = in_backward()
+        may_lose_a_change = not is_backward and op in UPDATES and state.plan.watch_ranges
+        if may_lose_a_change and state.has_begun and _is_upkeep(args):
             look_for_lost_change(state, op, args, kwargs, self._is_watching_ranges())
-        if Moment.COMPILE not in state.run.sites and compiled_region() is not None:
+        if compiled_region() is not None and Moment.COMPILE not in state.run.sites:
             state.run.sites[Moment.COMPILE] = state.compile_site or state.site()
         if is_random:
             result = randomness.noted_draw(state, op, args, kwargs)
         else:
             result = pass_on(op, args, kwargs)
         output = result[0] if isinstance(result, tuple) and result else result
-        if state.step == 0 and isinstance(output, Tensor):
-            state.run.largest_tensor = max(state.run.largest_tensor, output.numel())
-        if isinstance(output, Tensor) and output.dtype in HALF and not op.is_view:
-            self._note_half(op, args, output)
-        elif isinstance(output, Tensor) and output.dtype in FLOAT8:
-            state.note(Moment.CAST_TO_FLOAT8)
+        if isinstance(output, Tensor):
+            if state.step == 0:
+                state.run.largest_tensor = max(state.run.largest_tensor, output.numel())
+            if (dtype := output.dtype) in FLOAT8:
+                state.note(Moment.CAST_TO_FLOAT8)
+            elif dtype in HALF and not op.is_view and not (is_backward and state.has_begun):
+                self._note_half(op, args, output)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
-        is_forward = state.has_begun and not (state.update or state.is_unscaling or in_backward())
+        is_forward = state.has_begun and not (is_backward or state.update or state.is_unscaling)
         if is_forward and self._side_values:
             self._side_values.note(op, args, output)
         return result
@@ -101,7 +104,7 @@ class OpRecorder(OpMode):
         state = self.state
         if not state.has_begun:
             state.note(Moment.CAST_TO_16_BITS)
-        elif not in_backward():
+        else:
             if op is not _CAST or args[0].requires_grad:
                 state.run.dtypes.add(dtype_name(output.dtype))
             if self._is_watching_ranges() and op in _GROWING and output.numel():

@@ -177,19 +177,31 @@ class Updates:
         for name, size in zip(gradients, sizes, strict=True):
             typical = size / max(run.sizes[name], 1) ** 0.5
             run.peak_gradients[name] = max(typical, run.peak_gradients.get(name, 0.0))
+        if not run.plan.mode.is_16_bit:  # Only a reference's are ever read.
+            self._note_peak_elements(gradients, scale)
         kept = self._taken[update.optimizer]
-        small = {name: g for name, g in gradients.items() if run.sizes[name] <= LARGEST_EXACT}
-        with unobserved():
-            for name, values in sketches_of(small).items():
-                latest = values.abs_().div_(scale)
-                run.peak_elements[name] = latest.maximum(run.peak_elements.get(name, latest))
-            if kept < KEPT_GRADIENTS:
+        if kept < KEPT_GRADIENTS:
+            with unobserved():
                 update.gradients = {n: s / scale for n, s in sketches_of(gradients).items()}
         if kept == 0:
             update.zero_shares = zero_shares(gradients)
             run.epsilons += [
                 g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float
             ]
+
+    def _note_peak_elements(self, gradients: dict[str, Tensor], scale: float) -> None:
+        run = self.state.run
+        small = {name: g for name, g in gradients.items() if run.sizes[name] <= LARGEST_EXACT}
+        if not small:
+            return
+        latest = sketches_of(small)
+        values = list(latest.values())
+        with unobserved():
+            aten._foreach_abs_.default(values)
+            aten._foreach_div_.Scalar(values, scale)
+            earlier = [run.peak_elements.get(name, latest[name]) for name in latest]
+            aten._foreach_maximum_.List(values, earlier)
+        run.peak_elements |= latest
 
     def _moments(self, optimizer: Any) -> dict[str, Tensor]:
         def name(parameter: Tensor) -> str:
