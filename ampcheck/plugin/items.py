@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 BASELINE = pytest.StashKey[Baseline]()
 PROGRESS = pytest.StashKey[Progress]()
 _BENCHMARK_OPTIONS = ("only", "enable", "save", "autosave", "json", "compare", "histogram")
+_SHOWN_LINES = 10
 
 
 class SharedExamination:
@@ -208,8 +209,18 @@ class Outcomes:
             report.longrepr = failure_text(result, item.config.invocation_params.dir)
         elif item.verdict and result.verdict.outcome == "skipped":
             report.longrepr = (str(item.path), 1, f"Skipped: {printable(result.verdict.reason)}")
+        if item.config.get_verbosity() <= 0:
+            report.sections = [(title, _last_lines(text)) for title, text in report.sections]
         report.ampcheck = result.pack()  # type: ignore[attr-defined]
         return report
+
+
+def _last_lines(output: str) -> str:
+    """A step's own prints come again in every run, and would push the verdict off the screen."""
+    lines = output.rstrip("\n").split("\n")
+    if (earlier := len(lines) - _SHOWN_LINES) <= 1:
+        return output
+    return "\n".join([f"({earlier:,} earlier lines: -v shows them)", *lines[earlier:], ""])
 
 
 def _cut_off(call: pytest.CallInfo[None]) -> Verdict:

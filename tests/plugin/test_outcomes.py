@@ -144,3 +144,12 @@ def test_xdist_gives_the_same_report_and_keeps_a_case_on_one_worker(project):
     two = {result["id"]: result["outcome"] for result in project.report("two.json")["results"]}
     assert list(two.items()) == list(project.outcomes().items())
     assert {"passed", "failed"} <= set(two.values())
+
+
+def test_a_steps_prints_do_not_bury_its_failure(project):
+    talking = "def make_data():\n    print(*range(50), sep='\\n')\n    return [torch.randn(8, 8)]"
+    project.model(overflows=True, extra=talking)
+    brief, whole = (project.run("--ampcheck=model.py", flag).outlines for flag in ("-q", "-v"))
+    assert "49" in brief and "0" not in brief
+    assert any(line.endswith("earlier lines: -v shows them)") for line in brief)
+    assert "0" in whole
