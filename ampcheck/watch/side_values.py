@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from ampcheck.instrument.ops import Op, aten, is_view, mutates, overloads, storage_of, tensors_in
 from ampcheck.instrument.sites import Site
@@ -47,10 +47,11 @@ class SideValues:
             entry = self._unused.pop(id(storage_of(tensor)), None) if tensor.numel() == 1 else None
             if entry and is_looked_at:
                 self._look(entry[0], tensor)
-        if is_float and is_number and any(map(_is_from_data, inputs)):
+        if is_number and any(map(_is_from_data, inputs)):
             storage = storage_of(output)
-            storage._ampcheck_reduced = True
-            self._unused[id(storage)] = self._state.site(), output.detach()
+            storage._ampcheck_reduced = True  # A count too, since it may be added to a float.
+            if is_float:
+                self._unused[id(storage)] = self._state.site(), output.detach()
         elif is_float and op is _CAST and _is_on_gpu(args[0]) and not _is_on_gpu(output):
             self._record(self._state.site(), norms([output])[0])
 
@@ -74,8 +75,10 @@ class SideValues:
 
 def _is_from_data(tensor: Tensor) -> bool:
     """A loss scale or a step count is a number too, but was never reduced from anything."""
-    is_reduced = hasattr(storage_of(tensor), "_ampcheck_reduced")
-    return is_reduced or tensor.numel() > 1 or tensor.requires_grad
+    storage = storage_of(tensor)
+    is_one_of_many = isinstance(storage, UntypedStorage) and storage.nbytes() > tensor.itemsize
+    is_reduced = hasattr(storage, "_ampcheck_reduced")
+    return is_reduced or is_one_of_many or tensor.numel() > 1 or tensor.requires_grad
 
 
 def _is_on_gpu(tensor: Tensor) -> bool:

@@ -231,6 +231,44 @@ CASES = {
     """,
         ("bf16", "parity", "precision-loss"),
     ),
+    "a tally of hits that stops growing": (
+        VALIDATING
+        + """
+    def validate(model, x):
+        with torch.autocast("cuda"):
+            scores = model(x)
+        hits = torch.tensor(4096.0, device="cuda").to(torch.float32 if FIXED else scores.dtype)
+        for rows in scores.split(2):
+            hits += (rows.amax(1) > -9).sum()  # fault
+        return (hits - 4096).item()  # fault
+
+    AMPCHECK = {"steps": 4}
+    """,
+        ("bf16", "parity", "precision-loss"),
+    ),
+    "the sine of an angle whose cosine rounds to 1, as in ArcFace": (
+        """
+    def compute_loss(model, batch):
+        features = F.normalize(model(batch[0]).float())
+        centres = F.normalize(features.detach() + 0.01 * features.detach().roll(1, 1))
+        with torch.autocast("cuda", enabled=not FIXED):
+            cosines = features @ centres.T  # fault
+        sines = (1 - cosines.pow(2)).clamp(0, 1).sqrt()
+        logits = 4 * (0.88 * cosines - 0.48 * sines)
+        return F.cross_entropy(logits, torch.arange(len(logits), device=logits.device))
+    """,
+        ("fp16", "gradients", "precision-loss"),
+    ),
+    "a focal loss whose probability rounds to 1": (
+        """
+    def compute_loss(model, batch):
+        logits = model(batch[0]) + 10
+        chances = (logits.float() if FIXED else logits).sigmoid()  # fault
+        right = torch.ones_like(logits, dtype=torch.float32) * chances
+        return ((1 - right) ** 0.5).mean() + F.cross_entropy(logits - 10, batch[1])
+    """,
+        ("fp16", "gradients", "precision-loss"),
+    ),
 }
 
 

@@ -199,6 +199,8 @@ class Shadows(Inspector):
         if is_float8:
             # Beside an outlier, which sets the scale, the norm does not miss what was flushed.
             error = max(error, float(((output == 0) & (exact != 0)).float().mean()))
+        if error == MASKED and in_backward():
+            error = inf  # A gradient is never a mask.
         self._note_rounding(call, output, shadow, exact)
         if error <= self._threshold:
             cause = None
@@ -238,6 +240,8 @@ class Shadows(Inspector):
             flushed_by = self._blame(call, output, "flush", largest_of(exact[flushed]))
             if call.op in _SUBTRACTING:
                 flushed_by = replace(flushed_by, cancelled_at=flushed_by.site)
+        elif not flushed_by and not self._passes_zeros_on(call):
+            flushed_by = call.rounded_by  # As in 1 - cos**2, in FP32, of a cos that rounded to 1.
         shadow.rounded_by, shadow.flushed_by = rounded_by, flushed_by
         if output.dtype in HALF and not in_backward():
             self._note_overflow(call, output, exact)

@@ -86,7 +86,9 @@ class ShadowedCall:
 
     @property
     def rounded_by(self) -> Blame | None:
-        return next((shadow.rounded_by for shadow in self.inputs if shadow.rounded_by), None)
+        """The last op that rounded the input which is furthest from FP32."""
+        rounded = [shadow for shadow in self.inputs if shadow.rounded_by]
+        return max(rounded, key=lambda shadow: shadow.error).rounded_by if rounded else None
 
     @property
     def flushed_by(self) -> Blame | None:
