@@ -32,6 +32,7 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     patches.set(torch.backends.mps, "is_available", lambda: False)
     patches.set(torch.mps, "is_available", lambda: False)
     patches.wrap(nn.Module, "__init__", _refuse_engines)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_the_cpu_alone)
     for kind in torch.ScriptFunction, torch.ScriptMethod:
         patches.wrap(kind, "__call__", partial(_run_script, gpu))
 
@@ -46,6 +47,12 @@ def _refuse_engines(original: Any, module: nn.Module, *args: Any, **kwargs: Any)
     if engine := engine_of(module):
         raise NotSimulated(engine)
     original(module, *args, **kwargs)
+
+
+def _profile_the_cpu_alone(original: Any, *args: Any, **options: Any) -> None:
+    """With no driver, the profiler's CUDA events fail for every op, each with a C++ backtrace."""
+    options.pop("use_cuda", None)
+    original(*args, **options | {"use_device": None, "use_cpu": True})
 
 
 def _find_spec(original: Any, name: str, package: str | None = None) -> Any:

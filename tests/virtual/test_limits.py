@@ -1,7 +1,9 @@
 """Which errors are put down to the simulator, and which to the code that it runs."""
 
 import pytest
+import torch
 
+from ampcheck import virtual_gpu
 from ampcheck.virtual.limits import unsimulated_feature
 
 
@@ -25,3 +27,11 @@ def raised_in(filename):
 )
 def test_only_an_installed_package_is_beyond_the_simulator(filename, feature):
     assert unsimulated_feature(raised_in(filename)) == feature
+
+
+def test_a_profiler_records_the_cpu_and_asks_nothing_of_a_driver(capfd):
+    activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+    with virtual_gpu("t4"), torch.profiler.profile(activities=activities) as profile:
+        torch.ones(4, device="cuda").sum()
+    assert "aten::sum" in {event.name for event in profile.events()}
+    assert "CUDA" not in capfd.readouterr().err
