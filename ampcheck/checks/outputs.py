@@ -90,6 +90,9 @@ def _differences(reference: Run, run: Run, name: str) -> list[_Difference]:
     for step, (seen, expected) in enumerate(zip(run.outputs, reference.outputs, strict=False)):
         if run.token_checksums[step] != reference.token_checksums[step]:
             break  # A near tie has sent a script's generation another way.
+        is_alike = name in expected and name in seen and seen[name].shape == expected[name].shape
+        if name in expected and expected[name].is_optional and not is_alike:
+            continue
         if name in expected and name not in seen:
             found.append(_Difference(1.0, step, 0))
         elif name in expected:
@@ -163,7 +166,7 @@ def _reason(worst: _Difference, deviation: Deviation, is_discrete: bool) -> str:
         share = percent(deviation.seen)
         return f"{share} of {name} differs from FP32's, as in {place}, and {limit}."
     if worst.error == float("inf"):
-        return f"In {place}, {name} is infinite, and finite in FP32."
+        return f"In {place}, {name} is infinite or NaN, and finite in FP32."
     return f"In {place}, {name} differs from FP32's by {percent(worst.error)}, and {limit}."
 
 

@@ -37,11 +37,9 @@ def trains(experiment: Experiment) -> Iterator[Verdict]:
         yield verdict(experiment, "skipped", reason)
     elif mixed.is_broken:
         yield broken(experiment, mixed)
-    elif mixed.plan.infers:
-        yield from _of_a_run_that_worked(experiment, mixed)
     else:
         yield from failures(experiment, guarded_faults(experiment))
-        idle = _without_training(experiment, mixed)
+        idle = None if mixed.plan.infers else _without_training(experiment, mixed)
         yield from [idle] if idle else _of_a_run_that_worked(experiment, mixed)
 
 

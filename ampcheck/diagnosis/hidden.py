@@ -34,17 +34,20 @@ def guarded_faults(experiment: Experiment) -> Iterator[Fault]:
     spoilt = [key for key, value in run.side_values.items() if not math.isfinite(value)]
     # The reference is asked for only if the run gives a reason to.
     is_regular = run.forward_passes == run.backward_passes and run.steps == run.plan.steps
+    is_regular |= run.plan.infers  # Its steps are calls, and may rightly be fewer or more.
     if (is_regular and not spoilt) or (reference := experiment.comparison.reference).is_broken:
         return
     excused = {key[:2] for key, value in reference.side_values.items() if not math.isfinite(value)}
-    firsts = {key.site: key for key in reversed(spoilt) if key[:2] not in excused}
+    spoilt = [key for key in spoilt if key[:2] not in excused and key.step <= reference.steps]
+    firsts = {key.site: key for key in reversed(spoilt)}
     for key in reversed(firsts.values()):
         analysis = analysis_of_step(experiment, run, key.step)
         if blame := analysis.side_values.get(key.site) or analysis.first_not_finite:
             seen = f"At step {key.step}, a number computed at {key.site} is {run.side_values[key]}"
             cause = explain_blame(experiment.target.profile, run, blame)
             yield f"{seen}, and it is finite in FP32.", cause
-    yield from _other_path(experiment, reference)
+    if not run.plan.infers:
+        yield from _other_path(experiment, reference)
 
 
 def _other_path(experiment: Experiment, reference: Run) -> Iterator[Fault]:

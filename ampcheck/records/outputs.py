@@ -33,6 +33,8 @@ class Output:
     masked: Tensor
     """Likewise for a dtype's lowest number, which only marks a place."""
     has_nan: bool
+    is_optional: bool = False
+    """Whether a threshold in the code may rightly change its shape, or leave it out."""
 
     @property
     def is_discrete(self) -> bool:

@@ -4,6 +4,8 @@ No API says which these are, so they are told by their fate. A single number tha
 larger tensor is a side value if Python reads or tests it, or if nothing is ever made from it. So is
 the size of a tensor that is copied to the host. The training loss, and the mean inside a
 normalisation, go into further ops instead.
+
+A NaN that goes into an argmax or a comparison is noted too, since their results cannot show it.
 """
 
 import math
@@ -11,9 +13,21 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
-from ampcheck.instrument.ops import Op, aten, is_view, mutates, overloads, storage_of, tensors_in
+from ampcheck.instrument import private
+from ampcheck.instrument.ops import (
+    HALF,
+    Op,
+    aten,
+    is_view,
+    mutates,
+    overloads,
+    storage_of,
+    tensors_in,
+)
+from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import norms, total
 from ampcheck.records.run import SideValue
@@ -21,6 +35,12 @@ from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.watch.state import RunState
 
 _GUARDS = overloads("nan_to_num nan_to_num_")
+_DECIDING = overloads(
+    "argmax.default argmin.default max.dim min.dim topk.default sort.default sort.stable "
+    "gt.Scalar gt.Tensor ge.Scalar ge.Tensor lt.Scalar lt.Tensor le.Scalar le.Tensor "
+    "eq.Tensor ne.Tensor isnan.default nan_to_num.default nan_to_num_.default nansum.default"
+)
+"""`isfinite` is made of `eq`, and `nanmean` of `nansum`."""
 _CAST = aten._to_copy.default
 
 
@@ -31,13 +51,23 @@ class SideValues:
         self._state = state
         self._unused: dict[int, tuple[Site, Tensor]] = {}
         """The numbers that no op has taken yet, by storage."""
+        self._decided_on: list[tuple[Site, Tensor]] = []
+        """The largest value of each tensor that labels or masks were made of. NaN if any is."""
         self._seen: Counter[Site] = Counter()
+        self.on_copy: Callable[[Site, Tensor], None] = lambda site, tensor: None
+        """Called with each floating tensor that the code copies to the host."""
         self.on_not_finite: Callable[[float], None] = lambda value: None
         """Called when the code looks at a would-be loss that is not finite."""
+
+    def install(self, patches: Patches) -> None:
+        for name in ("tolist", "__repr__"):
+            patches.wrap(Tensor, name, _with_a_visible_copy)
 
     def note(self, op: Op, args: tuple[Any, ...], output: Any) -> None:
         """Call it after each op of a forward pass."""
         is_number = isinstance(output, Tensor) and output.numel() == 1
+        if op in _DECIDING:
+            self._note_decision(args[0])
         if not (self._unused or is_number or op is _CAST) or is_view(op):
             return
         inputs = tensors_in(args)
@@ -53,7 +83,14 @@ class SideValues:
             if is_float:
                 self._unused[id(storage)] = self._state.site(), output.detach()
         elif is_float and op is _CAST and _is_on_gpu(args[0]) and not _is_on_gpu(output):
-            self._record(self._state.site(), norms([output])[0])
+            self._record(site := self._state.site(), norms([output])[0])
+            self.on_copy(site, args[0])
+
+    def _note_decision(self, values: Tensor) -> None:
+        is_dense = values.layout == torch.strided and not values.is_nested and not values.is_meta
+        if is_dense and values.dtype in (torch.float32, *HALF) and values.numel() > 1:
+            with unobserved():
+                self._decided_on.append((self._state.site(), values.amax()))
 
     def _look(self, site: Site, tensor: Tensor) -> None:
         self._record(site, value := total(tensor))
@@ -69,8 +106,21 @@ class SideValues:
     def end_step(self) -> None:
         for site, tensor in self._unused.values():
             self._record(site, total(tensor))
+        sizes = norms(largest for _, largest in self._decided_on)
+        for (site, _), size in zip(self._decided_on, sizes, strict=True):
+            if math.isnan(size):
+                self._record(site, size)
         self._unused.clear()
+        self._decided_on.clear()
         self._seen.clear()
+
+
+def _with_a_visible_copy(original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """For the methods that read a GPU's tensor without an op that a mode would see."""
+    is_watched = private.count_dispatch_modes() > 0
+    if is_watched and type(tensor) is Tensor and tensor.is_floating_point() and tensor.is_cuda:
+        tensor.detach().cpu()
+    return original(tensor, *args, **kwargs)
 
 
 def _is_from_data(tensor: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -17,7 +18,7 @@ from ampcheck.instrument.events import Turn
 from ampcheck.instrument.isolation import derived_seed, seed_everything
 from ampcheck.instrument.ops import HALF, dtype_name, in_backward
 from ampcheck.instrument.patching import unobserved
-from ampcheck.instrument.sites import module_names
+from ampcheck.instrument.sites import Site, module_names
 from ampcheck.instrument.sketch import checksum, norms, sketches_of, total
 from ampcheck.records.outputs import named_tensors, output_of
 from ampcheck.records.plan import Plan
@@ -125,6 +126,7 @@ class Watcher:
         patches.wrap(nn.Module, "__init__", self._note_engine)
         plain_updates.install(patches, lambda: bool(self._inspector and self._inspector.is_active))
         threads.install(state, regions, patches)
+        self.side_values.install(patches)
         patches.enter_context(self._ops)
         patches.in_new_threads(lambda: OpRecorder(state))
         if gpu := active_gpu():
@@ -256,6 +258,14 @@ class Watcher:
             if output.has_nan and self.run.not_finite is None:
                 self.run.not_finite = NotFinite(step=self.state.step, what=name, value=math.nan)
         self._next_step()
+
+    def add_later_output(self, site: Site, tensor: Tensor) -> None:
+        """For what a script makes of its model's latest outputs, and then reads at this line."""
+        name = f"the tensor read at {site}"
+        if self.run.outputs and name not in self.run.outputs[-1] and tensor.numel() > 1:
+            if self._inspector and self._inspector.is_active:
+                self._inspector.after_outputs({name: tensor})
+            self.run.outputs[-1][name] = replace(output_of(tensor), is_optional=True)
 
     def end_step(self, loss: Any = None) -> None:
         """Without `loss`, the step's loss is the sum of what it differentiated."""

@@ -280,3 +280,19 @@ def test_an_engine_that_no_check_reaches_is_named_on_a_real_device(tmp_path):
     """
     (found,) = examine(write_model(tmp_path, changes), "bf16", "cpu", ["runs"])["runs"].findings
     assert found.code == "inconclusive" and "Transformer Engine" in found.message
+
+
+@pytest.mark.parametrize(
+    "use", ["scores.argmax(1).cpu()", "(scores > 0).sum().item()", "scores.tolist()"]
+)
+def test_a_nan_in_validation_is_seen_however_it_is_used(tmp_path, use):
+    validating = f"""
+    def train_step(model, batch, optimizer, scaler):
+        with torch.no_grad(), torch.autocast("cuda"):
+            scores = model(batch[0] * (1 if FIXED else 1e6))  # fault
+            {use}
+        return finish(forward(model, batch), optimizer, scaler)
+
+    AMPCHECK = {{"steps": 3}}
+    """
+    assert_fault(tmp_path, validating, "runs", "forward-overflow")

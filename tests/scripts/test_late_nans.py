@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 import torch
 from scripting import DATA, LOOP
 
@@ -94,6 +95,39 @@ def test_a_script_that_only_runs_a_model_gets_outputs(project):
     assert results["outputs"].findings[0].line == project.marked_line()
     project.write(SERVING.replace("sys.argv[1:]", "True"), start=DATA)
     assert project.verdict("outputs").outcome == "passed"
+
+
+POOLING = """
+model = nn.Linear(16, 64).half().cuda().eval()
+for number in range(3):
+    inputs = torch.randn(8, 16)
+    inputs[5] *= LOUDER if number == 2 else 1
+    hidden = model(inputs.half().cuda()).detach()
+    embeddings = hidden / (hidden * hidden).sum(-1, keepdim=True).sqrt()  # fault
+    READ
+    hidden[hidden > 0.5].cpu()  # Its size depends on rounding.
+"""
+
+
+@pytest.mark.parametrize(
+    ("read", "check"),
+    [
+        ("embeddings.cpu().numpy()", "outputs"),
+        ("embeddings.tolist()", "outputs"),
+        ("print(embeddings)", "outputs"),
+        ("(hidden * hidden).sum().item()", "runs"),
+    ],
+)
+def test_what_a_script_makes_of_its_outputs_is_checked_too(project, read, check):
+    script = POOLING.replace("READ", read)
+    project.write(script.replace("LOUDER", "1000"), start=DATA)
+    verdict = project.verdict(check, steps=3)
+    assert (verdict.outcome, verdict.findings[0].code) == ("failed", "forward-overflow")
+    if check == "outputs":
+        assert verdict.findings[0].line == project.marked_line()
+        assert "example 5 of batch 2" in verdict.reason
+    project.write(script.replace("LOUDER", "1"), start=DATA)
+    assert project.verdict(check, steps=3).outcome == "passed"
 
 
 def test_a_script_that_trains_by_hand_is_not_taken_for_a_served_one(project):

@@ -41,8 +41,12 @@ class Calls:
         self._modules.install(patches.enter_context(self._finding))
         patches.wrap(*private.MODULE_CALL, self._call)
 
+    @property
+    def is_inside(self) -> bool:
+        return self._busy.locked()
+
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        is_inner = self._busy.locked() or os.getpid() != self._process
+        is_inner = self.is_inside or os.getpid() != self._process
         if is_inner or next(module.parameters(), None) is None:
             return original(module, *args, **kwargs)
         with self._busy:

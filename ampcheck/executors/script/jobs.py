@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -21,6 +22,7 @@ from ampcheck.executors.script.steps import Inputs, Steps
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument.isolation import isolated
 from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import sketch
 from ampcheck.processes import group
 from ampcheck.processes.worker import Worker
@@ -112,6 +114,9 @@ class _ScriptRun:
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.guards = Guards(self._end_with_refused_loss)
         self.watcher.side_values.on_not_finite = self.guards.refuse
+        if isinstance(self.steps, Calls):
+            self.steps.on_start = self._stop_if_done
+            self.watcher.side_values.on_copy = partial(self._note_copy, self.steps)
         self.fingerprint: tuple[float, ...] = ()
         self.start_up = job.stage.start_up()
 
@@ -151,10 +156,19 @@ class _ScriptRun:
             self.watcher.end_inference(self.steps.outputs, self.steps.inputs)
         else:
             self.watcher.end_step(loss)
+        # A served model's run goes on to its next call, to see what is made of these outputs.
+        if not isinstance(self.steps, Calls) or self.watcher.run.not_finite:
+            self._stop_if_done()
+        self.worker.progress(self.watcher.state.step)
+
+    def _note_copy(self, calls: Calls, site: Site, tensor: torch.Tensor) -> None:
+        if not calls.is_inside:
+            self.watcher.add_later_output(site, tensor)
+
+    def _stop_if_done(self) -> None:
         if self.watcher.is_done:
             self.watcher.finish()
             self._report(has_ended=False)
-        self.worker.progress(self.watcher.state.step)
 
     def _report(self, has_ended: bool) -> NoReturn:
         if self.watcher.run.crash is None:
