@@ -53,6 +53,8 @@ class Kernels(OpMode):
             with self:
                 return fused.run_composite(gpu, op, *args, **kwargs)
         place = self._place(op, args, tensors)
+        if kwargs.get("pin_memory"):  # From a hook inside an op, where `Functions` cannot see it.
+            kwargs = {**kwargs, "pin_memory": False}
         device = kwargs.get("device")
         if device is not None and device.type != "cpu":
             if device.type != "cuda":

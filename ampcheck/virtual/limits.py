@@ -12,6 +12,8 @@ _NEEDS_A_DRIVER = {
     r"Could not run '([\w:.]+)' with arguments from the 'CPU' backend": "the CUDA-only op {}",
     r"must be (?:a|on) CUDA|Expected \S+is_cuda\(\)": "a CUDA extension",
     r"not compiled with CUDA|no NVIDIA driver|CUDA driver|libcuda\.so": "a call to the CUDA driver",
+    r"no attribute '_cuda_|dummy base class|Cannot access accelerator": "a call to the CUDA driver",
+    r"nvidia-ml-py|NVML": "a reading from NVML, such as a GPU's temperature",
     r"USE_HUB_KERNELS": "a CUDA kernel from the Hugging Face Hub",
     r"not available in CPU-only version of bitsandbytes": "a CUDA-only part of bitsandbytes",
     # Installing these would not help, and on a machine without CUDA is often impossible.
@@ -25,6 +27,7 @@ _PACKAGES = {
     "deepspeed": "DeepSpeed",
     "transformer_engine": "Transformer Engine",
     "flash_attn": "the flash-attn package",
+    "torch/multiprocessing/spawn": "a spawned process, only the ranks that `world_size` starts",
     "torch/utils/cpp_extension": "a CUDA extension",
     "torch/_higher_order_ops/(?!flex_attention)\\w+": "a compiled operator such as torch.cond",
 }

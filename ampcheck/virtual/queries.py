@@ -16,6 +16,7 @@ from ampcheck.virtual.placement import Memory
 from ampcheck.virtual.state import VirtualGpu
 
 _LEGACY_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
+_MARKERS = "range_push range_pop range_start range_end mark"
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -56,6 +57,15 @@ class Properties:
         return f"_CudaDeviceProperties(name={self.name!r}, major={self.major}, minor={self.minor})"
 
 
+class _Runtime:
+    """As `torch.cuda.cudart()`, which scripts use to tell Nsight when to record."""
+
+    cudaProfilerStart = cudaProfilerStop = _always(0)
+
+    def __getattr__(self, name: str) -> Any:
+        raise NotSimulated("a call to the CUDA driver")
+
+
 class Queries:
     """Replaces the functions that would ask the driver. Each fact that they read from the profile
     is noted, since a run can stand for another card only if the two agree on all of those."""
@@ -71,7 +81,9 @@ class Queries:
             ([torch.cuda, torch.cuda.graphs], _graphs()),
             ([torch.accelerator], self._accelerator()),
             ([torch.accelerator, torch.accelerator.memory], self._memory()),
-            ([torch.cuda.nvtx], dict.fromkeys(["range_push", "range_pop", "mark"], _nothing)),
+            ([torch.cuda.nvtx], dict.fromkeys(_MARKERS.split(), _nothing)),
+            ([torch.cuda.profiler], dict.fromkeys(["start", "stop"], _nothing)),
+            ([torch.autograd.profiler.emit_nvtx], {"__enter__": _nothing, "__exit__": _nothing}),
             ([torch.cuda.amp.common], {"amp_definitely_not_available": _always(False)}),
             ([torch.backends.cuda], {"is_built": _always(True)}),
             ([torch.backends.cudnn], self._cudnn()),
@@ -104,6 +116,8 @@ class Queries:
             "init": _nothing,
             "synchronize": _nothing,
             "ipc_collect": _nothing,
+            "set_sync_debug_mode": _nothing,
+            "cudart": _always(_Runtime()),
             "device_count": lambda: gpu.count,
             "current_device": self.index,
             "set_device": lambda device: _nothing(self.exchange(device)),

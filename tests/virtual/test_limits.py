@@ -35,3 +35,22 @@ def test_a_profiler_records_the_cpu_and_asks_nothing_of_a_driver(capfd):
         torch.ones(4, device="cuda").sum()
     assert "aten::sum" in {event.name for event in profile.events()}
     assert "CUDA" not in capfd.readouterr().err
+
+
+def test_aids_for_profiling_and_offloading_do_no_harm():
+    with virtual_gpu("t4"):
+        torch.cuda.cudart().cudaProfilerStart()
+        torch.cuda.set_sync_debug_mode("warn")
+        weight = torch.ones(2, 2, device="cuda", requires_grad=True)
+        with torch.autograd.profiler.emit_nvtx(), torch.autograd.graph.save_on_cpu(pin_memory=True):
+            (weight @ weight).sum().backward()
+        torch.cuda.profiler.stop()
+        assert weight.grad.is_cuda and weight.grad.tolist() == [[4, 4], [4, 4]]
+
+
+@pytest.mark.skipif(bool(torch.version.cuda), reason="CUDA builds have these parts.")
+@pytest.mark.parametrize("name", ["memory_snapshot", "graph_pool_handle", "temperature"])
+def test_a_part_of_cuda_that_is_missing_is_not_the_users_fault(name):
+    with virtual_gpu("t4"), pytest.raises((AttributeError, ImportError, RuntimeError)) as caught:
+        getattr(torch.cuda, name)()
+    assert unsimulated_feature(caught.value)
