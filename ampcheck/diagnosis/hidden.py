@@ -43,7 +43,7 @@ def guarded_faults(experiment: Experiment) -> Iterator[Fault]:
     for key in reversed(firsts.values()):
         analysis = analysis_of_step(experiment, run, key.step)
         if blame := analysis.side_values.get(key.site) or analysis.first_not_finite:
-            seen = f"At step {key.step}, a number computed at {key.site} is {run.side_values[key]}"
+            seen = f"{key.when}, a number computed at {key.site} is {run.side_values[key]}"
             cause = explain_blame(experiment.target.profile, run, blame)
             yield f"{seen}, and it is finite in FP32.", cause
     if not run.plan.infers:
@@ -107,7 +107,7 @@ def collapsed_side_values(experiment: Experiment) -> Iterator[Fault]:
 
         if (deviation := comparison.deviation(typical, {"": COLLAPSED})).fails:
             seen = (
-                f"At step {key.step}, a number computed at {site} is "
+                f"{key.when}, a number computed at {site} is "
                 f"{number(run.side_values[key])} against {number(expected[key])}. It is off by "
                 f"{percent(deviation.seen)}, and {percent(deviation.allowed)} is allowed."
             )

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from ampcheck.hardware.modes import Mode
 from ampcheck.instrument.sites import Site
 
+BEFORE_TRAINING = -1
+"""The step of what a script computes before its first, as Lightning's sanity check does."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:

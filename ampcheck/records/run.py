@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import Sketches
 from ampcheck.records.outputs import Outputs
-from ampcheck.records.plan import Plan
+from ampcheck.records.plan import BEFORE_TRAINING, Plan
 from ampcheck.records.sharding import Sharding
 
 
@@ -159,6 +159,10 @@ class SideValue(NamedTuple):
     step: int
     site: Site
     occurrence: int
+
+    @property
+    def when(self) -> str:
+        return "Before training" if self.step == BEFORE_TRAINING else f"At step {self.step}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ class Inspector(OpMode):
 
     @property
     def is_active(self) -> bool:
-        return self.state.has_begun and self.state.step >= self._first_step
+        return self.state.step_or_before >= self._first_step
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return self.inspect(op, args, kwargs) if self.is_active else pass_on(op, args, kwargs)

@@ -95,8 +95,9 @@ class OpRecorder(OpMode):
                 self._note_half(op, args, output)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
-        is_forward = state.has_begun and not (is_backward or state.update or state.is_unscaling)
-        if is_forward and self._side_values:
+        # Before the first step, autocast tells a validation from building the model and its data.
+        is_forward = (state.has_begun or state.run.regions) and not is_backward
+        if is_forward and self._side_values and not (state.update or state.is_unscaling):
             self._side_values.note(op, args, output)
         return result
 

@@ -65,7 +65,7 @@ class SideValues:
 
     def note(self, op: Op, args: tuple[Any, ...], output: Any) -> None:
         """Call it after each op of a forward pass."""
-        is_number = isinstance(output, Tensor) and output.numel() == 1
+        is_number = isinstance(output, Tensor) and output.numel() == 1 and not output.is_meta
         if op in _DECIDING:
             self._note_decision(args[0])
         if not (self._unused or is_number or op is _CAST) or is_view(op):
@@ -94,13 +94,13 @@ class SideValues:
 
     def _look(self, site: Site, tensor: Tensor) -> None:
         self._record(site, value := total(tensor))
-        if tensor.requires_grad and not math.isfinite(value):
+        if self._state.has_begun and tensor.requires_grad and not math.isfinite(value):
             self.on_not_finite(value)
 
     def _record(self, site: Site, value: float) -> None:
-        state = self._state
-        if state.step not in state.run.overflowed_steps[-1:]:  # Such as the gradients' norm.
-            state.run.side_values[SideValue(state.step, site, self._seen[site])] = value
+        run, step = self._state.run, self._state.step_or_before
+        if step not in run.overflowed_steps[-1:]:  # Such as the gradients' norm.
+            run.side_values[SideValue(step, site, self._seen[site])] = value
         self._seen[site] += 1
 
     def end_step(self) -> None:

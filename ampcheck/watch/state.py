@@ -9,7 +9,7 @@ from ampcheck.instrument.ops import Op
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.shards import Shard
 from ampcheck.instrument.sites import Site, user_site
-from ampcheck.records.plan import Plan
+from ampcheck.records.plan import BEFORE_TRAINING, Plan
 from ampcheck.records.run import Moment, Run, Update
 
 
@@ -48,6 +48,10 @@ class RunState:
     @property
     def plan(self) -> Plan:
         return self.run.plan
+
+    @property
+    def step_or_before(self) -> int:
+        return self.step if self.has_begun else BEFORE_TRAINING
 
     def site(self) -> Site:
         """The user's line and module that are running now."""

@@ -64,7 +64,8 @@ class Watcher:
         self._updates = Updates(self.state)
         self._scalers = Scalers(self.state, self._updates)
         self.side_values = SideValues(self.state)
-        self._ops = OpRecorder(self.state, self.side_values)
+        is_compared = plan.imposes_seeds  # A script that runs as written has no reference.
+        self._ops = OpRecorder(self.state, self.side_values if is_compared else None)
         self._inspector: Inspector | None = None
         if plan.inspection:
             self._inspector = resolve_name(plan.inspection.inspector)(self.state)
@@ -178,6 +179,7 @@ class Watcher:
             for n, size in zip(tensors, norms(tensors.values()), strict=True)
             if math.isfinite(size)
         ]
+        self.side_values.end_step()
         self.state.has_begun = True
         self._begin_step()
 

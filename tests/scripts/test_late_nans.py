@@ -145,3 +145,18 @@ def test_a_loop_that_passes_over_a_nan_does_not_hide_it(project):
     """)
     verdict = project.verdict("runs")
     assert (verdict.outcome, verdict.findings[0].code) == ("failed", "forward-overflow")
+
+
+@pytest.mark.parametrize(("louder", "outcome"), [(1e6, "failed"), (1, "passed")])
+def test_a_validation_before_the_first_step_is_seen(project, louder, outcome):
+    project.write(f"""
+        with torch.no_grad():
+            print(forward((x[:32] * {louder}, next(iter(loader))[1])).item())
+        for batch in loader:
+            step(batch)
+    """)
+    verdict = project.verdict("runs")
+    assert verdict.outcome == outcome
+    if outcome == "failed":
+        assert verdict.reason.startswith("Before training")
+        assert verdict.findings[0].code == "forward-overflow"

@@ -157,7 +157,6 @@ class AsWritten:
         tally.steps += 1
         tally.not_finite = tally.not_finite or run.not_finite
         del run.updates[_KEPT_UPDATES:], run.scale_changes[_KEPT_UPDATES:-1]
-        run.side_values.clear()
         if not self._has_ended:
             self._expect_progress(self.timeout)
             if tally.steps == self.most_steps:
