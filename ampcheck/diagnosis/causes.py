@@ -10,6 +10,7 @@ from ampcheck.diagnosis.numerics import (
     analysis_of,
     analysis_of_first_update,
     analysis_of_step,
+    analysis_with_set_up,
     explain_difference,
     first_update_step,
     lost_updates,
@@ -45,7 +46,7 @@ def explain_drift(experiment: Experiment, name: str, step: int) -> Finding:
         if cause := explain_difference(experiment, run, analysis, name):
             return cause
     stored = [each for each in [*learning, *sorted(run.buffers)] if each in run.half_tensors]
-    return lost_updates(run, stored[0]) if stored else unexplained(run, name)
+    return lost_updates(run, stored[0]) if stored else _from_set_up(experiment, run, name)
 
 
 def explain_stall(experiment: Experiment, name: str) -> Finding | None:
@@ -78,7 +79,13 @@ def explain_gradient(experiment: Experiment, comparison: Comparison, name: str) 
         message = f"This cast rounds {rounded[0]} to {run.half_tensors[rounded[0]]} for good."
         site = replace(run.sites[Moment.CAST_TO_16_BITS], module=owner(rounded[0]))
         return finding(run, "precision-loss", site, message, "Keep that buffer in float32.")
-    return unexplained(run, name)
+    return _from_set_up(experiment, run, name)
+
+
+def _from_set_up(experiment: Experiment, run: Run, name: str) -> Finding:
+    """The last resort, where no op of the steps themselves is to blame."""
+    analysis = analysis_with_set_up(experiment, run, first_update_step(run))
+    return explain_difference(experiment, run, analysis, name) or unexplained(run, name)
 
 
 def only_near_ties(experiment: Experiment, run: Run, deviation: Deviation) -> Finding | None:

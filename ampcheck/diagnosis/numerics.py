@@ -13,7 +13,7 @@ from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.hardware.modes import FLOAT16
 from ampcheck.instrument.sites import Site
 from ampcheck.records.differences import first_gradients, learning_parameters, owner
-from ampcheck.records.plan import Plan
+from ampcheck.records.plan import BEFORE_TRAINING, Plan
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding
 
@@ -36,6 +36,13 @@ def analysis_of_first_update(experiment: Experiment, run: Run) -> Analysis:
     return analysis_of(experiment, replace(run.plan, steps=first_update_step(run) + 1), 0)
 
 
+def analysis_with_set_up(experiment: Experiment, run: Run, step: int) -> Analysis:
+    """From before training up to `step`: features or labels may have been computed in 16 bits."""
+    if Moment.CAST_TO_16_BITS not in run.sites:
+        return Analysis()
+    return analysis_of(experiment, replace(run.plan, steps=step + 1), BEFORE_TRAINING)
+
+
 def first_update_step(run: Run) -> int:
     update = first_gradients(run)
     return update.step if update else 0
@@ -51,7 +58,8 @@ def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     analysis = analysis_of_step(experiment, run, step)
     blame = analysis.tensors.get(what) or analysis.gradients.get(what) or analysis.loss
     # A step that guards against a NaN loss never shows it to backward.
-    if blame := blame or analysis.first_not_finite or next(iter(analysis.overflows), None):
+    blame = blame or analysis.first_not_finite or next(iter(analysis.overflows), None)
+    if blame := blame or analysis_with_set_up(experiment, run, step).loss:
         return explain_blame(experiment.target.profile, run, blame)
     return attention_mask(run) or finding(
         run,

@@ -160,3 +160,15 @@ def test_a_validation_before_the_first_step_is_seen(project, louder, outcome):
     if outcome == "failed":
         assert verdict.reason.startswith("Before training")
         assert verdict.findings[0].code == "forward-overflow"
+
+
+@pytest.mark.parametrize(("spoilt", "check"), [("* 3e5", "runs"), ("/ (x * 3e5)", "parity")])
+def test_features_that_overflowed_before_training_are_traced_to_their_line(project, spoilt, check):
+    project.write(f"""
+        x = torch.randn(32, 16, device="cuda").abs().add(1).half()
+        features = (x {spoilt}).float() * 3e5 + x  # fault
+        for _, labels in loader:
+            step((features, labels))
+    """)
+    cause = project.verdict(check).findings[0]
+    assert (cause.code, cause.line) == ("forward-overflow", project.marked_line())
