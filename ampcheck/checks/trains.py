@@ -18,7 +18,7 @@ from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.search import smallest_failing
 from ampcheck.diagnosis.findings import finding, percent
 from ampcheck.diagnosis.headroom import headroom, headroom_warnings, range_series
-from ampcheck.diagnosis.hidden import guarded_faults
+from ampcheck.diagnosis.hidden import guarded_faults, unfelt_overflows
 from ampcheck.diagnosis.numerics import batch_norm_in_half
 from ampcheck.diagnosis.unused_precision import (
     explain_threads,
@@ -70,6 +70,7 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
         "passed",
         "",
         *filter(None, [threads]),
+        *unfelt_overflows(experiment),
         *_notes(mixed),
         metrics={"steps": mixed.steps, "headroom": headroom(mixed)},
         series=range_series(mixed) if mode.is_16_bit else {},

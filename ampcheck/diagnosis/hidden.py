@@ -114,6 +114,20 @@ def collapsed_side_values(experiment: Experiment) -> Iterator[Fault]:
             yield seen, explain_blame(experiment.target.profile, run, blame)
 
 
+def unfelt_overflows(experiment: Experiment) -> list[Finding]:
+    """A warning of an overflow in a run that passes: a statistic may be kept for later use."""
+    run = experiment.mixed
+    steps = [step for seen in run.ranges for step, peak in seen.largest.items() if peak == math.inf]
+    # The analysis tells an overflow from an infinity that FP32 has too, as in a mask.
+    overflows = analysis_of_step(experiment, run, min(steps)).overflows if steps else []
+    warnings = []
+    for blame in overflows[:1]:
+        cause = explain_blame(experiment.target.profile, run, blame)
+        message = f"{cause.message} The compared steps do not show it, but later code may."
+        warnings.append(replace(cause, code="low-headroom", severity="warning", message=message))
+    return warnings
+
+
 def uncured_overflows(experiment: Experiment) -> Iterator[Fault]:
     """Gradients that are not finite at any loss scale, and are in FP32. However rare, a fault."""
     run = experiment.mixed

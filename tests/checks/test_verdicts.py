@@ -126,6 +126,22 @@ def test_the_scale_that_underflow_asks_for_is_the_smallest_that_avoids_it(tmp_pa
     assert (cause.code, *map(any, told)) == ("gradient-underflow", True, False)
 
 
+@pytest.mark.parametrize(
+    ("kept", "codes"),
+    [("(300 * z).T @ (300 * z)", ["low-headroom"]), ("z + z.new_full((), torch.inf)", [])],
+)
+def test_an_overflow_that_is_only_kept_for_later_is_warned_of(tmp_path, kept, codes):
+    keeping = f"""
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        z = logits.detach()
+        model.kept = {kept}
+        return F.cross_entropy(logits, batch[1])
+    """
+    verdict = examine(write_model(tmp_path, keeping), checks=["runs"])["runs"]
+    assert (verdict.outcome, [finding.code for finding in verdict.findings]) == ("passed", codes)
+
+
 def test_headroom_warns_of_the_op_that_is_close_to_the_limit(tmp_path):
     path = write_model(
         tmp_path, "compute_loss = lambda m, b: F.cross_entropy(m(b[0]) * 5e4 / 5e4, b[1])"
