@@ -22,6 +22,7 @@ from ampcheck.records.run import Region
 from ampcheck.records.sharding import Sharding
 from ampcheck.training.float8_layers import use_float8_layers
 from ampcheck.training.policies import Policies
+from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.limits import unsimulated_feature
 
 
@@ -146,6 +147,7 @@ def apply_tf32(mode: Mode) -> None:
 def precision(
     mode: Mode, device_type: str, imposes_dtype: bool = True, without_casts: tuple[str, ...] = ()
 ) -> Iterator[Regions]:
+    cache_keeps_gradients()  # Its first call opens a region, which must not count as the user's.
     regions = Regions(mode, device_type, imposes_dtype)
     with Patches() as patches:
         patches.enter_context(restoring_tf32())

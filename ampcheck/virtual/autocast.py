@@ -135,7 +135,7 @@ class Autocast:
             and tensor.dtype == torch.float32
             and dtype == torch.get_autocast_dtype("cuda")
             and torch.is_autocast_cache_enabled()
-            and not (torch.is_inference_mode_enabled() and _cache_keeps_gradients())
+            and not (torch.is_inference_mode_enabled() and cache_keeps_gradients())
         ):
             return tensor.to(dtype)
         if id(tensor) not in self._weights:
@@ -144,17 +144,18 @@ class Autocast:
 
 
 def _cached_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    with torch.set_grad_enabled(torch.is_grad_enabled() or _cache_keeps_gradients()):
+    with torch.set_grad_enabled(torch.is_grad_enabled() or cache_keeps_gradients()):
         return weight.to(dtype)
 
 
 @cache
-def _cache_keeps_gradients() -> bool:
+def cache_keeps_gradients() -> bool:
     """Whether a weight first cast under no_grad still gets gradients. Releases of torch differ.
 
     CPU autocast shares the cache's code, so it can be asked.
     """
     with (
+        private.no_function_modes(),
         private.no_dispatch_modes(),
         torch.inference_mode(False),
         torch.autocast("cpu", cache_enabled=True),

@@ -29,6 +29,7 @@ from ampcheck.training.precision import Regions, apply_tf32, precision
 from ampcheck.virtual import compiled
 from ampcheck.virtual.arithmetic import FastCpuHalf
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
+from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.libraries import engine_of
 from ampcheck.watch import compiling, interventions, plain_updates, randomness, threads
@@ -171,6 +172,10 @@ class Watcher:
         parameters = [tensor for name, tensor in tensors.items() if name not in run.buffers]
         run.weight_dtypes = {dtype_name(each.dtype) for each in parameters}
         interventions.prepare(model, self.state, self._seed)
+        # A script may be inside autocast already, with casts of the weights as they were. Where
+        # those casts have no gradient, that is its own fault, and must go on to show.
+        if (self._weights or run.plan.perturbation) and cache_keeps_gradients():
+            torch.clear_autocast_cache()
         run.start = sketches_of(tensors)
         run.sizes |= {name: weights.local(tensor).numel() for name, tensor in tensors.items()}
         self._note_half_tensors()

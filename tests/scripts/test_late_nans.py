@@ -8,6 +8,8 @@ import pytest
 import torch
 from scripting import DATA, LOOP
 
+from ampcheck.virtual.autocast import cache_keeps_gradients
+
 SERVING = """
 class Encoder(nn.Linear):
     def forward(self, x):
@@ -172,3 +174,23 @@ def test_features_that_overflowed_before_training_are_traced_to_their_line(proje
     """)
     cause = project.verdict(check).findings[0]
     assert (cause.code, cause.line) == ("forward-overflow", project.marked_line())
+
+
+SAMPLING = """
+for inputs, labels in loader:
+    with torch.autocast("cuda"):
+        with torch.no_grad():
+            model(inputs.cuda())  # As a policy samples before it learns.
+        loss = F.cross_entropy(model(inputs.cuda()), labels.cuda())
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+"""
+
+
+@pytest.mark.skipif(not cache_keeps_gradients(), reason="In this torch, the script is at fault.")
+def test_a_pass_without_gradients_before_the_first_step_raises_no_alarm(project, tmp_path):
+    project.write(SAMPLING)
+    assert project.verdict("gradients", steps=12).outcome == "passed"
+    assert "bf16" not in account(tmp_path, LOOP + SAMPLING)
