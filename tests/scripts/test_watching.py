@@ -244,3 +244,23 @@ def test_a_script_for_the_cpu_is_measured_there(project):
     assert [verdict.evidence for verdict in verdicts.values()] == ["measured"] * 3
     assert verdicts["runs"].outcome == verdicts["memory"].outcome == "passed"
     assert verdicts["speed"].metrics["step_ms"] > 0
+
+
+def test_gradient_caching_is_one_step_with_one_loss(project):
+    project.write("""
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            with torch.no_grad(), torch.autocast("cuda"):
+                cached = model(inputs.cuda()).float()
+            scaler.scale(F.cross_entropy(cached.requires_grad_(), labels.cuda())).backward()
+            for part, gradient in zip(inputs.split(16), cached.grad.split(16)):
+                with torch.autocast("cuda"):
+                    logits = model(part.cuda())
+                (logits * gradient).sum().backward()
+            scaler.step(optimizer)
+            scaler.update()
+    """)
+    run = project.run()
+    assert [update.step for update in run.updates] == [0, 1, 2]
+    assert all(1 < loss < 2 for loss in run.losses)
+    assert project.verdict("parity").outcome == "passed"

@@ -49,6 +49,8 @@ class Steps:
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._has_scaler = False
         self._members: set[int] = set()
+        self._first_call: tuple[nn.Module, Inputs] | None = None
+        """The model's first call, while all its calls have been without gradients."""
         self._trained: list[Tensor] = []
         self._irregular: set[int] = set()
         """The optimizers that do not update in every round."""
@@ -81,10 +83,12 @@ class Steps:
         self._has_scaler = True
 
     def _forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.has_begun and self._starts_training(module):
+        if not self.has_begun and torch.is_grad_enabled() and self._is_trained(module):
             if _has_lazy_layers(module):
                 _materialise(lambda: original(module, *args, **kwargs))
             args, kwargs = self._begin(self._parameters_to_train(module), module, (args, kwargs))
+        elif not self.has_begun and self._first_call is None and self._is_trained(module):
+            self._first_call = module, (args, kwargs)
         if id(module) in self._members and self._is_in_loop():
             self._before_work(is_training=torch.is_grad_enabled())
         return original(module, *args, **kwargs)
@@ -103,8 +107,8 @@ class Steps:
         # An optimizer that is not torch's shows itself only later, to the scaler.
         return list(module.parameters()) if self._has_scaler and _is_in_autocast() else []
 
-    def _starts_training(self, module: nn.Module) -> bool:
-        if not torch.is_grad_enabled() or os.getpid() != self._process:
+    def _is_trained(self, module: nn.Module) -> bool:
+        if os.getpid() != self._process:
             return False
         if self._may_begin_late and _has_lazy_layers(module):
             return False
@@ -112,7 +116,7 @@ class Steps:
         return bool(own) and any(id(p) in own for p in self._parameters_to_train(module))
 
     def _begin(self, trained: list[Tensor], module: nn.Module, inputs: Inputs) -> Inputs:
-        self._trained = trained
+        self._trained, self._first_call = trained, None
         if any(map(nn.parameter.is_lazy, self._trained)):
             raise InputError("The model has lazy layers. Call it once before making the optimizer.")
         roots = self._modules.roots(set(map(id, self._trained)), module) or [module]
@@ -124,6 +128,8 @@ class Steps:
         return self.on_begin(as_one_model(roots), inputs)
 
     def _scale(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._first_call:  # Gradient caching has its loss before any pass with gradients.
+            self._begin(self._parameters_to_train(self._first_call[0]), *self._first_call)
         if self.has_begun and self._is_in_loop():
             self._before_work(is_training=True, look_again=True)
         return original(*args, **kwargs)
@@ -133,7 +139,7 @@ class Steps:
         if is_training:
             self._before_work(is_training=True, look_again=True)
         result = original(*args, **kwargs)
-        if is_training:
+        if is_training and self._may_have_gradients():
             self._has_gradients = self._may_be_cleared = True
         return result
 
@@ -196,6 +202,12 @@ class Steps:
             return not self._awaited()
         # A guard of the script's own may drop an update without asking the optimizer.
         return self._has_rescaled or (look and self._gradients_are_cleared())
+
+    def _may_have_gradients(self) -> bool:
+        """Not after a backward pass that stops at cached activations."""
+        with unobserved():
+            has_some = any(p.is_leaf and p.grad is not None for p in self._trained)
+        return has_some or self._is_sharded or bool(self._attempted)
 
     def _gradients_are_cleared(self) -> bool:
         if self._is_sharded:
