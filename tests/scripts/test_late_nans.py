@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from checking import complaints
 from scripting import DATA, LOOP
 
 from ampcheck.virtual.autocast import cache_keeps_gradients
@@ -194,3 +195,10 @@ def test_a_pass_without_gradients_before_the_first_step_raises_no_alarm(project,
     project.write(SAMPLING)
     assert project.verdict("gradients", steps=12).outcome == "passed"
     assert "bf16" not in account(tmp_path, LOOP + SAMPLING)
+
+
+def test_a_script_that_calls_its_model_once_is_measured_too(project):
+    project.write("nn.Linear(16, 4096).half().cuda()(torch.ones(512, 16).half().cuda())", DATA)
+    results = project.examine(["memory", "speed"])
+    assert not complaints(results)
+    assert results["memory"].metrics["peak_mib"] >= 512 * 4096 * 2 / 2**20

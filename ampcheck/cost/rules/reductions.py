@@ -28,7 +28,7 @@ def _innermost(data: Operand) -> int:
 
 
 @rule("""sum mean prod amax amin max min argmax argmin any all var std var_mean std_mean norm
-    linalg_vector_norm logsumexp aminmax nansum count_nonzero""")
+    linalg_vector_norm logsumexp aminmax nansum count_nonzero _is_any_true _is_all_true""")
 def _reduction(call: Call) -> list[Kernel]:
     data = call.inputs[0]
     dims = _dims(call, data)

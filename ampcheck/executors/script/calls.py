@@ -28,6 +28,8 @@ class Calls:
         self.on_start: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
         self.has_begun = False
+        self.repeats_first = False
+        """Makes the first call again and again, until `on_end` ends the process."""
         self.model_site = Site()
         self.count = 0
         self.inputs: Any = None
@@ -49,6 +51,11 @@ class Calls:
         is_inner = self.is_inside or os.getpid() != self._process
         if is_inner or next(module.parameters(), None) is None:
             return original(module, *args, **kwargs)
+        while self.repeats_first:
+            self._step(original, module, args, kwargs)
+        return self._step(original, module, args, kwargs)
+
+    def _step(self, original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         with self._busy:
             if not self.has_begun:
                 args, kwargs = self._begin(module, (args, kwargs))

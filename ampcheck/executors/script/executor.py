@@ -116,6 +116,8 @@ class Script(Executor):
         if found.crash is not None:
             reason = why_it_gave_up(found.crash, outcome)
             raise InputError(reason) if reason else _as_error(found.crash)
+        if found.value is None and job.stage.infers and not job.repeats_first_call:
+            return self._carry_out(profile, replace(job, repeats_first_call=True))
         if found.value is None:
             raise InputError(
                 "The script did not take enough updates to be measured: it ended too soon, or "

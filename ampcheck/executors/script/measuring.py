@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 
+from ampcheck.executors.script.calls import Calls
 from ampcheck.executors.script.jobs import Stage
 from ampcheck.executors.script.launch import run_unattended
 from ampcheck.executors.script.steps import Inputs
@@ -124,6 +125,8 @@ class Measure:
     resize: tuple[int, int] | None = None
     """DataLoaders' batches of the first size are given the second."""
     compiles: bool = False
+    repeats_first_call: bool = False
+    """For a script that calls its model too few times to be warmed up and measured."""
 
     def __call__(self, worker: Worker) -> Measurement:
         with self.stage.entered(worker) as device:
@@ -139,6 +142,8 @@ class _Measuring:
         self.probe, self.steps, self.patches = job.probe(device), job.stage.steps(), Patches()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.steps.on_start = self._start_step
+        if isinstance(self.steps, Calls):
+            self.steps.repeats_first = job.repeats_first_call
         self.start_up = job.stage.start_up()
         self.size: int | None = None
         self.loader_size: int | None = None
