@@ -202,3 +202,14 @@ def test_a_script_that_calls_its_model_once_is_measured_too(project):
     results = project.examine(["memory", "speed"])
     assert not complaints(results)
     assert results["memory"].metrics["peak_mib"] >= 512 * 4096 * 2 / 2**20
+
+
+@pytest.mark.parametrize(("on_cpu", "outcome"), [("float32", "skipped"), ("bfloat16", "passed")])
+def test_a_script_that_keeps_16_bits_for_gpus_is_skipped_on_the_cpu(project, on_cpu, outcome):
+    serving = f"""
+        place = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.{on_cpu})
+        nn.Linear(16, 4).to(*place)(torch.randn(8, 16).to(*place))
+    """
+    project.write(serving, DATA)
+    results = project.examine(["runs", "outputs"], profile="cpu", mode="bf16")
+    assert {result.outcome for result in results.values()} == {outcome}

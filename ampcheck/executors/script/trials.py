@@ -14,7 +14,7 @@ from ampcheck.executors.base import OnStep
 from ampcheck.executors.script.jobs import Stage, TrainingJob, Trial
 from ampcheck.executors.script.launch import search_path
 from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.modes import FP32
+from ampcheck.hardware.modes import FP32, MODES
 from ampcheck.hardware.profile import Profile
 from ampcheck.processes import group
 from ampcheck.processes.launcher import Launcher
@@ -147,7 +147,19 @@ class Trials:
             return False
         if not run.sizes:
             return bool(self._on_a_gpu.sizes)
-        return not _uses_autocast(run) and _uses_autocast(self._on_a_gpu)
+        if _uses_autocast(run):
+            return False
+        return _uses_autocast(self._on_a_gpu) or self._casts_only_on_a_gpu
+
+    @cached_property
+    def _casts_only_on_a_gpu(self) -> bool:
+        """As with `torch.float16 if cuda else torch.float32`. An FP32 run would undo the cast."""
+
+        def casts(profile: str) -> bool:
+            plan = Plan(mode=MODES["bf16"], steps=1)
+            return bool(self._try(find_profile(profile), plan)[0].run.dtypes)
+
+        return casts("a100") and not casts("cpu")
 
     @cached_property
     def _on_a_gpu(self) -> Run:
