@@ -1,7 +1,7 @@
 """The check `outputs`, and cases that only compute them."""
 
 import pytest
-from checking import by_check, marked_lines, write_model
+from checking import by_check, examine, marked_lines, write_model
 
 import ampcheck
 
@@ -167,3 +167,15 @@ def test_a_nan_that_fp32_has_too_gets_its_op_line_and_step(tmp_path):
         True,
     )
     assert "step 4" in cause.message and "FP32 gives the same" in cause.message
+
+
+def test_a_mask_in_floats_may_differ_at_a_near_tie(tmp_path):
+    masking = """
+    def compute_outputs(model, batch):
+        scores = model(batch[0])
+        tie = torch.tensor(1 + 2**-12, device=scores.device).to(scores.dtype)
+        scores = torch.cat([scores, tie.expand(len(scores), 1)], 1)
+        return (torch.cat([scores[:1], scores[1:] - 9]) > 1).float()
+    """
+    verdict = examine(write_model(tmp_path, masking), checks=["outputs"])["outputs"]
+    assert (verdict.outcome, [f.code for f in verdict.findings]) == ("passed", ["near-ties"])

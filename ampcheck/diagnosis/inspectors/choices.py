@@ -72,6 +72,10 @@ class Choices:
             for output in outputs_of(result):
                 storage_of(output)._ampcheck_choice = mark
 
+    def made(self, tensor: Tensor) -> bool:
+        """Whether the tensor comes from a choice that FP32 would have made otherwise."""
+        return hasattr(storage_of(tensor), "_ampcheck_choice")
+
     def _count(self, kind: str, choice: Blame) -> None:
         """`kind` is the field of `Analysis` that keeps the first such choice."""
         if getattr(self._analysis, kind) is None:

@@ -87,6 +87,8 @@ class Shadows(Inspector):
                     self.analysis.errors[name] = worst
                     if shadow.cause and float(errors.max()) == worst:
                         self.analysis.tensors[name] = shadow.cause
+                elif self._choices.made(tensor):  # Such as a mask in floats: no arithmetic is off.
+                    self.analysis.errors.setdefault(name, 0.0)
 
     def result(self) -> Analysis:
         for name, tensor in self.state.tensors.items():
