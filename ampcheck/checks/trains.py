@@ -49,7 +49,8 @@ def _written_for_something_else(experiment: Experiment) -> str | None:
         return WRITTEN_FOR_CUDA
     if target.mode_named:
         return None
-    if not experiment.trains:  # No scaler ties it to one dtype, but its own casts may.
+    uses_amp = mixed.uses_scaler or any(region.enabled for region in mixed.regions)
+    if not (experiment.trains and uses_amp):  # No scaler ties it to a dtype, but its casts may.
         is_cast = mixed.dtypes and target.mode.dtype not in mixed.dtypes
         return f"The code casts its model to {min(mixed.dtypes)}." if is_cast else None
     return WRITTEN_FOR_BF16 if target.mode.name == "fp16" and mixed.is_for_bf16 else None

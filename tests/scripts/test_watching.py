@@ -4,6 +4,7 @@ import pytest
 from checking import assert_quiet, examine, write_model
 from scripting import DATA, LOOP
 
+import ampcheck
 from ampcheck.cases.settings import make_settings
 from ampcheck.codes import CHECKS
 from ampcheck.executors.script.executor import Script
@@ -264,3 +265,16 @@ def test_gradient_caching_is_one_step_with_one_loss(project):
     assert [update.step for update in run.updates] == [0, 1, 2]
     assert all(1 < loss < 2 for loss in run.losses)
     assert project.verdict("parity").outcome == "passed"
+
+
+def test_a_script_that_trains_in_plain_bfloat16_is_not_held_to_fp16(project):
+    project.write("""
+        model.bfloat16()
+        for inputs, labels in loader:
+            optimizer.zero_grad()
+            F.cross_entropy(model(inputs.cuda().bfloat16()).float(), labels.cuda()).backward()
+            optimizer.step()
+    """)
+    report = ampcheck.check(script=str(project.source.path), profiles="a100", checks="runs")
+    assert {r.mode: r.outcome for r in report.results} == {"fp16": "skipped", "bf16": "passed"}
+    assert project.verdict("runs", mode="fp16").outcome == "failed"
