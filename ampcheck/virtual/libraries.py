@@ -13,12 +13,15 @@ from torch import nn
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import tensors_in
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.sites import is_users
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
 
 # DeepSpeed would run, but with master weights and a loss scale of its own that no check can see.
 _ENGINES = {"deepspeed.runtime.": "DeepSpeed", "transformer_engine.": "Transformer Engine"}
+_CUDA_VERSION = "13.0"
+"""That of the recorded GPU."""
 
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
@@ -27,6 +30,10 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     os.environ["USE_HUB_KERNELS"] = "NO"
     if "triton" in sys.modules:
         patches.set(importlib.util, "find_spec", partial(_find_spec, importlib.util.find_spec))
+    if torch.version.cuda is None:
+        patches.set(torch.version, "cuda", None)
+        del torch.version.cuda  # Only then does Python ask the module's __getattr__.
+        patches.set(torch.version, "__getattr__", _cuda_version)
     patches.set(*private.RAW_STREAM, lambda device: 0)  # bitsandbytes looks it up at import.
     # Trainer and Lightning prefer Apple's GPU to CUDA where they find both.
     patches.set(torch.backends.mps, "is_available", lambda: False)
@@ -47,6 +54,16 @@ def _refuse_engines(original: Any, module: nn.Module, *args: Any, **kwargs: Any)
     if engine := engine_of(module):
         raise NotSimulated(engine)
     original(module, *args, **kwargs)
+
+
+def _cuda_version(name: str) -> str | None:
+    """Scripts and `Trainer` ask for it before they allow bf16 or TF32. Other libraries get the
+    CPU build's None, because they would go on to load CUDA's own libraries."""
+    if name != "cuda":
+        raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
+    caller = sys._getframe(1)
+    is_trainer = caller.f_globals.get("__name__", "").startswith("transformers.")
+    return _CUDA_VERSION if is_trainer or is_users(caller.f_code.co_filename) else None
 
 
 def _profile_the_cpu_alone(original: Any, *args: Any, **options: Any) -> None:

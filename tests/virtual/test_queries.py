@@ -1,5 +1,6 @@
 """What `torch.cuda` answers, and that torch is left as it was found."""
 
+import inspect
 import runpy
 import threading
 
@@ -72,3 +73,12 @@ def test_a_torch_without_the_private_apis_gets_a_clear_error(monkeypatch):
     monkeypatch.delattr(torch._C, "_IncludeDispatchKeyGuard")
     with pytest.raises(InputError, match=r"lacks torch\._C\._IncludeDispatchKeyGuard"):
         runpy.run_path(private.__file__)
+
+
+def test_scripts_and_trainer_find_a_version_of_cuda_on_the_cpu_build_too():
+    allows_tf32 = pytest.importorskip("transformers").utils.is_torch_tf32_available
+    before = dict(vars(torch.version))
+    with virtual_gpu("a100"):
+        assert int(torch.version.cuda.split(".")[0]) >= 11
+        assert inspect.unwrap(allows_tf32)()  # Past its cache.
+    assert vars(torch.version) == before
