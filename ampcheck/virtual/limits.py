@@ -18,6 +18,7 @@ _NEEDS_A_DRIVER = {
     r"not available in CPU-only version of bitsandbytes": "a CUDA-only part of bitsandbytes",
     # Installing these would not help, and on a machine without CUDA is often impossible.
     r"No module named 'deepspeed|DeepSpeed is not (?:available|installed)": "DeepSpeed",
+    r"No module named 'flash_attn|FlashAttention\d has been toggled on": "the flash-attn package",
     r"No module named 'transformer_engine": "Transformer Engine",
 }
 # By their path in site-packages. An error that passes through one of these is the simulator's.

@@ -54,3 +54,11 @@ def test_a_part_of_cuda_that_is_missing_is_not_the_users_fault(name):
     with virtual_gpu("t4"), pytest.raises((AttributeError, ImportError, RuntimeError)) as caught:
         getattr(torch.cuda, name)()
     assert unsimulated_feature(caught.value)
+
+
+def test_flash_attention_is_named_where_transformers_is_asked_for_it():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.LlamaConfig(hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+    with virtual_gpu("a100"), pytest.raises(ImportError) as caught:
+        transformers.AutoModel.from_config(config, attn_implementation="flash_attention_2")
+    assert unsimulated_feature(caught.value) == "the flash-attn package"
