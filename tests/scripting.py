@@ -1,6 +1,8 @@
 """Checks training scripts that are given as text."""
 
 import shlex
+import subprocess
+import sys
 import textwrap
 from dataclasses import replace
 
@@ -50,6 +52,27 @@ def train(epochs=1000):
             step(batch)
 
 """
+
+SERVING = """
+class Encoder(nn.Linear):
+    def forward(self, x):
+        hidden = super().forward(x)
+        hidden = hidden.float() if sys.argv[1:] else hidden
+        return hidden / (hidden * hidden).sum(-1, keepdim=True).sqrt()  # fault
+
+model = nn.Sequential(Encoder(16, 64)).half().cuda().eval()
+with torch.inference_mode():
+    for inputs, _ in loader:
+        model(inputs.half().cuda() * 1000)
+"""
+
+
+def account(folder, script):
+    (folder / "train.py").write_text(script)
+    command = [sys.executable, "-m", "ampcheck", "run", "train.py"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
 
 
 class Project:

@@ -45,7 +45,7 @@ _CAST = aten._to_copy.default
 
 
 class SideValues:
-    """Fills `Run.side_values`. It waits for the device only where the step does so anyway."""
+    """Fills `Run.side_values`. It waits for the device where the step does, and at its end."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
