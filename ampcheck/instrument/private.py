@@ -335,8 +335,9 @@ EXCHANGE_DEVICE = [
 DRIVER_CALLS = [
     _place("cuda._lazy_init"),
     _place("_C._accelerator_synchronizeDevice"),
-    _place("cuda.memory._record_memory_history"),
-    _place("cuda.memory._set_allocator_settings"),
+    # Scripts call these two, and ampcheck works without them.
+    (_find("cuda.memory"), "_record_memory_history"),
+    (_find("cuda.memory"), "_set_allocator_settings"),
     (_find("_C"), "_cuda_clearCublasWorkspaces"),  # Only CUDA builds have it, and need it.
 ]
 RAW_STREAM = _find("_C"), "_cuda_getCurrentRawStream"  # Only CUDA builds have it.
