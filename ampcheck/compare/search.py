@@ -109,7 +109,7 @@ def without_skipped_updates(run: Run, clean: Run, can_omit_steps: bool) -> Itera
     )
     feigning = replace(
         plain,
-        feigned_skips=tuple((update.step, update.optimizer) for update in run.skipped),
+        feigned_skips=run.skips_to_feign,
         learning_rates=tuple(update.learning_rates for update in run.updates),
     )
     return iter([omitting, feigning] if can_omit_steps else [feigning])

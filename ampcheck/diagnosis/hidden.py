@@ -164,5 +164,4 @@ def _at_the_lowest_scale(run: Run) -> Plan:
     if not run.uses_scaler:  # In float16 the step may scale its loss by hand, to 2**16 or so.
         return replace(plan, extra_loss_scale=2.0**-16 if plan.mode.scales_loss else 1.0)
     scales = dict(enumerate(scales_of(run))) | dict.fromkeys(run.overflowed_steps, LOWEST_SCALE)
-    skips = tuple((update.step, update.optimizer) for update in run.skipped)
-    return replace(plan, scales=tuple(scales.items()), feigned_skips=skips)
+    return replace(plan, scales=tuple(scales.items()), feigned_skips=run.skips_to_feign)

@@ -89,8 +89,9 @@ class Plan:
     extreme: Extreme | None = None
 
     overflows: tuple[Overflow, ...] = ()
-    feigned_skips: tuple[tuple[int, int], ...] = ()
-    """(step, optimizer): the scaler is told of an overflow although the gradients are finite."""
+    feigned_skips: tuple[tuple[int, int, int], ...] = ()
+    """(step, optimizer, its earlier attempts in that step): the scaler is told of an overflow
+    although the gradients are finite."""
     zero_gradients_at: int | None = None
     """The step whose updates get gradients of zero, to see what they change without any."""
     omitted_steps: tuple[int, ...] = ()

@@ -253,3 +253,13 @@ def test_no_alarm(name, mode, tmp_path):
     verdicts = examine(write_model(tmp_path, STEPS[name]), mode)
     assert_quiet(verdicts)
     assert verdicts["scaler"].outcome == ("passed" if mode == "fp16" else "skipped")
+
+
+def test_a_step_that_updates_one_optimizer_twice_is_healthy(tmp_path):
+    twice = """
+    def train_step(model, batch, optimizer, scaler):
+        for half in (slice(16), slice(16, None)):  # As a GAN's critic takes several turns.
+            loss = finish(forward(model, [part[half] for part in batch]), optimizer, scaler)
+        return loss
+    """
+    assert_quiet(examine(write_model(tmp_path, twice)))
