@@ -7,7 +7,7 @@ from functools import cached_property
 
 from ampcheck.errors import InputError
 from ampcheck.executors.runner import Runner
-from ampcheck.hardware.modes import FP32, SCALED_FP32
+from ampcheck.hardware.modes import FP32, MODES, SCALED_FP32
 from ampcheck.hardware.profile import Profile
 from ampcheck.records.differences import starts_alike
 from ampcheck.records.plan import Overflow, Plan
@@ -27,6 +27,7 @@ LOWEST_SCALE = 2.0**-14
 """float16's smallest normal number. A lower loss scale would only flush gradients."""
 SETTLING_MARGIN = 4.0
 """How far below a scale that worked once a run starts again, so that later batches fit too."""
+_FINEST = MODES["fp16"].epsilon
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -153,10 +154,13 @@ class Comparison:
                 float8_rounding=FLOAT8_MULTIPLE / CONTROL_MULTIPLE,
             )
             plan = replace(plan, mode=mode)
-        for repeat in range(CONTROLS):
-            control = self.runner.run(
-                self.profile, replace(plan, repeat=repeat), "FP32 control", like=self.mixed
-            )
+        is_whole = steps is None and not (plan.infers or plan.mode.float8_rounding)
+        plans = [replace(plan, repeat=repeat) for repeat in range(CONTROLS)]
+        if is_whole and plan.perturbation > _FINEST:
+            # What a finer rounding explains, a coarser one does too. So the modes share this one.
+            plans.insert(0, replace(plan, perturbation=_FINEST))
+        for each in plans:
+            control = self.runner.run(self.profile, each, "FP32 control", like=self.mixed)
             if not control.is_broken:
                 yield control
 

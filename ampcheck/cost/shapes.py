@@ -69,7 +69,7 @@ def result_layouts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return _alignment_table(args[0], args[1])
     if name == "_ctc_loss_backward":
         return Layout.contiguous(args[1].shape, args[1].dtype)
-    return _ask_meta_kernel(op, _describe(args), _describe(list(kwargs.items())))
+    return _ask_meta_kernel(op, described(args), described(list(kwargs.items())))
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Layout:
@@ -85,11 +85,12 @@ def _alignment_table(scores: Tensor, targets: Tensor) -> tuple[Layout, Layout]:
     return Layout.contiguous((batch,), scores.dtype), table
 
 
-def _describe(value: Any) -> Hashable:
+def described(value: Any) -> Hashable:
+    """An op's arguments without their tensors' values."""
     if isinstance(value, Tensor):
         return Layout.of(value)
     if isinstance(value, (list, tuple)):
-        return tuple([_describe(item) for item in value])
+        return tuple([described(item) for item in value])
     if isinstance(value, (bool, float)):
         return _Scalar(type(value), value)
     return None if isinstance(value, torch.Generator) else value

@@ -97,7 +97,7 @@ def explain_crash(experiment: Experiment, run: Run) -> Finding:
     crash = run.crash
     assert crash is not None
     site = crash.site
-    if crash.node is not None and crash.step is not None:
+    if crash.in_backward and crash.step is not None:
         site = analysis_of_step(experiment, run, crash.step).raised_at or site
     code, fix = known_cause(crash) or _UNKNOWN
     is_unknown = code == "step-raises" and not (crash.is_hang or crash.is_out_of_memory)

@@ -38,12 +38,17 @@ class Patches(ExitStack):
 
         self.set(owner, name, wrapper)
 
-    def kernels(self, key: str, kernels: dict[Any, Callable[..., Any]]) -> None:
-        """Registers Python kernels for aten ops on one dispatch key."""
+    def kernels(
+        self, key: str, kernels: dict[Any, Callable[..., Any]], with_keyset: bool = False
+    ) -> None:
+        """Registers Python kernels for aten ops on one dispatch key.
+
+        `with_keyset` gives each the call's keys as its first argument.
+        """
         library = self.enter_context(private.scoped_library("aten", "IMPL"))
         with warnings.catch_warnings(action="ignore"):
             for op, kernel in kernels.items():
-                library.impl(op, kernel, key, allow_override=True)
+                library.impl(op, kernel, key, with_keyset=with_keyset, allow_override=True)
 
     def in_new_threads(self, enter: Callable[[], AbstractContextManager[Any]]) -> None:
         """torch keeps its modes for each thread, so a new thread must enter them for itself."""

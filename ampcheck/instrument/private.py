@@ -347,6 +347,7 @@ SAVE = _place("serialization._save")
 OPEN_ZIP_WRITER = _place("serialization._open_zipfile_writer")
 GROUP_TENSORS = _place("_C._group_tensors_by_device_and_dtype")
 FOREACH_DEVICES = _place("optim.optimizer:_get_foreach_kernels_supported_devices")
+GATHER_FOR_ADAM = _place("optim.Adam._init_group")
 CHECKPOINT_CHECKS = _place("utils.checkpoint:_allowed_determinism_checks_to_fns")
 SCATTER_STREAM = _place("nn.parallel._functions._get_stream")
 

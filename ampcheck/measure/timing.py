@@ -1,21 +1,21 @@
 """Times a step on the real device, in rounds that alternate between the baseline and the mode."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from math import comb
 from statistics import median
-from time import perf_counter
 
 import torch
 
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.instrument.private import cpu_has_bf16
+from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.switches import set_tf32, tf32_switches
+from ampcheck.measure.clock import Clock
 from ampcheck.measure.workload import Workload, copy_to, warm_up
 from ampcheck.training.batches import resized
 from ampcheck.training.precision import precision
-from ampcheck.virtual.arithmetic import FastCpuHalf
 
 FEWEST_ROUNDS, MOST_ROUNDS = 9, 101
 SECONDS = 2.0
@@ -56,9 +56,8 @@ class _Contender:
 
     def __init__(self, workload: Workload, mode: Mode, device: torch.device, size: int | None):
         self.mode, self.device = mode, device
-        is_emulated = device.type == "cpu" and not cpu_has_bf16()
-        # The warm-up has only to fill the optimizer, so it need not be as slow as the timed steps.
-        with precision(mode, device.type), FastCpuHalf() if is_emulated else nullcontext():
+        self._clock = Clock(device)
+        with self._turn():
             trainer = workload.trainer(mode, device)
             batch = workload.batch
             if size and workload.data_size:
@@ -68,17 +67,18 @@ class _Contender:
             self._tf32 = tf32_switches()
 
     def timed_ms(self) -> float:
-        with precision(self.mode, self.device.type):
+        with self._turn():
             set_tf32(*self._tf32)
-            self._synchronize()
-            start = perf_counter()
+            start = self._clock.now_ms()
             steps = self._cycle()
-            self._synchronize()
-            return (perf_counter() - start) / steps * 1e3
+            return (self._clock.now_ms() - start) / steps
 
-    def _synchronize(self) -> None:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with precision(self.mode, self.device.type), Patches() as patches:
+            if self.mode.is_16_bit:
+                self._clock.spare_emulated_products(patches)
+            yield
 
 
 def time_steps(

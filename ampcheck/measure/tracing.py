@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import partial
@@ -18,7 +18,7 @@ from ampcheck.cost.trace import Attention, Trace
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.instrument.private import cpu_has_bf16
+from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import module_names, user_site
 from ampcheck.instrument.switches import tf32_switches
 from ampcheck.measure.workload import Workload, copy_to, warm_up
@@ -27,7 +27,7 @@ from ampcheck.training.batches import resized, tensors_of
 from ampcheck.training.initial_weights import drawn_once
 from ampcheck.training.precision import Regions, WrittenForCuda, precision
 from ampcheck.training.trainer import Trainer
-from ampcheck.virtual.arithmetic import FastCpuHalf
+from ampcheck.virtual.arithmetic import replace_emulated_products
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.state import behave_alike
 
@@ -186,11 +186,11 @@ class Tracer:
             hollow = HollowTensors(lambda: user_site(names).module is not None, method.guess)
             hollow.skips_initialisation = method is Method.UNINITIALISED
 
-        with ExitStack() as stack:
+        with Patches() as stack:
             device = stack.enter_context(self.workload.on(replace(profile, real=profile.is_cpu)))
             regions = stack.enter_context(precision(mode, device.type))
-            if profile.is_cpu and not hollow and not cpu_has_bf16():
-                stack.enter_context(FastCpuHalf())
+            if profile.is_cpu and not hollow:
+                replace_emulated_products(stack)
             case = self.workload.load()
             case = replace(case, make_model=self._watching_meta(case.make_model, hollow))
             captured = stack.enter_context(capture(device, partial(user_site, names), hollow))

@@ -112,8 +112,7 @@ class Crash:
     message: str
     site: Site
     op: str | None = None
-    node: int | None = None
-    """In backward: the autograd node that raised."""
+    in_backward: bool = False
     is_bad_input: bool = False
     is_out_of_memory: bool = False
     written_for_cuda: bool = False

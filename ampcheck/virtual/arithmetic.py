@@ -1,15 +1,20 @@
 """The ops that multiply matrices, and a fast way to run their 16-bit forms on the CPU."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from ampcheck.instrument.ops import HALF, Op, OpMode, overloads, pass_on, tensors_in
+import torch
+
+from ampcheck.instrument import private
+from ampcheck.instrument.ops import HALF, Op, mapped, overloads, tensors_in, widened
+from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.rules.products import (
     CONVOLUTIONS,
     MATRIX_PRODUCTS,
     VECTOR_PRODUCTS,
     WITH_OUT_DTYPE,
 )
-from ampcheck.virtual.rules.wide import rounded_once
 
 MATMULS = (
     MATRIX_PRODUCTS
@@ -18,14 +23,32 @@ MATMULS = (
     | overloads("_grouped_mm _scaled_mm.default _scaled_mm_v2.default")
 )
 _SLOW_IN_16_BITS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | CONVOLUTIONS
+_KEY = private.DispatchKey.BackendSelect
+"""The last before the kernel. It is always on, and torch has nothing on it for these ops."""
+
+Kernel = Callable[..., Any]
 
 
-class FastCpuHalf(OpMode):
-    """For processors without 16-bit instructions, whose own half matmuls are many times slower."""
+def through_fp32(op: Op, kernel: Kernel, args: Any, kwargs: Any) -> Any:
+    """The 16-bit product from the FP32 kernel: its sums are FP32, and it is rounded once."""
+    result = kernel(*mapped(widened, args), **kwargs)
+    return mapped(partial(torch.Tensor.to, dtype=args[0].dtype), result)
 
-    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op in _SLOW_IN_16_BITS:
-            dtypes = {tensor.dtype for tensor in tensors_in(args)}
-            if len(dtypes) == 1 and (dtype := dtypes.pop()) in HALF:
-                return rounded_once(op, args, kwargs, dtype)
-        return pass_on(op, args, kwargs)
+
+def replace_emulated_products(patches: Patches, run: Callable[..., Any] = through_fp32) -> None:
+    """On a processor without 16-bit instructions, whose own half products are many times slower.
+
+    `run` is called as `through_fp32` is. No other op passes through Python for this.
+    """
+
+    def replacement(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with private.no_function_modes():
+            kernel = partial(op.redispatch, keys.remove(_KEY))
+            first, *others = tensors_in(args)
+            if first.is_cpu and first.dtype in HALF and all(t.dtype == first.dtype for t in others):
+                return run(op, kernel, args, kwargs)
+            return kernel(*args, **kwargs)
+
+    if not private.cpu_has_bf16():
+        kernels: dict[Op, Kernel] = {op: partial(replacement, op) for op in _SLOW_IN_16_BITS}
+        patches.kernels(_KEY.name, kernels, with_keyset=True)

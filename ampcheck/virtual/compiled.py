@@ -155,6 +155,14 @@ def run_compiled(region: int, op: Op, args: Any, kwargs: Any, eagerly: Callable[
 
 
 class _Fusion(OpMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self._earlier_regions = len(_thread.regions)
+
+    @property
+    def acts_on_formulas(self) -> bool:
+        return len(_thread.regions) > self._earlier_regions
+
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (region := compiled_region()) is None:
             return pass_on(op, args, kwargs)

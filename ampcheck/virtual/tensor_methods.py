@@ -128,9 +128,11 @@ def _pin_memory(gpu: VirtualGpu, tensor: Tensor, *args: Any, **kwargs: Any) -> T
 @_replaces(_TENSOR.grad.__get__)
 def _grad(gpu: VirtualGpu, tensor: Tensor) -> Any:
     """A gradient is where its parameter is, however autograd came by the memory."""
-    if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
-        gpu.put(tensor.grad, place_of(tensor))
-    return NotImplemented
+    if not (tensor.is_leaf or tensor.retains_grad):
+        return NotImplemented
+    if (gradient := tensor.grad) is not None:
+        gpu.put(gradient, place_of(tensor))
+    return gradient if type(tensor) is torch.nn.Parameter else NotImplemented
 
 
 @_replaces(_TENSOR.data.__get__)

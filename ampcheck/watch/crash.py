@@ -1,6 +1,7 @@
 """Turns an exception from the user's code into plain data."""
 
 import dis
+import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.limits import unsimulated_feature
 
 _TORCH = Path(torch.__file__).parent
+_BACKWARD = torch.autograd.backward.__code__, torch.autograd.grad.__code__
 _OBSERVERS = [
     Path(__file__).parents[1] / name for name in ("instrument", "records", "watch", "diagnosis")
 ]
@@ -26,7 +28,6 @@ class FailedOp(NamedTuple):
 
     message: str
     name: str
-    node: int | None
 
 
 def crash_of(
@@ -47,7 +48,7 @@ def crash_of(
         message=str(error),
         site=site_of_error(error, module_names),
         op=failed.name if failed else None,
-        node=failed.node if failed else None,
+        in_backward=any(f.f_code in _BACKWARD for f, _ in traceback.walk_tb(error.__traceback__)),
         is_bad_input=isinstance(error, InputError),
         is_out_of_memory=is_out_of_memory or "can't allocate memory" in str(error),
         written_for_cuda=device.type == "cpu" and written_for_cuda(error),

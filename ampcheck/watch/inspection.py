@@ -31,6 +31,10 @@ class Inspector(OpMode):
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return op(*args, **kwargs)
 
+    def wants_update(self, tensors: list[Tensor]) -> bool:
+        """Whether to show it the ops of torch's own Adam or SGD on these FP32 tensors."""
+        return True
+
     def before_backward(self, roots: list[Tensor]) -> None:
         """Called with the tensors on which `backward` was called."""
 

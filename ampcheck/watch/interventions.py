@@ -150,11 +150,12 @@ def _round_incoming_gradients(model: nn.Module, size: float, seed: int) -> None:
 
 def _rounded(size: float, grid: float, gradient: Tensor | None) -> Tensor | None:
     """To within `size` of itself and with FP32's range, by Veltkamp's splitting."""
-    if gradient is None or gradient.layout != torch.strided:
-        return None
-    exact = gradient.detach() * grid
-    stretched = exact * (size * 2.0**24 + 1)
-    return gradient + (stretched - (stretched - exact) - exact) / grid
+    with private.no_function_modes():  # Or this hook would count as the user's Python code.
+        if gradient is None or gradient.layout != torch.strided:
+            return None
+        exact = gradient.detach() * grid
+        stretched = exact * (size * 2.0**24 + 1)
+        return gradient + (stretched - (stretched - exact) - exact) / grid
 
 
 class KeepSites(OpMode):

@@ -13,7 +13,6 @@ from ampcheck.instrument.ops import (
     Op,
     OpMode,
     aten,
-    current_node,
     dtype_name,
     in_backward,
     mutates,
@@ -26,7 +25,6 @@ from ampcheck.instrument.ops import (
     written,
 )
 from ampcheck.instrument.patching import unobserved
-from ampcheck.instrument.private import node_number
 from ampcheck.instrument.sites import Site
 from ampcheck.records.run import Moment, Range
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
@@ -60,14 +58,17 @@ class OpRecorder(OpMode):
         self.failed: FailedOp | None = None
         self._ranges: dict[tuple[Site, Op], Range] = {}
 
+    @property
+    def acts_on_formulas(self) -> bool:
+        return False
+
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             if op in PLAIN_VIEWS:
                 return pass_on(op, args, kwargs)
             return self._watch(op, args, kwargs)
         except Exception as error:
-            node = current_node()
-            self.failed = FailedOp(str(error), op_name(op), node and node_number(node))
+            self.failed = FailedOp(str(error), op_name(op))
             raise
 
     def _watch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -15,24 +15,36 @@ from torch import Tensor, nn
 
 from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.placement import place_of
 
 _NEED_THE_DEVICE = ("fused", "capturable", "differentiable")
 
 
-def install(patches: Patches, is_inspected: Callable[[], bool]) -> None:
-    """While `is_inspected`, an update runs op by op after all."""
+def install(patches: Patches, is_inspected: Callable[[list[Tensor]], bool]) -> None:
+    """An update runs op by op after all if `is_inspected` says so of its tensors."""
 
     def update(run: Any, original: Any, *lists: Any, **options: Any) -> Any:
         """The first lists hold the weights, their gradients and their moments."""
-        is_special = is_inspected() or any(map(options.get, _NEED_THE_DEVICE))
-        if is_special or not _are_plain([each for values in lists[:4] for each in values]):
+        tensors = [each for values in lists[:4] for each in values]
+        if not _are_plain(tensors, options) or is_inspected(tensors):
             return original(*lists, **options)
         with unobserved():
             return run(original, *lists, **options)
 
     patches.wrap(import_module("torch.optim.adam"), "adam", partial(update, _adam))
     patches.wrap(import_module("torch.optim.sgd"), "sgd", partial(update, call))
+    if active_gpu():
+        patches.wrap(*private.GATHER_FOR_ADAM, _gather)
+
+
+def _gather(original: Any, optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:
+    """Adam asks each weight many questions, none of which the virtual GPU need answer."""
+    with private.no_function_modes():
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        if _are_plain([*weights, *(weight.grad for weight in weights)], group):
+            return original(optimizer, group, *lists)
+    return original(optimizer, group, *lists)
 
 
 def _adam(original: Any, *lists: list[Tensor], **options: Any) -> None:
@@ -55,8 +67,10 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
-def _are_plain(tensors: list[Tensor | None]) -> bool:
+def _are_plain(tensors: list[Any], options: dict[str, Any]) -> bool:
     """None is a momentum that is still to be made. Tensors on two devices must go on to raise."""
+    if any(map(options.get, _NEED_THE_DEVICE)):
+        return False
     places = set()
     with private.no_function_modes():
         for tensor in tensors:

@@ -27,12 +27,13 @@ from ampcheck.records.sharding import BUFFERS
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.precision import Regions, apply_tf32, precision
 from ampcheck.virtual import compiled
-from ampcheck.virtual.arithmetic import FastCpuHalf
+from ampcheck.virtual.arithmetic import replace_emulated_products
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.libraries import engine_of
 from ampcheck.watch import compiling, interventions, plain_updates, randomness, threads
+from ampcheck.watch.backward import QuickBackward
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.ops import OpRecorder
@@ -118,18 +119,19 @@ class Watcher:
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         patches.wrap(torch, "compile", self._compile)
         if state.plan.mode.is_16_bit:
-            if state.device.type == "cpu" and not private.cpu_has_bf16():
-                patches.enter_context(FastCpuHalf())
+            if state.device.type == "cpu":
+                replace_emulated_products(patches)
             if not active_gpu():
                 compiled.simulate_on_real_device(patches)
 
     def _watch_ops(self, regions: Regions) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
         patches.wrap(nn.Module, "__init__", self._note_engine)
-        plain_updates.install(patches, lambda: bool(self._inspector and self._inspector.is_active))
+        plain_updates.install(patches, self._is_update_inspected)
         threads.install(state, regions, patches)
         self.side_values.install(patches)
         patches.enter_context(self._ops)
+        QuickBackward(lambda: state.step == 0).install(patches)
         patches.in_new_threads(lambda: OpRecorder(state))
         if gpu := active_gpu():
             patches.set(gpu, "notice", lambda notice: state.note(_NOTICES[notice]))
@@ -137,6 +139,10 @@ class Watcher:
             patches.enter_context(interventions.KeepSites(state))
         if self._inspector is not None:
             self._inspector.install(patches)
+
+    def _is_update_inspected(self, tensors: list[Tensor]) -> bool:
+        inspector = self._inspector
+        return bool(inspector and inspector.is_active and inspector.wants_update(tensors))
 
     def _note_engine(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         if (engine := engine_of(module)) and engine not in self.run.engines:

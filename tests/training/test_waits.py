@@ -69,7 +69,7 @@ def trained(is_watched, layout, **options):
     optimizer = torch.optim.Adam([weight], 0.1, weight_decay=0.1, **options)
     with Patches() as patches:
         if is_watched:
-            plain_updates.install(patches, lambda: False)
+            plain_updates.install(patches, lambda tensors: False)
         for _ in range(3):
             weight.grad = torch.randn(weight.shape)
             optimizer.step()
@@ -90,7 +90,7 @@ def test_a_backward_pass_through_weights_that_the_quick_adam_changed_is_refused(
     weight = nn.Parameter(torch.ones(3))
     loss, weight.grad = (weight * weight).sum(), torch.ones(3)
     with Patches() as patches:
-        plain_updates.install(patches, lambda: False)
+        plain_updates.install(patches, lambda tensors: False)
         torch.optim.Adam([weight]).step()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()

@@ -20,6 +20,7 @@ from ampcheck.diagnosis.inspectors.shadow_values import (
     ShadowedCall,
     Store,
     disagreement,
+    flushed_values,
     is_tracked,
     largest_of,
 )
@@ -77,6 +78,12 @@ class Shadows(Inspector):
     def install(self, patches: Patches) -> None:
         super().install(patches)
         patches.enter_context(self._locator.names)
+
+    def wants_update(self, tensors: list[Tensor]) -> bool:
+        """All that it would do with them is to forget what they write."""
+        for tensor in tensors:
+            self._store.forget(tensor)
+        return False
 
     def after_outputs(self, outputs: dict[str, Tensor]) -> None:
         with unobserved():
@@ -235,11 +242,11 @@ class Shadows(Inspector):
         flushed_by = call.flushed_by
         if output.dtype in HALF and (call.op not in MOVING or rounded_by is None):
             rounded_by = self._blame(call, output, "rounding")
-        flushed = (output == 0) & (exact != 0)
-        if not flushed.any():
+        flushed = flushed_values(output, exact)
+        if not flushed.numel():
             flushed_by = None
         elif output.dtype in HALF and not (flushed_by and self._passes_zeros_on(call)):
-            flushed_by = self._blame(call, output, "flush", largest_of(exact[flushed]))
+            flushed_by = self._blame(call, output, "flush", largest_of(flushed))
             if call.op in _SUBTRACTING:
                 flushed_by = replace(flushed_by, cancelled_at=flushed_by.site)
         elif not flushed_by and not self._passes_zeros_on(call):

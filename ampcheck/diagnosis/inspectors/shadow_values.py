@@ -1,7 +1,7 @@
 """Shadows: what each tensor would hold had nothing been rounded to 16 bits."""
 
 from dataclasses import dataclass, field
-from math import inf
+from math import inf, isfinite
 from typing import Any
 
 import torch
@@ -19,6 +19,8 @@ MOVING = overloads(
 )
 """Ops that copy or choose values, and compute none."""
 UNINITIALISED = overloads("empty empty_like empty_strided new_empty new_empty_strided resize_ set_")
+_SMALLEST_NORM = 1e-12
+"""Squares underflow in FP32 from 1e-19 down. Such elements are nothing beside this norm."""
 
 
 @dataclass
@@ -48,22 +50,40 @@ def is_tracked(tensor: Tensor) -> bool:
 def disagreement(actual: Tensor, exact: Tensor, by_example: bool = False) -> float:
     """The relative error. `by_example` gives the worst example's, which a mean would lose."""
     actual = actual.float() if actual.dtype in FLOAT8 else widened(actual)
-    error = float(torch.linalg.vector_norm(actual - exact, dtype=torch.float64))
+    error = _norm(actual - exact)
     if not error < inf:
         lost = exact.isfinite() & ~actual.isfinite()
         if lost.any():
             return MASKED if bool((actual[lost] == -inf).all()) else inf
         finite = exact.isfinite()
         actual, exact = actual.where(finite, 0), exact.where(finite, 0)
-        error = float(torch.linalg.vector_norm(actual - exact, dtype=torch.float64))
+        error = _norm(actual - exact)
     if by_example and error and exact.dim():
         rows = [each.reshape(len(exact), -1) for each in (actual, exact)]
         return min(float(row_errors(*rows).max()), MASKED / 2)
-    size = float(torch.linalg.vector_norm(exact, dtype=torch.float64))
+    size = _norm(exact)
     return min(error / size, MASKED / 2) if size else float(error > 0)
 
 
+def _norm(values: Tensor) -> float:
+    """float64 takes several times as long, and is needed only where squares leave FP32's range."""
+    size = float(torch.linalg.vector_norm(values))
+    if _SMALLEST_NORM < size < inf:
+        return size
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))
+
+
+def flushed_values(actual: Tensor, exact: Tensor) -> Tensor:
+    """The exact values that became zero."""
+    values = exact.masked_select(actual.logical_not())
+    return values[values != 0]
+
+
 def largest_of(values: Tensor) -> float:
+    """The largest finite magnitude."""
+    low, high = map(float, torch.aminmax(values))
+    if isfinite(low) and isfinite(high):
+        return max(-low, high)
     return float(values.nan_to_num(0.0, 0.0, 0.0).abs().max())
 
 

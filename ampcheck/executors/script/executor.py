@@ -68,10 +68,10 @@ class Script(Executor):
     def time(self, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int) -> Timing:
         """Each mode needs a process of its own, so the two take turns of a few steps."""
         timing = Timing(step_ms=[], baseline_ms=[])
-        stopwatch = partial(Stopwatch, steps=min(fewest_rounds, _STEPS_A_PROCESS))
         while len(timing.step_ms) < fewest_rounds:
-            timing.baseline_ms.extend(self._measure(profile, BASELINE, stopwatch, size).value)
-            timing.step_ms.extend(self._measure(profile, mode, stopwatch, size).value)
+            for each, times in (BASELINE, timing.baseline_ms), (mode, timing.step_ms):
+                watch = partial(Stopwatch, steps=min(fewest_rounds, _STEPS_A_PROCESS), mode=each)
+                times.extend(self._measure(profile, each, watch, size).value)
         return timing
 
     def footprint(self, profile: Profile, mode: Mode) -> Footprint | None:

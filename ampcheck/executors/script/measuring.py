@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from time import perf_counter
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -18,6 +17,7 @@ from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import Site
+from ampcheck.measure.clock import Clock
 from ampcheck.measure.footprint import Footprint
 from ampcheck.measure.kernels import Kernels, kernels_in, new_profiler
 from ampcheck.processes.worker import Worker
@@ -59,21 +59,26 @@ class Probe:
 
 
 class Stopwatch(Probe):
-    def __init__(self, device: torch.device, steps: int) -> None:
+    def __init__(self, device: torch.device, steps: int, mode: Mode) -> None:
         super().__init__(device)
-        self._steps, self._started = steps, 0.0
+        self._steps, self._mode, self._started = steps, mode, 0.0
+        self._clock, self._patches = Clock(device), Patches()
         self._times: list[float] = []
 
-    def _now(self) -> float:
-        if self.device.type == "cuda":
-            torch.cuda.synchronize(self.device)
-        return perf_counter()
+    def begin(self, model: nn.Module, patches: Patches) -> None:
+        patches.push(self._patches)
+
+    def before_step(self) -> None:
+        self._patches.close()
+        if self._mode.is_16_bit:
+            self._clock.spare_emulated_products(self._patches)
+        super().before_step()
 
     def start(self) -> None:
-        self._started = self._now()
+        self._started = self._clock.now_ms()
 
     def stop(self) -> list[float] | None:
-        self._times.append((self._now() - self._started) * 1e3)
+        self._times.append(self._clock.now_ms() - self._started)
         # The first is a second warm-up, for cuDNN's search and the allocator.
         return self._times[1:] if len(self._times) > self._steps else None
 

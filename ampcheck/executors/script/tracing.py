@@ -11,12 +11,11 @@ from ampcheck.executors.script.measuring import Probe
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
-from ampcheck.instrument.private import cpu_has_bf16
 from ampcheck.instrument.sites import module_names, user_site
 from ampcheck.instrument.switches import tf32_switches
 from ampcheck.measure.tracing import Method, Traced, uses_scaler
 from ampcheck.records.run import is_for_bf16
-from ampcheck.virtual.arithmetic import FastCpuHalf
+from ampcheck.virtual.arithmetic import replace_emulated_products
 from ampcheck.virtual.gpu import active_gpu
 
 
@@ -26,8 +25,8 @@ class TraceProbe(Probe):
     def begin(self, model: nn.Module, patches: Patches) -> None:
         self._layers = layers_of(model)
         locate = partial(user_site, module_names(model))
-        if self.device.type == "cpu" and not cpu_has_bf16():
-            patches.enter_context(FastCpuHalf())
+        if self.device.type == "cpu":
+            replace_emulated_products(patches)
         self._capture = patches.enter_context(capture(self.device, locate))
         self._capture.recorder.adopt(state_of(model))
         patches.wrap(private.LoaderIterator, "__next__", self._load)
