@@ -49,7 +49,7 @@ def _written_for_something_else(experiment: Experiment) -> str | None:
         return WRITTEN_FOR_CUDA
     if target.mode_named:
         return None
-    uses_amp = mixed.uses_scaler or any(region.enabled for region in mixed.regions)
+    uses_amp = mixed.uses_scaler or mixed.uses_autocast
     if not (experiment.trains and uses_amp):  # No scaler ties it to a dtype, but its casts may.
         is_cast = mixed.dtypes and target.mode.dtype not in mixed.dtypes
         return f"The code casts its model to {min(mixed.dtypes)}." if is_cast else None

@@ -32,11 +32,18 @@ def guarded_faults(experiment: Experiment) -> Iterator[Fault]:
     """What went wrong in the mode and not in FP32, although the step's own code went on."""
     run = experiment.mixed
     spoilt = [key for key, value in run.side_values.items() if not math.isfinite(value)]
-    # The reference is asked for only if the run gives a reason to.
     is_regular = run.forward_passes == run.backward_passes and run.steps == run.plan.steps
-    is_regular |= run.plan.infers  # Its steps are calls, and may rightly be fewer or more.
-    if (is_regular and not spoilt) or (reference := experiment.comparison.reference).is_broken:
-        return
+    # The reference is asked for only if the run gives a reason to.
+    if spoilt and not experiment.comparison.reference.is_broken:
+        yield from _spoilt_side_values(experiment, spoilt)
+    # A served model's steps are calls, and may rightly be fewer or more.
+    is_suspect = not run.plan.infers and (spoilt or not is_regular)
+    if is_suspect and not experiment.comparison.reference.is_broken:
+        yield from _other_path(experiment, experiment.comparison.reference)
+
+
+def _spoilt_side_values(experiment: Experiment, spoilt: list[SideValue]) -> Iterator[Fault]:
+    run, reference = experiment.mixed, experiment.comparison.reference
     excused = {key[:2] for key, value in reference.side_values.items() if not math.isfinite(value)}
     spoilt = [key for key in spoilt if key[:2] not in excused and key.step <= reference.steps]
     firsts = {key.site: key for key in reversed(spoilt)}
@@ -46,8 +53,6 @@ def guarded_faults(experiment: Experiment) -> Iterator[Fault]:
             seen = f"{key.when}, a number computed at {key.site} is {run.side_values[key]}"
             cause = explain_blame(experiment.target.profile, run, blame)
             yield f"{seen}, and it is finite in FP32.", cause
-    if not run.plan.infers:
-        yield from _other_path(experiment, reference)
 
 
 def _other_path(experiment: Experiment, reference: Run) -> Iterator[Fault]:

@@ -51,6 +51,9 @@ class Executor(ABC):
         sharded = self.settings.sharding == "fsdp" and not self.measures_on_real_ranks
         return Ranks(count=self.settings.world_size, sharded=sharded)
 
+    def prepare(self, profile: Profile) -> None:  # noqa: B027  (A module has nothing to start.)
+        """Starts what runs on this profile will need, without waiting for it."""
+
     @abstractmethod
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         """Carries out a plan. `weights` is the snapshot that it starts from, if it asks for one."""

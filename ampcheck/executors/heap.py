@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import platform
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,17 +12,25 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BLOCK = 32 * 2**20
 """The most that glibc allows. By itself it comes to this too, once it has freed such a block."""
 _MOST_KEPT, _USUALLY_KEPT = 2**30, 2 * _LARGEST_KEPT_BLOCK
+_aside = threading.Lock()
 
 
 @contextmanager
 def older_objects_set_aside() -> Iterator[None]:
-    """A collection then looks only at newer objects, and not at all that libraries imported."""
-    gc.collect()  # What an earlier case left behind would otherwise be set aside too.
-    gc.freeze()
-    try:
+    """A collection then looks only at newer objects, and not at all that libraries imported.
+
+    Only the outermost use sets anything aside. For several cases, enter it once around them all.
+    """
+    gc.collect()  # What an earlier case left behind would otherwise stay.
+    if _aside.locked():
         yield
-    finally:
-        gc.unfreeze()
+        return
+    with _aside:
+        gc.freeze()
+        try:
+            yield
+        finally:
+            gc.unfreeze()
 
 
 @contextmanager

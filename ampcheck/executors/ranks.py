@@ -54,6 +54,9 @@ class Ranks(Module):
             redirects_writes=False,
         )
 
+    def prepare(self, profile: Profile) -> None:
+        self._launcher.prepare(profile)
+
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         size, timeout = self.settings.world_size, self._patience.timeout
         group.require_ranks(profile, size)

@@ -61,9 +61,12 @@ class Runner:
 
     def foresee(self, profile: Profile, plan: Plan) -> None:
         """Starts a run that will be asked for, if that would save time."""
+        if profile.real and not profile.is_cpu:
+            return
+        self.executor.prepare(profile)
         made = self._made.get(plan, {})
         is_made = any(o == profile or _serves(run, o, profile, None) for o, run in made.items())
-        if self._gains_from_forks and not is_made and (profile.is_cpu or not profile.real):
+        if self._gains_from_forks and not is_made:
             make = partial(self.executor.run, profile, plan, lambda step: None, None)
             self.ahead.start((profile, plan), make)
 

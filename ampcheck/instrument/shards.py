@@ -8,6 +8,7 @@ talks to another rank, so ranks that have fallen out of step cannot hang in it.
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ class Shard:
     has_first_element: bool
 
 
+@cache
 def plain_name(name: str) -> str:
     """A module's or a weight's name as it was before the model was wrapped."""
     return private.FSDP_WRAPPERS.sub("", name).removeprefix(".")

@@ -1,6 +1,7 @@
 """The tests: each asks for one verdict and turns it into a pytest outcome."""
 
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import pytest
 from ampcheck.api.agenda import BrokenCase, Entry, RequestedCase
 from ampcheck.codes import LOAD
 from ampcheck.errors import InputError
+from ampcheck.executors.heap import older_objects_set_aside
 from ampcheck.hardware.target import Target
 from ampcheck.report.baseline import Baseline
 from ampcheck.report.junit import junit_properties
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 BASELINE = pytest.StashKey[Baseline]()
 PROGRESS = pytest.StashKey[Progress]()
+UNTIL_THE_END = pytest.StashKey[ExitStack]()
 _BENCHMARK_OPTIONS = ("only", "enable", "save", "autosave", "json", "compare", "histogram")
 _SHOWN_LINES = 10
 
@@ -51,6 +54,7 @@ class SharedExamination:
             if not other.get_closest_marker("skip")
         ]
         case, progress = self.case, item.config.stash[PROGRESS]
+        item.config.stash[UNTIL_THE_END].enter_context(older_objects_set_aside())
         self._examination = Examination(case.source, case.settings, progress.show, self._tests)
         assert item.parent is not None
         item.parent.addfinalizer(self._close)
@@ -89,7 +93,7 @@ class ResultItem(pytest.Item):
         if self.verdict.outcome == "skipped":
             pytest.skip(reason)
         if self.verdict.outcome == "xfailed":
-            pytest.xfail(reason)
+            raise pytest.xfail.Exception(reason, pytrace=False)
 
     def teardown(self) -> None:
         self.verdict = None  # Its curves are in the report by now.

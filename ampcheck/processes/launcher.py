@@ -61,9 +61,10 @@ class _Server:
     def serves(self, profile: Profile) -> bool:
         if self.process.poll() is not None:
             return False
-        if profile.real or self.profile.real:
+        if profile.real or self.profile.real or profile == self.profile:
             return profile == self.profile
-        return behave_alike(self.profile, profile, self.profile_facts_read)
+        is_known = self.is_ready or self._wait_for("consulted")
+        return is_known and behave_alike(self.profile, profile, self.profile_facts_read)
 
     def start(self, folders: Sequence[Path]) -> None:
         assert self.process.stdin is not None
@@ -72,12 +73,16 @@ class _Server:
 
     def stop_workers(self) -> None:
         self.start([])
+        if not (self.is_ready and self._wait_for("stopped")):
+            self.close()
+
+    def _wait_for(self, event: str) -> bool:
         deadline = time.monotonic() + START_SECONDS
-        while self.is_ready and self.process.poll() is None and time.monotonic() < deadline:
+        while self.process.poll() is None and time.monotonic() < deadline:
             with suppress(Empty):
-                if self.next_event()[1] == "stopped":
-                    return
-        self.close()
+                if self.next_event()[1] == event:
+                    return True
+        return False
 
     def next_event(self) -> list[str]:
         """Its rank, name and value. Raises `Empty` after a moment without one."""
@@ -121,6 +126,11 @@ class Launcher:
         self._servers: list[_Server] = []
         self.profile_facts_read: set[str] = set()
         """The facts of a profile that libraries read as they were imported."""
+
+    def prepare(self, profile: Profile) -> None:
+        """Lets the first server for the CPU, or for a GPU, import while other work goes on."""
+        if CAN_FORK and all(each.profile.is_cpu != profile.is_cpu for each in self._servers):
+            self._servers.append(_Server(self._setup(profile), self._environment, Events()))
 
     def run(
         self,

@@ -60,6 +60,8 @@ class Update:
 
     step: int
     optimizer: int
+    attempt: int = 0
+    """How often that optimizer had tried already in this step."""
     site: Site
     parameters: tuple[str, ...]
     """Those that had a gradient."""
@@ -264,18 +266,14 @@ class Run:
     def uses_scaler(self) -> bool:
         return bool(self.scalers)
 
-    def attempts_so_far(self, step: int, optimizer: int, updates: int | None = None) -> int:
-        """How often that optimizer tried to update in that step, among the first `updates`."""
-        return sum((u.step, u.optimizer) == (step, optimizer) for u in self.updates[:updates])
+    @property
+    def uses_autocast(self) -> bool:
+        return any(region.enabled for region in self.regions)
 
     @property
     def skips_to_feign(self) -> tuple[tuple[int, int, int], ...]:
         """The skipped updates, as a plan's `feigned_skips` names them."""
-        return tuple(
-            (update.step, update.optimizer, self.attempts_so_far(update.step, update.optimizer, n))
-            for n, update in enumerate(self.updates)
-            if not update.taken
-        )
+        return tuple((update.step, update.optimizer, update.attempt) for update in self.skipped)
 
     @property
     def is_for_bf16(self) -> bool:

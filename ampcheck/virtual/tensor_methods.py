@@ -128,11 +128,9 @@ def _pin_memory(gpu: VirtualGpu, tensor: Tensor, *args: Any, **kwargs: Any) -> T
 @_replaces(_TENSOR.grad.__get__)
 def _grad(gpu: VirtualGpu, tensor: Tensor) -> Any:
     """A gradient is where its parameter is, however autograd came by the memory."""
-    if not (tensor.is_leaf or tensor.retains_grad):
-        return NotImplemented
-    if (gradient := tensor.grad) is not None:
+    if (tensor.is_leaf or tensor.retains_grad) and (gradient := tensor.grad) is not None:
         gpu.put(gradient, place_of(tensor))
-    return gradient if type(tensor) is torch.nn.Parameter else NotImplemented
+    return NotImplemented
 
 
 @_replaces(_TENSOR.data.__get__)

@@ -101,8 +101,8 @@ class Scalers:
         # A DTensor's check asks all ranks by itself, and FSDP1's plain shards do not.
         if state.run.sharding.is_fsdp1 and state.run.sharding.shards:
             state.run.sharding.has_local_scaler |= type(scaler).unscale_ is GradScaler.unscale_
-        key = state.step, self._updates.number(optimizer)
-        if (*key, state.run.attempts_so_far(*key)) in state.plan.feigned_skips:
+        number = self._updates.number(optimizer)
+        if (state.step, number, state.attempts_in_step(number)) in state.plan.feigned_skips:
             for flag in found.values():
                 flag.fill_(1)
         return found

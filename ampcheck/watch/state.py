@@ -53,6 +53,11 @@ class RunState:
     def step_or_before(self) -> int:
         return self.step if self.has_begun else BEFORE_TRAINING
 
+    def attempts_in_step(self, optimizer: int) -> int:
+        """How many attempts to update that optimizer has finished in this step."""
+        latest = self.latest_updates.get(optimizer)
+        return latest.attempt + 1 if latest and latest.step == self.step else 0
+
     def site(self) -> Site:
         """The user's line and module that are running now."""
         return user_site(self.module_names)

@@ -114,6 +114,7 @@ class Updates:
         self.state.update = Update(
             step=self.state.step,
             optimizer=self.number(optimizer),
+            attempt=self.state.attempts_in_step(self.number(optimizer)),
             site=user_site(),
             parameters=tuple(self._gradients(optimizer)),
             learning_rates=tuple(float(g.get("lr") or 0) for g in optimizer.param_groups),
@@ -177,7 +178,7 @@ class Updates:
         for name, size in zip(gradients, sizes, strict=True):
             typical = size / max(run.sizes[name], 1) ** 0.5
             run.peak_gradients[name] = max(typical, run.peak_gradients.get(name, 0.0))
-        if not run.plan.mode.is_16_bit:  # Only a reference's are ever read.
+        if not (run.plan.mode.is_16_bit or run.plan.perturbation):  # Only a reference's are read.
             self._note_peak_elements(gradients, scale)
         kept = self._taken[update.optimizer]
         if kept < KEPT_GRADIENTS:

@@ -129,7 +129,8 @@ class Watcher:
         patches.wrap(nn.Module, "__init__", self._note_engine)
         plain_updates.install(patches, self._is_update_inspected)
         threads.install(state, regions, patches)
-        self.side_values.install(patches)
+        if plan.imposes_seeds:
+            self.side_values.install(patches)
         patches.enter_context(self._ops)
         QuickBackward(lambda: state.step == 0).install(patches)
         patches.in_new_threads(lambda: OpRecorder(state))

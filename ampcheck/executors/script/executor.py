@@ -55,7 +55,10 @@ class Script(Executor):
         super().__init__(settings, folder, progress)
         self.trials = Trials(source, settings, folder)
         self._traces = SharedTraces(self._trace, progress)
-        self._can_resize = True
+        self._can_resize, self._repeats_first_call = True, False
+
+    def prepare(self, profile: Profile) -> None:
+        self.trials.launcher.prepare(profile)
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         return self.trials.run(profile, plan, on_step, weights)
@@ -103,6 +106,7 @@ class Script(Executor):
     ) -> Measurement:
         resize = (self.data_size, size) if self.data_size and size else None
         job = Measure(self.trials.stage(profile), mode, probe, resize)
+        job = replace(job, repeats_first_call=self._repeats_first_call)
         if compiling.can_compile(profile) and probe is not TraceProbe:
             try:
                 return self._carry_out(profile, replace(job, compiles=True))
@@ -117,6 +121,7 @@ class Script(Executor):
             reason = why_it_gave_up(found.crash, outcome)
             raise InputError(reason) if reason else _as_error(found.crash)
         if found.value is None and job.stage.infers and not job.repeats_first_call:
+            self._repeats_first_call = True
             return self._carry_out(profile, replace(job, repeats_first_call=True))
         if found.value is None:
             raise InputError(

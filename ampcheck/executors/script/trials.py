@@ -39,7 +39,7 @@ class Trials:
     def __init__(self, source: ScriptSource, settings: Settings, folder: Path) -> None:
         self.source, self.settings, self.folder = source, settings, folder
         make_folders(map(Path, settings.writable))
-        self._launcher = Launcher(self._setup, trackers_off(folder))
+        self.launcher = Launcher(self._setup, trackers_off(folder))
         self._patience = group.Patience(settings.timeout)
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
         self._is_warm = False
@@ -74,10 +74,10 @@ class Trials:
 
     @property
     def profile_facts_read(self) -> set[str]:
-        return self._launcher.profile_facts_read
+        return self.launcher.profile_facts_read
 
     def close(self) -> None:
-        self._launcher.close()
+        self.launcher.close()
 
     def launch(
         self,
@@ -92,7 +92,7 @@ class Trials:
             group.require_ranks(profile, size)
         if self._stuck is not None:
             raise self._stuck  # Each further profile and mode would wait as long again.
-        outcomes = self._launcher.run(profile, job, size, self._patience.timeout, on_step, settles)
+        outcomes = self.launcher.run(profile, job, size, self._patience.timeout, on_step, settles)
         self._patience.learn(outcomes)
         if size == 1 and not outcomes[0].is_done:
             error = InputError(_why_unfinished(outcomes[0]))
@@ -147,9 +147,9 @@ class Trials:
             return False
         if not run.sizes:
             return bool(self._on_a_gpu.sizes)
-        if _uses_autocast(run):
+        if run.uses_autocast:
             return False
-        return _uses_autocast(self._on_a_gpu) or self._casts_only_on_a_gpu
+        return self._on_a_gpu.uses_autocast or self._casts_only_on_a_gpu
 
     @cached_property
     def _casts_only_on_a_gpu(self) -> bool:
@@ -186,10 +186,6 @@ def _only_infers(trial: Trial) -> bool | None:
     if trial.run.sizes or Moment.OPTIMIZER_MADE in trial.run.sites:
         return False
     return True if trial.has_ended and trial.run.crash is None else None
-
-
-def _uses_autocast(run: Run) -> bool:
-    return any(region.enabled for region in run.regions)
 
 
 def _is_close(one: tuple[float, ...], other: tuple[float, ...]) -> bool:

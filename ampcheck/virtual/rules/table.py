@@ -57,8 +57,8 @@ def rule(
 
 def run_as_cuda(gpu: VirtualGpu, op: Op, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
     """Runs any op on the virtual GPU. `tensors` are those among its arguments."""
-    plain = op if op in _RULES else plain_form(op)
-    for function, dtypes in _RULES.get(plain, ()):
+    plain, rules = _rules_of(op)
+    for function, dtypes in rules:
         found = [tensor.dtype for tensor in tensors if dtypes is None or tensor.dtype in dtypes]
         if dtypes is not None and not found:
             continue
@@ -67,6 +67,13 @@ def run_as_cuda(gpu: VirtualGpu, op: Op, args: Any, kwargs: Any, tensors: list[T
         if result is not NotImplemented:
             return result if plain is op else store(op, args, kwargs, result)
     return op(*args, **kwargs)
+
+
+@cache
+def _rules_of(op: Op) -> tuple[Op, list[tuple[Rule, tuple[torch.dtype, ...] | None]]]:
+    """With the form of the op that they are written for."""
+    plain = op if op in _RULES else plain_form(op)
+    return plain, _RULES.get(plain, [])
 
 
 def _inputs(op: Op) -> list[tuple[str, str]]:
