@@ -22,7 +22,6 @@ from ampcheck.records.differences import (
     learning_parameters,
     loss_drifts,
     loss_sizes,
-    movement,
     relative,
     true_movement,
     without_true_gradient,
@@ -172,11 +171,11 @@ def _steady(comparison: Comparison, names: list[str]) -> list[str]:
 
 def _stall_deviation(comparison: Comparison) -> Deviation:
     """A slow average that stands still is close to FP32's for now, and far from it later."""
-    expected = movement(comparison.reference)
+    expected = comparison.reference.movement
     names = _moving_buffers(comparison)
 
     def shortfalls(run: Run) -> Errors:
-        moved = movement(run)
+        moved = run.movement
         lengths = {name: norm(moved[name]) for name in names if name in moved}
         return {name: max(0.0, 1 - lengths[name] / norm(expected[name])) for name in lengths}
 
@@ -184,7 +183,7 @@ def _stall_deviation(comparison: Comparison) -> Deviation:
 
 
 def _moving_buffers(comparison: Comparison) -> list[str]:
-    expected, seen = movement(comparison.reference), movement(comparison.mixed)
+    expected, seen = comparison.reference.movement, comparison.mixed.movement
     return [
         name
         for name in sorted(comparison.reference.buffers & expected.keys() & seen.keys())
@@ -194,7 +193,7 @@ def _moving_buffers(comparison: Comparison) -> list[str]:
 
 def _buffer_deviation(comparison: Comparison) -> Deviation:
     reference, epsilon = comparison.reference, comparison.plan.mode.epsilon
-    expected, seen = movement(reference), movement(comparison.mixed)
+    expected, seen = reference.movement, comparison.mixed.movement
     names = _moving_buffers(comparison)
     sizes = {name: max(norm(expected[name]), norm(reference.end[name])) for name in names}
     # A bias with no true gradient wanders under Adam, and the running mean behind it follows.
@@ -207,7 +206,7 @@ def _buffer_deviation(comparison: Comparison) -> Deviation:
     )
 
     def errors(run: Run) -> Errors:
-        apart = differences(movement(run), expected, names)
+        apart = differences(run.movement, expected, names)
         return {name: norm(apart[name]) / sizes[name] for name in names}
 
     floors = {

@@ -25,7 +25,7 @@ from ampcheck.diagnosis.unused_precision import (
     explain_unused_float8,
     explain_unused_precision,
 )
-from ampcheck.records.differences import joint_norm, movement
+from ampcheck.records.differences import joint_norm
 from ampcheck.records.plan import Extreme
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Verdict
@@ -107,7 +107,7 @@ def _why_idle(run: Run) -> str | None:
         return None
     if not any(run.peak_gradients.values()):
         return "Every gradient that reaches the optimizer is zero"
-    moved = movement(run)
+    moved = run.movement
     if (trained := moved.keys() & run.peak_gradients.keys()) and not joint_norm(moved, trained):
         return "No update changes a weight, as when the learning rate is zero"
     return None

@@ -8,7 +8,7 @@ from ampcheck.compare.comparison import CONTROL_MULTIPLE, Deviation, Errors, wor
 from ampcheck.compare.experiment import Experiment
 from ampcheck.hardware.modes import SCALED_FP32
 from ampcheck.instrument.sketch import Sketches, norm
-from ampcheck.records.differences import differences, joint_norm, movement, relative
+from ampcheck.records.differences import differences, joint_norm, relative
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
 
@@ -86,7 +86,7 @@ def _gradient_errors(number: int, run: Run, expected: Run) -> Errors:
 
 
 def weight_errors(run: Run, expected: Run) -> Errors:
-    moved, wanted = movement(run), movement(expected)
+    moved, wanted = run.movement, expected.movement
     names = [name for name in wanted if name not in expected.buffers]
     apart = joint_norm(differences(moved, wanted, names), names)
     return {"the change in the weights": relative(apart, joint_norm(wanted, names))}

@@ -6,13 +6,14 @@ import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 
 # From glibc's malloc.h.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT_BLOCK = 32 * 2**20
 """The most that glibc allows. By itself it comes to this too, once it has freed such a block."""
 _MOST_KEPT, _USUALLY_KEPT = 2**30, 2 * _LARGEST_KEPT_BLOCK
-_aside = threading.Lock()
+_aside, _uses = threading.Lock(), count()
 
 
 @contextmanager
@@ -21,7 +22,8 @@ def older_objects_set_aside() -> Iterator[None]:
 
     Only the outermost use sets anything aside. For several cases, enter it once around them all.
     """
-    gc.collect()  # What an earlier case left behind would otherwise stay.
+    if next(_uses):
+        gc.collect()  # What an earlier case left behind would otherwise stay.
     if _aside.locked():
         yield
         return

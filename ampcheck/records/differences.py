@@ -35,15 +35,6 @@ def loss_drifts(run: Run, reference: Run) -> list[float]:
     return [relative(abs(loss - expected), size) for loss, expected, size in rows]
 
 
-def movement(run: Run) -> Sketches:
-    """Buffers that hold infinities or changed their size have none."""
-    return {
-        name: run.end[name] - start
-        for name, start in run.start.items()
-        if name in run.end and run.end[name].shape == start.shape and norm(start) < inf
-    }
-
-
 def joint_norm(sketches: Sketches, names: Iterable[str]) -> float:
     return hypot(*(norm(sketches[name]) for name in names))
 
@@ -88,7 +79,7 @@ def true_movement(run: Run, reference: Run) -> Sketches:
 
     Adam moves those at full speed on rounding noise alone.
     """
-    moved = movement(run)
+    moved = dict(run.movement)
     for name in moved.keys() & reference.peak_elements.keys():
         noise = _NOISE_SHARE_OF_ELEMENTS * reference.peak_gradients[name]
         moved[name] = moved[name] * (reference.peak_elements[name] > noise)
@@ -97,7 +88,7 @@ def true_movement(run: Run, reference: Run) -> Sketches:
 
 def learning_parameters(reference: Run) -> list[str]:
     """Those whose training matters: they have a true gradient, and it moves them."""
-    moved = movement(reference)
+    moved = reference.movement
     names = [name for name in moved if name in reference.peak_gradients]
     elements = sum(reference.sizes[name] for name in names)
     typical = joint_norm(moved, names) / max(elements, 1) ** 0.5

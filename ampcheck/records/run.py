@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
+from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ampcheck.instrument.sites import Site
-from ampcheck.instrument.sketch import Sketches
+from ampcheck.instrument.sketch import Sketches, norm
 from ampcheck.records.outputs import Outputs
 from ampcheck.records.plan import BEFORE_TRAINING, Plan
 from ampcheck.records.sharding import Sharding
@@ -257,6 +259,15 @@ class Run:
     @property
     def is_broken(self) -> bool:
         return self.crash is not None or self.not_finite is not None
+
+    @cached_property
+    def movement(self) -> Sketches:
+        """How far each tensor went. Buffers that hold infinities or changed size are left out."""
+        return {
+            name: self.end[name] - start
+            for name, start in self.start.items()
+            if name in self.end and self.end[name].shape == start.shape and norm(start) < inf
+        }
 
     @property
     def skipped(self) -> list[Update]:

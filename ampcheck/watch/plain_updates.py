@@ -5,6 +5,7 @@ nothing to 16 bits, draws nothing and writes only into tensors that exist.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from importlib import import_module
 from operator import call
@@ -12,8 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
-from ampcheck.instrument import private
+from ampcheck.instrument import events, private
+from ampcheck.instrument.events import Turn
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.placement import place_of
@@ -27,7 +30,7 @@ def install(patches: Patches, is_inspected: Callable[[list[Tensor]], bool]) -> N
     def update(run: Any, original: Any, *lists: Any, **options: Any) -> Any:
         """The first lists hold the weights, their gradients and their moments."""
         tensors = [each for values in lists[:4] for each in values]
-        if not _are_plain(tensors, options) or is_inspected(tensors):
+        if not _are_plain(tensors, [options]) or is_inspected(tensors):
             return original(*lists, **options)
         with unobserved():
             return run(original, *lists, **options)
@@ -36,15 +39,28 @@ def install(patches: Patches, is_inspected: Callable[[list[Tensor]], bool]) -> N
     patches.wrap(import_module("torch.optim.sgd"), "sgd", partial(update, call))
     if active_gpu():
         patches.wrap(*private.GATHER_FOR_ADAM, _gather)
+        events.SCALER_UNSCALES.subscribe(patches, Turn.DEVICE, _unscale)
 
 
 def _gather(original: Any, optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:
-    """Adam asks each weight many questions, none of which the virtual GPU need answer."""
+    with _without_questions([group]):
+        return original(optimizer, group, *lists)
+
+
+def _unscale(original: Any, scaler: GradScaler, optimizer: Any, *args: Any) -> Any:
+    with _without_questions(optimizer.param_groups if type(scaler) is GradScaler else []):
+        return original(scaler, optimizer, *args)
+
+
+def _without_questions(groups: list[dict[str, Any]]) -> AbstractContextManager[Any]:
+    """torch asks each weight and gradient for its device and much else, to sort them into lists.
+
+    Where all would land in one list, the virtual GPU need not be asked.
+    """
     with private.no_function_modes():
-        weights = [weight for weight in group["params"] if weight.grad is not None]
-        if _are_plain([*weights, *(weight.grad for weight in weights)], group):
-            return original(optimizer, group, *lists)
-    return original(optimizer, group, *lists)
+        weights = [each for group in groups for each in group["params"] if each.grad is not None]
+        is_plain = _are_plain([*weights, *(weight.grad for weight in weights)], groups)
+    return private.no_function_modes() if is_plain else nullcontext()
 
 
 def _adam(original: Any, *lists: list[Tensor], **options: Any) -> None:
@@ -67,9 +83,9 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
-def _are_plain(tensors: list[Any], options: dict[str, Any]) -> bool:
+def _are_plain(tensors: list[Any], options: list[dict[str, Any]]) -> bool:
     """None is a momentum that is still to be made. Tensors on two devices must go on to raise."""
-    if any(map(options.get, _NEED_THE_DEVICE)):
+    if any(each.get(name) for each in options for name in _NEED_THE_DEVICE):
         return False
     places = set()
     with private.no_function_modes():

@@ -97,8 +97,9 @@ def test_a_backward_pass_through_weights_that_the_quick_adam_changed_is_refused(
 
 
 def test_an_earlier_cases_garbage_is_not_set_aside():
-    model = nn.Linear(2, 2)
-    model.hooks, left_behind = [model], weakref.ref(model)
+    with older_objects_set_aside():
+        model = nn.Linear(2, 2)
+        model.hooks, left_behind = [model], weakref.ref(model)
     gc.collect()  # Now it is old, and no routine collection would come for it.
     del model
     with older_objects_set_aside():
