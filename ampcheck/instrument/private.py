@@ -128,6 +128,7 @@ def run_shared_kernel(op: Any, *args: Any) -> Any:
 
 RUN_BACKWARD = _place("autograd._engine_run_backward")
 Generator = _find("_C.Generator")
+AccumulateGrad = _find("_C._functions.AccumulateGrad")
 is_view_of_another = _find("Tensor._is_view")
 sparse_values = _find("Tensor._values")
 is_functorch_wrapper = _find("_C._functorch.is_functorch_wrapped_tensor")

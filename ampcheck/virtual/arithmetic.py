@@ -36,10 +36,13 @@ def through_fp32(op: Op, kernel: Kernel, args: Any, kwargs: Any) -> Any:
 
 
 def replace_emulated_products(patches: Patches, run: Callable[..., Any] = through_fp32) -> None:
-    """On a processor without 16-bit instructions, whose own half products are many times slower.
+    """Only on a processor without 16-bit instructions, whose own are many times slower."""
+    if not private.cpu_has_bf16():
+        replace_products(patches, run)
 
-    `run` is called as `through_fp32` is. No other op passes through Python for this.
-    """
+
+def replace_products(patches: Patches, run: Callable[..., Any] = through_fp32) -> None:
+    """Has `run` compute the CPU's 16-bit products. No other op passes through Python for this."""
 
     def replacement(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
         with private.no_function_modes():
@@ -49,6 +52,5 @@ def replace_emulated_products(patches: Patches, run: Callable[..., Any] = throug
                 return run(op, kernel, args, kwargs)
             return kernel(*args, **kwargs)
 
-    if not private.cpu_has_bf16():
-        kernels: dict[Op, Kernel] = {op: partial(replacement, op) for op in _SLOW_IN_16_BITS}
-        patches.kernels(_KEY.name, kernels, with_keyset=True)
+    kernels: dict[Op, Kernel] = {op: partial(replacement, op) for op in _SLOW_IN_16_BITS}
+    patches.kernels(_KEY.name, kernels, with_keyset=True)

@@ -34,6 +34,9 @@ class VirtualGpu:
         self.is_open = True
         self.rounds = True
         """Off while a step is traced on tensors that have no values to round."""
+        self.applied_rules: set[Callable[..., Any]] = set()
+        self.needs_no_rules = False
+        """On during a backward pass that may run without `Kernels`."""
         self.context = Context()
         self.memories: list[Memory] = []
         self.resize(count)

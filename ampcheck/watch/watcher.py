@@ -27,7 +27,7 @@ from ampcheck.records.sharding import BUFFERS
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.precision import Regions, apply_tf32, precision
 from ampcheck.virtual import compiled
-from ampcheck.virtual.arithmetic import replace_emulated_products
+from ampcheck.virtual.arithmetic import replace_emulated_products, replace_products
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.gpu import active_gpu
@@ -37,6 +37,7 @@ from ampcheck.watch.backward import QuickBackward
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.ops import OpRecorder
+from ampcheck.watch.repeated_graphs import RepeatedGraphs
 from ampcheck.watch.scalers import Scalers
 from ampcheck.watch.side_values import SideValues
 from ampcheck.watch.state import RunState
@@ -121,7 +122,10 @@ class Watcher:
         if state.plan.mode.is_16_bit:
             if state.device.type == "cpu":
                 replace_emulated_products(patches)
-            if not active_gpu():
+            if gpu := active_gpu():
+                replace_products(patches)
+                RepeatedGraphs(gpu).install(patches)
+            else:
                 compiled.simulate_on_real_device(patches)
 
     def _watch_ops(self, regions: Regions) -> None:

@@ -25,7 +25,7 @@ _TENSOR_CORE_DEPTH = 16
 
 
 @rule(MATRIX_PRODUCTS | VECTOR_PRODUCTS | CONVOLUTIONS)
-def _product(call: Call, *args: Any, **kwargs: Any) -> Any:
+def plain_product(call: Call, *args: Any, **kwargs: Any) -> Any:
     if not has_one_dtype(args):
         return NotImplemented
     return rounded_once(call.op, args, kwargs, call.dtype)
