@@ -17,7 +17,7 @@ from ampcheck.cost.units import Obstacle
 from ampcheck.diagnosis import advice
 from ampcheck.hardware.modes import BASELINE, FP32
 from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
-from ampcheck.measure.timing import FEWEST_ROUNDS
+from ampcheck.measure.timing import FEW_ROUNDS, FEWEST_ROUNDS
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
@@ -138,7 +138,8 @@ def _measured_or_estimated(
     findings = []
     if experiment.target.profile.real and not experiment.executor.is_meta:
         try:
-            return _measured(experiment), []
+            is_small = _is_too_small_for_the_cpu(experiment, estimate)
+            return _measured(experiment, FEW_ROUNDS if is_small else FEWEST_ROUNDS), []
         except StepFailed as failure:
             if not isinstance(failure.error, torch.OutOfMemoryError):
                 raise
@@ -159,11 +160,18 @@ def _measured_or_estimated(
     return found, findings + estimate.caveats()
 
 
-def _measured(experiment: Experiment) -> _Speed:
+def _is_too_small_for_the_cpu(experiment: Experiment, estimate: Estimate) -> bool:
+    executor = experiment.executor
+    flops = estimate.work.flops * (executor.data_size or 1) / (executor.size or 1)
+    is_small = flops < CPU_FLOPS_PER_OP * len(estimate.trace.steady_ops)
+    return is_small and experiment.target.profile.is_cpu
+
+
+def _measured(experiment: Experiment, rounds: int = FEWEST_ROUNDS) -> _Speed:
     target, executor = experiment.target, experiment.executor
     size = executor.data_size if target.profile.is_cpu else executor.size
     # Emulated bf16 can take twenty times as long, and no figure would change that verdict.
-    fewest = 1 if hardware_xfail_reason(target) else FEWEST_ROUNDS
+    fewest = 1 if hardware_xfail_reason(target) else rounds
     experiment.executor.progress("timing")
     experiment.runner.ahead.wait()  # They would slow the steps that are timed.
     timing = experiment.measurements.time(target.profile, target.mode, size, fewest)
@@ -204,9 +212,7 @@ def _step_xfail_reason(
             f"so {target.mode.name} has nothing left to gain. This is no comparison with FP32."
         )
     if target.profile.is_cpu:
-        size = experiment.executor.size
-        flops = work.flops * (found.size or 1) / (size or 1)
-        is_small = flops < CPU_FLOPS_PER_OP * len(estimate.trace.steady_ops)
+        is_small = _is_too_small_for_the_cpu(experiment, estimate)
         return "The step is too small for bf16 to pay for its casts." if is_small else None
     if work.of(Obstacle.CONV3D) > 0.5:
         return conv3d_xfail_reason(target, work)

@@ -18,6 +18,7 @@ from ampcheck.training.batches import resized
 from ampcheck.training.precision import precision
 
 FEWEST_ROUNDS, MOST_ROUNDS = 9, 101
+FEW_ROUNDS = 5
 SECONDS = 2.0
 BIAS = 0.05
 """What alternating cannot cancel: where each model landed in memory, and the caches."""
@@ -84,7 +85,7 @@ class _Contender:
 def time_steps(
     workload: Workload, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int
 ) -> Timing:
-    """One round is for a rough figure, on which no verdict turns."""
+    """Fewer than `FEWEST_ROUNDS` are for a figure on which no verdict turns, and get no more."""
     with workload.on(profile) as device:
         baseline = _Contender(workload, BASELINE, device, size)
         contender = _Contender(workload, mode, device, size)
@@ -93,7 +94,8 @@ def time_steps(
             return timing
         # That was a second warm-up, for cuDNN's search and the allocator. It also sets the pace.
         pace = (timing.baseline_ms.pop() + timing.step_ms.pop()) / 1e3
-        for _ in range(max(fewest_rounds, min(MOST_ROUNDS, int(SECONDS / pace)))):
+        most = MOST_ROUNDS if fewest_rounds >= FEWEST_ROUNDS else fewest_rounds
+        for _ in range(max(fewest_rounds, min(most, int(SECONDS / pace)))):
             timing.baseline_ms.append(baseline.timed_ms())
             timing.step_ms.append(contender.timed_ms())
     return timing

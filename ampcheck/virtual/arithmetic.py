@@ -22,7 +22,9 @@ MATMULS = (
     | WITH_OUT_DTYPE
     | overloads("_grouped_mm _scaled_mm.default _scaled_mm_v2.default")
 )
-_SLOW_IN_16_BITS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | CONVOLUTIONS
+_ATTENTION_BACKWARD = overloads("_scaled_dot_product_flash_attention_for_cpu_backward.default")
+"""Its products are inside it. One of its inputs is FP32 whatever the others are."""
+_SLOW_IN_16_BITS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | CONVOLUTIONS | _ATTENTION_BACKWARD
 _KEY = private.DispatchKey.BackendSelect
 """The last before the kernel. It is always on, and torch has nothing on it for these ops."""
 
@@ -31,7 +33,7 @@ Kernel = Callable[..., Any]
 
 def through_fp32(op: Op, kernel: Kernel, args: Any, kwargs: Any) -> Any:
     """The 16-bit product from the FP32 kernel: its sums are FP32, and it is rounded once."""
-    result = kernel(*mapped(widened, args), **kwargs)
+    result = kernel(*mapped(widened, args), **mapped(widened, kwargs))
     return mapped(partial(torch.Tensor.to, dtype=args[0].dtype), result)
 
 
@@ -48,7 +50,8 @@ def replace_products(patches: Patches, run: Callable[..., Any] = through_fp32) -
         with private.no_function_modes():
             kernel = partial(op.redispatch, keys.remove(_KEY))
             first, *others = tensors_in(args)
-            if first.is_cpu and first.dtype in HALF and all(t.dtype == first.dtype for t in others):
+            is_alike = all(t.dtype == first.dtype for t in others) or op in _ATTENTION_BACKWARD
+            if first.is_cpu and first.dtype in HALF and is_alike:
                 return run(op, kernel, args, kwargs)
             return kernel(*args, **kwargs)
 

@@ -72,6 +72,7 @@ def test_no_gain_is_expected_of_this_cpu_step(tmp_path, has_bf16, reason):
         verdict = on_cpu(write_model(tmp_path), "speed")
     assert (verdict.outcome, verdict.evidence) == ("xfailed", "measured")
     assert reason in verdict.reason and verdict.metrics["step_ms"] > 0
+    assert len(verdict.series["rounds_ms"]) == (timing.FEW_ROUNDS if has_bf16 else 1)
 
 
 @pytest.mark.parametrize("check", ["memory", "speed"])

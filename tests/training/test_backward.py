@@ -7,6 +7,7 @@ from checking import assert_quiet, examine, write_model
 from ampcheck.instrument.ops import OpMode, aten, in_backward
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.widening import keep_everything_fp32
+from ampcheck.virtual.arithmetic import replace_products
 from ampcheck.virtual.kernels import Kernels
 from ampcheck.watch.backward import QuickBackward
 from ampcheck.watch.ops import OpRecorder
@@ -145,3 +146,18 @@ def test_the_virtual_gpu_skips_only_passes_that_it_would_not_change(
     quick = examine(path, "bf16", checks=["parity"], steps=8)["parity"].series["loss"]
     monkeypatch.setattr(RepeatedGraphs, "install", lambda self, patches: None)
     assert examine(path, "bf16", checks=["parity"], steps=8)["parity"].series["loss"] == quick
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_the_cpus_attention_gets_its_own_gradients_through_fp32(has_mask):
+    def gradients():
+        torch.manual_seed(0)
+        inputs = torch.randn(3, 2, 2, 16, 8, dtype=torch.bfloat16, requires_grad=True)
+        mask = torch.randn(16, 16, dtype=torch.bfloat16) if has_mask else None
+        torch.nn.functional.scaled_dot_product_attention(*inputs, mask).square().sum().backward()
+        return inputs.grad
+
+    with Patches() as patches:
+        replace_products(patches)
+        replaced = gradients()
+    assert 0 < (replaced - gradients()).norm() < 2**-7 * replaced.norm()
