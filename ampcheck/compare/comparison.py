@@ -160,7 +160,11 @@ class Comparison:
             # What a finer rounding explains, a coarser one does too. So the modes share this one.
             plans.insert(0, replace(plan, perturbation=_FINEST))
         for each in plans:
-            control = self.runner.run(self.profile, each, "FP32 control", like=self.mixed)
+            # The whole control begins with the same steps, and another check may have made it.
+            whole = replace(each, steps=self.reference.plan.steps)
+            control = self.runner.made(self.profile, whole, like=self.mixed)
+            if control is None or control.is_broken:
+                control = self.runner.run(self.profile, each, "FP32 control", like=self.mixed)
             if not control.is_broken:
                 yield control
 

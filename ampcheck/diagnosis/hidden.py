@@ -33,12 +33,13 @@ def guarded_faults(experiment: Experiment) -> Iterator[Fault]:
     run = experiment.mixed
     spoilt = [key for key, value in run.side_values.items() if not math.isfinite(value)]
     is_regular = run.forward_passes == run.backward_passes and run.steps == run.plan.steps
-    # The reference is asked for only if the run gives a reason to.
-    if spoilt and not experiment.comparison.reference.is_broken:
-        yield from _spoilt_side_values(experiment, spoilt)
     # A served model's steps are calls, and may rightly be fewer or more.
-    is_suspect = not run.plan.infers and (spoilt or not is_regular)
-    if is_suspect and not experiment.comparison.reference.is_broken:
+    is_suspect = spoilt or not (is_regular or run.plan.infers)
+    # The reference is asked for only if the run gives a reason to.
+    if not is_suspect or experiment.comparison.reference.is_broken:
+        return
+    yield from _spoilt_side_values(experiment, spoilt)
+    if not run.plan.infers:
         yield from _other_path(experiment, experiment.comparison.reference)
 
 

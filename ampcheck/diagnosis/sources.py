@@ -16,6 +16,7 @@ from ampcheck.diagnosis.inspectors.blame import Analysis, Blame
 from ampcheck.diagnosis.inspectors.shadow import Shadows
 from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.instrument.sites import Site
+from ampcheck.records.plan import Inspection
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding
 
@@ -43,18 +44,27 @@ def single_source(
     if not (worst := worst_of(errors(run), large)).fails:
         return None
     plan = replace(run.plan, steps=steps.stop, watch_ranges=False, restarts_after_skips=False)
-    plan = replace(plan, inspection=Shadows.from_step(steps.start))
+
+    def tried(sites: list[Site], inspection: Inspection | None = None) -> Run | None:
+        kept = replace(plan, keep_sites=(*plan.keep_sites, *sites), inspection=inspection)
+        trial = experiment.run(kept, "diagnosis")
+        return None if trial.is_broken or trial.steps < steps.stop or trial.skipped else trial
+
+    def may_account_for_it(module: str | None) -> bool:
+        """Most suspects are only where rounding has added up, and this run needs no shadows."""
+        trial = tried([Site(module=module)]) if module else None
+        return trial is None or errors(trial).get(worst.name, worst.seen) <= worst.seen / 2
+
     blames: list[Blame] = []
     while True:
         sites = [Site(**blame.site.as_fields()) for blame in blames]
-        trial = experiment.run(replace(plan, keep_sites=(*plan.keep_sites, *sites)), "diagnosis")
-        if trial.is_broken or trial.steps < steps.stop or trial.skipped:
+        if (trial := tried(sites, Shadows.from_step(steps.start))) is None:
             return None
         left = errors(trial).get(worst.name, worst.seen)
         if blames and left <= min(floors[worst.name], _LEFT_OVER * worst.seen):
             break
         blame = _suspect(trial.inspection, worst.name)
-        if blame is None or not _may_join(blame, blames):
+        if not (blame and _may_join(blame, blames) and may_account_for_it(blame.site.module)):
             return None
         blames.append(blame)
     seen = (

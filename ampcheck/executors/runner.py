@@ -53,20 +53,21 @@ class Runner:
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         """`like` is the run that this one will be compared with."""
-        made = self._made.setdefault(plan, {})
-        if profile not in made:
-            shared = (run for other, run in made.items() if _serves(run, other, profile, like))
-            made[profile] = next(shared, None) or self._make(profile, plan, purpose)
-        return made[profile]
+        run = self.made(profile, plan, like) or self._make(profile, plan, purpose)
+        return self._made.setdefault(plan, {}).setdefault(profile, run)
+
+    def made(self, profile: Profile, plan: Plan, like: Run | None = None) -> Run | None:
+        """That run, if it is at hand already."""
+        made = self._made.get(plan, {})
+        shared = (run for other, run in made.items() if _serves(run, other, profile, like))
+        return made.get(profile) or next(shared, None)
 
     def foresee(self, profile: Profile, plan: Plan) -> None:
         """Starts a run that will be asked for, if that would save time."""
         if profile.real and not profile.is_cpu:
             return
         self.executor.prepare(profile)
-        made = self._made.get(plan, {})
-        is_made = any(o == profile or _serves(run, o, profile, None) for o, run in made.items())
-        if self._gains_from_forks and not is_made:
+        if self._gains_from_forks and self.made(profile, plan) is None:
             make = partial(self.executor.run, profile, plan, lambda step: None, None)
             self.ahead.start((profile, plan), make)
 

@@ -46,13 +46,19 @@ class OpMode(private.EagerDispatchMode):
         raise NotImplementedError
 
 
+def next_mode() -> OpMode | None:
+    """The mode that would see the next op, if it is one of ours."""
+    count = private.count_dispatch_modes()
+    mode = private.dispatch_mode_at(count - 1) if count else None
+    return mode if isinstance(mode, OpMode) else None
+
+
 def pass_on(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """`op(*args, **kwargs)` for a mode's `run`, at half the cost.
 
     The next `OpMode` is called directly. torch would convert the arguments to C++ and back for it.
     """
-    count = private.count_dispatch_modes()
-    if not count or not isinstance(mode := private.dispatch_mode_at(count - 1), OpMode):
+    if (mode := next_mode()) is None:
         return op(*args, **kwargs)
     private.pop_dispatch_mode()
     try:

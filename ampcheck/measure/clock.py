@@ -1,7 +1,6 @@
 """The time that a step has taken on a real device."""
 
 from collections.abc import Hashable
-from statistics import fmean
 from time import perf_counter
 from typing import Any
 
@@ -24,8 +23,7 @@ class Clock:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._seconds: dict[Hashable, float] = {}
-        self._products: list[float] = []
-        """The seconds of each, as counted."""
+        self._products, self._product_seconds = 0, 0.0
         self._spared = 0.0
 
     def now_ms(self) -> float:
@@ -40,7 +38,7 @@ class Clock:
         and the clock is put forward as if it had not been. Call it before each step,
         the warm-up included, which shows whether that pays.
         """
-        pays = not self._products or fmean(self._products) >= WORTH_REPLACING
+        pays = self._product_seconds >= WORTH_REPLACING * self._products
         if pays and self._device.type == "cpu":
             replace_emulated_products(patches, self._product)
 
@@ -53,6 +51,7 @@ class Clock:
             began = perf_counter()
             result = kernel(*args, **kwargs)
             seconds = self._seconds[key] = perf_counter() - began
-        self._products.append(seconds)
+        self._products += 1
+        self._product_seconds += seconds
         self._spared += seconds - (perf_counter() - entered)
         return result

@@ -83,7 +83,8 @@ class Plan:
     snapshot_after: int | None = None
     keep_fp32: tuple[str, ...] = ()
     keep_sites: tuple[Site, ...] = ()
-    """Lines that compute in FP32, as the modules of `keep_fp32` do."""
+    """Lines that compute in FP32, as the modules of `keep_fp32` do. A site that has only a module
+    stands for all of that module's own lines."""
     without_casts: tuple[str, ...] = ()
     """What FSDP's policies leave in FP32 although they are written to round it."""
     extreme: Extreme | None = None

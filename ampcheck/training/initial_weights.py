@@ -5,6 +5,7 @@ globals and counters. Most of that time goes into drawing weights, on one core. 
 depends only on its arguments and on the generator's state, so it is kept in a file under those.
 """
 
+import ctypes
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,20 +47,37 @@ class _Draws:
         with unobserved():
             before = torch.get_rng_state()
             call = repr((original.__name__, tensor.shape, args, kwargs)).encode()
-            file = self._folder / f"draw-{sha256(call + bytes(before.tolist())).hexdigest()}.pt"
+            file = self._folder / f"draw-{sha256(call + bytes(_memory_of(before))).hexdigest()}"
             if file.exists():
-                values, after = torch.load(file, map_location="cpu", mmap=True)
-                torch.set_rng_state(after.clone())
-                return tensor.copy_(values)
+                _read(file, tensor, after := torch.empty_like(before))
+                torch.set_rng_state(after)
+                return tensor
         original(tensor, *args, **kwargs)
         with unobserved():
             after = torch.get_rng_state()
             # A library may switch initialisation off, and then nothing was drawn.
             if tensor.nbytes < self._room and not after.equal(before):
                 self._room -= tensor.nbytes
-                torch.save((tensor.clone(), after), unfinished := self._folder / f"{uuid4()}.pt")
-                unfinished.replace(file)  # Another rank may look for it at any moment.
+                _write(file, tensor, after)
         return tensor
+
+
+def _memory_of(tensor: Tensor) -> memoryview:
+    """A contiguous CPU tensor's bytes, for as long as it lives. `torch.load` is much slower."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+
+
+def _write(file: Path, *tensors: Tensor) -> None:
+    unfinished = file.with_name(str(uuid4()))
+    with unfinished.open("wb") as stream:
+        stream.writelines(map(_memory_of, tensors))
+    unfinished.replace(file)  # Another rank may look for it at any moment.
+
+
+def _read(file: Path, *tensors: Tensor) -> None:
+    with file.open("rb") as stream:
+        for tensor in tensors:
+            stream.readinto(_memory_of(tensor))
 
 
 def _is_worth_keeping(tensor: Tensor, arguments: list[Any]) -> bool:
@@ -70,4 +88,6 @@ def _is_worth_keeping(tensor: Tensor, arguments: list[Any]) -> bool:
     with unobserved():
         is_plain = tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
         is_large = tensor.numel() >= _FEWEST_KEPT
+        # FSDP shrinks the storage of a weight that it has set aside.
+        is_plain = is_plain and tensor.untyped_storage().nbytes() >= tensor.nbytes
     return is_plain and is_large and all(isinstance(x, int | float | None) for x in arguments)

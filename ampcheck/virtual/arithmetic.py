@@ -4,10 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
-
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF, Op, mapped, overloads, tensors_in, widened
+from ampcheck.instrument.ops import HALF, Op, overloads, tensors_in
 from ampcheck.instrument.patching import Patches
 from ampcheck.virtual.rules.products import (
     CONVOLUTIONS,
@@ -15,6 +13,7 @@ from ampcheck.virtual.rules.products import (
     VECTOR_PRODUCTS,
     WITH_OUT_DTYPE,
 )
+from ampcheck.virtual.rules.wide import rounded_once
 
 MATMULS = (
     MATRIX_PRODUCTS
@@ -33,8 +32,7 @@ Kernel = Callable[..., Any]
 
 def through_fp32(op: Op, kernel: Kernel, args: Any, kwargs: Any) -> Any:
     """The 16-bit product from the FP32 kernel: its sums are FP32, and it is rounded once."""
-    result = kernel(*mapped(widened, args), **mapped(widened, kwargs))
-    return mapped(partial(torch.Tensor.to, dtype=args[0].dtype), result)
+    return rounded_once(op, args, kwargs, args[0].dtype, kernel)
 
 
 def replace_emulated_products(patches: Patches, run: Callable[..., Any] = through_fp32) -> None:

@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
-from ampcheck.instrument.ops import OpMode, in_backward
+from ampcheck.instrument.ops import OpMode, in_backward, next_mode
 from ampcheck.instrument.patching import Patches
 
 
@@ -37,7 +37,7 @@ class QuickBackward(TorchFunctionMode):
     def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._runs_python or in_backward() or threading.get_ident() != self._thread:
             return original(*args, **kwargs)
-        while not self._is_first_step() and _top_mode_is_idle():
+        while not self._is_first_step() and (mode := next_mode()) and not mode.acts_on_formulas:
             self._lifted.insert(0, private.pop_dispatch_mode())
         try:
             with self:
@@ -58,9 +58,3 @@ class QuickBackward(TorchFunctionMode):
     def _put_back(self) -> None:
         for mode in self._lifted:
             private.push_dispatch_mode(mode)
-
-
-def _top_mode_is_idle() -> bool:
-    count = private.count_dispatch_modes()
-    mode = private.dispatch_mode_at(count - 1) if count else None
-    return isinstance(mode, OpMode) and not mode.acts_on_formulas

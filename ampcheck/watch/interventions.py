@@ -165,13 +165,16 @@ class KeepSites(OpMode):
         super().__init__()
         self._state = state
 
+    def _is_kept(self, site: Site) -> bool:
+        sites = self._state.plan.keep_sites
+        return site in sites or (site.module is not None and Site(module=site.module) in sites)
+
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dtypes = {tensor.dtype for tensor in tensors_in(args)}
         half = next((dtype for dtype in (*dtypes, kwargs.get("dtype")) if dtype in HALF), None)
         if half is None or is_view(op) or not self._state.has_begun:
             return op(*args, **kwargs)
-        sites = self._state.plan.keep_sites
-        is_kept = not in_backward() and Site(**self._state.site().as_fields()) in sites
+        is_kept = not in_backward() and self._is_kept(Site(**self._state.site().as_fields()))
         # What a kept line made is FP32 where the ops after it expect 16 bits.
         is_mixed = torch.float32 in dtypes and half in dtypes and not is_pointwise(op)
         if not (is_kept or is_mixed):

@@ -52,15 +52,18 @@ class RepeatedGraphs:
         if not is_usual or self._has_hooks or count_regions() != self._regions:
             return original(roots, *args, **kwargs)
         graph = _graph_of(roots)
-        gpu.needs_no_rules = hash(graph.kinds) in self._plain
-        gpu.applied_rules.clear()
+        if hash(graph.kinds) not in self._plain:
+            gpu.applied_rules.clear()
+            result = original(roots, *args, **kwargs)
+            is_custom = any(issubclass(kind, BackwardCFunction) for kind in set(graph.kinds))
+            if gpu.applied_rules <= {plain_product} and not is_custom:
+                self._plain.add(hash(graph.kinds))
+            return result
+        gpu.needs_no_rules = True
         try:
             result = original(roots, *args, **kwargs)
         finally:
             gpu.needs_no_rules = False
-        is_custom = any(issubclass(kind, BackwardCFunction) for kind in set(graph.kinds))
-        if gpu.applied_rules <= {plain_product} and not is_custom:
-            self._plain.add(hash(graph.kinds))
         with private.no_function_modes():
             for leaf in graph.leaves:
                 if leaf.grad is not None:

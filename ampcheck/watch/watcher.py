@@ -119,14 +119,15 @@ class Watcher:
         state, patches = self.state, self.state.patches
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         patches.wrap(torch, "compile", self._compile)
-        if state.plan.mode.is_16_bit:
+        if not state.plan.mode.is_16_bit:
+            return
+        if gpu := active_gpu():
+            replace_products(patches)
+            RepeatedGraphs(gpu).install(patches)
+        else:
             if state.device.type == "cpu":
                 replace_emulated_products(patches)
-            if gpu := active_gpu():
-                replace_products(patches)
-                RepeatedGraphs(gpu).install(patches)
-            else:
-                compiled.simulate_on_real_device(patches)
+            compiled.simulate_on_real_device(patches)
 
     def _watch_ops(self, regions: Regions) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
@@ -247,7 +248,8 @@ class Watcher:
         self._updates.poison.plant_in_shards()
         if inspector:
             inspector.after_backward()
-        self._note_overflow()
+        if self.run.has_own_step:  # ampcheck's own goes straight on to the update, which tells.
+            self._note_overflow()
         return result
 
     def _update_pieces(self) -> None:
@@ -260,9 +262,8 @@ class Watcher:
         with unobserved():
             tensors = self.state.tensors.values()
             gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
-        step, known = self.state.step, self.run.overflowed_steps
-        if step not in known[-1:] and not math.isfinite(sum(norms(gradients))):
-            known.append(step)
+        if not math.isfinite(sum(norms(gradients))):
+            self.state.note_overflow()
 
     def end_inference(self, outputs: Any, inputs: Any = None) -> None:
         """Ends a step that only computed these outputs. Only a script has `inputs` to tell."""

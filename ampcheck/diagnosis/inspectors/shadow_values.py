@@ -75,6 +75,8 @@ def _norm(values: Tensor) -> float:
 
 def flushed_values(actual: Tensor, exact: Tensor) -> Tensor:
     """The exact values that became zero."""
+    if actual.abs().amin() > 0:  # Most tensors have no zero, and this is five times as quick.
+        return exact.new_empty(0)
     values = exact.masked_select(actual.logical_not())
     return values[values != 0]
 

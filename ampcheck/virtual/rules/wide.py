@@ -50,10 +50,10 @@ if torch_release() >= (2, 14):
     _ONLY_ON_CUDA |= overloads("sparse_sampled_addmm.default")
 
 
-def rounded_once(op: Op, args: Any, kwargs: Any, dtype: torch.dtype) -> Any:
-    """Computes in FP32 and rounds at the end, as Tensor Cores do."""
+def rounded_once(op: Op, args: Any, kwargs: Any, dtype: torch.dtype, kernel: Any = None) -> Any:
+    """Computes in FP32 and rounds at the end, as Tensor Cores do. `kernel` stands in for `op`."""
     wide_args, wide_kwargs = mapped(widened, args), mapped(widened, kwargs)
-    result = op(*wide_args, **wide_kwargs)
+    result = (kernel or op)(*wide_args, **wide_kwargs)
     if mutates(op):
         targets = written(op, args, kwargs), written(op, wide_args, wide_kwargs)
         for target, values in zip(*targets, strict=True):
