@@ -318,6 +318,13 @@ def cpu_has_bf16() -> bool:
     return any(is_supported() for is_supported in _bf16_instructions)
 
 
+def onednn_multiplies_bf16() -> bool:
+    """Whether torch hands bfloat16 products to oneDNN, and that has instructions for them."""
+    onednn: Any = torch.backends.mkldnn
+    is_on = onednn.is_available() and onednn.enabled
+    return is_on and cpu_has_bf16() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
 # What the virtual GPU stands in for
 
 COMPILER_MODULE = "torch._dynamo"

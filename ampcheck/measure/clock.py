@@ -9,7 +9,8 @@ import torch
 from ampcheck.cost.shapes import described
 from ampcheck.instrument.ops import Op
 from ampcheck.instrument.patching import Patches
-from ampcheck.virtual.arithmetic import Kernel, replace_emulated_products, through_fp32
+from ampcheck.virtual.arithmetic import Kernel, replace_emulated_products
+from ampcheck.virtual.rules.products import summed_in_fp32
 
 WORTH_SPARING = 0.01
 """Seconds. In a shorter product, what only its first call costs would count for too much."""
@@ -46,7 +47,7 @@ class Clock:
         entered = perf_counter()
         key = op, described(args)
         if (seconds := self._seconds.get(key, 0.0)) >= WORTH_SPARING:
-            result = through_fp32(op, kernel, args, kwargs)
+            result = summed_in_fp32(op, kernel, args, kwargs)
         else:
             began = perf_counter()
             result = kernel(*args, **kwargs)

@@ -12,8 +12,8 @@ from ampcheck.virtual.rules.products import (
     MATRIX_PRODUCTS,
     VECTOR_PRODUCTS,
     WITH_OUT_DTYPE,
+    summed_in_fp32,
 )
-from ampcheck.virtual.rules.wide import rounded_once
 
 MATMULS = (
     MATRIX_PRODUCTS
@@ -30,18 +30,13 @@ _KEY = private.DispatchKey.BackendSelect
 Kernel = Callable[..., Any]
 
 
-def through_fp32(op: Op, kernel: Kernel, args: Any, kwargs: Any) -> Any:
-    """The 16-bit product from the FP32 kernel: its sums are FP32, and it is rounded once."""
-    return rounded_once(op, args, kwargs, args[0].dtype, kernel)
-
-
-def replace_emulated_products(patches: Patches, run: Callable[..., Any] = through_fp32) -> None:
+def replace_emulated_products(patches: Patches, run: Callable[..., Any] = summed_in_fp32) -> None:
     """Only on a processor without 16-bit instructions, whose own are many times slower."""
     if not private.cpu_has_bf16():
         replace_products(patches, run)
 
 
-def replace_products(patches: Patches, run: Callable[..., Any] = through_fp32) -> None:
+def replace_products(patches: Patches, run: Callable[..., Any] = summed_in_fp32) -> None:
     """Has `run` compute the CPU's 16-bit products. No other op passes through Python for this."""
 
     def replacement(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:

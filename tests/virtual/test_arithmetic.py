@@ -1,6 +1,7 @@
 """Rounding, and the ops that CUDA runs as one kernel."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck import virtual_gpu
+from ampcheck.instrument.private import onednn_multiplies_bf16
 from ampcheck.instrument.switches import restoring_tf32, set_tf32
 from ampcheck.virtual.rules.products import rounded_to_tf32
 from ampcheck.virtual.rules.wide import rounded_once
@@ -159,3 +161,48 @@ def test_kernels_that_cuda_computes_in_fp32_round_once(name, dtype):
         limits = torch.finfo(dtype)
         close = {"rtol": 4 * limits.eps, "atol": limits.tiny * limits.eps}
         torch.testing.assert_close(seen[1].float(), expected[1], **close)
+
+
+LARGE_PRODUCTS = {
+    "linear": (F.linear, (96, 256), (64, 256), (64,)),
+    "one row": (F.linear, (1, 4096), (64, 4096), (64,)),
+    "one column": (F.linear, (4096, 64), (1, 64), (1,)),
+    "batched": (
+        partial(torch.baddbmm, beta=0.7, alpha=0.3),
+        (64, 4, 4),
+        (64, 4, 256),
+        (64, 256, 4),
+    ),
+    "convolution": (partial(F.conv2d, padding=1), (32, 16, 8, 8), (24, 16, 3, 3), (24,)),
+    "pointwise": (F.conv1d, (8, 64, 64), (16, 64, 1), (16,)),
+    "depthwise": (partial(F.conv2d, groups=16), (32, 16, 8, 8), (16, 1, 3, 3), (16,)),
+    "dilated": (partial(F.conv3d, dilation=2), (32, 4, 6, 6, 6), (8, 4, 2, 2, 2), (8,)),
+    "transposed": (
+        partial(F.conv_transpose2d, dilation=2, output_padding=1),
+        *((64, 8, 8, 8), (8, 8, 3, 3), (8,)),
+    ),
+}
+
+
+@pytest.mark.parametrize("has_onednn", [True, False])
+@pytest.mark.parametrize("name", LARGE_PRODUCTS)
+def test_a_large_bfloat16_product_is_rounded_once_on_any_processor(name, has_onednn):
+    product, *shapes = LARGE_PRODUCTS[name]
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).bfloat16() for shape in shapes]
+    gradient = torch.randn(product(*inputs).shape).bfloat16()
+
+    def results(*target):
+        leaves = [each.to(*target, copy=True).requires_grad_() for each in inputs]
+        output = product(*leaves)
+        found = [output, *torch.autograd.grad(output, leaves, gradient.to(*target))]
+        # Autograd multiplies baddbmm's gradients by alpha afterwards, on a GPU too.
+        return [each.cpu().bfloat16() for each in found[: 1 if name == "batched" else None]]
+
+    expected = results(torch.float64)
+    with torch.backends.mkldnn.flags(has_onednn, allow_tf32=None), virtual_gpu("a100"):
+        assert has_onednn or not onednn_multiplies_bf16()
+        seen = results("cuda")
+    for one, other in zip(seen, expected, strict=True):
+        # The order of the sums moves a few results past a rounding's edge. A second moves a third.
+        assert (one != other).sum() <= 1 + 0.01 * one.numel()
