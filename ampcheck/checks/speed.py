@@ -17,7 +17,7 @@ from ampcheck.cost.units import Obstacle
 from ampcheck.diagnosis import advice
 from ampcheck.hardware.modes import BASELINE, FP32
 from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
-from ampcheck.measure.timing import FEW_ROUNDS, FEWEST_ROUNDS
+from ampcheck.measure.timing import FEW_ROUNDS, MOST_ROUNDS, Rounds
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
@@ -37,6 +37,7 @@ class _Speed:
     size: int | None
     rounds: tuple[float, ...] = ()
     """The step's time in each measured round. An estimate has none."""
+    noise: float | None = None
     error: float | None = None
     time_error: float | None = None
     """Of an estimated speed-up, and of the two times."""
@@ -88,10 +89,15 @@ def _by_measurement_alone(experiment: Experiment) -> Verdict:
     return _judged(experiment, found, loader, None, lambda: _idle_reason(experiment, found))
 
 
+def _worthwhile(experiment: Experiment) -> float:
+    """The speed-up from which there is nothing to explain or to excuse."""
+    return max(experiment.settings.min_speedup, NOTICEABLE)
+
+
 def _idle_reason(experiment: Experiment, found: _Speed) -> str | None:
     """For a step that gains nothing, and in which the profiler saw the GPU wait for the host."""
     target = experiment.target
-    if found.speedup >= max(experiment.settings.min_speedup, NOTICEABLE) or not found.rounds:
+    if found.speedup >= _worthwhile(experiment) or not found.rounds:
         return None
     kernels = experiment.measurements.kernels(target.profile, target.mode)
     if kernels is None or kernels.busy_ms >= BUSY_ENOUGH * found.step_ms:
@@ -121,6 +127,7 @@ def _judged(
             "batch_size": found.size,
             "loader_ms": experiment.measurements.loader_ms(experiment.target.profile),
             "estimate_error": found.error,
+            "noise": found.noise,
         },
         findings=tuple(findings),
         series={"rounds_ms": found.rounds} if found.rounds else {},
@@ -139,7 +146,7 @@ def _measured_or_estimated(
     if experiment.target.profile.real and not experiment.executor.is_meta:
         try:
             is_small = _is_too_small_for_the_cpu(experiment, estimate)
-            return _measured(experiment, FEW_ROUNDS if is_small else FEWEST_ROUNDS), []
+            return _measured(experiment, FEW_ROUNDS if is_small else MOST_ROUNDS), []
         except StepFailed as failure:
             if not isinstance(failure.error, torch.OutOfMemoryError):
                 raise
@@ -167,14 +174,15 @@ def _is_too_small_for_the_cpu(experiment: Experiment, estimate: Estimate) -> boo
     return is_small and experiment.target.profile.is_cpu
 
 
-def _measured(experiment: Experiment, rounds: int = FEWEST_ROUNDS) -> _Speed:
+def _measured(experiment: Experiment, most_rounds: int = MOST_ROUNDS) -> _Speed:
     target, executor = experiment.target, experiment.executor
     size = executor.data_size if target.profile.is_cpu else executor.size
     # Emulated bf16 can take twenty times as long, and no figure would change that verdict.
-    fewest = 1 if hardware_xfail_reason(target) else rounds
+    most = 1 if hardware_xfail_reason(target) else most_rounds
+    rounds = Rounds(most=most, decisive=_worthwhile(experiment))
     experiment.executor.progress("timing")
     experiment.runner.ahead.wait()  # They would slow the steps that are timed.
-    timing = experiment.measurements.time(target.profile, target.mode, size, fewest)
+    timing = experiment.measurements.time(target.profile, target.mode, size, rounds)
     return _Speed(
         step_ms=median(timing.step_ms),
         baseline_ms=median(timing.baseline_ms),
@@ -182,6 +190,7 @@ def _measured(experiment: Experiment, rounds: int = FEWEST_ROUNDS) -> _Speed:
         highest_plausible=timing.highest_plausible,
         size=size,
         rounds=tuple(timing.step_ms),
+        noise=timing.noise,
     )
 
 
@@ -204,7 +213,7 @@ def _advice(experiment: Experiment, found: _Speed, estimate: Estimate) -> list[F
 def _step_xfail_reason(
     experiment: Experiment, found: _Speed, estimate: Estimate, baseline: Estimate
 ) -> str | None:
-    target, wanted = experiment.target, max(experiment.settings.min_speedup, NOTICEABLE)
+    target, wanted = experiment.target, _worthwhile(experiment)
     work = estimate.work
     if baseline.half_dtype and estimate.half_dtype and found.speedup < wanted:
         return (

@@ -10,7 +10,7 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.measure.estimates import Estimator
 from ampcheck.measure.footprint import Footprint
 from ampcheck.measure.kernels import Kernels, can_profile
-from ampcheck.measure.timing import Timing
+from ampcheck.measure.timing import Rounds, Timing
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.processes.turns import turn_on
 
@@ -29,9 +29,9 @@ class Measurements:
         with turn_on(profile, alone=True):
             return self._executor.footprint(profile, mode)
 
-    def time(self, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int) -> Timing:
+    def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
         with turn_on(profile, alone=True):
-            return self._executor.time(profile, mode, size, fewest_rounds)
+            return self._executor.time(profile, mode, size, rounds)
 
     def kernels(self, profile: Profile, mode: Mode) -> Kernels | None:
         """None where no real GPU can run the step under the profiler. Estimates serve then."""

@@ -12,7 +12,7 @@ from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.footprint import Footprint
 from ampcheck.measure.kernels import Kernels
-from ampcheck.measure.timing import Timing
+from ampcheck.measure.timing import Rounds, Timing
 from ampcheck.measure.tracing import Traced
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
@@ -63,7 +63,7 @@ class Executor(ABC):
         """The ops of a steady step at `size`."""
 
     @abstractmethod
-    def time(self, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int) -> Timing:
+    def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
         """Rounds of the mode and of the baseline in turn, on a real device."""
 
     @abstractmethod

@@ -12,7 +12,7 @@ from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.footprint import Footprint, measure_footprint
 from ampcheck.measure.kernels import Kernels, profile_step
-from ampcheck.measure.timing import Timing, time_steps
+from ampcheck.measure.timing import Rounds, Timing, time_steps
 from ampcheck.measure.tracing import StepFailed, Traced, Tracer, step_failures
 from ampcheck.measure.workload import Workload
 from ampcheck.records.plan import Plan
@@ -57,9 +57,9 @@ class Module(Executor):
         """
         return profile.is_cpu and mode != FP32 and not (self.settings.batch_size or self.is_meta)
 
-    def time(self, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int) -> Timing:
+    def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
         with step_failures():
-            return time_steps(self._workload, profile, mode, size, fewest_rounds)
+            return time_steps(self._workload, profile, mode, size, rounds)
 
     def footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
         with step_failures():

@@ -19,6 +19,7 @@ from ampcheck.training.precision import precision
 
 FEWEST_ROUNDS, MOST_ROUNDS = 9, 101
 FEW_ROUNDS = 5
+"""Most of the fewest. If these all reach a speed-up, the median of nine would too."""
 SECONDS = 2.0
 BIAS = 0.05
 """What alternating cannot cancel: where each model landed in memory, and the caches."""
@@ -43,6 +44,12 @@ class Timing:
         return median(self.speedups)
 
     @property
+    def noise(self) -> float:
+        """How far the median round's speed-up is from `speedup`, as a share of it."""
+        middle = self.speedup
+        return median(abs(each - middle) for each in self.speedups) / middle
+
+    @property
     def highest_plausible(self) -> float:
         """By the sign test, which assumes nothing of the noise, the true speed-up is below this."""
         speedups, chance, beyond = self.speedups, 0.0, 0
@@ -50,6 +57,20 @@ class Timing:
         while (chance := chance + comb(rounds, beyond) / 2**rounds) <= _CHANCE:
             beyond += 1
         return speedups[-max(beyond, 1)] * (1 + BIAS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rounds:
+    """How many rounds a verdict needs."""
+
+    most: int
+    decisive: float = 0.0
+    """The speed-up from which more rounds could not change the verdict."""
+
+    def suffice(self, timing: Timing) -> bool:
+        count = len(timing.step_ms)
+        is_decided = count >= FEW_ROUNDS and min(timing.speedups) >= self.decisive
+        return is_decided or count >= min(FEWEST_ROUNDS, self.most)
 
 
 class _Contender:
@@ -83,19 +104,19 @@ class _Contender:
 
 
 def time_steps(
-    workload: Workload, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int
+    workload: Workload, profile: Profile, mode: Mode, size: int | None, rounds: Rounds
 ) -> Timing:
-    """Fewer than `FEWEST_ROUNDS` are for a figure on which no verdict turns, and get no more."""
+    """A quick step gets more rounds than its verdict needs, for a steadier figure."""
     with workload.on(profile) as device:
         baseline = _Contender(workload, BASELINE, device, size)
         contender = _Contender(workload, mode, device, size)
         timing = Timing(baseline_ms=[baseline.timed_ms()], step_ms=[contender.timed_ms()])
-        if fewest_rounds == 1:
+        if rounds.most == 1:
             return timing
         # That was a second warm-up, for cuDNN's search and the allocator. It also sets the pace.
         pace = (timing.baseline_ms.pop() + timing.step_ms.pop()) / 1e3
-        most = MOST_ROUNDS if fewest_rounds >= FEWEST_ROUNDS else fewest_rounds
-        for _ in range(max(fewest_rounds, min(most, int(SECONDS / pace)))):
+        affordable = min(rounds.most, int(SECONDS / pace))
+        while len(timing.step_ms) < affordable or not rounds.suffice(timing):
             timing.baseline_ms.append(baseline.timed_ms())
             timing.step_ms.append(contender.timed_ms())
     return timing

@@ -87,7 +87,7 @@ def test_only_the_gpus_own_kernels_count():
 @pytest.fixture
 def with_triton(tmp_path, monkeypatch):
     """The virtual GPU as a detected card, with a step that has no trace and these kernels."""
-    monkeypatch.setattr(timing, "MOST_ROUNDS", timing.FEWEST_ROUNDS)
+    monkeypatch.setattr(timing, "SECONDS", 0.0)
     monkeypatch.setattr(Tracer, "_by", mock.Mock(side_effect=RuntimeError("must be a CUDA tensor")))
     monkeypatch.setattr("ampcheck.compare.measurements.can_profile", lambda: True)
 

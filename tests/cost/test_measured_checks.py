@@ -26,7 +26,7 @@ WIDE = """
 
 @pytest.fixture(autouse=True)
 def few_rounds(monkeypatch):
-    monkeypatch.setattr(timing, "MOST_ROUNDS", FEWEST_ROUNDS)
+    monkeypatch.setattr(timing, "SECONDS", 0.0)
 
 
 def on_detected(path, check, **settings):
@@ -51,6 +51,12 @@ def test_noise_does_not_fail_equal_speeds_and_does_not_hide_half_the_speed():
     assert all(fails(2) for _ in range(500))
 
 
+def test_noise_is_the_usual_rounds_and_no_outliers():
+    assert Timing(step_ms=[1] * 5, baseline_ms=[2, 2.2, 1.8, 2.1, 50]).noise == pytest.approx(
+        1 / 21
+    )
+
+
 def test_cpu_memory_is_measured_but_a_production_batch_is_not_allocated(tmp_path):
     path = write_model(tmp_path, WIDE)
     measured, estimated = on_cpu(path, "memory"), on_cpu(path, "memory", batch_size=2**24)
@@ -72,6 +78,7 @@ def test_no_gain_is_expected_of_this_cpu_step(tmp_path, has_bf16, reason):
         verdict = on_cpu(write_model(tmp_path), "speed")
     assert (verdict.outcome, verdict.evidence) == ("xfailed", "measured")
     assert reason in verdict.reason and verdict.metrics["step_ms"] > 0
+    assert verdict.metrics["noise"] >= 0
     assert len(verdict.series["rounds_ms"]) == (timing.FEW_ROUNDS if has_bf16 else 1)
 
 
@@ -136,9 +143,20 @@ def test_a_step_with_a_cuda_extension_is_measured_without_an_estimate(tmp_path, 
     assert (too_large.outcome, too_large.findings[0].code) == ("failed", "out-of-memory")
 
 
-@pytest.mark.parametrize(("fp16_ms", "outcome"), [(5, "passed"), (10.2, "passed"), (20, "failed")])
-def test_a_gpu_is_timed_in_alternating_synchronized_rounds(tmp_path, fp16_ms, outcome):
+@pytest.mark.parametrize(
+    ("fp16_ms", "outcome", "seconds", "rounds"),
+    [
+        (5, "passed", 0.19, 12),
+        (5, "passed", 0, 5),  # No further round could change that verdict.
+        (10.2, "passed", 0, 9),
+        (20, "failed", 0, 9),
+    ],
+)
+def test_a_gpu_is_timed_in_alternating_synchronized_rounds(
+    tmp_path, monkeypatch, fp16_ms, outcome, seconds, rounds
+):
     """The clock moves only on `synchronize`, as if the kernels ran after their launch."""
+    monkeypatch.setattr(timing, "SECONDS", seconds)
     path = write_model(
         tmp_path,
         """
@@ -165,7 +183,8 @@ def test_a_gpu_is_timed_in_alternating_synchronized_rounds(tmp_path, fp16_ms, ou
             verdict = examine(path, "fp16", "detected", ["speed"])["speed"]
     assert (verdict.outcome, verdict.evidence) == (outcome, "measured")
     assert verdict.metrics["speedup"] == pytest.approx(10 / fp16_ms)
-    assert order[-2 * FEWEST_ROUNDS :] == [False, True] * FEWEST_ROUNDS
+    assert len(verdict.series["rounds_ms"]) == rounds
+    assert order[-2 * rounds :] == [False, True] * rounds
 
 
 @pytest.mark.slow

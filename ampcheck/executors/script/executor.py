@@ -28,7 +28,7 @@ from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.footprint import Footprint
 from ampcheck.measure.kernels import Kernels
-from ampcheck.measure.timing import Timing
+from ampcheck.measure.timing import FEW_ROUNDS, Rounds, Timing
 from ampcheck.measure.tracing import SharedTraces, StepFailed, Traced
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Crash, Run
@@ -36,7 +36,8 @@ from ampcheck.training.precision import WrittenForCuda
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.watch import compiling
 
-_STEPS_A_PROCESS = 3
+_LATER_TURN = 2
+"""The steps in each further process. A failure then rests on three of them, not on one's luck."""
 
 
 class Script(Executor):
@@ -68,12 +69,13 @@ class Script(Executor):
             raise InputError("A script builds its own model, so it is traced only as written.")
         return self._traces.get(profile, mode)
 
-    def time(self, profile: Profile, mode: Mode, size: int | None, fewest_rounds: int) -> Timing:
+    def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
         """Each mode needs a process of its own, so the two take turns of a few steps."""
         timing = Timing(step_ms=[], baseline_ms=[])
-        while len(timing.step_ms) < fewest_rounds:
+        while not rounds.suffice(timing):
+            steps = _LATER_TURN if timing.step_ms else min(rounds.most, FEW_ROUNDS)
             for each, times in (BASELINE, timing.baseline_ms), (mode, timing.step_ms):
-                watch = partial(Stopwatch, steps=min(fewest_rounds, _STEPS_A_PROCESS), mode=each)
+                watch = partial(Stopwatch, steps=steps, mode=each)
                 times.extend(self._measure(profile, each, watch, size).value)
         return timing
 
