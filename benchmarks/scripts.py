@@ -1,9 +1,9 @@
 """Checks one model as a script and as a module, and compares the outcomes and the wall time.
 
-    python benchmarks/scripts.py [--model mlp|transformer] [--rounds 3] [pytest's arguments]
+    python benchmarks/scripts.py [--model mlp|transformer|llama] [--rounds 3] [pytest's arguments]
 
 Each round starts a new pytest for each form, in turn, so that start-up counts and both meet the
-same load. The exit status is 1 if an outcome differs or the script takes over twice as long.
+same load. The exit status is 1 if an outcome differs or the script takes over 1.3 times as long.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-MOST_RATIO = 2.0
+MOST_RATIO = 1.3
 MODELS = {
     "mlp": """
 def make_model():
@@ -33,6 +33,21 @@ def make_model():
 def make_data():
     x = torch.randint(512, (2048, 32))
     return DataLoader(TensorDataset(x, x[:, 0] % 8), batch_size=16, shuffle=True)
+""",
+    "llama": """
+from transformers import LlamaConfig, LlamaForCausalLM
+
+class Llama(LlamaForCausalLM):
+    def forward(self, tokens):
+        return super().forward(tokens, use_cache=False).logits.transpose(1, 2)
+
+def make_model():
+    sizes = dict(hidden_size=384, intermediate_size=1024, num_hidden_layers=6)
+    return Llama(LlamaConfig(vocab_size=4096, **sizes, num_attention_heads=6)).train()
+
+def make_data():
+    x = (torch.randint(4096, (2048, 1)) + torch.arange(65)) % 4096
+    return DataLoader(TensorDataset(x[:, :-1], x[:, 1:]), batch_size=4, shuffle=True)
 """,
 }
 MODULE = """

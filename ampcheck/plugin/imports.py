@@ -1,4 +1,4 @@
-"""Keeps pytest from rewriting the asserts of ampcheck's own modules.
+"""Keeps pytest from rewriting the asserts of ampcheck's own modules, and of Hypothesis's.
 
 It does that to every module of a plugin's package. With no cache, as in CI, that takes seconds.
 """
@@ -13,7 +13,8 @@ class _PlainImports:
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return PathFinder.find_spec(name, path) if name.startswith("ampcheck.") else None
+        is_ours = name.startswith(("ampcheck.", "hypothesis."))
+        return PathFinder.find_spec(name, path) if is_ours else None
 
 
 def import_plainly() -> None:

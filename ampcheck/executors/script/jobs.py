@@ -14,6 +14,7 @@ from torch import nn
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
+from ampcheck.executors.heap import freed_memory_kept
 from ampcheck.executors.loop import with_extreme
 from ampcheck.executors.script.calls import Calls
 from ampcheck.executors.script.guards import Guards
@@ -69,6 +70,7 @@ class Stage:
         with (
             open_device(replace(self.profile, device_index=0), self.gpus) as device,
             isolated(self.settings.seed),
+            freed_memory_kept(),
             Patches() as patches,
         ):
             seed_the_unseeded(self.settings.seed, patches)
