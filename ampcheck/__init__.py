@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from ampcheck.virtual.gpu import virtual_gpu
 
 __all__ = ["Case", "InputError", "Report", "check", "keep_fp32", "virtual_gpu"]
-__version__ = "0.2.2"
+__version__ = "0.2.3"
 
 # pytest imports this package in every run, so torch waits until one of these is used.
 _HOMES = {
