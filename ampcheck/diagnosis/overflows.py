@@ -120,14 +120,19 @@ def _scale_faults(run: Run, index: int) -> Iterator[Finding]:
             f"{seen}: a new scaler is made here, and starts afresh.",
             "Make one scaler before the training loop, and use it in every step.",
         )
-    elif not (after.scale < wanted and _skips_between(run, index, following)):
+    elif not (after.scale < wanted and _may_fall_further(run, index, following)):
         site = changes[-1].site if changes else update.site
         yield finding(run, "no-backoff", site, f"{seen}.", _UPDATE_EVERY_TIME)
 
 
-def _skips_between(run: Run, first: int, last: int) -> bool:
-    """Another optimizer's overflow may lower a shared scale again."""
-    return any(not update.taken for update in run.updates[first + 1 : last])
+def _may_fall_further(run: Run, first: int, last: int) -> bool:
+    """Whether the scale may rightly fall by more than its factor between these two updates.
+
+    Another optimizer's overflow may lower a shared scale again. And a step that caps the scale
+    brings the initial one down to its cap, with or without an overflow.
+    """
+    is_initial = any(update is run.updates[first] for update in run.first_updates)
+    return is_initial or any(not update.taken for update in run.updates[first + 1 : last])
 
 
 def _kept_gradients(run: Run, clean: Run, update: Update) -> Finding:

@@ -252,6 +252,25 @@ fault(
 """,
 )
 fault(
+    "the scale is pinned where it should be capped",
+    "no-backoff",
+    """
+    finish(loss, optimizer, scaler)
+    if scaler.get_scale() > 1024 or not FIXED:
+        scaler.update(1024.0)  # fault
+""",
+)
+fault(
+    "an overflow throws the whole scale away",
+    "no-backoff",
+    """
+    before = scaler.get_scale()
+    finish(loss, optimizer, scaler)
+    if scaler.get_scale() < before and not FIXED:
+        scaler.update(1.0)  # fault
+""",
+)
+fault(
     "a guard hides the overflow from the scaler",
     "no-backoff",
     """
