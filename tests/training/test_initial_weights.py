@@ -1,4 +1,4 @@
-"""A case's random weights are drawn once, and every run starts as if it had drawn them."""
+"""Random weights are drawn once for a case, and saved ones are loaded a fixed number of times."""
 
 import os
 
@@ -25,6 +25,12 @@ def make_model():
     with Counting():
         layers = [torch.nn.Linear(16, 400), torch.nn.Linear(400, 400), torch.nn.Linear(400, 4)]
     return torch.nn.Sequential(*layers)
+"""
+LOADING = """
+def make_model():
+    with open(LOG, "a") as log:
+        log.write("x")
+    return torch.load(SAVED, weights_only=False)
 """
 LOOP = """
 model = make_model().cuda()
@@ -68,3 +74,20 @@ def test_all_the_runs_of_a_case_draw_the_weights_once(tmp_path, is_script):
     report = ampcheck.check(None if is_script else path, **subject, **settings)
     assert [result.outcome for result in report.results] == ["passed"] * 2, report
     assert log.read_text() == "x"
+
+
+def loads(folder, depth, **settings):
+    folder.mkdir()
+    log, saved = folder / "loads", folder / "model.pt"
+    torch.manual_seed(0)
+    torch.save(nn.Sequential(*(nn.LayerNorm(16) for _ in range(depth)), nn.Linear(16, 4)), saved)
+    path = write_model(folder, f"LOG, SAVED = {str(log)!r}, {str(saved)!r}{LOADING}")
+    report = ampcheck.check(path, modes="fp16", **settings)
+    assert not {result.outcome for result in report.results} & {"failed", "error"}, report
+    return len(log.read_text())
+
+
+def test_more_tensors_steps_and_gpus_load_the_weights_no_more_often(tmp_path):
+    few = loads(tmp_path / "few", depth=1, steps=6, profiles="t4")
+    gpus = ["t4", "v100", "a100", "l4", "h100"]
+    assert loads(tmp_path / "many", depth=8, steps=18, profiles=gpus) == few

@@ -1,13 +1,16 @@
-"""A narrow model's runs go side by side, and give what they give one after another."""
+"""A narrow model's runs go side by side and give the same figures. So do a script's imports."""
 
 import os
 import sys
+from unittest import mock
 
 import pytest
 from checking import write_model
+from scripting import LOOP
 
 import ampcheck
 from ampcheck.executors import ahead, runner
+from ampcheck.processes import launcher
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a safe fork")
 NOTING = """
@@ -49,3 +52,20 @@ def test_forked_runs_give_the_same_figures_and_one_that_dies_is_made_again(check
 
 def test_a_wide_model_keeps_the_cores_for_torchs_threads(checked):
     assert checked(cores=2, width=4096)[1] == 1
+
+
+def test_a_scripts_servers_all_start_before_its_first_run_and_none_starts_twice(tmp_path):
+    (script := tmp_path / "train.py").write_text(f"{LOOP}train()")
+    server, started_by_run = launcher._Server, []
+
+    def run(*args, original=launcher.Launcher.run, **kwargs):
+        started_by_run.append(start.call_count)
+        return original(*args, **kwargs)
+
+    with (
+        mock.patch.object(launcher, "_Server", side_effect=server) as start,
+        mock.patch.object(launcher.Launcher, "run", run),
+    ):
+        report = ampcheck.check(script=script.as_posix(), profiles="cpu,t4,a100", checks="runs")
+    assert report.passed, report
+    assert started_by_run[0] == start.call_count == 2  # One for the CPU, and one for both GPUs.
