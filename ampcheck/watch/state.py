@@ -67,10 +67,6 @@ class RunState:
         if moment not in self.run.sites:
             self.run.sites[moment] = self.site()
 
-    def note_overflow(self) -> None:
-        if self.step not in self.run.overflowed_steps[-1:]:
-            self.run.overflowed_steps.append(self.step)
-
     def name_of(self, tensor: Tensor) -> str:
         """Also names what an optimizer trains outside the model."""
         if id(tensor) not in self.tensor_names:

@@ -245,8 +245,6 @@ class Updates:
         update.planted = self.poison.is_in(gradients)
         self.poison.forget(gradients)
         update.overflowed |= found_overflow
-        if update.overflowed and not self.state.run.has_own_step:
-            self.state.note_overflow()
         if self._checksums:
             before = self._checksums
             after = self._checksums_of(optimizer).items()

@@ -248,8 +248,7 @@ class Watcher:
         self._updates.poison.plant_in_shards()
         if inspector:
             inspector.after_backward()
-        if self.run.has_own_step:  # ampcheck's own goes straight on to the update, which tells.
-            self._note_overflow()
+        self._note_overflow()
         return result
 
     def _update_pieces(self) -> None:
@@ -258,12 +257,16 @@ class Watcher:
             weights.parameters(self._model)
 
     def _note_overflow(self) -> None:
-        """Now, before a guard of the step's own can clear the gradients or make them finite."""
+        """Now, before a guard of the step's own can clear the gradients or make them finite.
+
+        The update cannot tell either: a feigned skip looks like an overflow there.
+        """
         with unobserved():
             tensors = self.state.tensors.values()
             gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
-        if not math.isfinite(sum(norms(gradients))):
-            self.state.note_overflow()
+        step, known = self.state.step, self.run.overflowed_steps
+        if step not in known[-1:] and not math.isfinite(sum(norms(gradients))):
+            known.append(step)
 
     def end_inference(self, outputs: Any, inputs: Any = None) -> None:
         """Ends a step that only computed these outputs. Only a script has `inputs` to tell."""

@@ -74,6 +74,21 @@ def test_an_exception_that_the_step_swallows_is_told(tmp_path):
     assert "catches" in assert_fault(tmp_path, step, "runs", "constant-overflow").reason
 
 
+@pytest.mark.parametrize("check", ["gradients", "scaler"])
+def test_the_scalers_skip_does_not_hide_a_nan_that_no_scale_cures(tmp_path, check):
+    loss = """
+    def compute_loss(model, batch):
+        x, labels = batch
+        with torch.autocast("cuda", enabled=not FIXED):
+            apart = model(x) - model(x + (1e-5 if labels[0] == 0 else 0.5))  # fault
+        return apart.float().square().sum(1).sqrt().mean() + F.cross_entropy(model(x), labels)
+
+    def make_data():
+        return [(x, torch.full([32], int(n != 4))) for n, x in enumerate(torch.randn(6, 32, 16))]
+    """
+    assert "steps 4, 10" in assert_fault(tmp_path, loss, check, "flushed-to-zero").reason
+
+
 def test_a_guard_on_the_gradients_does_not_hide_a_nan_in_bf16(tmp_path):
     step = """
     def train_step(model, batch, optimizer, scaler):
