@@ -320,8 +320,7 @@ def cpu_has_bf16() -> bool:
 
 def onednn_multiplies_bf16() -> bool:
     """Whether torch hands bfloat16 products to oneDNN, and that has instructions for them."""
-    onednn: Any = torch.backends.mkldnn
-    is_on = onednn.is_available() and onednn.enabled
+    is_on = torch.backends.mkldnn.is_available() and get_onednn()
     # Looked up only here, since a torch that is built without oneDNN has no such op.
     return is_on and cpu_has_bf16() and _find("ops.mkldnn._is_mkldnn_bf16_supported")()
 

@@ -64,7 +64,7 @@ class Rounds:
     """How many rounds a verdict needs."""
 
     most: int
-    decisive: float = 0.0
+    decisive: float
     """The speed-up from which more rounds could not change the verdict."""
 
     def suffice(self, timing: Timing) -> bool:

@@ -13,8 +13,8 @@ class _PlainImports:
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        is_ours = name.startswith(("ampcheck.", "hypothesis."))
-        return PathFinder.find_spec(name, path) if is_ours else None
+        is_plain = name.startswith(("ampcheck.", "hypothesis."))
+        return PathFinder.find_spec(name, path) if is_plain else None
 
 
 def import_plainly() -> None:
