@@ -349,6 +349,7 @@ DRIVER_CALLS = [
     (_find("_C"), "_cuda_clearCublasWorkspaces"),  # Only CUDA builds have it, and need it.
 ]
 RAW_STREAM = _find("_C"), "_cuda_getCurrentRawStream"  # Only CUDA builds have it.
+HAS_TRITON = _place("utils._triton:has_triton")
 STORAGE_LOCATIONS = _place("serialization._package_registry")
 MAKE_WRAPPER = _place("Tensor._make_wrapper_subclass")
 SAVE = _place("serialization._save")
@@ -367,6 +368,11 @@ def compiler_switches() -> list[tuple[Any, str]]:
     """
     names = "set_eval_frame", "_maybe_set_eval_frame", "_callback_from_stance"
     return [_place(f"_dynamo.eval_frame:{name}") for name in names]
+
+
+def known_devices() -> tuple[Any, str]:
+    """Where Dynamo keeps the properties of the first GPUs that it has met."""
+    return _place("_dynamo.device_interface:caching_worker_device_properties")
 
 
 class CompilerParts(NamedTuple):

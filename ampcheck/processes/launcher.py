@@ -40,7 +40,9 @@ Events = SimpleQueue[list[str]]
 class _Server:
     def __init__(self, setup: Setup, environment: Mapping[str, str], events: Events) -> None:
         self.profile, self.events = setup.profile, events
-        self.profile_facts_read: set[str] = set()
+        self._facts: dict[str, set[str]] = {"consulted": set(), "bystanders": set()}
+        self.counts_bystanders = True
+        """Whether the latest job may have used them. The next one is expected to do the same."""
         self.is_ready = False
         file = setup.folder / f"server{next(_numbers)}"
         file.write_bytes(pickle.dumps(setup))
@@ -57,6 +59,11 @@ class _Server:
             )
         Thread(target=_forward, args=(self.process.stdout, events), daemon=True).start()
         self.close = weakref.finalize(self, _close, self.process)
+
+    @property
+    def profile_facts_read(self) -> set[str]:
+        bystanders = self._facts["bystanders"] if self.counts_bystanders else set()
+        return self._facts["consulted"] | bystanders
 
     def serves(self, profile: Profile) -> bool:
         if self.process.poll() is not None:
@@ -87,8 +94,9 @@ class _Server:
     def next_event(self) -> list[str]:
         """Its rank, name and value. Raises `Empty` after a moment without one."""
         _, event, value = found = self.events.get(timeout=_POLL_SECONDS)
-        if event == "consulted":
-            self.profile_facts_read, self.is_ready = set(filter(None, value.split(","))), True
+        if event in self._facts:
+            self._facts[event] = set(filter(None, value.split(",")))
+        self.is_ready |= event == "consulted"
         return found
 
 
@@ -125,7 +133,7 @@ class Launcher:
         self._setup, self._environment = setup, environment
         self._servers: list[_Server] = []
         self.profile_facts_read: set[str] = set()
-        """The facts of a profile that libraries read as they were imported."""
+        """The facts of a profile that the latest job's libraries read as they were imported."""
 
     def prepare(self, profile: Profile) -> None:
         """Lets the first server for the CPU, or for a GPU, import while other work goes on."""
@@ -153,10 +161,14 @@ class Launcher:
             _Wait(servers, outcomes, on_step, settles).until_settled(timeout)
         finally:
             _stop(servers, outcomes)
-        self.profile_facts_read |= servers[0].profile_facts_read
+        servers[0].counts_bystanders = any(outcome.may_use_bystanders for outcome in outcomes)
+        self.profile_facts_read = servers[0].profile_facts_read
         for outcome, server in zip(outcomes, servers, strict=True):
             outcome.read_traces(outcome.folder / OUTPUT if outcome.pid else server.log)
         shutil.rmtree(shared, ignore_errors=True)
+        if not behave_alike(servers[0].profile, profile, self.profile_facts_read):
+            # It used libraries that were imported on another GPU. Now it gets a server of its own.
+            return self.run(profile, job, ranks, timeout, on_step, settles)
         return outcomes
 
     def _start(self, setup: Setup, folders: list[Path]) -> list[_Server]:
@@ -225,6 +237,8 @@ class _Wait:
         elif event == "step":
             outcome.step = int(value)
             self.on_step(outcome.step)
+        elif event == "unused":
+            outcome.may_use_bystanders = False
         elif event == "done":
             outcome.read_result()
         elif event == "exit" and not outcome.is_done:

@@ -24,6 +24,7 @@ import torch
 
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
+from ampcheck.processes.bystanders import Bystanders
 from ampcheck.processes.preload import import_all, preload
 from ampcheck.processes.worker import IMPORTS, send, work
 from ampcheck.sandbox.redirection import redirect_writes
@@ -68,7 +69,8 @@ def main() -> None:
         if setup.redirects_writes:
             redirect_writes(setup.folder / "imports", [setup.folder])
         if server.may_import(partial(preload, setup.file)):
-            server.learns_imports = preload(setup.file)
+            with server.bystanders.set_apart():
+                server.learns_imports = preload(setup.file)
         server.serve()
 
 
@@ -110,6 +112,7 @@ class _Server:
         self.ranks: dict[int, int] = {}
         """Of the running workers, by process id."""
         self.groups: list[int] = []
+        self.bystanders = Bystanders()
         self.learns_imports = False
         """Whether to import, after the first run, what that run imported."""
         if sys.platform == "linux":
@@ -141,12 +144,14 @@ class _Server:
         with suppress(OSError):
             imports = partial(import_all, (folder / IMPORTS).read_text(encoding="utf-8").split())
             if self.may_import(imports):
-                imports()
+                with self.bystanders.set_apart():
+                    imports()
             self.learns_imports = False
             self._imports_are_done()
 
     def _imports_are_done(self) -> None:
         gpu = active_gpu()
+        send(self.events, 0, "bystanders", ",".join(self.bystanders.profile_facts_read))
         send(self.events, 0, "consulted", ",".join(gpu.consulted if gpu else ()))
         gc.freeze()  # A worker's collections would otherwise copy every page.
 
@@ -166,7 +171,7 @@ class _Server:
             os.setpgid(0, 0)
             os.close(self.commands)
             torch.set_num_threads(self.threads)
-            work(folder, self.events, self.learns_imports)
+            work(folder, self.events, self.learns_imports, self.bystanders)
         with suppress(OSError):  # Both set it, since either may run first.
             os.setpgid(pid, pid)
         self.ranks[pid] = int(folder.name)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from ampcheck.instrument.patching import unobserved
+from ampcheck.processes.bystanders import Bystanders
 from ampcheck.processes.preload import LateImports
 
 JOB, RESULT, OUTPUT, STACK, IMPORTS = "job", "result", "output", "stack", "imports"
@@ -30,10 +31,17 @@ class Worker:
     """Its own, inside the folder that all ranks of the run share."""
     events: int
     imports: LateImports | None = None
+    bystanders: Bystanders | None = None
 
     @property
     def rank(self) -> int:
         return int(self.folder.name)
+
+    def has_built_its_model(self) -> None:
+        """Without this call, the run counts as one that uses the bystanders."""
+        bystanders = self.bystanders
+        if bystanders and bystanders.profile_facts_read and not bystanders.are_used():
+            send(self.events, self.rank, "unused", 0)
 
     def progress(self, step: int) -> None:
         send(self.events, self.rank, "step", step)
@@ -67,7 +75,9 @@ def send(events: int, rank: int, event: str, value: object) -> None:
     os.write(events, f"{rank} {event} {value}\n".encode())
 
 
-def work(folder: Path, events: int, notes_imports: bool = False) -> NoReturn:
+def work(
+    folder: Path, events: int, notes_imports: bool = False, bystanders: Bystanders | None = None
+) -> NoReturn:
     try:
         output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1)
@@ -75,7 +85,7 @@ def work(folder: Path, events: int, notes_imports: bool = False) -> NoReturn:
         if STACK_SIGNAL is not None:
             stack = os.open(folder / STACK, os.O_WRONLY | os.O_CREAT)
             faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
-        worker = Worker(folder, events, LateImports() if notes_imports else None)
+        worker = Worker(folder, events, LateImports() if notes_imports else None, bystanders)
         job: Job = pickle.loads((folder / JOB).read_bytes())
         worker.finish(job(worker))
     except BaseException:

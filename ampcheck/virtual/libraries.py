@@ -1,6 +1,7 @@
 """Keeps other libraries, and TorchScript, from reaching past the virtual GPU."""
 
 import importlib.util
+import inspect
 import os
 import sys
 from contextlib import AbstractContextManager
@@ -35,6 +36,9 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
         del torch.version.cuda  # Only then does Python ask the module's __getattr__.
         patches.set(torch.version, "__getattr__", _cuda_version)
     patches.set(*private.RAW_STREAM, lambda device: 0)  # bitsandbytes looks it up at import.
+    # Both would keep their first answer, for whichever GPU and whoever asks next.
+    patches.set(*private.known_devices(), {})
+    patches.set(*private.HAS_TRITON, inspect.unwrap(getattr(*private.HAS_TRITON)))
     # Trainer and Lightning prefer Apple's GPU to CUDA where they find both.
     patches.set(torch.backends.mps, "is_available", lambda: False)
     patches.set(torch.mps, "is_available", lambda: False)

@@ -13,13 +13,13 @@ from ampcheck.instrument.ops import Op, parts_of, plain_tensors, storage_of, wra
 from ampcheck.virtual.placement import CPU, Context, Memory, place_of, put
 
 
-def _fact(profile: Profile, name: str) -> Any:
+def fact_of(profile: Profile, name: str) -> Any:
     return profile.capability >= (8, 0) if name == "has_tf32" else getattr(profile, name)
 
 
 def behave_alike(one: Profile, other: Profile, consulted: Iterable[str]) -> bool:
     """Whether code that consulted only these facts cannot tell the two GPUs apart."""
-    return all(_fact(one, name) == _fact(other, name) for name in consulted)
+    return all(fact_of(one, name) == fact_of(other, name) for name in consulted)
 
 
 class VirtualGpu:
@@ -53,7 +53,7 @@ class VirtualGpu:
     def consult(self, name: str) -> Any:
         """A fact of the profile. Runs are shared between profiles that agree on those consulted."""
         self.consulted.add(name)
-        return _fact(self.profile, name)
+        return fact_of(self.profile, name)
 
     def put(self, tensor: Tensor, place: int) -> None:
         for plain in plain_tensors(tensor):

@@ -51,9 +51,10 @@ class Stage:
     def steps(self) -> Steps | Calls:
         return Calls() if self.infers else Steps()
 
-    def start_up(self) -> Patches:
+    def start_up(self, worker: Worker) -> Patches:
         """What holds while the script builds its model. Close it at the first step."""
         patches = Patches()
+        patches.callback(worker.has_built_its_model)
         patches.enter_context(drawn_once(self.folder))
         return patches
 
@@ -120,7 +121,7 @@ class _ScriptRun:
             self.steps.on_start = self._stop_if_done
             self.watcher.side_values.on_copy = partial(self._note_copy, self.steps)
         self.fingerprint: tuple[float, ...] = ()
-        self.start_up = job.stage.start_up()
+        self.start_up = job.stage.start_up(worker)
 
     def run(self) -> NoReturn:
         with self.watcher.watching():

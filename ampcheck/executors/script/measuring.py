@@ -149,7 +149,7 @@ class _Measuring:
         self.steps.on_start = self._start_step
         if isinstance(self.steps, Calls):
             self.steps.repeats_first = job.repeats_first_call
-        self.start_up = job.stage.start_up()
+        self.start_up = job.stage.start_up(worker)
         self.size: int | None = None
         self.loader_size: int | None = None
 
