@@ -3,7 +3,7 @@
 The late layers of a CNN are like that at the sizes at which it is checked. oneDNN rearranges their
 weights in every call and walks through the weights' gradient once for each image, which takes
 longer than the arithmetic. Copying each window of the input into a column costs less, as long as
-those columns are much smaller than the weights. The sums are the same, in another order.
+those columns are smaller than the weights. The sums are the same, in another order.
 """
 
 from functools import lru_cache, partial
@@ -20,8 +20,8 @@ from ampcheck.instrument.patching import Patches, unobserved
 
 FEWEST_WEIGHTS = 2**16
 """With fewer, the way through Python costs more than it saves."""
-LEAST_RATIO = 4
-"""Of the weights' size to the columns'. Below it, both ways took about as long."""
+LEAST_RATIO = 2
+"""Of the weights' size to the columns'. Where the columns are the larger, oneDNN is faster."""
 Sizes = tuple[int, ...]
 
 
