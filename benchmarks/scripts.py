@@ -3,7 +3,8 @@
     python benchmarks/scripts.py [--model mlp|transformer|llama] [--rounds 3] [pytest's arguments]
 
 Each round starts a new pytest for each form, in turn, so that start-up counts and both meet the
-same load. The exit status is 1 if an outcome differs or the script takes over 1.3 times as long.
+same load. Both get the same weights and batches, since those decide whether a control is needed.
+The exit status is 1 if an outcome differs or the script takes over 1.3 times as long.
 """
 
 import argparse
@@ -19,20 +20,24 @@ MOST_RATIO = 1.3
 MODELS = {
     "mlp": """
 def make_model():
+    torch.manual_seed(0)
     return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Dropout(0.1), nn.Linear(64, 8))
 
 def make_data():
+    torch.manual_seed(1)
     x = torch.randn(2048, 32)
-    return DataLoader(TensorDataset(x, x[:, :8].argmax(1)), batch_size=64, shuffle=True)
+    return shuffled(x, x[:, :8].argmax(1), batch_size=64)
 """,
     "transformer": """
 def make_model():
+    torch.manual_seed(0)
     layers = [nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2)]
     return nn.Sequential(nn.Embedding(512, 128), *layers, nn.Flatten(), nn.Linear(32 * 128, 8))
 
 def make_data():
+    torch.manual_seed(1)
     x = torch.randint(512, (2048, 32))
-    return DataLoader(TensorDataset(x, x[:, 0] % 8), batch_size=16, shuffle=True)
+    return shuffled(x, x[:, 0] % 8, batch_size=16)
 """,
     "llama": """
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -42,18 +47,24 @@ class Llama(LlamaForCausalLM):
         return super().forward(tokens, use_cache=False).logits.transpose(1, 2)
 
 def make_model():
+    torch.manual_seed(0)
     sizes = dict(hidden_size=384, intermediate_size=1024, num_hidden_layers=6)
     return Llama(LlamaConfig(vocab_size=4096, **sizes, num_attention_heads=6)).train()
 
 def make_data():
+    torch.manual_seed(1)
     x = (torch.randint(4096, (2048, 1)) + torch.arange(65)) % 4096
-    return DataLoader(TensorDataset(x[:, :-1], x[:, 1:]), batch_size=4, shuffle=True)
+    return shuffled(x[:, :-1], x[:, 1:], batch_size=4)
 """,
 }
 MODULE = """
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+
+def shuffled(*tensors, batch_size):
+    order = torch.Generator().manual_seed(2)
+    return DataLoader(TensorDataset(*tensors), batch_size, shuffle=True, generator=order)
 {model}
 def train_step(model, batch, optimizer, scaler):
     optimizer.zero_grad()
