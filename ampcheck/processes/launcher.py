@@ -30,9 +30,10 @@ START_SECONDS = 120.0
 """The least time that the imports get, however short the timeout."""
 _POLL_SECONDS = 0.1
 _ENTRY = (
-    f"import sys; sys.path.append({str(Path(__file__).parents[2])!r}); "
+    f"import gc, sys; gc.disable(); sys.path.append({str(Path(__file__).parents[2])!r}); "
     "from ampcheck.processes.server import main; main()"
 )
+"""Collections take a quarter of the imports' time, and free little. Each worker turns them on."""
 _numbers = count()
 Events = SimpleQueue[list[str]]
 

@@ -1,6 +1,7 @@
 """The process of one run: what it is given, and how it answers."""
 
 import faulthandler
+import gc
 import multiprocessing.util
 import os
 import pickle
@@ -78,6 +79,7 @@ def send(events: int, rank: int, event: str, value: object) -> None:
 def work(
     folder: Path, events: int, notes_imports: bool = False, bystanders: Bystanders | None = None
 ) -> NoReturn:
+    gc.enable()
     try:
         output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
         os.dup2(output, 1)

@@ -278,3 +278,18 @@ def test_a_script_that_trains_in_plain_bfloat16_is_not_held_to_fp16(project):
     report = ampcheck.check(script=str(project.source.path), profiles="a100", checks="runs")
     assert {r.mode: r.outcome for r in report.results} == {"fp16": "skipped", "bf16": "passed"}
     assert project.verdict("runs", mode="fp16").outcome == "failed"
+
+
+def test_cycles_are_collected_in_a_script_as_in_any_program(project):
+    project.write("""
+        import weakref
+
+        cycle = nn.Identity()
+        cycle.itself = [cycle]
+        remains, cycle = weakref.ref(cycle), None
+        kept = [[] for _ in range(1_000_000)]
+        assert remains() is None
+        train()
+    """)
+    run = project.run(steps=3)
+    assert (run.crash, run.steps) == (None, 3)
