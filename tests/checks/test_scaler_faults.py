@@ -416,6 +416,14 @@ fault("the scaler is not saved", "scaler-not-saved", FINISH, RESUMING.format("sc
 fault("the optimizer is not saved", "resume-differs", FINISH, RESUMING.format("optimizer"))
 
 
-@pytest.mark.parametrize("name", FAULTS)
+def with_repeats_marked_slow():
+    """`nox -s tests` keeps the first fault of each check and code."""
+    seen = set()
+    for name, (_, *kind) in FAULTS.items():
+        yield pytest.param(name, marks=[pytest.mark.slow] if tuple(kind) in seen else [])
+        seen.add(tuple(kind))
+
+
+@pytest.mark.parametrize("name", list(with_repeats_marked_slow()))
 def test_fault_is_caught_located_and_gone_when_fixed(name, tmp_path):
     assert_fault(tmp_path, *FAULTS[name])
