@@ -57,7 +57,7 @@ def cpu(session: nox.Session) -> None:
 @nox.session
 def estimates(session: nox.Session) -> None:
     """Hold the estimates to the steps that were recorded on an H200, eager and compiled."""
-    # The version that was recorded: later ones run other ops for T5 and Mixtral.
+    # The version that was recorded: later ones run other ops for several of the models.
     session.install(TORCH, "transformers==5.17.*", "-e", ".")
     session.run("python", "recordings/steps/score.py", *session.posargs)
     session.run("python", "recordings/steps/score.py", "--compiled", *session.posargs)
