@@ -1,0 +1,54 @@
+"""Runs Python with torch's CUDA build on a stub driver, on a machine with no GPU.
+
+    STUB_GPUS=4 python tests/stub_driver/run.py -m pytest --ampcheck examples/digits.py
+
+The stub's memory is the host's (`driver.c`), and its kernels are the CPU's (`site/`). Everything
+above the kernels is torch's own, so ampcheck detects a card and takes its path for real GPUs.
+docs/simulation.md lists the variables that describe the cards, and what the stub cannot show.
+"""
+
+import os
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+HERE = Path(__file__).resolve().parent
+
+
+def cuda_headers() -> Path:
+    """The folder of `driver_types.h`, which comes with the libraries of torch's CUDA build."""
+    spec = find_spec("nvidia")
+    for folder in spec.submodule_search_locations if spec else ():
+        for header in Path(folder).glob("cu13/include/driver_types.h"):
+            return header.parent
+    sys.exit("The stub driver needs torch's build for CUDA 13. `nox -s stub` installs it.")
+
+
+def build(folder: Path) -> Path:
+    library = folder / "libcuda.so.1"
+    headers = [f"-I{HERE / 'include'}", f"-I{cuda_headers()}"]
+    subprocess.run(
+        ["gcc", "-shared", "-fPIC", *headers, HERE / "driver.c", "-o", library], check=True
+    )
+    (folder / "libnvidia-ml.so.1").symlink_to(library)
+    return library
+
+
+def main() -> int:
+    with TemporaryDirectory(prefix="stub-driver-") as folder:
+        first = {
+            "LD_PRELOAD": build(Path(folder)),
+            "LD_LIBRARY_PATH": folder,
+            "PATH": HERE / "bin",
+            "PYTHONPATH": HERE / "site",
+        }
+        environment = os.environ | {"STUB_GPUS": os.environ.get("STUB_GPUS", "1")}
+        for name, entry in first.items():
+            environment[name] = os.pathsep.join(filter(None, [str(entry), os.environ.get(name)]))
+        return subprocess.run([sys.executable, *sys.argv[1:]], env=environment).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())
