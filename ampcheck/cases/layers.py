@@ -17,16 +17,19 @@ class Layers:
     ini: Mapping[str, Any] = field(default_factory=dict)
     command_line: Mapping[str, Any] = field(default_factory=dict)
     require_gpu: bool = False
+    gpu_index: int | None = None
+    """The card that a live case is on."""
 
     def settings(self, own: Mapping[str, Any]) -> Settings:
         return combine(self.ini, own, self.command_line)
 
     def targets(self, settings: Settings) -> list[Target]:
         mode_named = settings.is_set("modes")
+        profiles = select_profiles(settings.profiles, self.require_gpu, self.gpu_index)
         return [
             Target(
                 profile=profile, mode=find_mode(mode), profile_named=named, mode_named=mode_named
             )
-            for profile, named in select_profiles(settings.profiles, self.require_gpu)
+            for profile, named in profiles
             for mode in settings.modes
         ]

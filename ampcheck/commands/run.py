@@ -17,7 +17,7 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
 from ampcheck.report.text import printable
-from ampcheck.sandbox.protection import SCRATCH_PARENT, gaps, make_folders, protect
+from ampcheck.sandbox.protection import SCRATCH_PARENT, gaps, protect
 from ampcheck.verdict import Finding
 
 
@@ -87,7 +87,6 @@ def _run(
 
     with open_device(profile, settings.gpus) as device:
         if scratch is not None:
-            make_folders(map(Path, settings.writable))
             protect(scratch, map(Path, settings.writable))
         script = AsWritten(TraceProbe(device), Origins.from_step(0), steps, timeout, tell_at_once)
         tally = script.run(source)

@@ -37,10 +37,14 @@ class Loop:
 
     def __init__(self, source: CaseSource, settings: Settings, folder: Path) -> None:
         self.source, self.settings, self.folder = source, settings, folder
-        self.batches = Batches(settings.seed, folder)
+        # `make_data` runs lazily, and may hold a generator that works on only one kind of GPU.
+        self._for_real_gpu, self._for_others = (Batches(settings.seed, folder) for _ in range(2))
+        self.batches = self._for_others
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         seed = self.settings.seed
+        is_real_gpu = profile.real and not profile.is_cpu
+        self.batches = self._for_real_gpu if is_real_gpu else self._for_others
         with (
             # A case is run many times, and a project's `-W error` is not meant for all of them.
             warnings.catch_warnings(action="ignore"),

@@ -82,7 +82,7 @@ class _Job:
 
     def __call__(self, worker: Worker) -> Run:
         torch.set_num_threads(max(1, torch.get_num_threads() // self.settings.world_size))
-        profile = replace(self.profile, device_index=worker.rank)
+        profile = replace(self.profile, device_index=worker.rank if self.profile.real else 0)
         return _Rank(self, worker).run(profile, self.plan, worker.progress, self.weights)
 
 

@@ -11,14 +11,53 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.visibility import listed_cards, put_freest_first
 
 
-def detect_gpu() -> Profile | None:
-    """The usable GPU with most free memory."""
+def detect_gpu(index: int | None = None) -> Profile | None:
+    """The GPU of this index if it is usable, and else the usable one with most free memory."""
+    usable, _ = _survey()
+    if not usable:
+        return None
+    return max(usable, key=lambda profile: (profile.device_index == index, usable[profile]))
+
+
+def why_no_gpu() -> str:
+    """Why `detect_gpu` finds none; empty where it finds one."""
+    usable, problems = _survey()
+    return "" if usable else " ".join(problems)
+
+
+def _survey() -> tuple[dict[Profile, int], list[str]]:
+    """Each usable GPU with its free bytes, and what is wrong with the others.
+
+    A broken driver or card makes torch raise exceptions of many types, and warn. None of that may
+    stop a check that needs another card, or none.
+    """
     import torch
 
-    free, _ = _survey()
-    if not free:
-        return None
-    index = max(free, key=free.__getitem__)
+    put_freest_first()
+    usable, problems, count = {}, [], 0
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        except Exception as error:
+            problems.append(str(error))
+        for index in range(count):
+            try:
+                _require_kernels(index)
+                usable[_profile_of(index)] = _free_bytes(index)
+            except Exception as error:
+                problems.append(f"GPU {index} cannot be used: {error}")
+    if count:
+        return usable, problems
+    if not problems and torch.version.cuda is None and torch.version.hip is None:
+        return {}, [f"torch {torch.__version__} is built without CUDA."]
+    warned = (str(warning.message) for warning in caught)
+    return {}, ["torch finds no CUDA device or driver.", *problems, *warned]
+
+
+def _profile_of(index: int) -> Profile:
+    import torch
+
     card = torch.cuda.get_device_properties(index)
     capability = torch.cuda.get_device_capability(index)
     if torch.version.hip:
@@ -29,38 +68,10 @@ def detect_gpu() -> Profile | None:
         device_name=card.name,
         memory_bytes=card.total_memory,
         usable_memory=1.0,
-        cudnn=_cudnn_version(torch.backends.cudnn.version()),
+        cudnn=_cudnn_version() or profile.cudnn,
         real=True,
         device_index=index,
     )
-
-
-def why_no_gpu() -> str:
-    """Why `detect_gpu` finds none; empty where it finds one."""
-    free, problems = _survey()
-    return "" if free else " ".join(problems)
-
-
-def _survey() -> tuple[dict[int, int], list[str]]:
-    """The free bytes of each usable GPU, and what is wrong with the others."""
-    import torch
-
-    put_freest_first()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    if not count:
-        if torch.version.cuda is None and torch.version.hip is None:
-            return {}, [f"torch {torch.__version__} is built without CUDA."]
-        return {}, ["torch finds no CUDA device or driver.", *(str(w.message) for w in caught)]
-    free, problems = {}, []
-    for index in range(count):
-        try:
-            _require_kernels(index)
-            free[index] = _free_bytes(index)
-        except RuntimeError as error:
-            problems.append(f"GPU {index} cannot be used: {error}")
-    return free, problems
 
 
 def _free_bytes(index: int) -> int:
@@ -121,7 +132,14 @@ def _known_profile(card: Any, capability: tuple[int, int]) -> Profile | None:
     return None
 
 
-def _cudnn_version(number: int | None) -> tuple[int, int, int]:
-    """cuDNN 8.9.2 calls itself 8902, and 9.10.2 calls itself 91002."""
-    major, rest = divmod(number or 0, 10_000 if (number or 0) >= 90_000 else 1000)
+def _cudnn_version() -> tuple[int, int, int] | None:
+    """None where torch refuses to say, as it does if any visible card is too old for its cuDNN."""
+    import torch
+
+    try:
+        number = torch.backends.cudnn.version() or 0
+    except Exception:
+        return None
+    # cuDNN 8.9.2 calls itself 8902, and 9.10.2 calls itself 91002.
+    major, rest = divmod(number, 10_000 if number >= 90_000 else 1000)
     return major, rest // 100, rest % 100

@@ -36,6 +36,7 @@ class Profile:
     real: bool = False
     """Whether this is the device at hand: `cpu`, or the detected GPU."""
     device_index: int = 0
+    """The N of the `cuda:N` on which a case runs, on a real GPU or a virtual one."""
     rocm_architecture: str = ""
     """Such as "gfx942"; empty for every card of NVIDIA's."""
 

@@ -1,6 +1,7 @@
 """From the names that the user gave to the profiles to check."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import all_profiles, find_profile
@@ -11,10 +12,14 @@ DEFAULT_SIMULATED = ("gtx1080ti", "t4", "a100")
 
 
 def select_profiles(
-    names: Sequence[str] | None, require_gpu: bool = False
+    names: Sequence[str] | None, require_gpu: bool = False, gpu_index: int | None = None
 ) -> list[tuple[Profile, bool]]:
-    """Each profile once, with False for a simulated GPU that the user never asked for."""
-    gpu = detect_gpu()
+    """Each profile once, with False for a simulated GPU that the user never asked for.
+
+    `gpu_index` is the card that the user's objects are on. The detected GPU is then that card, and
+    a simulated one takes its number, so that `cuda:2` in their code keeps its meaning.
+    """
+    gpu = detect_gpu(gpu_index)
     if require_gpu and gpu is None:
         raise InputError(f"A GPU is required, and none is usable: {why_no_gpu()}")
     parts = [part.strip() for name in names or () for part in name.split(",") if part.strip()]
@@ -24,6 +29,8 @@ def select_profiles(
     chosen: dict[str, Profile] = {}
     for part in parts or ["detected"]:
         for profile in _expand(part, gpu):
+            if gpu_index and not profile.real:
+                profile = replace(profile, device_index=gpu_index)
             if chosen.setdefault(profile.name, profile) != profile:
                 raise InputError(f"Two profiles are called {profile.name!r}. Rename one's file.")
     return [(profile, True) for profile in chosen.values()]

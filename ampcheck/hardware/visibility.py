@@ -10,7 +10,7 @@ import sys
 from functools import cache
 from typing import NamedTuple
 
-VISIBLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE, ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 _QUERY = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
 _NOT_INITIALIZED = 3
 """CUDA_ERROR_NOT_INITIALIZED in cuda.h."""
@@ -48,10 +48,20 @@ def put_freest_first() -> None:
         named = (card for card in cards if name == card.number or card.uuid.startswith(name))
         return next((card.free_bytes for card in named), None) if name else None
 
-    names = os.environ.get(VISIBLE, ",".join(card.uuid for card in cards)).split(",")
+    names = os.environ[VISIBLE].split(",") if VISIBLE in os.environ else _names_of(cards)
     # An entry that names no card, such as -1, hides all that follow it.
     if None not in map(free_bytes, names):
         os.environ[VISIBLE] = ",".join(sorted(names, key=lambda name: -(free_bytes(name) or 0)))
+
+
+def _names_of(cards: list[Card]) -> list[str]:
+    """Indices where they are unambiguous, since scripts and libraries often parse them as integers.
+
+    nvidia-smi numbers the cards by their bus, and CUDA does so only when told to.
+    """
+    if os.environ.setdefault(ORDER, "PCI_BUS_ID") == "PCI_BUS_ID":
+        return [card.number for card in cards]
+    return [card.uuid for card in cards]
 
 
 def _driver_has_started() -> bool:

@@ -31,15 +31,16 @@ def derived_seed(seed: int, purpose: str, number: int = 0) -> int:
 
 
 def save_random_state() -> Callable[[], None]:
-    """Returns the function that restores it."""
-    generators: list[tuple[Any, Any]] = [
-        (random.getstate, random.setstate),
-        (torch.get_rng_state, torch.set_rng_state),
-    ]
+    """Returns the function that restores it.
+
+    Each state goes back to the generator that it came from. `torch.cuda.set_rng_state` would give a
+    virtual GPU's state, which is the CPU's, to whichever GPU is open by then.
+    """
+    generators: list[tuple[Any, Any]] = [(random.getstate, random.setstate)]
+    for generator in torch.default_generator, *torch.cuda.default_generators:
+        generators.append((generator.get_state, generator.set_state))
     if module := sys.modules.get("numpy"):
         generators.append((module.random.get_state, module.random.set_state))
-    if torch.cuda.is_initialized():
-        generators.append((torch.cuda.get_rng_state_all, torch.cuda.set_rng_state_all))
     with unobserved():
         states = [(restore, read()) for read, restore in generators]
 

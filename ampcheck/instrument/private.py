@@ -370,6 +370,11 @@ def compiler_switches() -> list[tuple[Any, str]]:
     return [_place(f"_dynamo.eval_frame:{name}") for name in names]
 
 
+def inductor_cache() -> str:
+    """Inductor's cache folder. The first call makes it, and names it in TORCHINDUCTOR_CACHE_DIR."""
+    return str(_find("_inductor.runtime.cache_dir_utils:cache_dir")())
+
+
 def known_devices() -> tuple[Any, str]:
     """Where Dynamo keeps the properties of the first GPUs that it has met."""
     return _place("_dynamo.device_interface:caching_worker_device_properties")

@@ -27,6 +27,7 @@ from ampcheck.instrument import private
 from ampcheck.processes.bystanders import Bystanders
 from ampcheck.processes.preload import import_all, preload
 from ampcheck.processes.worker import IMPORTS, send, work
+from ampcheck.sandbox.protection import caches
 from ampcheck.sandbox.redirection import redirect_writes
 from ampcheck.virtual.gpu import active_gpu, virtual_gpu
 
@@ -67,7 +68,7 @@ def main() -> None:
         is_on_gpu = setup.profile.real and not setup.profile.is_cpu
         server = _Server(commands, events, threads, is_on_gpu)
         if setup.redirects_writes:
-            redirect_writes(setup.folder / "imports", [setup.folder])
+            redirect_writes(setup.folder / "imports", [setup.folder, *caches()])
         if server.may_import(partial(preload, setup.file)):
             with server.bystanders.set_apart():
                 server.learns_imports = preload(setup.file)

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 import torch
 from torch import Tensor
@@ -110,7 +111,7 @@ class Batches:
         self._drawn: list[Any] = []
         self._source: Iterator[Any] | None = None
         self._resume_random: Callable[[], None] = lambda: seed_everything(self._seed)
-        self._bytes = self._files = 0
+        self._bytes = 0
         self._sets_globals = False
         self._count: int | None = None
 
@@ -165,8 +166,7 @@ class Batches:
         self._bytes += kept.numel() * kept.element_size()
         if self._bytes <= HELD_BYTES:
             return _Kept(kept, tensor.requires_grad)
-        self._files += 1
-        path = self._folder / f"batch{self._files}.pt"
+        path = self._folder / f"batch-{uuid4()}.pt"
         torch.save(kept, path)
         return _Kept(path, tensor.requires_grad)
 

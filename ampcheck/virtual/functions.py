@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import in_backward, tensors_in, wraps_tensors
-from ampcheck.virtual import attention, extensions, spectral, streams
+from ampcheck.virtual import attention, extensions, real_tensors, spectral, streams
 from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu
 from ampcheck.virtual.tensor_methods import METHODS
@@ -50,6 +50,8 @@ class Functions(TorchFunctionMode):
             if func is Tensor.pin_memory:  # A loader's thread may outlive the GPU that it pins for.
                 return args[0]
             return func(*args, **kwargs)
+        if gpu.may_meet_real_tensors:
+            args, kwargs = real_tensors.replaced_by_copies(gpu, func, args, kwargs)
         if types and any(map(_has_its_own_functions, types)) and private.subclasses_override():
             if func is F.scaled_dot_product_attention and attention.is_jagged(*args, **kwargs):
                 with self:

@@ -18,6 +18,7 @@ from ampcheck.virtual.functions import Functions
 from ampcheck.virtual.kernels import Kernels
 from ampcheck.virtual.limits import untested_torch
 from ampcheck.virtual.queries import Queries
+from ampcheck.virtual.real_tensors import bytes_on_real_gpus, move_leftovers_to_real_gpus
 from ampcheck.virtual.rules.products import WITH_OUT_DTYPE, product_with_out_dtype
 from ampcheck.virtual.state import VirtualGpu
 
@@ -47,6 +48,7 @@ def virtual_gpu(profile: Profile | str | PathLike[str], count: int = 1) -> Itera
 @contextmanager
 def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
     gpu = VirtualGpu(profile, count)
+    gpu.may_meet_real_tensors = bool(bytes_on_real_gpus())
 
     @contextmanager
     def in_this_thread() -> Iterator[None]:
@@ -92,11 +94,19 @@ def _replacing(gpu: VirtualGpu, profile: Profile, count: int) -> Iterator[Virtua
 
 @contextmanager
 def open_device(profile: Profile, count: int = 1) -> Iterator[torch.device]:
+    """Makes the profile's device the current one: the CPU, a real GPU or a virtual GPU."""
+    index = profile.device_index
     if profile.is_cpu:
         yield torch.device("cpu")
-    elif profile.real:
-        with torch.cuda.device(profile.device_index):
-            yield torch.device("cuda", profile.device_index)
+    elif not profile.real:
+        with virtual_gpu(profile, max(count, index + 1)), torch.cuda.device(index):
+            yield torch.device("cuda", index)
+    elif index == 0 and not torch.cuda.is_initialized():
+        # It is current already. CUDA is left for a script to start: until then the script may
+        # change CUDA_VISIBLE_DEVICES, and a device mesh chooses the rank's GPU.
+        yield torch.device("cuda", index)
     else:
-        with virtual_gpu(profile, count):
-            yield torch.device("cuda", 0)
+        if active_gpu() is None:
+            move_leftovers_to_real_gpus()
+        with torch.cuda.device(index):
+            yield torch.device("cuda", index)

@@ -1,7 +1,7 @@
 """Which virtual device each tensor is on, and what CUDA allows between devices."""
 
 import threading
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from ampcheck.instrument.ops import Op, mutates, overloads, storage_of
 CPU = -1
 """A place is CPU or a GPU's index, as `Tensor.get_device` has it."""
 
+_CPU_DEVICE = torch.device("cpu")
 _CROSS_DEVICE = overloads(
     "copy_ set_ is_set_to is_same_size resize_as_ fill_.Tensor bernoulli_.Tensor "
     "_has_compatible_shallow_copy_type _pack_padded_sequence _ctc_loss _ctc_loss_backward"
@@ -31,13 +32,17 @@ class Allocation:
     """Kept on a storage, so views share it and it ends with the memory."""
 
     __slots__ = ("memory", "place", "size")
+    alive: ClassVar[int] = 0
+    """How many there are, on virtual GPUs that are open or closed."""
 
     def __init__(self, place: int, memory: Memory, size: int) -> None:
         self.place, self.memory, self.size = place, memory, size
+        Allocation.alive += 1
         memory.current += size
         memory.peak = max(memory.peak, memory.current)
 
     def __del__(self) -> None:
+        type(self).alive -= 1
         self.memory.current -= self.size
 
 
@@ -58,8 +63,12 @@ class Context(threading.local):
 
 
 def place_of(tensor: Tensor) -> int:
-    allocation = getattr(storage_of(tensor), "_ampcheck_allocation", None)
-    return CPU if allocation is None else int(allocation.place)
+    """The index of the GPU that holds this tensor, whether that is virtual or real, or `CPU`."""
+    storage = storage_of(tensor)
+    if (allocation := getattr(storage, "_ampcheck_allocation", None)) is not None:
+        return int(allocation.place)
+    device = storage.device
+    return CPU if device == _CPU_DEVICE or device.type != "cuda" else int(device.index)
 
 
 def put(storage: Any, place: int, memories: list[Memory]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument import private
@@ -37,6 +38,11 @@ class VirtualGpu:
         self.applied_rules: set[Callable[..., Any]] = set()
         self.needs_no_rules = False
         """On during a backward pass that may run without `Kernels`."""
+        self.may_meet_real_tensors = False
+        """Whether the process had tensors on a real GPU when this one was opened."""
+        self.copies_of_real = WeakIdKeyDictionary()
+        """For each real tensor that the code has used, the copy that takes its place here."""
+        self.copies_of_generators: dict[Any, Any] = {}
         self.context = Context()
         self.memories: list[Memory] = []
         self.resize(count)

@@ -101,7 +101,7 @@ def test_a_gpus_memory_comes_from_its_allocator(tmp_path):
 def test_a_rocm_card_is_measured_and_its_estimates_are_skipped(tmp_path):
     with virtual_gpu("h100"):
         card = replace(detect_gpu(), name="mi210", tensor_tflops=0, rocm_architecture="gfx90a")
-        with mock.patch("ampcheck.hardware.selection.detect_gpu", lambda: card):
+        with mock.patch("ampcheck.hardware.selection.detect_gpu", lambda index: card):
             checks = ["memory", "speed", "tensor_cores"]
             found = examine(write_model(tmp_path), "bf16", "detected", checks, min_speedup=0.01)
     assert [verdict.outcome for verdict in found.values()] == ["passed", "passed", "skipped"]
@@ -179,7 +179,7 @@ def test_a_gpu_is_timed_in_alternating_synchronized_rounds(
         mock.patch("ampcheck.measure.clock.perf_counter", lambda: clock[0]),
     ):
         fast_host = replace(detect_gpu(), host_us_per_op=0.01, bandwidth_gb_s=0.1)
-        with mock.patch("ampcheck.hardware.selection.detect_gpu", lambda: fast_host):
+        with mock.patch("ampcheck.hardware.selection.detect_gpu", lambda index: fast_host):
             verdict = examine(path, "fp16", "detected", ["speed"])["speed"]
     assert (verdict.outcome, verdict.evidence) == (outcome, "measured")
     assert verdict.metrics["speedup"] == pytest.approx(10 / fp16_ms)

@@ -45,6 +45,28 @@ def test_the_card_with_most_free_memory_wins():
         del held
 
 
+def test_the_card_that_the_users_objects_are_on_wins_over_a_freer_one():
+    with virtual_gpu("t4", count=3):
+        held = torch.empty(1000, device="cuda:2")
+        profiles = select_profiles(["detected", "a100", "cpu"], gpu_index=held.device.index)
+    assert [profile.device_index for profile, _ in profiles] == [2, 2, 0]
+
+
+@pytest.mark.parametrize("error", [RuntimeError, AssertionError, OSError])
+@pytest.mark.parametrize(
+    "query", ["is_available", "device_count", "get_device_properties", "mem_get_info"]
+)
+def test_whatever_torch_raises_becomes_the_reason_for_no_gpu(query, error):
+    with virtual_gpu("t4"), mock.patch(f"torch.cuda.{query}", side_effect=error("it fell off")):
+        assert detect_gpu() is None
+        assert "it fell off" in why_no_gpu()
+
+
+def test_a_card_is_usable_although_cudnn_refuses_its_neighbour():
+    with virtual_gpu("t4"), mock.patch("torch.backends.cudnn.version", side_effect=RuntimeError):
+        assert detect_gpu().cudnn == find_profile("t4").cudnn
+
+
 def test_an_unknown_card_is_scaled_from_its_relative():
     relative = find_profile("rtx3090")
     card = replace(relative, device_name="NVIDIA GeForce RTX 3060", multiprocessors=28)

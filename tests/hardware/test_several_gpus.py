@@ -28,6 +28,8 @@ def three_cards(tmp_path, monkeypatch):
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv(visibility.VISIBLE, "")
+    monkeypatch.setenv(visibility.ORDER, "")
+    monkeypatch.delenv(visibility.ORDER)
     monkeypatch.setattr(visibility, "_driver_has_started", lambda: False)
     visibility.listed_cards.cache_clear()
     yield
@@ -37,7 +39,7 @@ def three_cards(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "wanted"),
     [
-        (None, ",".join([UUIDS[1], UUIDS[2], UUIDS[0]])),
+        (None, "1,2,0"),
         ("0,2", "2,0"),
         (f"{UUIDS[0]},1", f"1,{UUIDS[0]}"),
         ("0,-1,1", "0,-1,1"),
@@ -51,6 +53,17 @@ def test_the_freest_visible_card_becomes_the_first(three_cards, monkeypatch, giv
         monkeypatch.setenv(visibility.VISIBLE, given)
     visibility.put_freest_first()
     assert os.environ[visibility.VISIBLE] == wanted
+
+
+@pytest.mark.parametrize("order", [None, "PCI_BUS_ID", "FASTEST_FIRST"])
+def test_indices_are_used_only_if_cuda_counts_as_nvidia_smi_does(three_cards, monkeypatch, order):
+    monkeypatch.delenv(visibility.VISIBLE)
+    if order:
+        monkeypatch.setenv(visibility.ORDER, order)
+    visibility.put_freest_first()
+    first = os.environ[visibility.VISIBLE].split(",")[0]
+    wanted = (order, UUIDS[1]) if order == "FASTEST_FIRST" else ("PCI_BUS_ID", "1")
+    assert (os.environ[visibility.ORDER], first) == wanted
 
 
 def test_once_the_driver_has_started_the_freest_is_chosen_where_it_stands(three_cards, monkeypatch):

@@ -64,5 +64,5 @@ def project(pytester, monkeypatch):
     )
     monkeypatch.delenv("GITHUB_ACTIONS", raising=False)
     monkeypatch.delenv("CI", raising=False)
-    monkeypatch.setattr("ampcheck.hardware.selection.detect_gpu", lambda: None)
+    monkeypatch.setattr("ampcheck.hardware.selection.detect_gpu", lambda index: None)
     return Project(pytester)

@@ -74,6 +74,7 @@ class Stage:
             freed_memory_kept(),
             Patches() as patches,
         ):
+            torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
             seed_the_unseeded(self.settings.seed, patches)
             if self.settings.world_size > 1:
                 become_rank(worker, self.settings.world_size, patches)

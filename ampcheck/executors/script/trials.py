@@ -23,7 +23,7 @@ from ampcheck.processes.server import Setup
 from ampcheck.processes.worker import Job
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Crash, Moment, Run
-from ampcheck.sandbox.protection import make_folders, trackers_off
+from ampcheck.sandbox.protection import trackers_off
 
 FEWEST_STEPS = 3
 """One to fill the optimizer's state, one to overflow in, and one to see training resume."""
@@ -38,7 +38,6 @@ class Trials:
 
     def __init__(self, source: ScriptSource, settings: Settings, folder: Path) -> None:
         self.source, self.settings, self.folder = source, settings, folder
-        make_folders(map(Path, settings.writable))
         self.launcher = Launcher(self._setup, trackers_off(folder))
         self._patience = group.Patience(settings.timeout)
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
