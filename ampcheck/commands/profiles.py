@@ -4,10 +4,11 @@ import argparse
 from typing import Any
 
 from ampcheck.commands.table import table
+from ampcheck.hardware.attention import Attention
 from ampcheck.hardware.catalog import all_profiles, find_profile
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.profile import Profile
-from ampcheck.hardware.support import attention_backend, unsupported
+from ampcheck.hardware.support import unsupported
 
 _HEADER = "profile|device|cc|GiB|GB/s|FP32|Tensor|FP8|cuDNN|modes|fp16 attention"
 _LEGEND = "FP32, Tensor and FP8 are peak TFLOPS. Without Tensor Cores, fp16 saves only memory."
@@ -44,5 +45,5 @@ def _row(profile: Profile) -> list[str]:
         f"{profile.fp8_tflops:.0f}" if profile.fp8_tflops else "-",
         profile.cudnn_text,
         modes,
-        str(attention_backend(profile, "float16", head_size=64, has_mask=False)),
+        Attention("float16", head_size=64).backend(profile),
     ]

@@ -18,7 +18,7 @@ from ampcheck.cost.fused import fused_kernels
 from ampcheck.cost.hollow import HollowTensors
 from ampcheck.cost.recorder import Recorder
 from ampcheck.cost.shapes import Layout
-from ampcheck.cost.trace import Attention
+from ampcheck.hardware.attention import Attention
 from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import Site

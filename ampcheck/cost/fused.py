@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck.cost.recorder import Recorder
-from ampcheck.cost.trace import Attention
+from ampcheck.hardware.attention import Attention
 from ampcheck.instrument import private
 from ampcheck.instrument.ops import Op, aten, by_name, dtype_name, mapped, op_name, tensors_in
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.private import decomposed
-from ampcheck.virtual.attention import ATTENTION, FLEX, enabled_backends
+from ampcheck.virtual.attention import ATTENTION, FLEX, kind_of_call
 from ampcheck.virtual.fused import RECURRENT
 from ampcheck.virtual.state import VirtualGpu
 
@@ -114,19 +114,22 @@ def _attention(
     **kwargs: Any,
 ) -> Tensor:
     named = by_name(ATTENTION, args, kwargs)
+    kind = kind_of_call(named)
     query, key, value = (named.pop(name) for name in ("query", "key", "value"))
     mask = named.pop("attn_mask", None)
-    kind = _kind_of_attention(query, key, value, mask, named)
     asked[kind] = kind.is_fused(gpu.profile)
     if not asked[kind]:
         with sdpa_kernel(SDPBackend.MATH), recorder.labelled("fallback", kind):
             return decomposed(ATTENTION, *args, **kwargs)
+    if is_unbatched := query.dim() == 3:
+        query, key, value = query[None], key[None], value[None]
     if mask is not None and mask.dtype == torch.bool:
         mask = torch.where(mask, query.new_zeros(()), float("-inf"))
     if mask is not None and mask.requires_grad:  # The kernel writes a gradient for every score.
         mask = mask.expand(*query.shape[:3], key.shape[2])
     compute = original and (lambda *tensors: [original(*tensors, **named)])
-    return _fused_attention(recorder, kind, compute, *tensors_in([query, key, value, mask]))
+    result = _fused_attention(recorder, kind, compute, *tensors_in([query, key, value, mask]))
+    return result.squeeze(0) if is_unbatched else result
 
 
 def _flex_attention(
@@ -154,25 +157,6 @@ def _fused_attention(recorder: Recorder, kind: Attention, compute: Any, *inputs:
         scratch=lambda: like.new_empty(batch, heads, length, size, dtype=torch.float32),
     )
     return _AsOneOp.apply(kernel, *inputs)[0]
-
-
-def _kind_of_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, named: dict[str, Any]
-) -> Attention:
-    return Attention(
-        dtype=dtype_name(query.dtype),
-        head_size=query.shape[-1],
-        has_mask=mask is not None,
-        enabled=enabled_backends(),
-        has_four_dimensions=query.dim() == 4,
-        value_size=value.shape[-1],
-        grouped=query.dim() == key.dim() == 4 and query.shape[1] != key.shape[1],
-        mask_needs_gradient=mask is not None and mask.requires_grad,
-        strided_inputs=any(tensor.stride(-1) != 1 for tensor in (query, key, value)),
-        strided_mask=mask is not None and mask.stride(-1) != 1,
-        causal=bool(named.get("is_causal")),
-        has_dropout=named.get("dropout_p", 0) > 0,
-    )
 
 
 def _rms_norm(

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ampcheck.cost.rules import work_of
-from ampcheck.cost.trace import Attention, Trace
+from ampcheck.cost.trace import Trace
 from ampcheck.cost.units import Obstacle, obstacle
 from ampcheck.cost.work import Product
+from ampcheck.hardware.attention import Attention
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument.sites import Site

@@ -7,8 +7,6 @@ from itertools import accumulate
 from math import prod
 from typing import Any, NamedTuple
 
-from ampcheck.hardware.profile import Profile
-from ampcheck.hardware.support import attention_backend
 from ampcheck.instrument.sites import Site
 
 HALF = ("float16", "bfloat16")
@@ -37,43 +35,6 @@ class Operand(NamedTuple):
     @property
     def channels_last(self) -> bool:
         return len(self.shape) >= 4 and self.inner == 1
-
-
-class Attention(NamedTuple):
-    """What decides the backend and the cost of one call of attention."""
-
-    dtype: str
-    head_size: int
-    has_mask: bool
-    enabled: frozenset[str]
-    has_four_dimensions: bool = True
-    value_size: int | None = None
-    grouped: bool = False
-    """Whether there are fewer heads of keys than of queries."""
-    mask_needs_gradient: bool = False
-    strided_inputs: bool = False
-    strided_mask: bool = False
-    """Whether neighbours in the last dimension are not neighbours in memory."""
-    causal: bool = False
-    has_dropout: bool = False
-    is_flex: bool = False
-
-    def backend(self, profile: Profile) -> str:
-        found = attention_backend(
-            profile,
-            self.dtype,
-            self.head_size,
-            self.has_mask,
-            self.enabled,
-            value_size=self.value_size,
-            grouped=self.grouped,
-            mask_needs_gradient=self.mask_needs_gradient,
-            strided=self.strided_inputs or self.strided_mask,
-        )
-        return found if found and self.has_four_dimensions else "math"
-
-    def is_fused(self, profile: Profile) -> bool:
-        return self.backend(profile) != "math"
 
 
 class Call(NamedTuple):

@@ -9,7 +9,8 @@ from enum import Enum
 from math import gcd, prod
 from typing import Literal, NamedTuple
 
-from ampcheck.cost.trace import Attention, Operand
+from ampcheck.cost.trace import Operand
+from ampcheck.hardware.attention import Attention
 
 VECTOR_BYTES = 16
 """The widest load of one thread. Fast kernels need rows that start on such a boundary."""

@@ -10,12 +10,12 @@ from ampcheck.cost.changes import padded, with_channels_last, with_fp16, with_si
 from ampcheck.cost.pricing.convolution import IMAGE_CHANNELS
 from ampcheck.cost.rules import work_of
 from ampcheck.cost.shares import Part, Shares
-from ampcheck.cost.trace import Attention, Call
+from ampcheck.cost.trace import Call
 from ampcheck.cost.units import Obstacle, required_multiples
 from ampcheck.cost.work import Work
+from ampcheck.hardware.attention import ATTENTION_BACKENDS, Attention
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.profile import Profile
-from ampcheck.hardware.support import ATTENTION_BACKENDS
 from ampcheck.measure.estimates import Estimate, Estimator
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding
@@ -163,7 +163,7 @@ def for_fused_attention(call: Attention, profile: Profile) -> tuple[str, str]:
     size, value_size = call.head_size, call.value_size or call.head_size
     causes: list[tuple[dict[str, Any], str, str]] = [
         (
-            {"has_four_dimensions": True},
+            {"dimensions": 4},
             "its inputs are not 4-D",
             "Give the inputs the dimensions batch, head, position and feature.",
         ),

@@ -1,7 +1,21 @@
 """What ampcheck knows about one device."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.metadata import version
 from typing import Literal
+
+
+@cache
+def installed_torch() -> tuple[int, ...]:
+    """The major and minor number of its release, read without importing it."""
+    return tuple(int(part) for part in re.findall(r"\d+", version("torch"))[:2])
+
+
+def _bundled_cudnn() -> tuple[int, int, int]:
+    """The cuDNN that comes with the CUDA build of torch 2.14, or else with that of 2.13."""
+    return (9, 24, 0) if installed_torch() >= (2, 14) else (9, 20, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +27,10 @@ class Profile:
     capability: tuple[int, int] = (0, 0)
     memory_bytes: int = 0
     multiprocessors: int = 0
-    cudnn: tuple[int, int, int] = (9, 20, 0)
+    cudnn: tuple[int, int, int] = field(default_factory=_bundled_cudnn)
     cublas: int = 12
+    torch_release: tuple[int, ...] = field(default_factory=installed_torch)
+    """The release whose choice of kernels is simulated. Only a recording needs another."""
 
     bandwidth_gb_s: float = 0.0
     fp32_tflops: float = 0.0

@@ -14,8 +14,9 @@ from ampcheck.cost.capture import Capture, capture, hollow_out_meta, state_of
 from ampcheck.cost.hollow import HollowTensors
 from ampcheck.cost.ranks import Layers, layers_of
 from ampcheck.cost.scaling import ScalableTrace
-from ampcheck.cost.trace import Attention, Trace
+from ampcheck.cost.trace import Trace
 from ampcheck.errors import InputError
+from ampcheck.hardware.attention import Attention
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.instrument.patching import Patches

@@ -4,8 +4,8 @@ All of them keep the scores in FP32. They differ in what they accept, and in two
 
 | Mask | cuDNN | memory-efficient | math |
 |---|---|---|---|
-| Boolean, with a row that is all False | The row attends to every key | Zeros | Zeros |
-| FP32, for 16-bit queries | Its bytes are read as 16-bit numbers | Raises | Right |
+| Boolean, with a row that is all False | Before 2.12, the row attends to all keys | Zeros | Zeros |
+| FP32, for 16-bit queries | Before 2.14, it is read as 16-bit numbers | Raises | Right |
 """
 
 from typing import Any
@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ampcheck.hardware.support import attention_backend
+from ampcheck.hardware.attention import Attention
 from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF, aten, by_name, mapped, tensors_in, widened
+from ampcheck.instrument.ops import HALF, aten, by_name, dtype_name, mapped, tensors_in, widened
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
@@ -115,43 +115,55 @@ def enabled_backends() -> frozenset[str]:
     return frozenset(name for name, is_on in switches.items() if is_on)
 
 
+def kind_of_call(given: dict[str, Any]) -> Attention:
+    """Describes a call of `scaled_dot_product_attention`, whose arguments are given by name."""
+    inputs = query, key, value = given["query"], given["key"], given["value"]
+    mask = given.get("attn_mask")
+    has_equal_dimensions = query.dim() == key.dim() == value.dim()
+    return Attention(
+        dtype=dtype_name(query.dtype),
+        head_size=query.shape[-1],
+        has_mask=mask is not None,
+        enabled=enabled_backends(),
+        dimensions=query.dim() if has_equal_dimensions else 0,
+        value_size=value.shape[-1],
+        grouped=query.shape[-3:-2] != key.shape[-3:-2],
+        needs_gradient=torch.is_grad_enabled() and any(each.requires_grad for each in inputs),
+        mask_needs_gradient=mask is not None and mask.requires_grad,
+        strided_inputs=any(each.stride(-1) != 1 for each in inputs),
+        strided_mask=mask is not None and mask.stride(-1) != 1,
+        causal=bool(given.get("is_causal")),
+        is_square=query.shape[-2] == key.shape[-2],
+        single_query=query.shape[-2] == 1,
+        single_key=key.shape[-2] == 1,
+        dropout=given.get("dropout_p", 0.0),
+        deterministic=torch.get_deterministic_debug_mode() == 2,
+    )
+
+
 def _backend(gpu: VirtualGpu, given: dict[str, Any]) -> str | None:
     """Ask only where the answer matters: a run that has asked is not shared between cards."""
-    query, key, value = given["query"], given["key"], given["value"]
-    mask, enabled = given.get("attn_mask"), enabled_backends()
-    if query.dim() != 4:
-        return "math" if "math" in enabled else None
     gpu.consult("capability")
     gpu.consult("cudnn")
-    return attention_backend(
-        gpu.profile,
-        str(query.dtype),
-        query.shape[-1],
-        mask is not None,
-        enabled,
-        value_size=value.shape[-1],
-        grouped=key.dim() == 4 and key.shape[1] != query.shape[1],
-        mask_needs_gradient=mask is not None and mask.requires_grad,
-        strided=any(each.stride(-1) != 1 for each in tensors_in(given.values())),
-    )
+    return kind_of_call(given).choice(gpu.profile)
 
 
 def _mask_as_read(gpu: VirtualGpu, given: dict[str, Any], mask: Tensor) -> Tensor:
     if private.is_functorch_wrapper(mask):  # Under vmap, no branch can depend on its values.
         return mask
-    if mask.dtype == torch.bool:
+    if mask.dtype == torch.bool and gpu.profile.torch_release < (2, 12):
         with unobserved():
             has_empty_rows = not mask.any(-1).all()
         if has_empty_rows and _backend(gpu, given) == "cudnn":
-            # torch gives cuDNN -65,504 for False, not -inf, and softmax takes no notice of a
-            # constant that is added to a whole row.
+            # These releases give cuDNN -65,504 for False, not -inf, and softmax takes no notice of
+            # a constant that is added to a whole row.
             gpu.notice(EMPTY_ROWS)
             return mask | ~mask.any(-1, keepdim=True)
     elif mask.dtype == torch.float32:
         backend = _backend(gpu, given)
         if backend == "efficient":
             raise RuntimeError("invalid dtype for bias - should match query's dtype")
-        if backend == "cudnn":
+        if backend == "cudnn" and gpu.profile.torch_release < (2, 14):
             gpu.notice(MISREAD_MASK)
             halves = mask.detach().flatten().contiguous().view(given["query"].dtype)
             return halves[: mask.numel()].view(mask.shape)

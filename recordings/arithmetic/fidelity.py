@@ -12,8 +12,10 @@ are within two roundings.
 import argparse
 import json
 import math
+import re
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -158,6 +160,14 @@ def disagreements(recorded, profile):
     return {key: how for key, how in found.items() if how}
 
 
+def profile_for(path, name):
+    """The profile of this name, under the release of torch that made the recording."""
+    from ampcheck.hardware.catalog import find_profile
+
+    release = re.search(r"torch (\d+)\.(\d+)", json.loads(path.read_text())["on"])
+    return replace(find_profile(name), torch_release=tuple(map(int, release.groups())))
+
+
 def read(path):
     return json.loads(path.read_text())["probes"]
 
@@ -170,7 +180,7 @@ def record(path):
 
 def score(path, profile):
     recorded = read(path)
-    wrong = disagreements(recorded, profile)
+    wrong = disagreements(recorded, profile_for(path, profile))
     for key, how in wrong.items():
         print(f"{key}: {how}")
     print(f"{len(recorded) - len(wrong)} of {len(recorded)} probes agree with the real GPU")

@@ -80,7 +80,9 @@ def _estimates(rows: list[dict[str, str]]) -> list[Estimate]:
     """With a host that costs nothing, since they are held to the time that the GPU was busy."""
     first = rows[0]
     print("tracing {workload} at batch {batch}".format(**first), file=sys.stderr)
-    profile = replace(find_profile(first["gpu"]), host_us_per_op=0.01)
+    # torch's choice of attention backend has changed since the release that was recorded.
+    software = {"torch_release": (2, 11), "cudnn": (9, 19, 0)}
+    profile = replace(find_profile(first["gpu"]), host_us_per_op=0.01, **software)
     source = (HERE / "workloads.py").read_text()
     source += "WORKLOAD, BATCH = {workload!r}, {batch}\n".format(**first)
     if int(first["compiled"]):

@@ -1,10 +1,13 @@
 """No choice of checks, no `ignore` and no guard in the step turns a fault into a pass."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from checking import assert_fault, assert_quiet, by_test, examine, marked_lines, write_model
 
 import ampcheck
+from ampcheck.hardware.catalog import find_profile
 
 RARE_OVERFLOW = """
     def make_data():
@@ -224,7 +227,11 @@ def test_scores_that_an_offset_swallows_are_no_near_ties(tmp_path):
     assert cause.op == "add" and "argmax" in cause.message
 
 
-def test_rows_that_cudnn_attends_otherwise_are_named_where_the_loss_needs_them(tmp_path):
+def test_rows_that_cudnn_attends_otherwise_are_named_where_the_loss_needs_them(
+    tmp_path, monkeypatch
+):
+    older = replace(find_profile("h100"), torch_release=(2, 11))
+    monkeypatch.setattr("ampcheck.hardware.selection.find_profile", lambda name: older)
     step = """
     def compute_loss(model, batch):
         x = model[0](batch[0]).view(4, 1, 8, 32)

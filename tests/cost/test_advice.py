@@ -7,10 +7,9 @@ from checking import examine, marked_lines, write_model
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.cost.trace import Attention
 from ampcheck.diagnosis.advice import for_fused_attention
+from ampcheck.hardware.attention import ATTENTION_BACKENDS, Attention
 from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.support import ATTENTION_BACKENDS
 from ampcheck.measure.workload import Workload
 
 NORMED = """

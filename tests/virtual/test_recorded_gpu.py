@@ -12,5 +12,6 @@ def test_the_virtual_gpu_agrees_with_the_h200(pytestconfig, monkeypatch):
     monkeypatch.syspath_prepend(pytestconfig.rootpath / "recordings/arithmetic")
     import fidelity
 
-    wrong = fidelity.disagreements(fidelity.read(fidelity.H200), "h100")
+    profile = fidelity.profile_for(fidelity.H200, "h100")
+    wrong = fidelity.disagreements(fidelity.read(fidelity.H200), profile)
     assert {key: how for key, how in wrong.items() if key not in KNOWN} == {}

@@ -1,6 +1,8 @@
 """The rules of CUDA's kernels, on sums that can be checked by hand, and in forms that the
 recorded probes do not cover. In bfloat16, 256 + 1 is 256."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -177,7 +179,8 @@ def test_out_dtype_keeps_the_sum_in_fp32():
     assert torch.bmm(row, row.mT, out_dtype=torch.float32).item() == 257
 
 
-def test_only_cudnn_lets_a_fully_masked_row_attend(gpu):
+def test_only_cudnn_before_torch_2_12_lets_a_fully_masked_row_attend(gpu):
+    gpu.profile = replace(gpu.profile, torch_release=(2, 11))
     q, events = ones(1, 1, 2, 8), []
     gpu.notice = events.append
 
@@ -190,7 +193,17 @@ def test_only_cudnn_lets_a_fully_masked_row_attend(gpu):
     assert "capability" in gpu.consulted
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
         assert rows(mask) == [1, 0]
+    with virtual_gpu(replace(gpu.profile, torch_release=(2, 12))):
+        assert rows(mask) == [1, 0]
     with virtual_gpu("a100"):
         assert rows(mask) == [1, 0]
         with pytest.raises(RuntimeError, match="invalid dtype for bias"):
             rows(torch.zeros(2, 2))
+
+
+@pytest.mark.parametrize(("minor", "is_misread"), [(13, True), (14, False)])
+def test_cudnn_misreads_an_fp32_mask_before_torch_2_14(gpu, minor, is_misread):
+    gpu.profile = replace(gpu.profile, torch_release=(2, minor))
+    q, values = ones(1, 1, 2, 8), torch.tensor([[0.0], [1.0]]).bfloat16().repeat(1, 1, 1, 8)
+    result = F.scaled_dot_product_attention(q, q, values, torch.tensor([[-64.0, 0], [-64.0, 0]]))
+    assert bool((result != 1).any()) == is_misread
