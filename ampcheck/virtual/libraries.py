@@ -6,6 +6,8 @@ import os
 import sys
 from contextlib import AbstractContextManager
 from functools import partial
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
@@ -61,13 +63,24 @@ def _refuse_engines(original: Any, module: nn.Module, *args: Any, **kwargs: Any)
 
 
 def _cuda_version(name: str) -> str | None:
-    """Scripts and `Trainer` ask for it before they allow bf16 or TF32. Other libraries get the
-    CPU build's None, because they would go on to load CUDA's own libraries."""
+    """What `torch.version.cuda` is on torch's CPU build. Code asks before it allows bf16 or FP8.
+
+    torch itself gets None, and so does a library that is being imported, since either would go on
+    to load CUDA's own libraries. transformers is an exception: it only remembers the answer.
+    """
     if name != "cuda":
         raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
     caller = sys._getframe(1)
-    is_trainer = caller.f_globals.get("__name__", "").startswith("transformers.")
-    return _CUDA_VERSION if is_trainer or is_users(caller.f_code.co_filename) else None
+    package = _package_of(caller)
+    if package == "transformers" or is_users(caller.f_code.co_filename):
+        return _CUDA_VERSION
+    bodies = (frame for frame, _ in walk_stack(caller) if frame.f_code.co_name == "<module>")
+    is_being_imported = any(_package_of(body) == package for body in bodies)
+    return None if is_being_imported or package in ("torch", "ampcheck") else _CUDA_VERSION
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _profile_the_cpu_alone(original: Any, *args: Any, **options: Any) -> None:

@@ -13,6 +13,7 @@ _NEEDS_A_DRIVER = {
     r"must be (?:a|on) CUDA|Expected \S+is_cuda\(\)": "a CUDA extension",
     r"not compiled with CUDA|no NVIDIA driver|CUDA driver|libcuda\.so": "a call to the CUDA driver",
     r"no attribute '_cuda_|dummy base class|Cannot access accelerator": "a call to the CUDA driver",
+    r"not linked with support for cuda|doesn't support events": "torch.Stream or torch.Event",
     r"nvidia-ml-py|NVML": "a reading from NVML, such as a GPU's temperature",
     r"USE_HUB_KERNELS": "a CUDA kernel from the Hugging Face Hub",
     r"not available in CPU-only version of bitsandbytes": "a CUDA-only part of bitsandbytes",

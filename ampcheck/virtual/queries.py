@@ -4,6 +4,8 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
+from itertools import product
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ from ampcheck.instrument.patching import Patches
 from ampcheck.virtual import streams
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.placement import Memory
+from ampcheck.virtual.stand_ins import replace_function
 from ampcheck.virtual.state import VirtualGpu
 
 _LEGACY_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
@@ -60,7 +63,7 @@ class Properties:
 class _Runtime:
     """As `torch.cuda.cudart()`, which scripts use to tell Nsight when to record."""
 
-    cudaProfilerStart = cudaProfilerStop = _always(0)
+    cudaProfilerStart = cudaProfilerStop = staticmethod(lambda: 0)
 
     def __getattr__(self, name: str) -> Any:
         raise NotSimulated("a call to the CUDA driver")
@@ -72,27 +75,34 @@ class Queries:
 
     def __init__(self, gpu: VirtualGpu) -> None:
         self.gpu = gpu
+        self._default_streams = cache(streams.Stream)
 
     def install(self, patches: Patches) -> None:
         for owners, answers in (
-            ([torch.cuda], self._devices() | self._streams() | self._legacy_types()),
+            ([torch.cuda], self._devices() | self._streams()),
             ([torch.cuda, torch.cuda.random], _random()),
             ([torch.cuda, torch.cuda.memory], self._memory()),
-            ([torch.cuda, torch.cuda.graphs], _graphs()),
-            ([torch.accelerator], self._accelerator()),
+            ([torch.cuda, torch.cuda.graphs], {"is_current_stream_capturing": lambda: False}),
+            ([torch.accelerator], self._accelerator() | self._streams()),
             ([torch.accelerator, torch.accelerator.memory], self._memory()),
-            ([torch.cuda.nvtx], dict.fromkeys(_MARKERS.split(), _nothing)),
-            ([torch.cuda.profiler], dict.fromkeys(["start", "stop"], _nothing)),
-            ([torch.autograd.profiler.emit_nvtx], {"__enter__": _nothing, "__exit__": _nothing}),
-            ([torch.cuda.amp.common], {"amp_definitely_not_available": _always(False)}),
-            ([torch.backends.cuda], {"is_built": _always(True)}),
+            ([torch.cuda.nvtx], dict.fromkeys(_MARKERS.split(), lambda: None)),
+            ([torch.cuda.profiler], dict.fromkeys(["start", "stop"], lambda: None)),
+            ([torch.cuda.amp.common], {"amp_definitely_not_available": lambda: False}),
+            ([torch.backends.cuda], {"is_built": lambda: True}),
             ([torch.backends.cudnn], self._cudnn()),
+        ):
+            for owner, name in product(owners, answers):
+                replace_function(patches, owner, name, answers[name])
+        for owners, objects in (
+            ([torch.cuda], {"Stream": streams.Stream, "Event": streams.Event} | _legacy_types()),
+            ([torch.cuda], {"default_generators": (torch.default_generator,) * self.gpu.count}),
+            ([torch.cuda, torch.cuda.graphs], _graphs()),
+            ([torch.autograd.profiler.emit_nvtx], {"__enter__": _nothing, "__exit__": _nothing}),
             ([torch.Tensor], {"record_stream": _nothing}),
             ([torch], {"Generator": streams.Generator}),
         ):
-            for owner in owners:
-                for name, answer in answers.items():
-                    patches.set(owner, name, answer)
+            for owner, name in product(owners, objects):
+                patches.set(owner, name, objects[name])
         self._install_internals(patches)
 
     def index(self, device: Any = None) -> int:
@@ -111,34 +121,37 @@ class Queries:
     def _devices(self) -> dict[str, Any]:
         gpu = self.gpu
         return {
-            "is_available": _always(True),
-            "is_initialized": _always(True),
-            "init": _nothing,
-            "synchronize": _nothing,
-            "ipc_collect": _nothing,
-            "set_sync_debug_mode": _nothing,
-            "cudart": _always(_Runtime()),
+            "is_available": lambda: True,
+            "is_initialized": lambda: True,
+            "init": lambda: None,
+            "synchronize": lambda: None,
+            "ipc_collect": lambda: None,
+            "set_sync_debug_mode": lambda: None,
+            "get_sync_debug_mode": lambda: 0,
+            "cudart": _Runtime,
             "device_count": lambda: gpu.count,
-            "current_device": self.index,
+            "current_device": lambda: self.index(),
             "set_device": lambda device: _nothing(self.exchange(device)),
-            "can_device_access_peer": _always(True),
-            "get_device_properties": lambda device=None: Properties(gpu, self.index(device)),
+            "can_device_access_peer": lambda: True,
+            "get_device_properties": lambda device: Properties(gpu, self.index(device)),
             "get_arch_list": lambda: ["sm_{}{}".format(*gpu.consult("capability"))],
-            "is_bf16_supported": lambda including_emulation=True: (
+            "is_bf16_supported": lambda including_emulation: (
                 including_emulation or gpu.consult("has_tf32")
             ),
             "is_tf32_supported": lambda: gpu.consult("has_tf32"),
-            "default_generators": (torch.default_generator,) * gpu.count,
         }
 
     def _streams(self) -> dict[str, Any]:
+        """Every op runs at once, so each device's default stream can stay the current one."""
+
+        def default_stream(device: Any) -> streams.Stream:
+            return self._default_streams(self.index(device))
+
         return {
-            "Stream": streams.Stream,
-            "Event": streams.Event,
-            "current_stream": streams.Stream,
-            "default_stream": streams.Stream,
-            "set_stream": _nothing,
-            "stream": nullcontext,
+            "current_stream": default_stream,
+            "default_stream": default_stream,
+            "set_stream": lambda: None,
+            "stream": lambda: nullcontext(),
         }
 
     def _memory_of(self, device: Any = None) -> Memory:
@@ -165,22 +178,23 @@ class Queries:
 
         return {
             "memory_stats": statistics,
-            "memory_summary": lambda device=None, **_: str(dict(statistics(device))),
+            "memory_summary": lambda device: str(dict(statistics(device))),
             "reset_peak_memory_stats": reset_peak,
             "mem_get_info": free_and_total,
             "get_memory_info": free_and_total,
-            "reset_accumulated_memory_stats": _nothing,
-            "set_per_process_memory_fraction": _nothing,
-            "empty_cache": _nothing,
+            "get_allocator_backend": lambda: "native",
+            "reset_accumulated_memory_stats": lambda: None,
+            "set_per_process_memory_fraction": lambda: None,
+            "get_per_process_memory_fraction": lambda: 1.0,
+            "empty_cache": lambda: None,
+            "empty_host_cache": lambda: None,
         }
 
     def _accelerator(self) -> dict[str, Any]:
         return {
-            "is_available": _always(True),
+            "is_available": lambda: True,
             "device_count": lambda: self.gpu.count,
-            "current_accelerator": _always(torch.device("cuda")),
-            "current_stream": streams.Stream,
-            "set_stream": _nothing,
+            "current_accelerator": lambda: torch.device("cuda"),
         }
 
     def _install_internals(self, patches: Patches) -> None:
@@ -199,18 +213,19 @@ class Queries:
             return int(major * (10000 if major >= 9 else 1000) + minor * 100 + patch)
 
         # RNNs ask is_acceptable before they hand their weights to cuDNN for flattening.
-        return {"version": version, "is_available": _always(True), "is_acceptable": _always(False)}
+        return {"version": version, "is_available": lambda: True, "is_acceptable": lambda: False}
 
-    def _legacy_types(self) -> dict[str, Any]:
-        return {f"{name}Tensor": _legacy_type(f"{name}Tensor") for name in _LEGACY_TYPES.split()}
+
+def _legacy_types() -> dict[str, Any]:
+    return {f"{name}Tensor": _legacy_type(f"{name}Tensor") for name in _LEGACY_TYPES.split()}
 
 
 def _legacy_type(name: str) -> type:
     on_cpu = getattr(torch, name)
 
     class OnGpu(type):
-        def __call__(cls, *args: Any, device: Any = None) -> Any:
-            return on_cpu(*args).cuda(device)
+        def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+            return on_cpu(*args, **kwargs).cuda(device)
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, on_cpu) and bool(instance.is_cuda)
@@ -222,7 +237,7 @@ def _random() -> dict[str, Any]:
     """The virtual GPU draws from the CPU's generator."""
     generator = torch.default_generator
 
-    def set_state(state: torch.Tensor, device: Any = None) -> None:
+    def set_state(state: torch.Tensor) -> None:
         if state.numel() == generator.get_state().numel():
             generator.set_state(state)
         else:
@@ -232,12 +247,12 @@ def _random() -> dict[str, Any]:
         generator.manual_seed(int(seed))
 
     return {
-        "get_rng_state": lambda device=None: generator.get_state(),
+        "get_rng_state": lambda: generator.get_state(),
         "set_rng_state": set_state,
         "manual_seed": manual_seed,
         "manual_seed_all": manual_seed,
-        "seed": _nothing,
-        "seed_all": _nothing,
+        "seed": lambda: None,
+        "seed_all": lambda: None,
         "initial_seed": lambda: generator.initial_seed(),
     }
 
@@ -249,4 +264,4 @@ def _graphs() -> dict[str, Any]:
     # Classes, because libraries name them in annotations such as `CUDAGraph | None`.
     refused = {name: type(name, (), {"__init__": refuse}) for name in ("CUDAGraph", "graph")}
     refused["make_graphed_callables"] = refused["graph"]
-    return refused | {"is_current_stream_capturing": _always(False)}
+    return refused

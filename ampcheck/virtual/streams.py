@@ -18,11 +18,11 @@ class Event:
     def record(self, stream: Any = None) -> None:
         self._time = time.perf_counter()
 
-    def elapsed_time(self, end: "Event") -> float:
+    def elapsed_time(self, end_event: "Event") -> float:
         """The CPU's time for the simulation, which says nothing about the GPU's."""
-        if self._time is None or end._time is None:
+        if self._time is None or end_event._time is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
-        return (end._time - self._time) * 1000
+        return (end_event._time - self._time) * 1000
 
     def query(self) -> bool:
         return True

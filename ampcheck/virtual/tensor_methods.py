@@ -27,8 +27,8 @@ def _replaces(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., A
 
 
 def _on_gpu(answer: Callable[[int], Any]) -> Callable[..., Any]:
-    def method(gpu: VirtualGpu, tensor: Tensor) -> Any:
-        place = place_of(tensor)
+    def method(gpu: VirtualGpu, input: Tensor) -> Any:
+        place = place_of(input)
         return NotImplemented if place == CPU else answer(place)
 
     return method
@@ -38,7 +38,9 @@ METHODS[_TENSOR.device.__get__] = _on_gpu(device_at)
 METHODS[_TENSOR.is_cuda.__get__] = _on_gpu(lambda place: True)
 METHODS[_TENSOR.is_cpu.__get__] = _on_gpu(lambda place: False)
 METHODS[Tensor.get_device] = METHODS[torch.get_device] = _on_gpu(lambda place: place)  # type: ignore[attr-defined]
-METHODS[Tensor.is_pinned] = lambda gpu, tensor, *_: hasattr(storage_of(tensor), "_ampcheck_pinned")
+METHODS[Tensor.is_pinned] = lambda gpu, tensor, device=None: hasattr(
+    storage_of(tensor), "_ampcheck_pinned"
+)
 
 
 def _with_indices_as_cuda(args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -66,7 +68,9 @@ def _parse_to(gpu: VirtualGpu, *args: Any, **kwargs: Any) -> Any:
 
 
 @_replaces(Tensor.to)
-def _to(gpu: VirtualGpu, tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+def _to(gpu: VirtualGpu, tensor: Tensor, /, *args: Any, copy: bool = False, **kwargs: Any) -> Any:
+    if "tensor" in kwargs:  # `x.to(tensor=other)`
+        args = (kwargs.pop("tensor"), *args)
     flags = [value for value in args if isinstance(value, bool)]
     if len(flags) == 2:
         args, copy = args[:-1], flags[1]

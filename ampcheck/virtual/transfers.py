@@ -15,6 +15,7 @@ from ampcheck.instrument.isolation import derived_seed
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.virtual import streams
 from ampcheck.virtual.placement import CPU, device_at, place_of, put
+from ampcheck.virtual.stand_ins import replace_function
 from ampcheck.virtual.state import VirtualGpu
 
 
@@ -32,10 +33,10 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
         *private.CHECKPOINT_CHECKS,
         {**checks, "default": partial(_as_torch_sees_it, checks["default"])},
     )
-    patches.set(comm, "broadcast_coalesced", _broadcast)
-    patches.set(comm, "scatter", _scatter)
-    patches.set(comm, "gather", _gather)
-    patches.set(comm, "reduce_add_coalesced", _reduce_add)
+    replace_function(patches, comm, "broadcast_coalesced", _broadcast)
+    replace_function(patches, comm, "scatter", _scatter)
+    replace_function(patches, comm, "gather", _gather)
+    replace_function(patches, comm, "reduce_add_coalesced", _reduce_add)
     patches.set(*private.SCATTER_STREAM, streams.Stream)
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
@@ -126,23 +127,28 @@ def update_one_tensor_at_a_time(patches: Patches) -> None:
     patches.set(*private.FOREACH_DEVICES, list)
 
 
-def _broadcast(tensors: Sequence[Tensor], devices: Sequence[Any], *_: Any) -> list[list[Tensor]]:
+def _broadcast(tensors: Sequence[Tensor], devices: Sequence[Any]) -> list[list[Tensor]]:
     return [[tensor.to(device) for tensor in tensors] for device in devices]
 
 
 def _scatter(
-    tensor: Tensor, devices: Any, chunk_sizes: Any = None, dim: int = 0, streams: Any = None
+    tensor: Tensor, devices: Any, chunk_sizes: Any, dim: int, streams: Any, out: Any
 ) -> tuple[Tensor, ...]:
+    if out is not None:
+        parts = tensor.split([target.shape[dim] for target in out], dim)
+        return tuple(target.copy_(part) for target, part in zip(out, parts, strict=True))
     parts = tensor.split(list(chunk_sizes), dim) if chunk_sizes else tensor.chunk(len(devices), dim)
     return tuple(part.to(device) for part, device in zip(parts, devices, strict=False))
 
 
-def _gather(tensors: Sequence[Tensor], dim: int = 0, destination: Any = None) -> Tensor:
+def _gather(tensors: Sequence[Tensor], dim: int, destination: Any, out: Tensor | None) -> Tensor:
     target = "cpu" if destination == -1 else "cuda" if destination is None else destination
-    return torch.cat([tensor.to(target) for tensor in tensors], dim)
+    whole = torch.cat([tensor.to(target) for tensor in tensors], dim)
+    return whole if out is None else out.copy_(whole)
 
 
-def _reduce_add(inputs: Sequence[Sequence[Tensor]], destination: Any = 0, *_: Any) -> Any:
+def _reduce_add(inputs: Sequence[Sequence[Tensor]], destination: Any) -> Any:
+    destination = "cuda" if destination is None else destination
     return tuple(
         sum((copy.to(destination) for copy in copies[1:]), copies[0].to(destination))
         for copies in zip(*inputs, strict=True)

@@ -82,3 +82,26 @@ def test_scripts_and_trainer_find_a_version_of_cuda_on_the_cpu_build_too():
         assert int(torch.version.cuda.split(".")[0]) >= 11
         assert inspect.unwrap(allows_tf32)()  # Past its cache.
     assert vars(torch.version) == before
+
+
+def test_torchao_quantizes_to_fp8_on_a_card_that_has_it_and_on_no_other():
+    quantization = pytest.importorskip("torchao.quantization")
+    config = quantization.Float8DynamicActivationFloat8WeightConfig(
+        granularity=quantization.PerRow()
+    )
+
+    def error_of_quantized():
+        model = torch.nn.Sequential(torch.nn.Linear(32, 32)).to("cuda", torch.bfloat16)
+        x = torch.randn(16, 32, device="cuda", dtype=torch.bfloat16)
+        exact = model(x)
+        quantization.quantize_(model, config)
+        return ((model(x) - exact).norm() / exact.norm()).item()
+
+    with virtual_gpu("h100"), torch.no_grad():
+        assert 0.01 < error_of_quantized() < 0.1
+    with (
+        virtual_gpu("a100"),
+        torch.no_grad(),
+        pytest.raises((AssertionError, RuntimeError), match=r"8\.9"),
+    ):
+        error_of_quantized()
