@@ -45,7 +45,7 @@ class Examination:
         progress: Callable[[str], None],
         tests: Iterable[tuple[str, Target]] = (),
     ) -> None:
-        """`tests` are the checks and targets that will be asked for, whose runs may start early."""
+        """`tests` are the checks and targets to come. A script starts its servers early."""
         if warning := untested_torch():
             warnings.warn(warning, stacklevel=2)
         self._may_choose_dtype = (
@@ -55,7 +55,7 @@ class Examination:
         self._measurements = Measurements(self._runner.executor)
         self._experiments: dict[Target, Experiment] = {}
         self._judged: dict[tuple[str, Target], Judged] = {}
-        self._coming = _one_for_each_run(tests)
+        self._profiles = _simulated_or_cpu(tests)
 
     def verdict(self, name: str, target: Target, selected: Container[str] = REGISTRY) -> Verdict:
         """`selected` are the checks whose verdicts on this target the user gets to see.
@@ -64,9 +64,8 @@ class Examination:
         it: no choice of checks may hide a fault.
         """
         experiment = self._experiment(target)
-        for other in self._coming:
-            if other != target:
-                self._runner.foresee(other.profile, self._experiment(other).comparison.first_plan)
+        for profile in self._profiles:
+            self._runner.executor.prepare(profile)
         try:
             # The caller may be the user's own file, which is no part of the case.
             return call_user(self._verdict, REGISTRY[name], experiment, selected)
@@ -133,13 +132,14 @@ class Examination:
         return self._judged[key]
 
 
-def _one_for_each_run(tests: Iterable[tuple[str, Target]]) -> list[Target]:
-    """The targets that will train. Virtual GPUs mostly share a run, so one stands for them all."""
-    firsts: dict[object, Target] = {}
-    for name, target in tests:
-        if REGISTRY[name].is_numeric and not unsupported(target.profile, target.mode):
-            firsts.setdefault((target.profile.real, target.mode), target)
-    return list(firsts.values())
+def _simulated_or_cpu(tests: Iterable[tuple[str, Target]]) -> list[Profile]:
+    """The profiles that will train without a real GPU."""
+    training = (
+        target.profile
+        for name, target in tests
+        if REGISTRY[name].is_numeric and not unsupported(target.profile, target.mode)
+    )
+    return [profile for profile in training if profile.is_cpu or not profile.real]
 
 
 def _why_not(check: Check, experiment: Experiment, lacking: str | None) -> str | None:

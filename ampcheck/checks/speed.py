@@ -181,7 +181,6 @@ def _measured(experiment: Experiment, most_rounds: int = MOST_ROUNDS) -> _Speed:
     most = 1 if hardware_xfail_reason(target) else most_rounds
     rounds = Rounds(most=most, decisive=_worthwhile(experiment))
     experiment.executor.progress("timing")
-    experiment.runner.ahead.wait()  # They would slow the steps that are timed.
     timing = experiment.measurements.time(target.profile, target.mode, size, rounds)
     return _Speed(
         step_ms=median(timing.step_ms),

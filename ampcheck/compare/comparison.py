@@ -74,14 +74,11 @@ class Comparison:
     plan: Plan
     snapshot_after: int | None = None
 
-    @property
-    def first_plan(self) -> Plan:
-        return replace(self.plan, restarts_after_skips=True, compiles=False)
-
     @cached_property
     def attempts(self) -> list[Run]:
         """The last is the run that is judged. On a real GPU, compiled code runs compiled in it."""
-        *early, eager = self._until_settled(self.first_plan)
+        first_plan = replace(self.plan, restarts_after_skips=True, compiles=False)
+        *early, eager = self._until_settled(first_plan)
         is_wanted = Moment.COMPILE in eager.sites and not eager.crash and not eager.plan.needs_ops
         if is_wanted and compiling.can_compile(self.profile):
             with suppress(InputError):  # A script's steps may be hidden inside its compiled code.

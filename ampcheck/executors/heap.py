@@ -1,18 +1,11 @@
-"""Spares a case's runs the time that Python and the C library spend on tidying memory."""
+"""Spares a case's runs the time that Python's garbage collector spends on imported libraries."""
 
-import ctypes
 import gc
-import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import count
 
-# From glibc's malloc.h.
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_LARGEST_KEPT_BLOCK = 32 * 2**20
-"""The most that glibc allows. By itself it comes to this too, once it has freed such a block."""
-_MOST_KEPT, _USUALLY_KEPT = 2**30, 2 * _LARGEST_KEPT_BLOCK
 _aside, _uses = threading.Lock(), count()
 
 
@@ -33,19 +26,3 @@ def older_objects_set_aside() -> Iterator[None]:
             yield
         finally:
             gc.unfreeze()
-
-
-@contextmanager
-def freed_memory_kept() -> Iterator[None]:
-    """glibc hands a step's tensors back to the system, which zeroes them again for the next."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
-    libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)
-    try:
-        yield
-    finally:
-        libc.mallopt(_M_TRIM_THRESHOLD, _USUALLY_KEPT)
-        libc.malloc_trim(0)

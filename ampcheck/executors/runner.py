@@ -2,18 +2,15 @@
 
 import gc
 from collections.abc import Callable
-from contextlib import ExitStack, closing
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import monotonic
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import LiveSource, ScriptSource, Source
 from ampcheck.errors import InputError
-from ampcheck.executors.ahead import NARROW, WORTH_A_FORK, RunsAhead
 from ampcheck.executors.base import Executor
-from ampcheck.executors.heap import freed_memory_kept, older_objects_set_aside
+from ampcheck.executors.heap import older_objects_set_aside
 from ampcheck.executors.module import Module
 from ampcheck.executors.ranks import Ranks
 from ampcheck.executors.script.executor import Script
@@ -42,14 +39,11 @@ class Runner:
             folder = stack.enter_context(TemporaryDirectory(prefix="ampcheck-", dir=SCRATCH_PARENT))
             self.executor = _executor(source, settings, Path(folder), progress)
             stack.callback(self.executor.close)
-            self.ahead = stack.enter_context(closing(RunsAhead(Path(folder))))
             stack.enter_context(older_objects_set_aside())
-            stack.enter_context(freed_memory_kept())
             self._held = stack.pop_all()
         self.functions = source.functions
         """The names of the case's functions. A script has none."""
         self._made: dict[Plan, dict[Profile, Run]] = {}
-        self._gains_from_forks = False
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         """`like` is the run that this one will be compared with."""
@@ -62,27 +56,14 @@ class Runner:
         shared = (run for other, run in made.items() if _serves(run, other, profile, like))
         return made.get(profile) or next(shared, None)
 
-    def foresee(self, profile: Profile, plan: Plan) -> None:
-        """Starts a run that will be asked for, if that would save time."""
-        if profile.real and not profile.is_cpu:
-            return
-        self.executor.prepare(profile)
-        if self._gains_from_forks and self.made(profile, plan) is None:
-            make = partial(self.executor.run, profile, plan, lambda step: None, None)
-            self.ahead.start((profile, plan), make)
-
     def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
         def on_step(step: int) -> None:
             self.executor.progress(f"{purpose}, step {step + 1} of {plan.steps}")
 
         origin = plan.weights and self.run(profile, plan.weights, "FP32 reference")
-        snapshot, began = origin.snapshot if origin else None, monotonic()
+        snapshot = origin.snapshot if origin else None
         with turn_on(profile, alone=False):
-            run = self.ahead.take((profile, plan))
-            run = run or self.executor.run(profile, plan, on_step, snapshot)
-        # After a whole run every batch has been drawn, so a fork needs no loader.
-        if run.steps == self.executor.settings.steps and monotonic() - began > WORTH_A_FORK:
-            self._gains_from_forks = type(self.executor) is Module and run.largest_tensor <= NARROW
+            run = self.executor.run(profile, plan, on_step, snapshot)
         if origin:
             run.profile_facts_read |= origin.profile_facts_read
         if sum(run.sizes.values()) > LARGE_MODEL:

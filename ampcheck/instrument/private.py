@@ -128,7 +128,6 @@ def run_shared_kernel(op: Any, *args: Any) -> Any:
 
 RUN_BACKWARD = _place("autograd._engine_run_backward")
 Generator = _find("_C.Generator")
-AccumulateGrad = _find("_C._functions.AccumulateGrad")
 is_view_of_another = _find("Tensor._is_view")
 sparse_values = _find("Tensor._values")
 is_functorch_wrapper = _find("_C._functorch.is_functorch_wrapped_tensor")
@@ -316,13 +315,6 @@ def default_device() -> torch.device | None:
 def cpu_has_bf16() -> bool:
     """Without these instructions, bfloat16 matmuls are many times slower than FP32."""
     return any(is_supported() for is_supported in _bf16_instructions)
-
-
-def onednn_multiplies_bf16() -> bool:
-    """Whether torch hands bfloat16 products to oneDNN, and that has instructions for them."""
-    is_on = torch.backends.mkldnn.is_available() and get_onednn()
-    # Looked up only here, since a torch that is built without oneDNN has no such op.
-    return is_on and cpu_has_bf16() and _find("ops.mkldnn._is_mkldnn_bf16_supported")()
 
 
 # What the virtual GPU stands in for

@@ -210,8 +210,6 @@ class Run:
     draws: list[tuple[tuple[int, int], ...]] = field(default_factory=list)
     """The sizes and strides of each random tensor of the first step."""
     was_compiled: bool = False
-    largest_tensor: int = 0
-    """The most elements that an op of the first step gave."""
 
     sizes: dict[str, int] = field(default_factory=dict)
     """The number of elements in each weight and buffer."""

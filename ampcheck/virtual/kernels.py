@@ -40,10 +40,6 @@ class Kernels(OpMode):
         super().__init__()
         self.gpu = gpu
 
-    @property
-    def acts_on_formulas(self) -> bool:
-        return not self.gpu.needs_no_rules
-
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         gpu = self.gpu
         if not gpu.is_open:

@@ -35,9 +35,6 @@ class VirtualGpu:
         self.is_open = True
         self.rounds = True
         """Off while a step is traced on tensors that have no values to round."""
-        self.applied_rules: set[Callable[..., Any]] = set()
-        self.needs_no_rules = False
-        """On during a backward pass that may run without `Kernels`."""
         self.may_meet_real_tensors = False
         """Whether the process had tensors on a real GPU when this one was opened."""
         self.copies_of_real = WeakIdKeyDictionary()

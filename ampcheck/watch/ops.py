@@ -88,8 +88,6 @@ class OpRecorder(OpMode):
             result = pass_on(op, args, kwargs)
         output = result[0] if isinstance(result, tuple) and result else result
         if isinstance(output, Tensor):
-            if state.step == 0:
-                state.run.largest_tensor = max(state.run.largest_tensor, output.numel())
             if (dtype := output.dtype) in FLOAT8:
                 state.note(Moment.CAST_TO_FLOAT8)
             elif dtype in HALF and not op.is_view and not (is_backward and state.has_begun):

@@ -6,9 +6,7 @@ nothing to 16 bits, draws nothing and writes only into tensors that exist.
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from importlib import import_module
-from operator import call
 from typing import Any
 
 import torch
@@ -27,16 +25,16 @@ _NEED_THE_DEVICE = ("fused", "capturable", "differentiable")
 def install(patches: Patches, is_inspected: Callable[[list[Tensor]], bool]) -> None:
     """An update runs op by op after all if `is_inspected` says so of its tensors."""
 
-    def update(run: Any, original: Any, *lists: Any, **options: Any) -> Any:
+    def update(original: Any, *lists: Any, **options: Any) -> Any:
         """The first lists hold the weights, their gradients and their moments."""
         tensors = [each for values in lists[:4] for each in values]
         if not _are_plain(tensors, [options]) or is_inspected(tensors):
             return original(*lists, **options)
         with unobserved():
-            return run(original, *lists, **options)
+            return original(*lists, **options)
 
-    patches.wrap(import_module("torch.optim.adam"), "adam", partial(update, _adam))
-    patches.wrap(import_module("torch.optim.sgd"), "sgd", partial(update, call))
+    patches.wrap(import_module("torch.optim.adam"), "adam", update)
+    patches.wrap(import_module("torch.optim.sgd"), "sgd", update)
     if active_gpu():
         patches.wrap(*private.GATHER_FOR_ADAM, _gather)
         events.SCALER_UNSCALES.subscribe(patches, Turn.DEVICE, _unscale)
@@ -61,26 +59,6 @@ def _without_questions(groups: list[dict[str, Any]]) -> AbstractContextManager[A
         weights = [each for group in groups for each in group["params"] if each.grad is not None]
         is_plain = _are_plain([*weights, *(weight.grad for weight in weights)], groups)
     return private.no_function_modes() if is_plain else nullcontext()
-
-
-def _adam(original: Any, *lists: list[Tensor], **options: Any) -> None:
-    """On the CPU, torch's fused kernel does the same FP32 arithmetic several times as fast."""
-    weights = lists[0]
-    # That kernel walks through memory, and would mix up tensors that are laid out differently.
-    is_laid_out_alike = all(
-        _is_dense(weight) and all(each.stride() == weight.stride() for each in others)
-        for weight, *others in zip(*filter(None, lists[:5]), strict=True)
-    )
-    has_numbers = not any(isinstance(value, Tensor) for value in options.values())
-    if weights[0].is_cpu and is_laid_out_alike and has_numbers:
-        options |= {"fused": True, "foreach": False}
-        # So that autograd still refuses a backward pass through weights that have changed.
-        torch.autograd.graph.increment_version(weights)
-    original(*lists, **options)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
 
 def _are_plain(tensors: list[Any], options: list[dict[str, Any]]) -> bool:

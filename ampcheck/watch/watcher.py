@@ -32,19 +32,11 @@ from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.libraries import engine_of
-from ampcheck.watch import (
-    compiling,
-    interventions,
-    plain_updates,
-    randomness,
-    small_images,
-    threads,
-)
+from ampcheck.watch import compiling, interventions, plain_updates, randomness, threads
 from ampcheck.watch.backward import QuickBackward
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.ops import OpRecorder
-from ampcheck.watch.repeated_graphs import RepeatedGraphs
 from ampcheck.watch.scalers import Scalers
 from ampcheck.watch.side_values import SideValues
 from ampcheck.watch.state import RunState
@@ -126,13 +118,10 @@ class Watcher:
         state, patches = self.state, self.state.patches
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         patches.wrap(torch, "compile", self._compile)
-        if state.device.type == "cpu" or active_gpu():
-            small_images.install(patches)
         if not state.plan.mode.is_16_bit:
             return
-        if gpu := active_gpu():
+        if active_gpu():
             replace_products(patches)
-            RepeatedGraphs(gpu).install(patches)
         else:
             if state.device.type == "cpu":
                 replace_emulated_products(patches)

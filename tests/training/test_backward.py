@@ -8,10 +8,8 @@ from ampcheck.instrument.ops import OpMode, aten, in_backward
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.widening import keep_everything_fp32
 from ampcheck.virtual.arithmetic import replace_products
-from ampcheck.virtual.kernels import Kernels
 from ampcheck.watch.backward import QuickBackward
 from ampcheck.watch.ops import OpRecorder
-from ampcheck.watch.repeated_graphs import RepeatedGraphs
 
 
 def quick_passes():
@@ -97,55 +95,6 @@ def test_a_late_checkpoint_draws_as_its_forward_pass_did(tmp_path, reentrant, pr
         for source in (changes, changes.replace("> 2", "> 99"))
     ]
     assert losses[0] == losses[1]
-
-
-LATE = """
-    from itertools import count
-
-    calls = count()
-
-    class Reversed(torch.autograd.Function):
-        forward = staticmethod(lambda context, values: values.view_as(values))
-        backward = staticmethod(lambda context, gradient: on_the_gpu(gradient))
-
-    def on_the_gpu(gradient):
-        assert gradient.is_cuda
-        return gradient
-
-    def compute_loss(model, batch):
-        scores = model(batch[0])
-        if next(calls) > 3:
-            {}
-        return F.cross_entropy(scores, batch[1])
-"""
-
-
-@pytest.mark.parametrize(
-    ("late_line", "watched_passes"),
-    [
-        ("pass", 1),
-        ("scores = scores.tanh()", 2),
-        ("scores = scores[batch[1] * 0] * 0.01 + scores", 5),  # Its backward adds atomically.
-        ("scores.register_hook(on_the_gpu)", 5),
-        ("scores = Reversed.apply(scores)", 5),
-    ],
-)
-def test_the_virtual_gpu_skips_only_passes_that_it_would_not_change(
-    tmp_path, monkeypatch, late_line, watched_passes
-):
-    path, passes, run = write_model(tmp_path, LATE.format(late_line)), set(), Kernels.run
-
-    def noting(kernels, op, args, kwargs):
-        if in_backward() and op is aten.mm.default and args[0].dtype == torch.bfloat16:
-            passes.add(torch._C._current_graph_task_id())
-        return run(kernels, op, args, kwargs)
-
-    monkeypatch.setattr(Kernels, "run", noting)
-    assert_quiet(examine(path, "bf16", checks=["runs"], steps=8))
-    assert len(passes) == watched_passes
-    quick = examine(path, "bf16", checks=["parity"], steps=8)["parity"].series["loss"]
-    monkeypatch.setattr(RepeatedGraphs, "install", lambda self, patches: None)
-    assert examine(path, "bf16", checks=["parity"], steps=8)["parity"].series["loss"] == quick
 
 
 @pytest.mark.parametrize("has_mask", [False, True])

@@ -63,37 +63,21 @@ def test_adams_ops_are_watched_only_on_16_bit_weights(tmp_path, monkeypatch, mod
     assert (torch.ops.aten.addcdiv_.default in seen) == is_watched
 
 
-def trained(is_watched, layout, **options):
-    torch.manual_seed(0)
-    weight = nn.Parameter(layout(torch.randn(4, 6, 3, 3)))
-    optimizer = torch.optim.Adam([weight], 0.1, weight_decay=0.1, **options)
-    with Patches() as patches:
-        if is_watched:
-            plain_updates.install(patches, lambda tensors: False)
-        for _ in range(3):
-            weight.grad = torch.randn(weight.shape)
-            optimizer.step()
-    return weight
+@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"amsgrad": True}])
+def test_an_unwatched_adam_gives_the_same_bits_as_torchs_own(options):
+    def trained(is_installed):
+        torch.manual_seed(0)
+        weight = nn.Parameter(torch.randn(64, 64))
+        optimizer = torch.optim.Adam([weight], 0.1, weight_decay=0.1, **options)
+        with Patches() as patches:
+            if is_installed:
+                plain_updates.install(patches, lambda tensors: False)
+            for _ in range(3):
+                weight.grad = torch.randn(weight.shape)
+                optimizer.step()
+        return weight
 
-
-@pytest.mark.parametrize(
-    "options", [{}, {"amsgrad": True, "maximize": True}, {"decoupled_weight_decay": True}]
-)
-@pytest.mark.parametrize(
-    "layout", [lambda t: t, lambda t: t.to(memory_format=torch.channels_last), lambda t: t[:, ::2]]
-)
-def test_the_quick_adam_does_what_torchs_own_does(layout, options):
-    torch.testing.assert_close(trained(True, layout, **options), trained(False, layout, **options))
-
-
-def test_a_backward_pass_through_weights_that_the_quick_adam_changed_is_refused():
-    weight = nn.Parameter(torch.ones(3))
-    loss, weight.grad = (weight * weight).sum(), torch.ones(3)
-    with Patches() as patches:
-        plain_updates.install(patches, lambda tensors: False)
-        torch.optim.Adam([weight]).step()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+    assert torch.equal(trained(True), trained(False))
 
 
 def test_an_earlier_cases_garbage_is_not_set_aside():

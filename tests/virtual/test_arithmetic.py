@@ -12,7 +12,6 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck import virtual_gpu
-from ampcheck.instrument.private import onednn_multiplies_bf16
 from ampcheck.instrument.switches import restoring_tf32, set_tf32
 from ampcheck.virtual.rules.products import rounded_to_tf32
 from ampcheck.virtual.rules.wide import rounded_once
@@ -201,7 +200,6 @@ def test_a_large_bfloat16_product_is_rounded_once_on_any_processor(name, has_one
 
     expected = results(torch.float64)
     with torch.backends.mkldnn.flags(has_onednn, allow_tf32=None), virtual_gpu("a100"):
-        assert has_onednn or not onednn_multiplies_bf16()
         seen = results("cuda")
     for one, other in zip(seen, expected, strict=True):
         # The order of the sums moves a few results past a rounding's edge. A second moves a third.

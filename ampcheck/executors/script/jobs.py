@@ -14,7 +14,6 @@ from torch import nn
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
-from ampcheck.executors.heap import freed_memory_kept
 from ampcheck.executors.loop import with_extreme
 from ampcheck.executors.script.calls import Calls
 from ampcheck.executors.script.guards import Guards
@@ -71,7 +70,6 @@ class Stage:
         with (
             open_device(replace(self.profile, device_index=0), self.gpus) as device,
             isolated(self.settings.seed),
-            freed_memory_kept(),
             Patches() as patches,
         ):
             torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
 from ampcheck.instrument.ops import Op, aten, by_name, op_name, overloads, tensors_in
 from ampcheck.virtual.rules.scalars import C_NAMES
 from ampcheck.virtual.rules.table import Call, rule
@@ -23,9 +22,6 @@ WITH_OUT_DTYPE = overloads(
 CONVOLUTIONS = overloads("convolution.default _convolution.default convolution_backward.default")
 _TENSOR_CORE_DEPTH = 16
 """How many 16-bit products one instruction adds to its accumulator."""
-_IN_ONEDNN = overloads("mm.default addmm.default bmm.default baddbmm.default") | CONVOLUTIONS
-_FEWEST_IN_ONEDNN = 2**14
-"""The elements of a factor. torch keeps products of up to 16**3 terms for loops of its own."""
 
 
 @rule(MATRIX_PRODUCTS | VECTOR_PRODUCTS | CONVOLUTIONS)
@@ -37,23 +33,7 @@ def plain_product(call: Call, *args: Any, **kwargs: Any) -> Any:
 
 def summed_in_fp32(op: Op, kernel: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """A product of 16-bit factors, by the CPU's `kernel` for `op`, and rounded only at the end."""
-    if _is_onednns(op, args):
-        return kernel(*args, **kwargs)
     return rounded_once(op, args, kwargs, args[0].dtype, kernel)
-
-
-def _is_onednns(op: Op, args: Any) -> bool:
-    """oneDNN sums bfloat16 products in FP32 too, and in half the time that FP32's take."""
-    if op not in _IN_ONEDNN or args[0].dtype != torch.bfloat16:
-        return False
-    factors = tensors_in(args)[:3] if op in CONVOLUTIONS else args[-2:]
-    return (
-        max(factor.numel() for factor in factors) >= _FEWEST_IN_ONEDNN
-        and all(factor.layout == torch.strided for factor in factors)
-        # Some of these go to torch's own loops, which round after each sample.
-        and not (op in CONVOLUTIONS and by_name(op, args, {})["transposed"])
-        and private.onednn_multiplies_bf16()
-    )
 
 
 def _add_up(start: Tensor, pairs: Iterable[tuple[Tensor, Tensor]], alpha: float = 1) -> Tensor:

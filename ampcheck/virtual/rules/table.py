@@ -65,7 +65,6 @@ def run_as_cuda(gpu: VirtualGpu, op: Op, args: Any, kwargs: Any, tensors: list[T
         call = Call(gpu, plain, found[0] if found else torch.get_default_dtype())
         result = function(call, *args, **(kwargs if plain is op else inputs_among(op, kwargs)))
         if result is not NotImplemented:
-            gpu.applied_rules.add(function)
             return result if plain is op else store(op, args, kwargs, result)
     return op(*args, **kwargs)
 
