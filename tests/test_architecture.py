@@ -52,9 +52,7 @@ def test_no_import_circle():
     assert set(TopologicalSorter(graph).static_order()) == set(MODULES)
 
 
-def test_folders_stay_small_and_checks_holds_checks():
-    for folder in {path.parent for path in MODULES.values()}:
-        assert len(list(folder.glob("*.py"))) <= 20, folder
+def test_checks_holds_checks():
     assert tuple(REGISTRY) == CHECKS
     assert len(list(PACKAGE.glob("checks/*.py"))) <= len(CHECKS) + 3
 

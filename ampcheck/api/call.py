@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Generator
+from contextlib import closing
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ from typing import Any
 from torch import nn
 
 from ampcheck.api.agenda import BrokenCase, Entry, Found, agenda, requested
+from ampcheck.api.caller import as_at_top_level, loaders_with_own_workers, save_generators
 from ampcheck.api.examination import Examination
-from ampcheck.api.live import live_case
+from ampcheck.api.live import LiveModel, gpu_of
 from ampcheck.cases.case import Case
 from ampcheck.cases.ids import TestId, name_id
 from ampcheck.cases.layers import Layers
@@ -20,6 +21,7 @@ from ampcheck.cases.requests import module_requests, script_request
 from ampcheck.cases.settings import SETTING_NAMES, read_layer
 from ampcheck.cases.source import LiveSource
 from ampcheck.errors import InputError, unknown
+from ampcheck.interrupts import interruptible
 from ampcheck.report.progress import NOTEBOOK, Progress, status_for
 from ampcheck.report.result import Result
 from ampcheck.report.summary import Report
@@ -56,19 +58,42 @@ def check(
     layers.targets(layers.settings({}))  # Refuses an unknown profile.
     if (subject is None) == (script is None):
         raise InputError("Give ampcheck.check one thing: a model, a Case, a path, or script=.")
-    with ExitStack() as stack:
+    if not isinstance(subject, nn.Module) and (
+        data is not None or (functions and not isinstance(subject, Case))
+    ):
+        given = "data" if data is not None else next(iter(functions))
+        raise InputError(f"{given}= goes with a model. A case or a file has its own.")
+    with interruptible(), as_at_top_level(), loaders_with_own_workers():
+        if isinstance(subject, nn.Module | Case):
+            layers = replace(layers, gpu_index=gpu_of(subject))
         if isinstance(subject, nn.Module):
-            subject, data = stack.enter_context(live_case(subject, data, functions)), None
-            functions = {}
-        if data is not None or (functions and not isinstance(subject, Case)):
-            given = "data" if data is not None else next(iter(functions))
-            raise InputError(f"{given}= goes with a model. A case or a file has its own.")
+            return _check_model(LiveModel(subject), data, functions, layers, root)
         if isinstance(subject, Case):
-            entries = [_live_entry(replace(subject, **functions), layers, root)]
-        else:
-            entries = _entries_of_files(subject, script, layers, root)
-        progress = _progress()
+            return _check_case(replace(subject, **functions), layers, root)
+        progress, entries = _progress(), _entries_of_files(subject, script, layers, root)
         return Report([r for entry in entries for r in _results(entry, progress)], root)
+
+
+def _check_model(
+    live: LiveModel, data: Any, functions: dict[str, Any], layers: Layers, root: Path
+) -> Report:
+    results = []
+    with (
+        live.as_case(data, functions) as case,
+        closing(_results(_live_entry(case, layers, root), _progress())) as coming,
+    ):
+        for result in coming:
+            live.raise_if_refused()
+            results.append(result)
+    return Report(results, root, live.notes)
+
+
+def _check_case(case: Case, layers: Layers, root: Path) -> Report:
+    rewind = save_generators(*vars(case).values())
+    try:
+        return Report(list(_results(_live_entry(case, layers, root), _progress())), root)
+    finally:
+        rewind()
 
 
 def _live_entry(case: Case, layers: Layers, root: Path) -> Entry:
@@ -87,7 +112,7 @@ def _entries_of_files(path: Any, script: str | None, layers: Layers, root: Path)
     return [entry for entries in agenda(requests, layers, root).values() for entry in entries]
 
 
-def _results(entry: Entry, progress: Progress) -> Iterator[Result]:
+def _results(entry: Entry, progress: Progress) -> Generator[Result, None, None]:
     if isinstance(entry, BrokenCase):
         yield entry.result()
         return

@@ -3,40 +3,158 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import wraps
 from itertools import tee
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ampcheck.api.caller import save_attributes, save_generators
 from ampcheck.cases.case import Case
 from ampcheck.errors import InputError
+from ampcheck.instrument import events
 from ampcheck.instrument.isolation import isolated
-from ampcheck.instrument.patching import unobserved
+from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.instrument.sites import user_site
 from ampcheck.training.batches import map_batch
+from ampcheck.virtual.real_tensors import bytes_on_real_gpus
 
 _USE_THE_COPY = "ampcheck trains copies of it: use the `model` that the function is given."
+_MOST_NAMED = 3
 
 
-@contextmanager
-def live_case(model: nn.Module, data: Any, functions: Mapping[str, Any]) -> Iterator[Case]:
-    """Each run gets a copy of the model. Until the end, nothing may train the original."""
-    original = _copy_of(model)
-    functions = dict(functions)
-    if make_optimizer := functions.get("make_optimizer"):
-        functions["make_optimizer"] = lambda copied: _foreign_to(model, make_optimizer(copied))
-    with ExitStack() as stack:
-        make_data = _repeatable(data, stack)
-        for module in model.modules():
+class LiveModel:
+    """The user's model, of which every run gets a copy.
+
+        with LiveModel(model).as_case(data, functions) as case:
+            ...
+
+    Until the block ends, nothing may call or train the original.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._weights = set(map(id, model.parameters()))
+        self._refusal: InputError | None = None
+        self.notes: list[str] = []
+        """What the report must say about the mode in which the copies were trained."""
+
+    @contextmanager
+    def as_case(self, data: Any, functions: Mapping[str, Any]) -> Iterator[Case]:
+        template, functions = _copy_of(self._model), dict(functions)
+        rewind = save_generators(*functions.values())
+        if make_optimizer := functions.get("make_optimizer"):
+            functions["make_optimizer"] = lambda copied: self._foreign(make_optimizer(copied))
+
+        def make_model() -> nn.Module:
+            rewind()  # Noise from a function's own generator must be alike in all runs.
+            return _copy_of(template)
+
+        with Patches() as patches:
+            patches.callback(rewind)
+            make_data = _repeatable(data, patches)
+            name = type(self._model).__name__
+            case = Case(name=name, make_model=make_model, make_data=make_data, **functions)
+            if case.trains and case.compute_outputs and not template.training:
+                case = replace(case, compute_outputs=_in_modes_of(template, case.compute_outputs))
+            if case.trains:
+                self._prepare_to_train(template)
+            self._guard(patches)
+            yield case
+
+    def raise_if_refused(self) -> None:
+        """The run that met the refusal took it for a crash, or the user's code caught it."""
+        if self._refusal is not None:
+            raise self._refusal
+
+    def _prepare_to_train(self, template: nn.Module) -> None:
+        """`from_pretrained` and a validation loop leave a whole model in `eval()`, by no choice of
+        the user's. Parts in `eval()` may be frozen on purpose, so they stay, and are named."""
+        if not template.training:
+            template.train()
+            self.notes.append("The model is in eval(). Its copies were trained in train() mode.")
+        if parts := list(_parts_in_eval(template)):
+            names = ", ".join(parts[:_MOST_NAMED]) + (", ..." if parts[_MOST_NAMED:] else "")
+            self.notes.append(
+                f"Not checked: the training path of {names}, which stayed in eval(). If your loop "
+                "calls model.train(), call it before the check too."
+            )
+
+    def _guard(self, patches: Patches) -> None:
+        for module in self._model.modules():
             if not isinstance(module, torch.jit.ScriptModule) and module.state_dict():
-                stack.enter_context(module.register_forward_pre_hook(_refuse_call))
-        yield Case(
-            name=type(model).__name__,
-            make_model=lambda: _copy_of(original),
-            make_data=make_data,
-            **functions,
-        )
+                patches.enter_context(module.register_forward_pre_hook(_refuse_call))
+        # Each of these changes the weights or their gradients, and any may be the first to come.
+        patches.enter_context(register_optimizer_step_pre_hook(self._refuse_training))
+        patches.wrap(Optimizer, "zero_grad", self._around_use)
+        for event in events.SCALER_UNSCALES, events.SCALER_STEPS:
+            event.subscribe(patches, events.Turn.STEPS, self._around_use)
+
+    def _around_use(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        for value in *args, *kwargs.values():
+            if isinstance(value, Optimizer):
+                self._refuse_training(value)
+        return original(*args, **kwargs)
+
+    def _refuse_training(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._holds_originals(optimizer):
+            self._refusal = InputError(
+                f"The step uses an optimizer of the original model, at {user_site()}, and would "
+                "change its weights. ampcheck trains copies: use the `optimizer` that train_step "
+                "is given, and pass make_optimizer= to choose it."
+            )
+            raise self._refusal
+
+    def _foreign(self, optimizers: Any) -> Any:
+        def refuse_originals(optimizer: Optimizer) -> None:
+            if self._holds_originals(optimizer):
+                raise InputError(
+                    f"make_optimizer holds the original model's weights. {_USE_THE_COPY}"
+                )
+
+        map_batch(refuse_originals, optimizers, Optimizer)
+        return optimizers
+
+    def _holds_originals(self, optimizer: Optimizer) -> bool:
+        weights = (weight for group in optimizer.param_groups for weight in group["params"])
+        return not self._weights.isdisjoint(map(id, weights))
+
+
+def gpu_of(subject: nn.Module | Case) -> int | None:
+    """The index of the GPU that a model is on, or else of the one with the caller's tensors."""
+    for weight in subject.parameters() if isinstance(subject, nn.Module) else ():
+        if weight.is_cuda:
+            return weight.get_device()
+    if not (held := bytes_on_real_gpus()):
+        return None
+    current = torch.cuda.current_device()
+    return current if current in held else max(held, key=held.__getitem__)
+
+
+def _in_modes_of(model: nn.Module, function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """`function`, called on a copy whose modules are in the modes that `model`'s are in now."""
+    modes = {name: module.training for name, module in model.named_modules()}
+
+    @wraps(function)
+    def in_those_modes(copied: nn.Module, batch: Any) -> Any:
+        for name, module in copied.named_modules():
+            module.training = modes.get(name, False)
+        return function(copied, batch)
+
+    return in_those_modes
+
+
+def _parts_in_eval(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The names of the outermost ones."""
+    for name, child in module.named_children():
+        if child.training:
+            yield from _parts_in_eval(child, f"{prefix}{name}.")
+        else:
+            yield f"`{prefix}{name}`"
 
 
 def _copy_of(model: nn.Module) -> nn.Module:
@@ -54,17 +172,6 @@ def _refuse_call(module: nn.Module, inputs: Any) -> None:
     raise InputError(f"A function calls the original model. {_USE_THE_COPY}")
 
 
-def _foreign_to(model: nn.Module, optimizers: Any) -> Any:
-    originals = set(map(id, model.parameters()))
-
-    def refuse_originals(optimizer: Optimizer) -> None:
-        if any(id(p) in originals for group in optimizer.param_groups for p in group["params"]):
-            raise InputError(f"make_optimizer holds the original model's weights. {_USE_THE_COPY}")
-
-    map_batch(refuse_originals, optimizers, Optimizer)
-    return optimizers
-
-
 def _repeatable(data: Any, stack: ExitStack) -> Callable[[], Any]:
     """A `make_data` that gives the same batches each time."""
     if data is None:
@@ -74,9 +181,8 @@ def _repeatable(data: Any, stack: ExitStack) -> Callable[[], Any]:
             f"data is a {type(data).__name__}, not an iterable of batches. For a single batch, "
             "pass [batch]."
         )
-    if isinstance(generator := getattr(data, "generator", None), torch.Generator):
-        state = generator.get_state()  # A DataLoader's own, which shuffling advances.
-        stack.callback(generator.set_state, state)
+    stack.callback(save_attributes(data))
+    stack.callback(save_generators(data))
     if isinstance(data, Iterator):
         [data] = tee(data, 1)  # It can be read only once, so what it gives is kept.
 

@@ -166,6 +166,9 @@ MODULE_CALL = _place("nn.Module._call_impl")
 LSTM = _place("_VF.lstm")
 BatchNorm = _find("nn.modules.batchnorm._BatchNorm")
 LoaderIterator = _find("utils.data.dataloader._BaseDataLoaderIter")
+_IteratorWithWorkers = _find("utils.data.dataloader._MultiProcessingDataLoaderIter")
+_require(_IteratorWithWorkers, "_shutdown_workers")
+_require(DataLoader, "_get_iterator")
 convert_tensors = _find("nn.Module._apply")
 _require(nn.Module(), "_modules _parameters _buffers")
 _require(
@@ -186,6 +189,16 @@ def set_children(module: nn.Module, children: dict[str, Any]) -> None:
 def inside_compiled(module: nn.Module) -> nn.Module | None:
     """The module that `torch.compile` wrapped, or None for any other."""
     return module._modules.get("_orig_mod")
+
+
+def new_iterator(loader: DataLoader[Any]) -> Any:
+    """An iterator that the loader does not keep, even if its workers are persistent."""
+    return loader._get_iterator()
+
+
+def end_workers(iterator: Any) -> None:
+    if isinstance(iterator, _IteratorWithWorkers):
+        iterator._shutdown_workers()
 
 
 def loader_batch_size(iterator: Any) -> int | None:

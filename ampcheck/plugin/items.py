@@ -13,6 +13,7 @@ from ampcheck.codes import LOAD
 from ampcheck.errors import InputError
 from ampcheck.executors.heap import older_objects_set_aside
 from ampcheck.hardware.target import Target
+from ampcheck.interrupts import interruptible
 from ampcheck.report.baseline import Baseline
 from ampcheck.report.junit import junit_properties
 from ampcheck.report.progress import Progress
@@ -135,7 +136,8 @@ class CheckItem(ResultItem):
 
     def examine(self) -> Verdict:
         items = self.session.items
-        with self.config.stash[PROGRESS].of(self.nodeid, len(items) - items.index(self) - 1):
+        left = len(items) - items.index(self) - 1
+        with interruptible(), self.config.stash[PROGRESS].of(self.nodeid, left):
             try:
                 verdict = self.shared.verdict(self)
             except InputError as error:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from time import monotonic
 from typing import NamedTuple
 
+from ampcheck.interrupts import stop_if_interrupted
 from ampcheck.report.text import first_line, printable
 
 TERMINAL_DELAY = 1.0
@@ -52,6 +53,8 @@ class Progress:
                 self._write(self._status.erase)
 
     def show(self, text: str) -> None:
+        """Called between steps, which is also the safe moment to stop for Ctrl-C."""
+        stop_if_interrupted()
         if monotonic() < self._due:
             return
         self._due = monotonic() + (TERMINAL_INTERVAL if self._status else LOG_INTERVAL)

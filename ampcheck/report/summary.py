@@ -1,6 +1,7 @@
 """What `ampcheck.check` returns."""
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 
 from ampcheck.report.causes import find_causes
@@ -14,8 +15,10 @@ from ampcheck.verdict import Finding
 class Report:
     """The verdicts of one call. Print it, or leave it as the last value of a notebook's cell."""
 
-    def __init__(self, results: list[Result], root: Path) -> None:
+    def __init__(self, results: list[Result], root: Path, notes: Sequence[str] = ()) -> None:
         self._results, self._root = results, root
+        self.notes = list(notes)
+        """What else the reader must know about how the case was checked."""
         self._causes = find_causes(results)
 
     @property
@@ -49,12 +52,12 @@ class Report:
         lines = summary_lines(
             self._results, self._root, width, lambda text, state: text, verbose=True
         )
-        return "\n\n".join([*self._failures(), "\n".join(lines)])
+        return "\n\n".join([*self._failures(), "\n".join(lines), *self.notes])
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
         from ampcheck.report.page import render_page  # Jinja takes time to import.
 
-        notices = unchecked_cases(self._results)
+        notices = [*unchecked_cases(self._results), *self.notes]
         return render_page(self._results, self._root, notices, template="report.html")

@@ -1,0 +1,152 @@
+"""Keeps the state of the code that calls `ampcheck.check` apart from the checks.
+
+The caller's grad mode and autocast region must not change a verdict, and the checks must not
+change the caller's loaders and random generators.
+"""
+
+import gc
+import random
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from ampcheck.instrument import private
+from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.sites import is_users
+
+Restore = Callable[[], None]
+_AUTOCAST_DEFAULTS = {"cuda": torch.float16, "cpu": torch.bfloat16}
+_OPAQUE = (ModuleType, type, CodeType, FrameType, torch.Tensor, str, bytes, int, float)
+_MOST_ITEMS, _MOST_OBJECTS = 1000, 100_000
+"""Bounds on the search for generators. A longer container holds a dataset's examples."""
+
+
+@contextmanager
+def as_at_top_level() -> Iterator[None]:
+    """Gradients on and autocast off, as at the start of a training script."""
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        # An inner `torch.autocast("cuda")` takes its dtype from the region around it.
+        for device, dtype in _AUTOCAST_DEFAULTS.items():
+            stack.callback(torch.set_autocast_enabled, device, torch.is_autocast_enabled(device))
+            stack.callback(torch.set_autocast_dtype, device, torch.get_autocast_dtype(device))
+            torch.set_autocast_enabled(device, False)
+            torch.set_autocast_dtype(device, dtype)
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(True)
+        # Only the outermost region clears the cache of cast weights. Inside the caller's region,
+        # every step would compute with the weights of the first.
+        while torch.autocast_decrement_nesting() >= 0:
+            stack.callback(torch.autocast_increment_nesting)
+        torch.autocast_increment_nesting()
+        yield
+
+
+@contextmanager
+def loaders_with_own_workers() -> Iterator[None]:
+    """Each pass over a `DataLoader` gets new workers, and none of them outlasts this block.
+
+    A loader with `persistent_workers` would keep ours, or restart the epoch that its own are in.
+    """
+    iterators: WeakSet[Any] = WeakSet()
+
+    def iterate(original: Any, loader: DataLoader[Any]) -> Any:
+        iterators.add(iterator := private.new_iterator(loader))
+        return iterator
+
+    with Patches() as patches:
+        patches.wrap(DataLoader, "__iter__", iterate)
+        try:
+            yield
+        finally:
+            for iterator in list(iterators):
+                private.end_workers(iterator)
+
+
+def save_generators(*roots: Any) -> Restore:
+    """Returns the function that rewinds every random generator that these objects can reach."""
+    return _all_of(map(_saved_generator, _reachable(roots)))
+
+
+def save_attributes(data: Any) -> Restore:
+    """Returns the function that undoes what iterating changes in a loader, its sampler and its
+    dataset, such as the number of the epoch or the order of a list of indices."""
+
+    def saved(owner: Any) -> Restore | None:
+        is_data = isinstance(owner, Iterable) or hasattr(type(owner), "__getitem__")
+        if not is_data or isinstance(owner, Iterator | nn.Module) or not hasattr(owner, "__dict__"):
+            return None
+        lists = [(each, list(each)) for each in vars(owner).values() if type(each) is list]
+        return partial(_put_back, vars(owner), dict(vars(owner)), lists)
+
+    return _all_of(map(saved, _reachable([data])))
+
+
+def _put_back(attributes: dict[str, Any], before: dict[str, Any], lists: list[Any]) -> None:
+    """Only numbers and their order. Whatever a dataset has opened or cached stays valid."""
+    attributes.update({name: value for name, value in before.items() if _is_number(value)})
+    for values, original in lists:
+        if len(values) == len(original) and all(map(_is_number, original)):
+            values[:] = original
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _all_of(restores: Iterable[Restore | None]) -> Restore:
+    found = list(filter(None, restores))
+
+    def restore_all() -> None:
+        for restore in found:
+            restore()
+
+    return restore_all
+
+
+def _saved_generator(value: Any) -> Restore | None:
+    kind, numpy = type(value), sys.modules.get("numpy")
+    if issubclass(kind, private.Generator):
+        return partial(value.set_state, value.get_state())
+    if issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
+        return partial(value.setstate, value.getstate())
+    if numpy and issubclass(kind, numpy.random.RandomState):
+        return partial(value.set_state, value.get_state(legacy=False))
+    if numpy and issubclass(kind, numpy.random.Generator):
+        return partial(setattr, value.bit_generator, "state", value.bit_generator.state)
+    return None
+
+
+def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
+    """The objects that these hold, nearest first."""
+    pending, seen = deque(roots), {}
+    while pending and len(seen) < _MOST_OBJECTS:
+        value = pending.popleft()
+        if id(value) not in seen and not issubclass(type(value), _OPAQUE):
+            seen[id(value)] = value
+            yield value
+            pending += _held_by(value)
+
+
+def _held_by(value: Any) -> list[Any]:
+    if type(value) is FunctionType:
+        code = value.__code__
+        if not is_users(code.co_filename):
+            return list(value.__closure__ or ())
+        used = [value.__globals__.get(name) for name in code.co_names]
+        return [*used, value.__closure__, value.__defaults__, value.__kwdefaults__]
+    if type(value) in (list, tuple, dict, set) and len(value) > _MOST_ITEMS:
+        return []
+    # A dataset's methods may draw from a generator that is a global of the user's file.
+    methods = [each for each in vars(type(value)).values() if type(each) is FunctionType]
+    return [*gc.get_referents(value), *methods]
