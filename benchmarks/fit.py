@@ -57,7 +57,9 @@ class Row:
 @cache
 def estimator(path: Path) -> Estimator:
     print(f"tracing {path.name}", file=sys.stderr)
-    return Estimator(Tracer(Workload(ModuleSource(path=path), Settings()), lambda text: None))
+    return Estimator(
+        Tracer(Workload(ModuleSource(path=path), Settings()), lambda text: None).traced
+    )
 
 
 def read_rows(path: Path) -> list[Row]:

@@ -8,7 +8,7 @@ import torch
 from ampcheck.checks._costing import at_batch, estimate_if_any, without_estimates
 from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.allocator import MIB
-from ampcheck.cost.memory import fixed_bytes
+from ampcheck.cost.memory import context_bytes
 from ampcheck.diagnosis.savings import to_fit, to_save_memory
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
@@ -75,7 +75,7 @@ def _usage(experiment: Experiment, mode: Mode) -> _Usage:
         buckets = 0
         if estimate and not executor.measures_on_real_ranks:
             buckets = estimate.ranks.buffer_bytes(estimate.trace, mode)
-        device = footprint.reserved + buckets + fixed_bytes(profile)
+        device = footprint.reserved + buckets + (0 if profile.is_cpu else context_bytes(profile))
         return _measured((footprint.allocated + buckets) / MIB, device / MIB, estimate)
     if estimate is None:
         raise StepFailed(torch.OutOfMemoryError("The GPU ran out of memory."))

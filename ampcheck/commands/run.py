@@ -73,7 +73,7 @@ def _run(
     from ampcheck.commands.account import account, explain_strained
     from ampcheck.diagnosis.inspectors.origins import Origins
     from ampcheck.executors.script.as_written import AsWritten
-    from ampcheck.executors.script.tracing import TraceProbe
+    from ampcheck.measure.tracing import TraceProbe
     from ampcheck.virtual.gpu import open_device
 
     steps = settings.steps if settings.is_set("steps") else None
@@ -88,7 +88,8 @@ def _run(
     with open_device(profile, settings.gpus) as device:
         if scratch is not None:
             protect(scratch, map(Path, settings.writable))
-        script = AsWritten(TraceProbe(device), Origins.from_step(0), steps, timeout, tell_at_once)
+        probe = TraceProbe().open(device, regions={})
+        script = AsWritten(probe, Origins.from_step(0), steps, timeout, tell_at_once)
         tally = script.run(source)
     facts, findings = account(tally, profile)
     findings = [*at_start, *findings]

@@ -2,15 +2,18 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
+import torch
+
+from ampcheck.cost.memory import live_peak
 from ampcheck.executors.base import Executor
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.estimates import Estimator
-from ampcheck.measure.footprint import Footprint
-from ampcheck.measure.kernels import Kernels, can_profile
-from ampcheck.measure.timing import Rounds, Timing
+from ampcheck.measure.footprint import Footprint, MemoryGauge, release_memory
+from ampcheck.measure.kernels import KernelProbe, Kernels, can_profile
+from ampcheck.measure.timing import Rounds, Timing, time_in_turns
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.processes.turns import turn_on
 
@@ -26,12 +29,26 @@ class Measurements:
         self.footprint = cache(self._footprint)
 
     def _footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
+        """A step's peak on a real device. None if it runs out of memory."""
+        executor = self._executor
+        if profile.is_cpu:  # Its allocator keeps no peak, so the peak is read off a trace.
+            peak = live_peak(executor.trace_as_given(profile, mode).trace)
+            return Footprint(allocated=peak, reserved=peak)
+        footprint = None
         with turn_on(profile, alone=True):
-            return self._executor.footprint(profile, mode)
+            try:
+                footprint = executor.drive(profile, mode, MemoryGauge(), executor.size)
+            except StepFailed as failure:
+                if not isinstance(failure.error, torch.OutOfMemoryError):
+                    raise
+            release_memory()  # Only now: the exception's traceback held the step's tensors.
+        return footprint
 
     def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
-        with turn_on(profile, alone=True):
-            return self._executor.time(profile, mode, size, rounds)
+        """Rounds of the baseline and of the mode in turn, on a real device."""
+        drive = partial(self._executor.drive, profile, size=size)
+        with turn_on(profile, alone=True), self._executor.keeping_models(profile) as keeps_models:
+            return time_in_turns(drive, mode, rounds, keeps_models)
 
     def kernels(self, profile: Profile, mode: Mode) -> Kernels | None:
         """None where no real GPU can run the step under the profiler. Estimates serve then."""
@@ -40,7 +57,7 @@ class Measurements:
             if profile.real and not profile.is_cpu and not self._executor.is_meta and can_profile():
                 # Timing or weighing the step reports why it fails.
                 with suppress(StepFailed), turn_on(profile, alone=True):
-                    found = self._executor.kernels(profile, mode)
+                    found = self._executor.drive(profile, mode, KernelProbe(), self._executor.size)
             self._kernels[profile, mode] = found if found and found.busy_ms else None
         return self._kernels[profile, mode]
 

@@ -1,18 +1,15 @@
 """What the checks need of anything that drives the user's code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ampcheck.cases.settings import Settings
-from ampcheck.cost.memory import live_peak
 from ampcheck.cost.ranks import Ranks
-from ampcheck.cost.trace import Trace
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.measure.footprint import Footprint
-from ampcheck.measure.kernels import Kernels
-from ampcheck.measure.timing import Rounds, Timing
+from ampcheck.measure.probe import Figure, Probe
 from ampcheck.measure.tracing import Traced
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
@@ -21,7 +18,7 @@ OnStep = Callable[[int], None]
 
 
 class Executor(ABC):
-    """Runs, traces, times and weighs a case. A check cannot tell a module from a script by it.
+    """Runs a case for a plan or for a probe. A check cannot tell a module from a script by it.
 
     `Module` drives a model module, `Ranks` a distributed one, and `Script` a script. The methods
     that measure raise `StepFailed` for whatever the user's code raises.
@@ -62,20 +59,18 @@ class Executor(ABC):
     def trace(self, profile: Profile, mode: Mode, keep_fp32: tuple[str, ...] = ()) -> Traced:
         """The ops of a steady step at `size`."""
 
-    @abstractmethod
-    def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
-        """Rounds of the mode and of the baseline in turn, on a real device."""
+    def trace_as_given(self, profile: Profile, mode: Mode) -> Traced:
+        """The ops of a step that really runs, on tensors with values."""
+        return self.trace(profile, mode)
 
     @abstractmethod
-    def footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
-        """A step's peak on a real device: a GPU at `size`, the CPU at `data_size`.
+    def drive(self, profile: Profile, mode: Mode, probe: Probe[Figure], size: int | None) -> Figure:
+        """Builds the model, and runs steps on batches of `size` until the probe has its figure."""
 
-        None if it runs out of memory.
-        """
-
-    @abstractmethod
-    def kernels(self, profile: Profile, mode: Mode) -> Kernels:
-        """What a step at `size` runs on a real GPU."""
+    @contextmanager
+    def keeping_models(self, profile: Profile) -> Iterator[bool]:
+        """Inside, `drive` goes on with each mode's model where it stopped, if this yields True."""
+        yield False
 
     @abstractmethod
     def loader_ms(self, profile: Profile) -> float | None:
@@ -87,9 +82,3 @@ class Executor(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
-
-
-def footprint_of_trace(trace: Trace) -> Footprint:
-    """The CPU's allocator keeps no peak, so there it is read off a trace of a real step."""
-    peak = live_peak(trace)
-    return Footprint(allocated=peak, reserved=peak)

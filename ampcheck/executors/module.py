@@ -1,22 +1,24 @@
 """The executor for a model module."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import CaseSource
-from ampcheck.executors.base import Executor, OnStep, footprint_of_trace
+from ampcheck.executors.base import Executor, OnStep
 from ampcheck.executors.loop import Loop
 from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.measure.footprint import Footprint, measure_footprint
-from ampcheck.measure.kernels import Kernels, profile_step
-from ampcheck.measure.timing import Rounds, Timing, time_steps
+from ampcheck.instrument.patching import Patches
+from ampcheck.measure.probe import Figure, Probe
 from ampcheck.measure.tracing import StepFailed, Traced, Tracer, step_failures
-from ampcheck.measure.workload import Workload
+from ampcheck.measure.workload import Stepper, Workload
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Run
+from ampcheck.training.precision import precision
 
 
 class Module(Executor):
@@ -32,15 +34,18 @@ class Module(Executor):
         super().__init__(settings, folder, progress)
         self.source = source
         self._loop = Loop(source, settings, folder)
-        self._workload = Workload(source, settings, folder)
+        self._workload = Workload(source, settings)
         self._tracers: dict[tuple[str, ...], Tracer] = {(): Tracer(self._workload, progress)}
+        self._device: torch.device | None = None
+        self._steppers: dict[Mode, Stepper] = {}
+        """The open device and each mode's model, inside `keeping_models`."""
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         return self._loop.run(profile, plan, on_step, weights)
 
     def trace(self, profile: Profile, mode: Mode, keep_fp32: tuple[str, ...] = ()) -> Traced:
         if keep_fp32 not in self._tracers:
-            workload = Workload(self.source, self.settings, self.folder, keep_fp32)
+            workload = Workload(self.source, self.settings, keep_fp32)
             self._tracers[keep_fp32] = Tracer(workload, self.progress)
         try:
             if self._will_be_weighed_by_a_trace(profile, mode):
@@ -57,19 +62,28 @@ class Module(Executor):
         """
         return profile.is_cpu and mode != FP32 and not (self.settings.batch_size or self.is_meta)
 
-    def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
-        with step_failures():
-            return time_steps(self._workload, profile, mode, size, rounds)
+    def trace_as_given(self, profile: Profile, mode: Mode) -> Traced:
+        return self._tracers[()].as_given(profile, mode)
 
-    def footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
-        with step_failures():
-            if profile.is_cpu:
-                return footprint_of_trace(self._tracers[()].as_given(profile, mode).trace)
-            return measure_footprint(self._workload, profile, mode)
+    def drive(self, profile: Profile, mode: Mode, probe: Probe[Figure], size: int | None) -> Figure:
+        if self._device is None:
+            with self.keeping_models(profile):
+                return self.drive(profile, mode, probe, size)
+        in_mode = precision(mode, self._device.type, widens=not probe.is_passive)
+        with in_mode as regions, Patches() as patches:
+            probe.open(self._device, regions.seen)
+            if mode not in self._steppers:
+                self._steppers[mode] = self._workload.stepper(mode, self._device, size)
+            probe.begin(self._steppers[mode].model, patches)
+            return self._steppers[mode].drive(probe)
 
-    def kernels(self, profile: Profile, mode: Mode) -> Kernels:
-        with step_failures():
-            return profile_step(self._workload, profile, mode)
+    @contextmanager
+    def keeping_models(self, profile: Profile) -> Iterator[bool]:
+        with step_failures(), self._workload.on(profile) as self._device:
+            try:
+                yield True
+            finally:
+                self._device, self._steppers = None, {}
 
     def loader_ms(self, profile: Profile) -> float | None:
         with self._workload.on(profile):

@@ -325,6 +325,15 @@ def default_device() -> torch.device | None:
     return getattr(*_DEFAULT_DEVICE)
 
 
+_BUILT_WITH_CUDA = _find("_C._has_cuda")
+
+
+def clear_cublas_workspaces() -> None:
+    """Looked up only here, since a torch that is built without CUDA has no such function."""
+    if _BUILT_WITH_CUDA:
+        _find("_C._cuda_clearCublasWorkspaces")()
+
+
 def cpu_has_bf16() -> bool:
     """Without these instructions, bfloat16 matmuls are many times slower than FP32."""
     return any(is_supported() for is_supported in _bf16_instructions)

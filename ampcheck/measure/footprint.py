@@ -1,57 +1,54 @@
 """A step's memory on a real GPU, as its allocator reports it."""
 
 import gc
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 
-from ampcheck.hardware.modes import Mode
-from ampcheck.hardware.profile import Profile
-from ampcheck.measure.workload import Workload, warmed_up
-from ampcheck.training.precision import precision
+from ampcheck.instrument import private
+from ampcheck.instrument.sites import Site
+from ampcheck.measure.probe import Probe
+from ampcheck.records.run import Region
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """The peak bytes of a step, without what this process held before, such as cuBLAS's."""
+    """The peak bytes of a step, as a process that runs nothing else would report them."""
 
     allocated: int
     reserved: int
 
 
-def measure_footprint(workload: Workload, profile: Profile, mode: Mode) -> Footprint | None:
-    """None if the step runs out of memory."""
-    with workload.on(profile) as device, precision(mode, device.type):
-        _make_workspaces(device)
-        _release()
-        before = torch.cuda.memory_allocated(device), torch.cuda.memory_reserved(device)
-        try:
-            _steady_steps(workload, mode, device)
-            found = Footprint(
-                allocated=torch.cuda.max_memory_allocated(device) - before[0],
-                reserved=torch.cuda.max_memory_reserved(device) - before[1],
-            )
-        except torch.OutOfMemoryError:
-            found = None
-        _release()  # Only now: the exception's traceback held the step's tensors.
-    return found
+class MemoryGauge(Probe[Footprint]):
+    """Reads the allocator's peak, less what the process held before the model was built."""
+
+    def open(self, device: torch.device, regions: Mapping[Region, Site]) -> Self:
+        release_memory()
+        self._allocated = self._reserved = 0
+        if torch.cuda.is_initialized():
+            self._allocated = torch.cuda.memory_allocated(device)
+            self._reserved = torch.cuda.memory_reserved(device)
+        return super().open(device, regions)
+
+    def start(self) -> None:
+        torch.cuda.reset_peak_memory_stats(self.device)
+
+    def stop(self, steps: int) -> Footprint:
+        return Footprint(
+            allocated=torch.cuda.max_memory_allocated(self.device) - self._allocated,
+            reserved=torch.cuda.max_memory_reserved(self.device) - self._reserved,
+        )
 
 
-def _steady_steps(workload: Workload, mode: Mode, device: torch.device) -> None:
-    cycle = warmed_up(workload, mode, device)
-    torch.cuda.reset_peak_memory_stats(device)
-    cycle()
+def release_memory() -> None:
+    """Frees what earlier steps left on the GPU.
 
-
-def _make_workspaces(device: torch.device) -> None:
-    """cuBLAS keeps a workspace from each thread's first product, forward and backward.
-
-    Made here, they are in no step's peak. Otherwise they would be in that of the first to run.
+    That includes cuBLAS's workspaces, which outlive a step. The next step makes them again, so they
+    count in every peak and not only in the first.
     """
-    weight = torch.ones(16, 16, device=device, requires_grad=True)
-    torch.addmm(weight[0], weight, weight).mm(weight).sum().backward()
-
-
-def _release() -> None:
     gc.collect()
-    torch.cuda.empty_cache()
+    if torch.cuda.is_initialized():
+        private.clear_cublas_workspaces()
+        torch.cuda.empty_cache()

@@ -12,13 +12,13 @@ from enum import Enum
 from typing import Any
 
 import torch
+from torch import nn
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, supported_activities
 
-from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.measure.workload import Workload, warmed_up
-from ampcheck.training.precision import precision
+from ampcheck.instrument.patching import Patches
+from ampcheck.measure.probe import Probe
 
 
 class Unit(Enum):
@@ -89,12 +89,30 @@ def kernels_in(events: Iterable[Any], steps: int = 1) -> Kernels:
     return Kernels(dict(ms))
 
 
-def profile_step(workload: Workload, profile: Profile, mode: Mode) -> Kernels:
-    with workload.on(profile) as device, precision(mode, device.type):
-        cycle = warmed_up(workload, mode, device)
-        cycle()  # cuDNN's search for kernels must not count.
-        torch.cuda.synchronize(device)
-        with new_profiler() as profiler:
-            steps = cycle()
-            torch.cuda.synchronize(device)
-    return kernels_in(profiler.events(), steps)
+class KernelProbe(Probe[Kernels]):
+    """Profiles one update. A second warm-up keeps cuDNN's search for kernels out of it."""
+
+    def __init__(self) -> None:
+        super().__init__(warm_ups=2)
+        self._profiler: torch.profiler.profile | None = None
+
+    def begin(self, model: nn.Module, patches: Patches) -> None:
+        patches.callback(self._stop_profiler)  # In case the step raises.
+
+    def start(self) -> None:
+        self.synchronize()
+        self._stop_profiler()
+        self._profiler = new_profiler()
+        self._profiler.start()
+
+    def stop(self, steps: int) -> Kernels:
+        profiler = self._profiler
+        assert profiler is not None
+        self.synchronize()
+        self._stop_profiler()
+        return kernels_in(profiler.events(), steps)
+
+    def _stop_profiler(self) -> None:
+        if self._profiler is not None:
+            self._profiler.stop()
+            self._profiler = None

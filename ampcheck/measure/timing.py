@@ -1,26 +1,20 @@
 """Times a step on the real device, in rounds that alternate between the baseline and the mode."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import comb
 from statistics import median
-
-import torch
+from time import perf_counter
 
 from ampcheck.hardware.modes import BASELINE, Mode
-from ampcheck.hardware.profile import Profile
-from ampcheck.instrument.patching import Patches
-from ampcheck.instrument.switches import set_tf32, tf32_switches
-from ampcheck.measure.clock import Clock
-from ampcheck.measure.workload import Workload, copy_to, warm_up
-from ampcheck.training.batches import resized
-from ampcheck.training.precision import precision
+from ampcheck.measure.probe import Probe
 
 FEWEST_ROUNDS, MOST_ROUNDS = 9, 101
 FEW_ROUNDS = 5
-"""Most of the fewest. If these all reach a speed-up, the median of nine would too."""
+"""Rounds after which timing may stop early. If five of nine pass, the median will."""
 SECONDS = 2.0
+_LATER_TURN = 2
+"""The rounds in each further process. A failure then rests on three processes, and not on one."""
 BIAS = 0.05
 """What alternating cannot cancel: where each model landed in memory, and the caches."""
 _CHANCE = 0.002
@@ -73,50 +67,43 @@ class Rounds:
         return is_decided or count >= min(FEWEST_ROUNDS, self.most)
 
 
-class _Contender:
-    """A model in one mode. Its switches are set only while it has its turn."""
+class Stopwatch(Probe[list[float]]):
+    """Times some updates, and gives the milliseconds of a step in each.
 
-    def __init__(self, workload: Workload, mode: Mode, device: torch.device, size: int | None):
-        self.mode, self.device = mode, device
-        self._clock = Clock(device)
-        with self._turn():
-            trainer = workload.trainer(mode, device)
-            batch = workload.batch
-            if size and workload.data_size:
-                batch = resized(batch, workload.data_size, size)
-            batch = copy_to(device, batch)
-            self._cycle = warm_up(trainer, lambda: batch)
-            self._tf32 = tf32_switches()
+    The second warm-up is for cuDNN's search for kernels, and for the allocator.
+    """
 
-    def timed_ms(self) -> float:
-        with self._turn():
-            set_tf32(*self._tf32)
-            start = self._clock.now_ms()
-            steps = self._cycle()
-            return (self._clock.now_ms() - start) / steps
+    def __init__(self, rounds: int, warm_ups: int = 2) -> None:
+        super().__init__(warm_ups)
+        self._rounds, self._started = rounds, 0.0
+        self._times: list[float] = []
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        with precision(self.mode, self.device.type), Patches() as patches:
-            if self.mode.is_16_bit:
-                self._clock.spare_emulated_products(patches)
-            yield
+    def start(self) -> None:
+        self.synchronize()
+        self._started = perf_counter()
+
+    def stop(self, steps: int) -> list[float] | None:
+        self.synchronize()
+        self._times.append((perf_counter() - self._started) * 1e3 / steps)
+        return self._times if len(self._times) == self._rounds else None
 
 
-def time_steps(
-    workload: Workload, profile: Profile, mode: Mode, size: int | None, rounds: Rounds
+def time_in_turns(
+    drive: Callable[[Mode, Stopwatch], list[float]], mode: Mode, rounds: Rounds, keeps_models: bool
 ) -> Timing:
-    """A quick step gets more rounds than its verdict needs, for a steadier figure."""
-    with workload.on(profile) as device:
-        baseline = _Contender(workload, BASELINE, device, size)
-        contender = _Contender(workload, mode, device, size)
-        timing = Timing(baseline_ms=[baseline.timed_ms()], step_ms=[contender.timed_ms()])
-        if rounds.most == 1:
-            return timing
-        # That was a second warm-up, for cuDNN's search and the allocator. It also sets the pace.
-        pace = (timing.baseline_ms.pop() + timing.step_ms.pop()) / 1e3
-        affordable = min(rounds.most, int(SECONDS / pace))
-        while len(timing.step_ms) < affordable or not rounds.suffice(timing):
-            timing.baseline_ms.append(baseline.timed_ms())
-            timing.step_ms.append(contender.timed_ms())
+    """Lets the baseline and the mode take turns, so that other load slows both alike.
+
+    With `keeps_models` a turn costs nothing to start. It is then one round, and a quick step gets
+    more rounds than its verdict needs, for a steadier figure. Otherwise each turn is a new process.
+    """
+    timing, affordable = Timing(step_ms=[], baseline_ms=[]), 0
+    turn = 1 if keeps_models else min(rounds.most, FEW_ROUNDS)
+    warm_ups = 1 if rounds.most == 1 else 2
+    if keeps_models and rounds.most > 1:  # Both are warm before either is timed.
+        round_ms = sum(drive(each, Stopwatch(1, warm_ups=1))[0] for each in (BASELINE, mode))
+        affordable = min(rounds.most, int(SECONDS * 1e3 / round_ms))
+    while len(timing.step_ms) < affordable or not rounds.suffice(timing):
+        timing.baseline_ms.extend(drive(BASELINE, Stopwatch(turn, warm_ups)))
+        timing.step_ms.extend(drive(mode, Stopwatch(turn, warm_ups)))
+        turn = min(turn, _LATER_TURN)
     return timing

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -13,20 +12,23 @@ from torch import nn
 from ampcheck.cost.capture import Capture, capture, hollow_out_meta, state_of
 from ampcheck.cost.hollow import HollowTensors
 from ampcheck.cost.ranks import Layers, layers_of
+from ampcheck.cost.recorder import Recorder
 from ampcheck.cost.scaling import ScalableTrace
 from ampcheck.cost.trace import Trace
 from ampcheck.errors import InputError
 from ampcheck.hardware.attention import Attention
+from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument import private
 from ampcheck.instrument.patching import Patches
-from ampcheck.instrument.sites import module_names, user_site
+from ampcheck.instrument.sites import Site, module_names, user_site
 from ampcheck.instrument.switches import tf32_switches
-from ampcheck.measure.workload import Workload, copy_to, warm_up
+from ampcheck.measure.probe import Probe
+from ampcheck.measure.workload import Stepper, Workload
 from ampcheck.records.run import is_for_bf16
-from ampcheck.training.batches import resized, tensors_of
-from ampcheck.training.initial_weights import drawn_once
-from ampcheck.training.precision import Regions, WrittenForCuda, precision
+from ampcheck.training.batches import tensors_of
+from ampcheck.training.precision import WrittenForCuda, precision
 from ampcheck.training.trainer import Trainer
 from ampcheck.virtual.arithmetic import replace_emulated_products
 from ampcheck.virtual.gpu import active_gpu
@@ -97,6 +99,66 @@ class Traced:
         )
 
 
+class TraceProbe(Probe[Traced]):
+    """Records the ops of one update. It can be driven again, as at another batch size."""
+
+    is_passive = False
+
+    def __init__(self, method: Method = Method.SCRIPT) -> None:
+        super().__init__()
+        self._method = method
+        self._names: dict[int, str] = {}
+        self._capture: Capture | None = None
+        self.hollow: HollowTensors | None = None
+
+    @property
+    def recorder(self) -> Recorder:
+        assert self._capture is not None
+        return self._capture.recorder
+
+    def site(self) -> Site:
+        return user_site(self._names)
+
+    def install(self, patches: Patches) -> None:
+        """Starts to record. For a model of hollow tensors, call it before the model is built."""
+        if self.device.type == "cpu" and not self.hollow:
+            replace_emulated_products(patches)
+        self._capture = patches.enter_context(capture(self.device, self.site, self.hollow))
+        patches.wrap(private.LoaderIterator, "__next__", self._load)
+
+    def begin(self, model: nn.Module, patches: Patches) -> None:
+        if self._capture is None:
+            self.install(patches)
+        self._layers = layers_of(model)
+        self._names.update(module_names(model))
+        if self.hollow:
+            self.hollow.forget(model.parameters())
+        self.recorder.adopt(state_of(model))
+
+    def _load(self, original: Any, loader: Any) -> Any:
+        with self.recorder.paused():
+            return original(loader)
+
+    def start(self) -> None:
+        self.recorder.mark_steady()
+
+    def stop(self, steps: int) -> Traced:
+        assert self._capture is not None
+        gpu = active_gpu() if self.device.type == "cuda" else None
+        trace = self.recorder.trace(steps)
+        return Traced(
+            trace=trace,
+            scalable=None,
+            method=self._method,
+            tf32=tf32_switches(),
+            written_for_bf16=is_for_bf16(self.regions, uses_scaler(trace)),
+            made_on=gpu.profile if gpu else find_profile("cpu"),
+            profile_facts_read=frozenset(gpu.consulted if gpu else ()),
+            attention=dict(self._capture.attention),
+            layers=self._layers,
+        )
+
+
 class SharedTraces:
     """Makes each trace once, for all the GPUs that would run the same ops."""
 
@@ -138,8 +200,8 @@ class Tracer:
         self._useless: set[Method] = set()
 
     def _as_given(self, profile: Profile, mode: Mode) -> Traced:
-        with step_failures(), self._session(profile, mode, Method.AS_GIVEN) as session:
-            return session.traced(session.trace(self.workload.data_size), profile, Method.AS_GIVEN)
+        with step_failures(), self._session(profile, mode, Method.AS_GIVEN) as trace_at:
+            return trace_at(self.workload.data_size)
 
     def _by_any_method(self, profile: Profile, mode: Mode) -> Traced:
         failures: dict[Method, Exception] = {}
@@ -166,44 +228,58 @@ class Tracer:
         return method is Method.HOLLOW or bool(self.is_meta) == (method is not Method.REAL)
 
     def _by(self, method: Method, profile: Profile, mode: Mode) -> Traced:
-        with self._session(profile, mode, method) as session:
+        with self._session(profile, mode, method) as trace_at:
             size = first = self.workload.size
             if method is Method.REAL and size:
                 first = min(size, LARGEST_REAL_BATCH)
-            trace, scalable = session.trace(first), None
+            traced, scalable = trace_at(first), None
+            trace = traced.trace
             if first:
                 # A step may be written for its own batch size and no other.
                 with suppress(Exception):
-                    scalable = session.scalable(first, trace)
+                    # With one example, reshapes that otherwise copy are views.
+                    small, at_small = (2, trace_at(2).trace) if first == 1 else (first, trace)
+                    # Doubling repeats each example, so sizes that depend on the data double too.
+                    traced = trace_at(2 * small)
+                    scalable = ScalableTrace(small, at_small, 2 * small, traced.trace)
             if size and size != first:
-                trace = scalable.at(size) if scalable else session.trace(size)
-            return replace(session.traced(trace, profile, method), scalable=scalable)
+                trace = scalable.at(size) if scalable else trace_at(size).trace
+            return replace(traced, trace=trace, scalable=scalable)
 
     @contextmanager
-    def _session(self, profile: Profile, mode: Mode, method: Method) -> Iterator["_Session"]:
-        names: dict[int, str] = {}
-        hollow = None
+    def _session(
+        self, profile: Profile, mode: Mode, method: Method
+    ) -> Iterator[Callable[[int | None], Traced]]:
+        """Builds the model under the recorder, and gives a function that traces a batch size."""
+        workload, probe = self.workload, TraceProbe(method)
         if method not in (Method.REAL, Method.AS_GIVEN):
-            hollow = HollowTensors(lambda: user_site(names).module is not None, method.guess)
-            hollow.skips_initialisation = method is Method.UNINITIALISED
+            probe.hollow = HollowTensors(lambda: probe.site().module is not None, method.guess)
+            probe.hollow.skips_initialisation = method is Method.UNINITIALISED
+        sizes: list[int | None] = []
 
-        with Patches() as stack:
-            device = stack.enter_context(self.workload.on(replace(profile, real=profile.is_cpu)))
-            regions = stack.enter_context(precision(mode, device.type))
-            if profile.is_cpu and not hollow:
-                replace_emulated_products(stack)
-            case = self.workload.load()
-            case = replace(case, make_model=self._watching_meta(case.make_model, hollow))
-            captured = stack.enter_context(capture(device, partial(user_site, names), hollow))
-            folder = None if method is Method.UNINITIALISED else self.workload.folder
-            with captured.recorder.paused(), drawn_once(folder):
-                trainer = Trainer(case, mode, device, self.workload.settings.loss_scale)
-            stack.callback(trainer.model.zero_grad)  # Parts of the model may outlive the trace.
-            names.update(module_names(trainer.model))
-            if hollow:
-                hollow.forget(trainer.model.parameters())
-            captured.recorder.adopt(state_of(trainer.model))
-            yield _Session(self.workload, trainer, captured, regions)
+        def next_batch() -> Any:
+            """Loading is no part of the step's time, but the batch is part of its memory."""
+            with probe.recorder.paused():
+                batch = workload.batch_on(device, sizes[-1])
+            probe.recorder.record("empty", [], tensors_of(batch), {}, with_line=False)
+            return batch
+
+        def trace_at(size: int | None) -> Traced:
+            sizes.append(size)
+            return stepper.drive(probe)
+
+        with Patches() as patches:
+            device = patches.enter_context(workload.on(replace(profile, real=profile.is_cpu)))
+            probe.open(device, patches.enter_context(precision(mode, device.type)).seen)
+            case = workload.load()
+            case = replace(case, make_model=self._watching_meta(case.make_model, probe.hollow))
+            probe.install(patches)
+            with probe.recorder.paused():
+                trainer = Trainer(case, mode, device, workload.settings.loss_scale)
+            patches.callback(trainer.model.zero_grad)  # Parts of the model may outlive the trace.
+            probe.begin(trainer.model, patches)
+            stepper = Stepper(trainer, next_batch)
+            yield trace_at
 
     def _watching_meta(self, make_model: Any, hollow: HollowTensors | None) -> Any:
         def make() -> Any:
@@ -214,60 +290,6 @@ class Tracer:
             return hollow_out_meta(model, hollow) if hollow and self.is_meta else model
 
         return make
-
-
-class _Session:
-    """One trainer under the recorder, which can be given batches of any size."""
-
-    def __init__(
-        self, workload: Workload, trainer: Trainer, captured: Capture, regions: Regions
-    ) -> None:
-        self.regions, self.layers = regions, layers_of(trainer.model)
-        self._workload, self._trainer, self.capture = workload, trainer, captured
-        self._cycle: Callable[[], int] | None = None
-        self._size: int | None = None
-        self._tf32: tuple[bool, bool] | None = None
-
-    def trace(self, size: int | None) -> Trace:
-        self._size = size
-        self._cycle = self._cycle or warm_up(self._trainer, self._next_batch)
-        self.capture.recorder.mark_steady()
-        trace = self.capture.recorder.trace(steps=self._cycle())
-        self._tf32 = self._tf32 or tf32_switches()  # Before a step at another size can fail midway.
-        return trace
-
-    def traced(self, trace: Trace, profile: Profile, method: Method) -> Traced:
-        """One of this session's traces, with all else that the session has shown."""
-        assert self._tf32 is not None
-        gpu = active_gpu()
-        return Traced(
-            trace=trace,
-            scalable=None,
-            method=method,
-            tf32=self._tf32,
-            written_for_bf16=is_for_bf16(self.regions.seen, uses_scaler(trace)),
-            made_on=profile,
-            profile_facts_read=frozenset(gpu.consulted if gpu else ()),
-            attention=self.capture.attention,
-            layers=self.layers,
-        )
-
-    def scalable(self, size: int, trace: Trace) -> ScalableTrace:
-        """Doubling repeats each example, so that sizes which depend on the data double too."""
-        if size == 1:  # With one example, reshapes that otherwise copy are views.
-            size, trace = 2, self.trace(2)
-        return ScalableTrace(size, trace, 2 * size, self.trace(2 * size))
-
-    def _next_batch(self) -> Any:
-        """Loading is no part of the step's time, but the batch is part of its memory."""
-        workload, recorder = self._workload, self.capture.recorder
-        with recorder.paused():
-            batch = workload.batch
-            if self._size and workload.data_size:
-                batch = resized(batch, workload.data_size, self._size)
-            batch = copy_to(self._trainer.device, batch)
-        recorder.record("empty", [], tensors_of(batch), {}, with_line=False)
-        return batch
 
 
 def uses_scaler(trace: Trace) -> bool:

@@ -22,6 +22,8 @@ from ampcheck.instrument import private
 from ampcheck.instrument.isolation import isolated, seed_everything
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.sites import call_user
+from ampcheck.instrument.switches import set_tf32, tf32_switches
+from ampcheck.measure.probe import Figure, Probe
 from ampcheck.training.batches import (
     Batches,
     batch_size_of,
@@ -31,7 +33,6 @@ from ampcheck.training.batches import (
     tensors_of,
     unclear_batch_message,
 )
-from ampcheck.training.initial_weights import drawn_once
 from ampcheck.training.keep import keep_fp32
 from ampcheck.training.loading import load_case
 from ampcheck.training.trainer import Trainer
@@ -47,15 +48,9 @@ _LOADER_SECONDS, _LOADER_PASSES = 2.0, 5
 class Workload:
     """Loads a model module for measuring, and keeps the batch that stands for its data."""
 
-    def __init__(
-        self,
-        source: CaseSource,
-        settings: Settings,
-        folder: Path | None = None,
-        kept: tuple[str, ...] = (),
-    ) -> None:
-        """`folder` is the case's own, and `kept` are the modules that stay in FP32."""
-        self.source, self.settings, self.folder, self._kept = source, settings, folder, kept
+    def __init__(self, source: CaseSource, settings: Settings, kept: tuple[str, ...] = ()) -> None:
+        """`kept` are the modules that stay in FP32."""
+        self.source, self.settings, self._kept = source, settings, kept
         self.batch: Any = None
         """On the CPU: the largest of the first few, since lengths may vary."""
         self.data_size: int | None = None
@@ -97,11 +92,22 @@ class Workload:
             return case
         return replace(case, make_model=lambda: keep_fp32(case.make_model(), *self._kept))
 
-    def trainer(self, mode: Mode, device: torch.device) -> Trainer:
-        """A new model. Call it inside `on` and `precision`."""
-        case = self.load()
-        with drawn_once(self.folder):
-            return Trainer(case, mode, device, self.settings.loss_scale)
+    def stepper(self, mode: Mode, device: torch.device, size: int | None) -> "Stepper":
+        """A new model, with a batch that stays on the device. Call it as you would `load`."""
+        trainer = Trainer(self.load(), mode, device, self.settings.loss_scale)
+        batch = self.batch_on(device, size)
+        return Stepper(trainer, lambda: batch)
+
+    def batch_on(self, device: torch.device, size: int | None) -> Any:
+        """A copy of the typical batch, since a step is free to change it."""
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+
+        batch = self.batch
+        if size and self.data_size:
+            batch = resized(batch, self.data_size, size)
+        return map_batch(copy, batch, other=copy_of_object)
 
     def _draw(self, case: Case) -> None:
         with TemporaryDirectory(prefix="ampcheck-") as folder:
@@ -174,40 +180,39 @@ def _bytes(batch: Any) -> int:
     return max(1, sum(tensor.numel() * tensor.itemsize for tensor in tensors_of(batch)))
 
 
-def copy_to(device: torch.device, batch: Any) -> Any:
-    """A step is free to change its batch, so each gets its own."""
+class Stepper:
+    """Runs a model module's steps for one probe after another. The model stays warm in between."""
 
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
+    def __init__(self, trainer: Trainer, next_batch: Callable[[], Any]) -> None:
+        self.model = trainer.model
+        self._trainer, self._next_batch = trainer, next_batch
+        self._most_steps = MOST_STEPS_PER_UPDATE if trainer.case.trains else 1
+        self._updates = 0
+        self._tf32 = tf32_switches()
 
-    return map_batch(copy, batch, other=copy_of_object)
+    def drive(self, probe: Probe[Figure]) -> Figure:
+        """Steps until the probe has its figure. Call it inside `on` and `precision`."""
+        probe.warm_ups -= self._updates
+        if self._tf32 != tf32_switches():  # As the user's code left them in this model's last turn.
+            set_tf32(*self._tf32)
+        while True:
+            probe.before_step()
+            figure = probe.after_step(was_skipped=False, steps=self._update())
+            if figure is not None:
+                self._tf32 = tf32_switches()
+                return figure
 
-
-def until_update(trainer: Trainer, next_batch: Callable[[], Any], at_most: int) -> int | None:
-    """Steps until the weights are updated, and says how many steps that took."""
-    updates = []
-    weights = list(trainer.model.parameters())
-    versions = [private.version_of(weight) for weight in weights]
-    with register_optimizer_step_post_hook(lambda *_: updates.append(True)):
-        for steps in range(1, at_most + 1):
-            trainer.step(next_batch())
-            if updates or versions != [private.version_of(weight) for weight in weights]:
-                return steps
-    return None
-
-
-def warm_up(trainer: Trainer, next_batch: Callable[[], Any]) -> Callable[[], int]:
-    """Creates the optimizer's state. What it returns runs one whole cycle, and counts its steps."""
-    at_most = MOST_STEPS_PER_UPDATE if trainer.case.trains else 1
-    if until_update(trainer, next_batch, at_most) is None:
-        at_most = 1
-    return lambda: until_update(trainer, next_batch, at_most) or at_most
-
-
-def warmed_up(workload: Workload, mode: Mode, device: torch.device) -> Callable[[], int]:
-    """A new model after its warm-up, with a batch of the size to measure. See `warm_up`."""
-    trainer = workload.trainer(mode, device)
-    batch = copy_to(device, workload.batch)
-    if workload.size and workload.data_size:
-        batch = resized(batch, workload.data_size, workload.size)
-    return warm_up(trainer, lambda: batch)
+    def _update(self) -> int:
+        """Steps until the weights are updated, and says how many steps that took."""
+        is_first, self._updates = self._updates == 0, self._updates + 1
+        updates = []
+        weights = list(self.model.parameters())
+        versions = [private.version_of(weight) for weight in weights]
+        with register_optimizer_step_post_hook(lambda *_: updates.append(True)):
+            for steps in range(1, self._most_steps + 1):
+                self._trainer.step(self._next_batch())
+                if updates or versions != [private.version_of(weight) for weight in weights]:
+                    return steps
+        if is_first:
+            self._most_steps = 1  # It never updates, so each step is measured on its own.
+        return steps

@@ -145,8 +145,16 @@ def apply_tf32(mode: Mode) -> None:
 
 @contextmanager
 def precision(
-    mode: Mode, device_type: str, imposes_dtype: bool = True, without_casts: tuple[str, ...] = ()
+    mode: Mode,
+    device_type: str,
+    imposes_dtype: bool = True,
+    without_casts: tuple[str, ...] = (),
+    widens: bool = True,
 ) -> Iterator[Regions]:
+    """Without `widens`, `fp32` and `tf32` leave the code's own 16-bit tensors as they are.
+
+    Widening them takes a dispatch mode, which slows every op and stops Dynamo from compiling.
+    """
     cache_keeps_gradients()  # Its first call opens a region, which must not count as the user's.
     regions = Regions(mode, device_type, imposes_dtype)
     with Patches() as patches:
@@ -159,7 +167,7 @@ def precision(
         Policies(dtype, regions.note_policy, without_casts, regions.sharding).install(patches)
         if not mode.scales_loss:
             events.SCALER_MADE.subscribe(patches, Turn.MODE, _made_disabled)
-        if not mode.is_16_bit and mode != BASELINE:
+        if widens and not mode.is_16_bit and mode != BASELINE:
             keep_everything_fp32(patches, mode.float8_rounding)
         if mode.float8_layers:
             use_float8_layers(patches, mode)

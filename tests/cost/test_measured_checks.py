@@ -3,18 +3,15 @@
 import json
 import random
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import pytest
-import torch
 from checking import examine, write_model
 
 from ampcheck import virtual_gpu
 from ampcheck.cost.capture import capture
 from ampcheck.hardware.detect import detect_gpu
 from ampcheck.measure import timing
-from ampcheck.measure.clock import Clock
 from ampcheck.measure.timing import FEWEST_ROUNDS, Timing
 from ampcheck.measure.tracing import Tracer
 
@@ -176,7 +173,7 @@ def test_a_gpu_is_timed_in_alternating_synchronized_rounds(
         virtual_gpu("t4"),
         mock.patch("torch.cuda.queued", queue.append, create=True),
         mock.patch("torch.cuda.synchronize", synchronize),
-        mock.patch("ampcheck.measure.clock.perf_counter", lambda: clock[0]),
+        mock.patch("ampcheck.measure.timing.perf_counter", lambda: clock[0]),
     ):
         fast_host = replace(detect_gpu(), host_us_per_op=0.01, bandwidth_gb_s=0.1)
         with mock.patch("ampcheck.hardware.selection.detect_gpu", lambda index: fast_host):
@@ -199,24 +196,3 @@ def test_pytest_benchmark_saves_the_rounds(pytester):
     [saved] = json.loads((pytester.path / "saved.json").read_text())["benchmarks"]
     assert saved["name"] == "speed[cpu-bf16]"
     assert saved["extra_info"]["speedup"] == pytest.approx(reported["metrics"]["speedup"], 0.01)
-
-
-@pytest.mark.parametrize(("seconds", "calls"), [(0.5, 2), (0.002, 12)])
-def test_a_long_emulated_product_is_timed_once_and_counted_each_time(seconds, calls):
-    now, widths = [0.0], []
-
-    def kernel(left, right):
-        if left.dtype == torch.bfloat16:
-            now[0] += seconds
-            widths.append(right.shape[1])
-        return left @ right
-
-    clock, ones = Clock(torch.device("cpu")), partial(torch.ones, dtype=torch.bfloat16)
-    with mock.patch("ampcheck.measure.clock.perf_counter", lambda: now[0]):
-        for width in (3, 5) * 6:
-            result = clock._product(
-                torch.ops.aten.mm.default, kernel, (ones(2, 4), ones(4, width)), {}
-            )
-            assert result.equal(4 * ones(2, width))
-        assert clock.now_ms() == pytest.approx(12 * seconds * 1e3)
-    assert (len(widths), set(widths)) == (calls, {3, 5})

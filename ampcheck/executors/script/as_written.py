@@ -13,11 +13,12 @@ from torch import nn
 from ampcheck.cases.source import ScriptSource
 from ampcheck.executors.script.checkpoint import Checkpoint, Strained
 from ampcheck.executors.script.launch import run_script, search_path
-from ampcheck.executors.script.measuring import MOST_SKIPS, Probe
+from ampcheck.executors.script.measuring import MOST_SKIPS
 from ampcheck.executors.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import MODES
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import site_of_error
+from ampcheck.measure.probe import Probe
 from ampcheck.records.plan import Inspection, Plan
 from ampcheck.records.run import Moment, NotFinite, Run
 from ampcheck.watch.watcher import Watcher
@@ -54,7 +55,7 @@ class AsWritten:
 
     def __init__(
         self,
-        probe: Probe,
+        probe: Probe[Any],
         inspection: Inspection,
         most_steps: int | None,
         timeout: float | None,

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,31 +13,18 @@ from ampcheck.cases.source import ScriptSource
 from ampcheck.cost.scaling import ScalableTrace
 from ampcheck.cost.trace import Trace
 from ampcheck.errors import InputError
-from ampcheck.executors.base import Executor, OnStep, footprint_of_trace
-from ampcheck.executors.script.measuring import (
-    KernelProbe,
-    Measure,
-    Measurement,
-    MemoryGauge,
-    Probe,
-    Stopwatch,
-)
-from ampcheck.executors.script.tracing import TraceProbe
+from ampcheck.executors.base import Executor, OnStep
+from ampcheck.executors.script.measuring import Measure, Measurement
 from ampcheck.executors.script.trials import Trials, why_it_gave_up
-from ampcheck.hardware.modes import BASELINE, FP32, Mode
+from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.measure.footprint import Footprint
-from ampcheck.measure.kernels import Kernels
-from ampcheck.measure.timing import FEW_ROUNDS, Rounds, Timing
-from ampcheck.measure.tracing import SharedTraces, StepFailed, Traced
+from ampcheck.measure.probe import Figure, Probe
+from ampcheck.measure.tracing import SharedTraces, StepFailed, Traced, TraceProbe
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Crash, Run
 from ampcheck.training.precision import WrittenForCuda
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.watch import compiling
-
-_LATER_TURN = 2
-"""The steps in each further process. A failure then rests on three of them, not on one's luck."""
 
 
 class Script(Executor):
@@ -69,28 +56,9 @@ class Script(Executor):
             raise InputError("A script builds its own model, so it is traced only as written.")
         return self._traces.get(profile, mode)
 
-    def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
-        """Each mode needs a process of its own, so the two take turns of a few steps."""
-        timing = Timing(step_ms=[], baseline_ms=[])
-        while not rounds.suffice(timing):
-            steps = _LATER_TURN if timing.step_ms else min(rounds.most, FEW_ROUNDS)
-            for each, times in (BASELINE, timing.baseline_ms), (mode, timing.step_ms):
-                watch = partial(Stopwatch, steps=steps, mode=each)
-                times.extend(self._measure(profile, each, watch, size).value)
-        return timing
-
-    def footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
-        if profile.is_cpu:
-            return footprint_of_trace(self.trace(profile, mode).trace)
-        try:
-            return self._measure(profile, mode, MemoryGauge, self.size).value
-        except StepFailed as failure:
-            if isinstance(failure.error, torch.OutOfMemoryError):
-                return None
-            raise
-
-    def kernels(self, profile: Profile, mode: Mode) -> Kernels:
-        return self._measure(profile, mode, KernelProbe, self.size).value
+    def drive(self, profile: Profile, mode: Mode, probe: Probe[Figure], size: int | None) -> Figure:
+        figure: Figure = self._measure(profile, mode, probe, size).value
+        return figure
 
     def loader_ms(self, profile: Profile) -> None:
         """Unknown: the script's loading cannot be told from the rest of what it does."""
@@ -104,12 +72,12 @@ class Script(Executor):
         self.trials.close()
 
     def _measure(
-        self, profile: Profile, mode: Mode, probe: Callable[..., Probe], size: int | None = None
+        self, profile: Profile, mode: Mode, probe: Probe[Any], size: int | None = None
     ) -> Measurement:
         resize = (self.data_size, size) if self.data_size and size else None
         job = Measure(self.trials.stage(profile), mode, probe, resize)
         job = replace(job, repeats_first_call=self._repeats_first_call)
-        if compiling.can_compile(profile) and probe is not TraceProbe:
+        if compiling.can_compile(profile) and probe.is_passive:
             try:
                 return self._carry_out(profile, replace(job, compiles=True))
             except InputError:
@@ -138,7 +106,7 @@ class Script(Executor):
             crash = self.trials.run(profile, Plan(mode=FP32, steps=1), lambda step: None).crash
             if crash is not None and crash.written_for_cuda:
                 raise StepFailed(WrittenForCuda())
-        traced, self.data_size, _ = self._measure(profile, mode, TraceProbe)
+        traced, self.data_size, _ = self._measure(profile, mode, TraceProbe())
         scalable, trace = self._scalable(profile, mode, traced.trace), traced.trace
         if self.size and self.size != self.data_size:
             if scalable is None:
@@ -157,7 +125,7 @@ class Script(Executor):
             return None
         other = size // 2 if size >= 4 else 2 * size
         try:
-            found = self._measure(profile, mode, TraceProbe, other)
+            found = self._measure(profile, mode, TraceProbe(), other)
         except (StepFailed, InputError):
             found = Measurement()  # A script may be written for its own batch size and no other.
         self._can_resize = found.batch_size == other
