@@ -24,7 +24,6 @@ from ampcheck.instrument.sites import call_user, site_of_function
 from ampcheck.records.plan import Extreme, Plan
 from ampcheck.records.run import Moment, Run
 from ampcheck.training.batches import Batches, map_batch, tensors_of
-from ampcheck.training.initial_weights import drawn_once
 from ampcheck.training.loading import load_case
 from ampcheck.training.trainer import Trainer
 from ampcheck.virtual.gpu import open_device
@@ -98,8 +97,7 @@ class Loop:
         self.batches.prepare(case)
         seed_everything(self.settings.seed)
         state = watcher.state
-        with drawn_once(self.folder):
-            return Trainer(case, state.plan.mode, state.device, self.settings.loss_scale, self.wrap)
+        return Trainer(case, state.plan.mode, state.device, self.settings.loss_scale, self.wrap)
 
     def _resumed(self, old: Trainer, watcher: Watcher) -> Trainer:
         """A new process's view: a fresh module that knows only what was written to the file."""

@@ -10,7 +10,6 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import LiveSource, ScriptSource, Source
 from ampcheck.errors import InputError
 from ampcheck.executors.base import Executor
-from ampcheck.executors.heap import older_objects_set_aside
 from ampcheck.executors.module import Module
 from ampcheck.executors.ranks import Ranks
 from ampcheck.executors.script.executor import Script
@@ -39,7 +38,6 @@ class Runner:
             folder = stack.enter_context(TemporaryDirectory(prefix="ampcheck-", dir=SCRATCH_PARENT))
             self.executor = _executor(source, settings, Path(folder), progress)
             stack.callback(self.executor.close)
-            stack.enter_context(older_objects_set_aside())
             self._held = stack.pop_all()
         self.functions = source.functions
         """The names of the case's functions. A script has none."""

@@ -31,8 +31,6 @@ class Turn(Enum):
     MODE = auto()
     """After the watcher, so that the watcher finds a new scaler as the mode has left it."""
     DEVICE = auto()
-    OPS = auto()
-    """Last, so that a mode which is entered here lies above the device's."""
 
 
 class Event:

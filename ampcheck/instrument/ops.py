@@ -23,11 +23,6 @@ class OpMode(private.EagerDispatchMode):
 
     supports_higher_order_operators = True
 
-    @property
-    def acts_on_formulas(self) -> bool:
-        """Whether it needs to see the ops of torch's own backward formulas, as things stand."""
-        return True
-
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if private.is_faking():  # DTensor, for one, tries each op on tensors that have no values.
             return func(*args, **(kwargs or {}))

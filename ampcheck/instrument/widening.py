@@ -30,18 +30,11 @@ class _Widening(OpMode):
     def __init__(self, float8_rounding: float) -> None:
         super().__init__()
         self._float8_rounding = float8_rounding
-        self._met_narrow_input = False
-
-    @property
-    def acts_on_formulas(self) -> bool:
-        """Autograd saves an op's inputs as they were, before they were widened."""
-        return self._met_narrow_input
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in PLAIN_VIEWS:
             return pass_on(op, args, kwargs)
         if op in float8.PRODUCTS:
-            self._met_narrow_input = True
             return float8.wide_product(op, args, kwargs)
         if float8.saturated_format(op, args, kwargs):
             return args[0] if mutates(op) else args[0].clone()
@@ -55,7 +48,6 @@ class _Widening(OpMode):
             args = tuple(torch.float32 if _is_16_bit_dtype(value) else value for value in args)
         # 16-bit data can still come from a file or from NumPy.
         if not op.is_view and any(tensor.dtype in HALF for tensor in tensors_in(args)):
-            self._met_narrow_input = True
             args = args if mutates(op) else mapped(widened, args)
         result = pass_on(op, args, kwargs)
         return self._rounded(result) if op is aten.copy_.default else result

@@ -1,7 +1,6 @@
 """The tests: each asks for one verdict and turns it into a pytest outcome."""
 
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,7 +10,6 @@ import pytest
 from ampcheck.api.agenda import BrokenCase, Entry, RequestedCase
 from ampcheck.codes import LOAD
 from ampcheck.errors import InputError
-from ampcheck.executors.heap import older_objects_set_aside
 from ampcheck.hardware.target import Target
 from ampcheck.interrupts import interruptible
 from ampcheck.report.baseline import Baseline
@@ -26,7 +24,6 @@ if TYPE_CHECKING:
 
 BASELINE = pytest.StashKey[Baseline]()
 PROGRESS = pytest.StashKey[Progress]()
-UNTIL_THE_END = pytest.StashKey[ExitStack]()
 _BENCHMARK_OPTIONS = ("only", "enable", "save", "autosave", "json", "compare", "histogram")
 _SHOWN_LINES = 10
 
@@ -55,7 +52,6 @@ class SharedExamination:
             if not other.get_closest_marker("skip")
         ]
         case, progress = self.case, item.config.stash[PROGRESS]
-        item.config.stash[UNTIL_THE_END].enter_context(older_objects_set_aside())
         self._examination = Examination(case.source, case.settings, progress.show, self._tests)
         assert item.parent is not None
         item.parent.addfinalizer(self._close)

@@ -10,7 +10,7 @@ from ampcheck.cases.ids import TestId
 from ampcheck.cases.requests import Request, module_requests, script_request
 from ampcheck.interrupts import interrupting_on_sigterm
 from ampcheck.plugin.collection import Collection
-from ampcheck.plugin.items import BASELINE, PROGRESS, UNTIL_THE_END, Outcomes
+from ampcheck.plugin.items import BASELINE, PROGRESS, Outcomes
 from ampcheck.plugin.layers import layers_of
 from ampcheck.plugin.options import typed
 from ampcheck.plugin.reporting import Reporting, option_path
@@ -32,7 +32,6 @@ def start(config: pytest.Config) -> None:
     stack = ExitStack()
     config.add_cleanup(stack.close)
     stack.enter_context(interrupting_on_sigterm())
-    config.stash[UNTIL_THE_END] = stack
     config.stash[PROGRESS] = _progress(config, is_worker)
     requests = _take_requests(config)
     if not is_worker and any(request.script for request in requests) and (warning := gaps()):

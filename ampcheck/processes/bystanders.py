@@ -16,6 +16,7 @@ from pathlib import Path
 from traceback import walk_stack
 from typing import Any
 
+from ampcheck.instrument import fast_paths
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.sites import is_users
 from ampcheck.virtual.gpu import active_gpu
@@ -43,7 +44,7 @@ class Bystanders:
             return fact_of(gpu.profile, name)
 
         with Patches() as patches:
-            if gpu is not None:
+            if gpu is not None and fast_paths.are_on():
                 patches.wrap(gpu, "consult", consult)
             yield
         self._servers_modules = set(sys.modules) - {"__main__"}

@@ -77,11 +77,6 @@ def compiled_region() -> int | None:
     return _thread.region
 
 
-def count_regions() -> int:
-    """A count that rises whenever compiled code is called."""
-    return len(_thread.regions)
-
-
 def follow_compiled_calls(patches: Patches) -> None:
     """Dynamo switches itself on and off around compiled and excluded functions. Its switch is
     replaced by one that only notes the region, so this holds for what was compiled earlier too."""
@@ -160,14 +155,6 @@ def run_compiled(region: int, op: Op, args: Any, kwargs: Any, eagerly: Callable[
 
 
 class _Fusion(OpMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self._earlier_regions = count_regions()
-
-    @property
-    def acts_on_formulas(self) -> bool:
-        return count_regions() > self._earlier_regions
-
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (region := compiled_region()) is None:
             return pass_on(op, args, kwargs)

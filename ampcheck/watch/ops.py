@@ -58,10 +58,6 @@ class OpRecorder(OpMode):
         self.failed: FailedOp | None = None
         self._ranges: dict[tuple[Site, Op], Range] = {}
 
-    @property
-    def acts_on_formulas(self) -> bool:
-        return False
-
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
             if op in PLAIN_VIEWS:

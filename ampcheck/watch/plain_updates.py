@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
-from ampcheck.instrument import events, private
+from ampcheck.instrument import events, fast_paths, private
 from ampcheck.instrument.events import Turn
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.virtual.gpu import active_gpu
@@ -24,6 +24,8 @@ _NEED_THE_DEVICE = ("fused", "capturable", "differentiable")
 
 def install(patches: Patches, is_inspected: Callable[[list[Tensor]], bool]) -> None:
     """An update runs op by op after all if `is_inspected` says so of its tensors."""
+    if not fast_paths.are_on():
+        return
 
     def update(original: Any, *lists: Any, **options: Any) -> Any:
         """The first lists hold the weights, their gradients and their moments."""

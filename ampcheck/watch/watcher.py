@@ -33,7 +33,6 @@ from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.libraries import engine_of
 from ampcheck.watch import compiling, interventions, plain_updates, randomness, threads
-from ampcheck.watch.backward import QuickBackward
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.ops import OpRecorder
@@ -135,7 +134,6 @@ class Watcher:
         if plan.imposes_seeds:
             self.side_values.install(patches)
         patches.enter_context(self._ops)
-        QuickBackward(lambda: state.step == 0).install(patches)
         patches.in_new_threads(lambda: OpRecorder(state))
         if gpu := active_gpu():
             patches.set(gpu, "notice", lambda notice: state.note(_NOTICES[notice]))

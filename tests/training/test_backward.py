@@ -1,40 +1,17 @@
-"""Backward passes run unwatched where that hides nothing."""
+"""Backward passes compute in the format of their run."""
 
 import pytest
 import torch
-from checking import assert_quiet, examine, write_model
+from checking import examine, write_model
 
-from ampcheck.instrument.ops import OpMode, aten, in_backward
 from ampcheck.instrument.patching import Patches
 from ampcheck.instrument.widening import keep_everything_fp32
 from ampcheck.virtual.arithmetic import replace_products
-from ampcheck.watch.backward import QuickBackward
-from ampcheck.watch.ops import OpRecorder
-
-
-def quick_passes():
-    patches = Patches()
-    QuickBackward(is_first_step=lambda: False).install(patches)
-    return patches
-
-
-@pytest.mark.parametrize("profile", ["cpu", "a100"])
-def test_only_the_first_steps_backward_pass_is_recorded(tmp_path, monkeypatch, profile):
-    steps, run = set(), OpRecorder.run
-
-    def noting(recorder, op, args, kwargs):
-        if in_backward():
-            steps.add(recorder.state.step)
-        return run(recorder, op, args, kwargs)
-
-    monkeypatch.setattr(OpRecorder, "run", noting)
-    assert_quiet(examine(write_model(tmp_path), "bf16", profile, ["runs", "parity"]))
-    assert steps == {0}
 
 
 def test_a_hook_that_comes_late_still_computes_in_fp32_in_a_reference():
     weight, dtypes = torch.ones(3, requires_grad=True), []
-    with quick_passes() as patches:
+    with Patches() as patches:
         keep_everything_fp32(patches)
         for step in range(4):
             if step == 2:
@@ -48,26 +25,11 @@ def test_a_hook_that_comes_late_still_computes_in_fp32_in_a_reference():
 def test_16_bit_data_that_a_reference_saved_is_widened_in_every_pass():
     weight = torch.ones(2, 2, requires_grad=True)
     batches = [torch.ones(2, 2), torch.ones(2, 2), torch.ones(2, 2, dtype=torch.float16)]
-    with quick_passes() as patches:
+    with Patches() as patches:
         keep_everything_fp32(patches)
         for batch in batches:
             batch.mm(weight).sum().backward()
     assert weight.grad.tolist() == [[6.0, 6.0]] * 2
-
-
-def test_another_mode_sees_every_pass():
-    seen = []
-
-    class Counting(OpMode):
-        def run(self, op, args, kwargs):
-            seen.append(op)
-            return op(*args, **kwargs)
-
-    weight = torch.ones(2, requires_grad=True)
-    with quick_passes(), Counting():
-        for _ in range(3):
-            weight.sin().sum().backward()
-    assert seen.count(aten.cos.default) == 3
 
 
 @pytest.mark.parametrize("profile", ["cpu", "a100"])

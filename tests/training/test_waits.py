@@ -1,7 +1,5 @@
 """What watching costs does not grow with the number of a model's tensors where it need not."""
 
-import gc
-import weakref
 from collections import Counter
 
 import pytest
@@ -9,7 +7,6 @@ import torch
 from checking import examine, write_model
 from torch import nn
 
-from ampcheck.executors.heap import older_objects_set_aside
 from ampcheck.instrument.patching import Patches
 from ampcheck.watch import plain_updates
 from ampcheck.watch.ops import OpRecorder
@@ -78,13 +75,3 @@ def test_an_unwatched_adam_gives_the_same_bits_as_torchs_own(options):
         return weight
 
     assert torch.equal(trained(True), trained(False))
-
-
-def test_an_earlier_cases_garbage_is_not_set_aside():
-    with older_objects_set_aside():
-        model = nn.Linear(2, 2)
-        model.hooks, left_behind = [model], weakref.ref(model)
-    gc.collect()  # Now it is old, and no routine collection would come for it.
-    del model
-    with older_objects_set_aside():
-        assert left_behind() is None

@@ -30,7 +30,6 @@ from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, Run
 from ampcheck.sandbox.protection import protect
 from ampcheck.training.batches import tensors_of
-from ampcheck.training.initial_weights import drawn_once
 from ampcheck.virtual.gpu import open_device
 from ampcheck.virtual.transfers import update_one_tensor_at_a_time
 from ampcheck.watch.watcher import Watcher
@@ -54,7 +53,6 @@ class Stage:
         """What holds while the script builds its model. Close it at the first step."""
         patches = Patches()
         patches.callback(worker.has_built_its_model)
-        patches.enter_context(drawn_once(self.folder))
         return patches
 
     @property
