@@ -13,8 +13,11 @@ nox.options.sessions = ["lint", "tests"]
 nox.options.default_venv_backend = "virtualenv"
 
 TORCH = "torch==2.13.0"
+CUDA_BUILD = "torch==2.14.1"
+ON_STUB = ["python", "tests/stub_driver/run.py", "-m", "pytest"]
 VERSIONS = {"2.9.1": "3.11", "2.15.0": "3.13", "2.16.0": "3.14"}
 """Releases of torch, each with the Python that it is tested on."""
+MODELS_ON_STUB = ["healthy_steps", "forward_faults", "scaler_faults"]
 HEALTHY_EXAMPLES = ["examples/digits.py", "examples/style_fixed.py", "examples/bert_sentiment.py"]
 
 
@@ -66,7 +69,7 @@ def estimates(session: nox.Session) -> None:
 @nox.session
 def zoo(session: nox.Session) -> None:
     """Check real architectures, and count the false alarms. Arguments after -- go to pytest."""
-    session.install("torch==2.14.1", "torchvision", "timm", "-e", ".[test]")
+    session.install(CUDA_BUILD, "torchvision", "timm", "-e", ".[test]")
     report = f"{session.create_tmp()}/zoo.json"
     options = ["--ampcheck=zoo", "--ampcheck-profile=a100", f"--ampcheck-json={report}"]
     session.run("pytest", "-q", *options, *session.posargs, success_codes=[0, 1])
@@ -87,6 +90,23 @@ def gpu(session: nox.Session) -> None:
     """Check models on the detected GPU, then compare the virtual GPU with it."""
     check_on_gpu(session, session.posargs or HEALTHY_EXAMPLES)
     session.run(users_python(), "-m", "pytest", "tests/gpu", external=True)
+
+
+@nox.session
+def stub(session: nox.Session) -> None:
+    """Test the path for real GPUs on a stub driver. `-- --quick` leaves out the slow tests."""
+    is_quick = "--quick" in session.posargs
+    options = [each for each in session.posargs if each != "--quick"]
+    options += ["-m", "not slow"] if is_quick else []
+    # Only a small part of its 5 GB is ever imported, so Python compiles and caches that part.
+    session.install("--no-compile", CUDA_BUILD, "-e", ".", "nox", "scikit-learn")
+    session.env.update(OMP_NUM_THREADS="1", PYTHONDONTWRITEBYTECODE=None)
+    tests = ["tests/cuda_build", "tests/virtual/test_signatures.py", "tests/gpu"]
+    session.run(*ON_STUB, *tests, *options, env={"STUB_GPUS": "4"})
+    if not is_quick:
+        # These tests name the profile a100, which is measured where the detected card is one.
+        models = [f"tests/checks/test_{name}.py" for name in MODELS_ON_STUB]
+        session.run(*ON_STUB, *models, *options, env={"STUB_GPUS": "1", "STUB_CAPABILITY": "80"})
 
 
 @nox.session

@@ -129,7 +129,8 @@ def _saved_generator(value: Any) -> Restore | None:
 
 def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
     """The objects that these hold, nearest first."""
-    pending, seen = deque(roots), {}
+    pending = deque(roots)
+    seen: dict[int, Any] = {}  # It holds them, so that no id is used twice.
     while pending and len(seen) < _MOST_OBJECTS:
         value = pending.popleft()
         if id(value) not in seen and not issubclass(type(value), _OPAQUE):

@@ -78,6 +78,7 @@ class Queries:
         self._default_streams = cache(streams.Stream)
 
     def install(self, patches: Patches) -> None:
+        owners: list[Any]
         for owners, answers in (
             ([torch.cuda], self._devices() | self._streams()),
             ([torch.cuda, torch.cuda.random], _random()),

@@ -38,7 +38,7 @@ def replaced_by_copies(gpu: VirtualGpu, func: Any, args: Any, kwargs: Any) -> tu
     generator = kwargs.get("generator")
     if type(generator) is private.Generator and generator.device.type == "cuda":
         kwargs["generator"] = gpu.copies_of_generators.setdefault(
-            generator, streams.Generator("cuda").manual_seed(generator.initial_seed())
+            generator, streams.CudaGenerator().manual_seed(generator.initial_seed())
         )
     return (*args[:kept], *copies), kwargs
 

@@ -59,7 +59,7 @@ class Stream:
     def synchronize(self) -> None: ...
 
 
-class _CudaGenerator(_Generator):
+class CudaGenerator(_Generator):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return torch.device("cuda", 0)
@@ -79,7 +79,7 @@ class _MakesGenerators(type):
         return isinstance(instance, _Generator)
 
     def __call__(cls, device: Any = "cpu") -> Any:
-        return _CudaGenerator() if torch.device(device).type == "cuda" else _Generator(device)
+        return CudaGenerator() if torch.device(device).type == "cuda" else _Generator(device)
 
 
 class Generator(metaclass=_MakesGenerators):

@@ -1,6 +1,7 @@
 """Compares the virtual GPU with the real one. `nox -s gpu` runs it; elsewhere it is skipped."""
 
 import copy
+import os
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from ampcheck.hardware.detect import detect_gpu
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real GPU")
 
+ON_STUB = "STUB_GPUS" in os.environ
 LAYERS = {
     "linear": (lambda: nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.LayerNorm(64)), (32, 64)),
     "convolution": (lambda: nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16)), (4, 8, 16, 16)),
@@ -38,6 +40,8 @@ def test_dtypes_are_equal_and_values_agree_within_rounding(name, dtype):
     profile = detect_gpu()
     if dtype == torch.bfloat16 and not profile.has_bf16_and_tf32:
         pytest.skip("bf16 needs compute capability 8.0")
+    if name == "lstm" and ON_STUB:
+        pytest.skip("the stub driver has no cuDNN")
     torch.manual_seed(0)
     make_layer, shape = LAYERS[name]
     layer, x = make_layer(), torch.randn(shape)
@@ -50,6 +54,7 @@ def test_dtypes_are_equal_and_values_agree_within_rounding(name, dtype):
         assert error < 8 * torch.finfo(dtype).eps
 
 
+@pytest.mark.skipif(ON_STUB, reason="the stub driver rounds as the CPU does")
 @pytest.mark.filterwarnings("ignore")
 def test_the_probes_agree(pytestconfig, monkeypatch):
     monkeypatch.syspath_prepend(pytestconfig.rootpath / "recordings/arithmetic")

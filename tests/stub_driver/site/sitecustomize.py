@@ -5,7 +5,7 @@ import warnings
 
 import torch
 from torch import _C
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 MAY_MIX_DEVICES = {"copy_", "index", "_index_put_impl_", "fill_", "_pin_memory"}
 LAUNCH_NOTHING = {
@@ -51,8 +51,51 @@ def require_one_device(name, tensors):
         )
 
 
+def attention_weights(given):
+    """In FP32, with the keys and values repeated for grouped queries. Dropout is left out."""
+    query = given["query"].float()
+    key, value = (
+        given[name].float().repeat_interleave(query.shape[1] // given[name].shape[1], 1)
+        for name in ("key", "value")
+    )
+    scale = given.get("scale") or query.shape[-1] ** -0.5
+    scores = query @ key.mT * scale
+    if given.get("attn_bias") is not None:
+        scores += given["attn_bias"]
+    if given.get("is_causal"):
+        scores += torch.full(scores.shape[-2:], -torch.inf, device="cpu").triu(1)
+    return torch.ops.aten._safe_softmax(scores, -1), query, key, value, scale
+
+
+def fused_attention(op, given):
+    """Only the result. The backward pass below does not need what a real kernel saves."""
+    weights, _, _, value, _ = attention_weights(given)
+    is_tensor = [str(each.type) == "Tensor" for each in op._schema.returns[1:]]
+    saved = (torch.empty(0, device="cpu") if each else 0 for each in is_tensor)
+    return (weights @ value).to(given["query"].dtype), *saved
+
+
+def fused_attention_backward(op, given):
+    weights, query, key, value, scale = attention_weights(given)
+    gradient = next(iter(given.values())).float()
+    of_weights = gradient @ value.mT
+    of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
+    of_inputs = of_scores @ key * scale, of_scores.mT @ query * scale, weights.mT @ gradient
+    found = [
+        each.unflatten(1, (given[name].shape[1], -1)).sum(2)
+        for each, name in zip(of_inputs, ("query", "key", "value"), strict=True)
+    ]
+    return tuple(
+        each.to(given["query"].dtype) for each in [*found, of_scores][: len(op._schema.returns)]
+    )
+
+
 def cpu_result(op, name, args, kwargs):
-    """The CPU has no cuDNN, and its softmax cannot change the dtype."""
+    """The CPU has no cuDNN and no fused attention, and its softmax cannot change the dtype."""
+    if name.startswith("_scaled_dot_product_"):
+        names = (argument.name for argument in op._schema.arguments)
+        compute = fused_attention_backward if name.endswith("backward") else fused_attention
+        return compute(op, dict(zip(names, args, strict=False)) | kwargs)
     if name == "cudnn_batch_norm":
         return *torch.ops.aten.native_batch_norm(*args), torch.empty(
             0, dtype=torch.uint8, device="cpu"
@@ -66,7 +109,14 @@ def cpu_result(op, name, args, kwargs):
         return op(args[0].float(), args[1], False, **kwargs)
     if name.endswith("softmax_backward_data") and args[3] != args[0].dtype:
         return op(*args[:3], args[0].dtype, **kwargs).to(args[3])
-    return op(*args, **kwargs)
+    try:
+        return op(*args, **kwargs)
+    except NotImplementedError:
+        if not name.startswith("avg_pool3d"):
+            raise
+    dtype = args[0].dtype  # Only CUDA has this kernel in 16 bits.
+    args, kwargs = tree_map_only(torch.Tensor, torch.Tensor.float, (args, kwargs))
+    return op(*args, **kwargs).to(dtype)
 
 
 def kernel_for(op):
