@@ -18,6 +18,8 @@ ON_STUB = ["python", "tests/stub_driver/run.py", "-m", "pytest"]
 VERSIONS = {"2.9.1": "3.11", "2.15.0": "3.13", "2.16.0": "3.14"}
 """Releases of torch, each with the Python that it is tested on."""
 MODELS_ON_STUB = ["healthy_steps", "forward_faults", "scaler_faults"]
+BEYOND_THE_STUB = ["sparse", "GRU", "DataParallel", "FFT", "decomposition"]
+"""Words in the names of tests that need cuDNN, NCCL or the limits of CUDA's own kernels."""
 HEALTHY_EXAMPLES = ["examples/digits.py", "examples/style_fixed.py", "examples/bert_sentiment.py"]
 
 
@@ -106,7 +108,9 @@ def stub(session: nox.Session) -> None:
     if not is_quick:
         # These tests name the profile a100, which is measured where the detected card is one.
         models = [f"tests/checks/test_{name}.py" for name in MODELS_ON_STUB]
-        session.run(*ON_STUB, *models, *options, env={"STUB_GPUS": "1", "STUB_CAPABILITY": "80"})
+        selection = ["-k", " and ".join(f"not {word}" for word in BEYOND_THE_STUB)]
+        machine = {"STUB_GPUS": "2", "STUB_CAPABILITY": "80"}
+        session.run(*ON_STUB, *models, *selection, *options, env=machine)
 
 
 @nox.session

@@ -2,12 +2,13 @@
 
     STUB_GPUS=4 python tests/stub_driver/run.py -m pytest --ampcheck examples/digits.py
 
-The stub's memory is the host's (`driver.c`), and its kernels are the CPU's (`site/`). Everything
-above the kernels is torch's own, so ampcheck detects a card and takes its path for real GPUs.
+The stub's memory is the host's (`driver.c`), and its kernels are the CPU's (`kernels.py`). All
+else is torch's own, so ampcheck detects a card and takes its path for real GPUs.
 docs/simulation.md lists the variables that describe the cards, and what the stub cannot show.
 """
 
 import os
+import signal
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -47,7 +48,9 @@ def main() -> int:
         environment = os.environ | {"STUB_GPUS": os.environ.get("STUB_GPUS", "1")}
         for name, entry in first.items():
             environment[name] = os.pathsep.join(filter(None, [str(entry), os.environ.get(name)]))
-        return subprocess.run([sys.executable, *sys.argv[1:]], env=environment).returncode
+        with subprocess.Popen([sys.executable, *sys.argv[1:]], env=environment) as python:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the child to handle.
+            return python.wait()
 
 
 if __name__ == "__main__":
