@@ -397,6 +397,7 @@ def known_devices() -> tuple[Any, str]:
 class CompilerParts(NamedTuple):
     reset: Callable[[], None]
     skip_package: Callable[[str], None]
+    always_traced: Callable[[Callable[..., Any]], Callable[..., Any]]
     count_graphs: Callable[[], int]
     autograd_settings: Any
     inductor_settings: Any
@@ -408,6 +409,7 @@ def compiler_parts() -> CompilerParts:
     return CompilerParts(
         reset=torch.compiler.reset,
         skip_package=cache(_find("_dynamo.trace_rules:add")),
+        always_traced=_find("_dynamo:dont_skip_tracing"),
         count_graphs=lambda: counters["stats"]["unique_graphs"],
         autograd_settings=_find("_functorch.config:"),
         inductor_settings=_find("_inductor.config:"),

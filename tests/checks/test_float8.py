@@ -6,7 +6,11 @@ import pytest
 import torch
 from checking import assert_fault, assert_quiet, examine, write_model
 
+from ampcheck.hardware.modes import MODES
 from ampcheck.instrument.float8 import rounding_error
+from ampcheck.instrument.patching import Patches
+from ampcheck.training.precision import precision
+from ampcheck.watch.compiling import allow_compiling
 
 BY_HAND = """
     E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -119,3 +123,24 @@ def test_a_torchao_that_cannot_be_imported_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao.float8", None)
     verdict = examine(write_model(tmp_path), "fp8", "h100", ["runs"])["runs"]
     assert verdict.outcome == "error" and "a torchao that works with torch" in verdict.reason
+
+
+def test_the_mode_fp8_compiles_into_one_graph_and_only_once():
+    pytest.importorskip("torchao")
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *args: [torch.zeros(())]  # Only the graph matters, and a CPU may lack FP8.
+
+    layers = torch.nn.Linear(16, 32), torch.nn.GELU(), torch.nn.Linear(32, 16)
+    model = torch.nn.Sequential(*layers, torch.nn.Linear(16, 3))
+    compiled = torch.compile(lambda x: model(x).sum(), backend=backend, fullgraph=True)
+    with Patches() as patches:
+        allow_compiling(patches)
+        for _ in range(2):  # As in two turns of a timing.
+            with precision(MODES["fp8"], "cpu"), torch.autocast("cpu"):
+                compiled(torch.ones(16, 16))
+    [graph] = graphs
+    targets = [str(node.target) for node in graph.graph.nodes]
+    assert sum("linear" in target for target in targets) == 1  # The last layer's size is odd.
