@@ -25,7 +25,7 @@ _BY_CHECK = {
     "memory, speed and tensor_cores": """
         out-of-memory memory-limit memory-ratio no-speedup small-batch slow-data-loader
         channels-first unaligned-dimension full-precision-matmul no-tensor-core-kernel unpriced-op
-        data-dependent-step fp16-is-faster attention-fallback""",
+        data-dependent-step fp16-is-faster attention-fallback more-memory limit-not-checked""",
     "a baseline": "speed-regression memory-regression",
 }
 CODES = tuple(code for codes in _BY_CHECK.values() for code in codes.split())

@@ -12,6 +12,7 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
 from ampcheck.checks._shared import Blocked
+from ampcheck.compare.cost_limits import with_unchecked_limits
 from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.measurements import Measurements
 from ampcheck.diagnosis.repair import with_tried_fix
@@ -68,7 +69,8 @@ class Examination:
             self._runner.executor.prepare(profile)
         try:
             # The caller may be the user's own file, which is no part of the case.
-            return call_user(self._verdict, REGISTRY[name], experiment, selected)
+            verdict = call_user(self._verdict, REGISTRY[name], experiment, selected)
+            return with_unchecked_limits(name, experiment.settings, target, verdict)
         except InputError as error:
             reason = str(error)
         except OSError as error:

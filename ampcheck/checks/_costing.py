@@ -6,12 +6,13 @@ from dataclasses import replace
 import torch
 
 from ampcheck.checks._shared import WRITTEN_FOR_BF16, WRITTEN_FOR_CUDA, Blocked
+from ampcheck.compare.cost_limits import without_a_figure
 from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.shares import Shares
 from ampcheck.cost.units import Obstacle
 from ampcheck.executors.base import Executor
 from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.modes import FP32, Mode
+from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import why_no_estimates
 from ampcheck.hardware.target import Target
@@ -38,6 +39,17 @@ def estimate_if_any(experiment: Experiment, mode: Mode) -> Estimate | None:
         return None
 
 
+def needs_widening(experiment: Experiment) -> bool:
+    """Whether the mode is `fp32` or `tf32`, and the code makes 16-bit tensors by itself.
+
+    Only a dispatch mode can widen those, and no measured step runs under one. So it is estimated.
+    """
+    baseline = None if experiment.target.mode.is_16_bit else estimate_if_any(experiment, BASELINE)
+    calls = baseline.trace.calls if baseline else ()
+    made = (operand for call in calls for operand in call.outputs)
+    return any("float" in operand.dtype and operand.itemsize < 4 for operand in made)
+
+
 def without_estimates(profile: Profile) -> str:
     """A sentence for the end of a measured verdict, where the device has no estimates."""
     reason = why_no_estimates(profile)
@@ -57,10 +69,13 @@ def cost_verdicts(
         yield _written_for_another_mode(experiment) or judge(experiment)
     except StepFailed as failure:
         evidence: Evidence = "measured" if experiment.target.profile.real else "estimated"
-        if (verdict := _verdict_on(failure, experiment)) is None:
-            own = replace(_verdict_on_the_step(failure, experiment), evidence=evidence)
-            raise Blocked(own) from None
-        yield replace(verdict, evidence=evidence)
+        verdict = _verdict_on(failure, experiment)
+        found = replace(verdict or _verdict_on_the_step(failure, experiment), evidence=evidence)
+        if found.reason != WRITTEN_FOR_CUDA:
+            found = without_a_figure(judge.__name__, experiment.settings, found)
+        if verdict is None:
+            raise Blocked(found) from None
+        yield found
 
 
 def _written_for_another_mode(experiment: Experiment) -> Verdict | None:

@@ -5,15 +5,19 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from ampcheck.checks._costing import at_batch, estimate_if_any, without_estimates
+from ampcheck.checks._costing import at_batch, estimate_if_any, needs_widening, without_estimates
 from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.allocator import MIB
 from ampcheck.cost.memory import context_bytes
-from ampcheck.diagnosis.savings import to_fit, to_save_memory
+from ampcheck.diagnosis.savings import mib_text, more_memory, to_fit, to_save_memory
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
+
+_CLEARLY_MORE = 0.1
+_LEAST_MIB = 1.0
+"""A peak is above the baseline's if it exceeds that by both this share and this size."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +41,7 @@ def memory(experiment: Experiment) -> Verdict:
         against = baseline_name(estimate_if_any(experiment, BASELINE))
     limits = [*_over_limit(experiment, usage, estimate), *_over_ratio(experiment, usage, baseline)]
     findings = [*limits, *(_too_large(experiment, usage, estimate) if estimate else ())]
+    findings += _above_baseline(experiment, usage, baseline, against)
     findings.sort(key=lambda finding: finding.severity != "error")
     failed = bool(findings) and findings[0].severity == "error"
     summary = _summary(experiment, usage, baseline, against)
@@ -68,7 +73,9 @@ def _usage(experiment: Experiment, mode: Mode) -> _Usage:
     is_resized_on_cpu = profile.is_cpu and executor.size != executor.data_size
     ranks = executor.ranks_beside_trace
     is_sharded = ranks.sharded and ranks.count > 1  # One process cannot hold a rank's share.
-    if estimate and (not profile.real or executor.is_meta or is_resized_on_cpu or is_sharded):
+    is_widened_on_gpu = mode != BASELINE and not profile.is_cpu and needs_widening(experiment)
+    cannot_run = executor.is_meta or is_resized_on_cpu or is_sharded or is_widened_on_gpu
+    if estimate and (not profile.real or cannot_run):
         return _estimated(estimate)
     executor.progress(f"measuring memory in {mode.name}")
     if footprint := experiment.measurements.footprint(profile, mode):
@@ -112,9 +119,9 @@ def _on_ranks(experiment: Experiment) -> str:
 
 def _summary(experiment: Experiment, usage: _Usage, baseline: _Usage | None, name: str) -> str:
     how = "measured" if usage.measured else f"estimated, ±{usage.error:.0%}"
-    against = f", against {_mib(baseline.peak_mib)} {name}" if baseline else ""
+    against = f", against {mib_text(baseline.peak_mib)} {name}" if baseline else ""
     where = at_batch(experiment) + _on_ranks(experiment)
-    text = f"Peak {_mib(usage.peak_mib)}{where}{against} ({how})."
+    text = f"Peak {mib_text(usage.peak_mib)}{where}{against} ({how})."
     text += without_estimates(experiment.target.profile)
     if usage.max_batch and baseline and baseline.max_batch is not None:
         text += f" Largest batch, estimated: {usage.max_batch:,}, against {baseline.max_batch:,}."
@@ -125,7 +132,7 @@ def _over_limit(experiment: Experiment, usage: _Usage, estimate: Estimate | None
     limit = experiment.settings.max_memory_mib
     if limit is None or usage.peak_mib <= limit:
         return []
-    message = f"The peak of {_mib(usage.peak_mib)} is above max_memory_mib, {limit:,g}."
+    message = f"The peak of {mib_text(usage.peak_mib)} is above max_memory_mib, {limit:,g}."
     fix = to_save_memory(estimate, experiment.executor.size)
     return [_finding("memory-limit", message, fix, usage.peak_mib / limit, usage.error)]
 
@@ -148,13 +155,31 @@ def _over_ratio(experiment: Experiment, usage: _Usage, baseline: _Usage | None) 
     return [_finding("memory-ratio", message, fix, ratio / limit, max(usage.error, baseline.error))]
 
 
+def _above_baseline(
+    experiment: Experiment, usage: _Usage, baseline: _Usage | None, name: str
+) -> list[Finding]:
+    mode = experiment.target.mode
+    if baseline is None or not mode.is_16_bit:
+        return []
+    allowed = max(_CLEARLY_MORE + usage.error + baseline.error, _LEAST_MIB / baseline.peak_mib)
+    if usage.peak_mib <= baseline.peak_mib * (1 + allowed):
+        return []
+    how = "measured" if usage.measured and baseline.measured else "estimated"
+    message = (
+        f"The step needs more memory in {mode.name} than {name}: {mib_text(usage.peak_mib)} "
+        f"against {mib_text(baseline.peak_mib)} ({how})."
+    )
+    estimates = estimate_if_any(experiment, mode), estimate_if_any(experiment, BASELINE)
+    return [more_memory(message, *estimates)]
+
+
 def _too_large(experiment: Experiment, usage: _Usage, estimate: Estimate) -> list[Finding]:
     profile, needed = experiment.target.profile, estimate.memory.needed_mib
     capacity = estimate.capacity_mib
     if not usage.ran_out and (usage.measured or estimate.fits):
         return []
     fix = to_fit(estimate, usage.max_batch, experiment.settings.world_size)
-    sizes = f"it needs about {_mib(needed)}, and {profile.name} has {_mib(capacity)}"
+    sizes = f"it needs about {mib_text(needed)}, and {profile.name} has {mib_text(capacity)}"
     if usage.ran_out:
         message = (
             f"The GPU ran out of memory{at_batch(experiment)}: {sizes}, which others may share."
@@ -169,7 +194,3 @@ def _finding(code: str, message: str, fix: str, excess: float, error: float) -> 
         return Finding(code=code, message=message, fix=fix)
     message += " That is within the estimate's error."
     return Finding(code=code, message=message, fix=fix, severity="warning")
-
-
-def _mib(value: float) -> str:
-    return f"{value:,.0f} MiB" if value >= 100 else f"{value:.3g} MiB"

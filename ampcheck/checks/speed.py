@@ -10,12 +10,14 @@ from ampcheck.checks._costing import (
     conv3d_xfail_reason,
     estimate_if_any,
     hardware_xfail_reason,
+    needs_widening,
     without_estimates,
 )
 from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.units import Obstacle
 from ampcheck.diagnosis import advice
 from ampcheck.hardware.modes import BASELINE, FP32
+from ampcheck.measure import emulation
 from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
 from ampcheck.measure.timing import FEW_ROUNDS, MOST_ROUNDS, Rounds
 from ampcheck.measure.tracing import StepFailed
@@ -66,6 +68,9 @@ def speed(experiment: Experiment) -> Verdict:
         return _by_measurement_alone(experiment)
     if target.profile.is_cpu and experiment.executor.is_meta:
         reason = "A model on the meta device cannot be timed on the CPU."
+        return Verdict(outcome="skipped", reason=reason, evidence="measured")
+    if target.profile.is_cpu and needs_widening(experiment):
+        reason = "The code computes in 16 bits by itself, so it has no FP32 step to time."
         return Verdict(outcome="skipped", reason=reason, evidence="measured")
     found, findings = _measured_or_estimated(experiment, estimate, baseline)
     found = replace(found, baseline_name=baseline_name(baseline))
@@ -143,7 +148,10 @@ def _measured_or_estimated(
     experiment: Experiment, estimate: Estimate, baseline: Estimate
 ) -> tuple[_Speed, list[Finding]]:
     findings = []
-    if experiment.target.profile.real and not experiment.executor.is_meta:
+    if found := _estimated_emulation(experiment, estimate):
+        return found, []
+    profile, executor = experiment.target.profile, experiment.executor
+    if profile.real and not executor.is_meta and not needs_widening(experiment):
         try:
             is_small = _is_too_small_for_the_cpu(experiment, estimate)
             return _measured(experiment, FEW_ROUNDS if is_small else MOST_ROUNDS), []
@@ -167,6 +175,27 @@ def _measured_or_estimated(
     return found, findings + estimate.caveats()
 
 
+def _estimated_emulation(experiment: Experiment, estimate: Estimate) -> _Speed | None:
+    """For a CPU that emulates bf16, if the step would take too long to time."""
+    target, executor = experiment.target, experiment.executor
+    if not (target.profile.is_cpu and hardware_xfail_reason(target)):
+        return None
+    extra_ms = emulation.emulation_ms(estimate) * (executor.data_size or 1) / (executor.size or 1)
+    if extra_ms <= emulation.LONGEST_TIMED_MS:
+        return None
+    baseline_ms = experiment.measurements.baseline_ms(target.profile, executor.data_size)
+    speedup = baseline_ms / (baseline_ms + extra_ms)
+    return _Speed(
+        step_ms=baseline_ms + extra_ms,
+        baseline_ms=baseline_ms,
+        speedup=speedup,
+        highest_plausible=speedup * (1 + emulation.ERROR),
+        error=emulation.ERROR,
+        time_error=emulation.ERROR,
+        size=executor.data_size,
+    )
+
+
 def _is_too_small_for_the_cpu(experiment: Experiment, estimate: Estimate) -> bool:
     executor = experiment.executor
     flops = estimate.work.flops * (executor.data_size or 1) / (executor.size or 1)
@@ -177,7 +206,7 @@ def _is_too_small_for_the_cpu(experiment: Experiment, estimate: Estimate) -> boo
 def _measured(experiment: Experiment, most_rounds: int = MOST_ROUNDS) -> _Speed:
     target, executor = experiment.target, experiment.executor
     size = executor.data_size if target.profile.is_cpu else executor.size
-    # Emulated bf16 can take twenty times as long, and no figure would change that verdict.
+    # One round is enough where the hardware decides the verdict.
     most = 1 if hardware_xfail_reason(target) else most_rounds
     rounds = Rounds(most=most, decisive=_worthwhile(experiment))
     experiment.executor.progress("timing")

@@ -8,15 +8,18 @@ from ampcheck.checks._costing import (
     conv3d_xfail_reason,
     estimate_if_any,
     hardware_xfail_reason,
+    needs_widening,
 )
+from ampcheck.compare.cost_limits import without_a_figure
 from ampcheck.compare.experiment import Experiment
 from ampcheck.cost.changes import with_products_in
 from ampcheck.cost.shares import Part, Shares
 from ampcheck.cost.units import Obstacle
 from ampcheck.diagnosis.advice import for_fused_attention, gain_text, layer_name, unaligned_sizes
 from ampcheck.hardware.modes import FP32
+from ampcheck.hardware.profile import Profile
 from ampcheck.measure.estimates import Estimate, as_warning
-from ampcheck.measure.kernels import Kernels, Unit
+from ampcheck.measure.kernels import MOST_UNRECOGNISED, Kernels, Unit
 from ampcheck.verdict import Evidence, Finding, Verdict
 
 _FIXABLE = (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)
@@ -34,10 +37,15 @@ def tensor_cores(experiment: Experiment) -> Verdict:
         return _skipped("fp32 keeps off the Tensor Cores by design.")
     estimate = estimate_if_any(experiment, mode)
     # The names of AMD's kernels are not known here.
-    kernels = None if profile.is_rocm else experiment.measurements.kernels(profile, mode)
+    can_measure = not profile.is_rocm and not needs_widening(experiment)
+    kernels = experiment.measurements.kernels(profile, mode) if can_measure else None
     measured = kernels.tensor_core_share(profile) if kernels else None
+    unknown = _why_unknown(kernels) if kernels else None
     if kernels and measured is not None:
-        verdict = _measured(kernels, measured, estimate)
+        verdict = _measured(kernels, measured, estimate, profile)
+    elif unknown and not (estimate and estimate.work.parts and not estimate.unpriced_ops()):
+        # The trace cannot see inside those kernels either.
+        return without_a_figure("tensor_cores", experiment.settings, _skipped(unknown, "measured"))
     elif kernels and estimate is None:
         return _skipped("No kernel's name shows a matmul or a convolution.", "measured")
     else:
@@ -45,6 +53,8 @@ def tensor_cores(experiment: Experiment) -> Verdict:
         if not estimate.work.parts:
             return _skipped("The step has no matmul or convolution.")
         verdict = _estimated(estimate)
+        if unknown:
+            verdict = replace(verdict, reason=f"{verdict.reason} {unknown}")
     if why := hardware_xfail_reason(target):
         return replace(verdict, outcome="xfailed", reason=why)
     if (verdict.metrics["tensor_core_share"] or 0) >= wanted:
@@ -61,6 +71,16 @@ def tensor_cores(experiment: Experiment) -> Verdict:
     return failed if binding else as_warning(failed)
 
 
+def _why_unknown(kernels: Kernels) -> str | None:
+    if kernels.unrecognised_share <= MOST_UNRECOGNISED:
+        return None
+    longest = max(kernels.unrecognised, key=kernels.ms.__getitem__)
+    return (
+        f"The measured Tensor Core share is unknown: {kernels.unrecognised_share:.0%} of the GPU's "
+        f"time was in kernels that ampcheck does not recognise, most in {longest:.80}."
+    )
+
+
 def _estimated(estimate: Estimate) -> Verdict:
     work = estimate.work
     share = work.of(None)
@@ -73,10 +93,12 @@ def _estimated(estimate: Estimate) -> Verdict:
     )
 
 
-def _measured(kernels: Kernels, share: float, estimate: Estimate | None) -> Verdict:
+def _measured(
+    kernels: Kernels, share: float, estimate: Estimate | None, profile: Profile
+) -> Verdict:
     """The trace, where there is one, knows the layers. Without it only the kernel can be named."""
     findings = _findings(estimate, estimate.work) if estimate else []
-    if estimate is None and (kernel := kernels.longest_on(Unit.PLAIN)):
+    if estimate is None and (kernel := kernels.longest_on(Unit.PLAIN, profile)):
         finding = Finding(
             code="full-precision-matmul",
             severity="warning" if 1 - share >= _NOTABLE else "info",

@@ -8,12 +8,12 @@ import torch
 
 from ampcheck.cost.memory import live_peak
 from ampcheck.executors.base import Executor
-from ampcheck.hardware.modes import Mode
+from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.measure.estimates import Estimator
 from ampcheck.measure.footprint import Footprint, MemoryGauge, release_memory
 from ampcheck.measure.kernels import KernelProbe, Kernels, can_profile
-from ampcheck.measure.timing import Rounds, Timing, time_in_turns
+from ampcheck.measure.timing import Rounds, Stopwatch, Timing, time_in_turns
 from ampcheck.measure.tracing import StepFailed
 from ampcheck.processes.turns import turn_on
 
@@ -49,6 +49,11 @@ class Measurements:
         drive = partial(self._executor.drive, profile, size=size)
         with turn_on(profile, alone=True), self._executor.keeping_models(profile) as keeps_models:
             return time_in_turns(drive, mode, rounds, keeps_models)
+
+    def baseline_ms(self, profile: Profile, size: int | None) -> float:
+        """One round of the baseline alone."""
+        with turn_on(profile, alone=True):
+            return self._executor.drive(profile, BASELINE, Stopwatch(1, warm_ups=1), size)[0]
 
     def kernels(self, profile: Profile, mode: Mode) -> Kernels | None:
         """None where no real GPU can run the step under the profiler. Estimates serve then."""

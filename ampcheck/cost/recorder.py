@@ -191,9 +191,7 @@ class Recorder(OpMode):
             return result
         inputs = tensors_in((*args, *kwargs.values()))
         outputs = outputs_of(result) or (written(op, args, kwargs) if mutates(op) else [])
-        # Findings are never about pointwise ops or casts, which are most of a step.
-        with_line = not is_pointwise(op) and name != "_to_copy"
-        self.record(name, inputs, outputs, _options(op, args, kwargs), with_line)
+        self.record(name, inputs, outputs, _options(op, args, kwargs))
         return result
 
     def _append(self, call: Call, place: Site, access: Access) -> None:

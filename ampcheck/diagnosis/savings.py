@@ -1,9 +1,14 @@
-"""Ways to make a step take less memory, without those that it takes already."""
+"""Explains a step's memory, and names ways to save some that it does not use already."""
+
+from dataclasses import replace
 
 from ampcheck.cost.allocator import MIB
+from ampcheck.cost.growth import Growth, largest_growth
 from ampcheck.cost.memory import memory_split
+from ampcheck.cost.trace import Role
 from ampcheck.diagnosis.advice import one_of
 from ampcheck.measure.estimates import Estimate
+from ampcheck.verdict import Finding
 
 _MOST_RANKS = 64
 _WORTH_NAMING = 0.1
@@ -28,6 +33,52 @@ def to_fit(estimate: Estimate, largest_batch: int | None, world_size: int) -> st
     if (largest_batch and world_size == 1) or not estimate.trace.trains:
         return fix
     return f"{fix}{_sharding(estimate, world_size)}"
+
+
+def more_memory(message: str, estimate: Estimate | None, baseline: Estimate | None) -> Finding:
+    """The warning for a peak above the baseline's, with the largest cause that the traces show."""
+    finding = Finding(
+        code="more-memory",
+        severity="warning",
+        message=f"{message} No trace of the step shows the cause.",
+        fix="Compare the two with torch.cuda.memory._record_memory_history().",
+    )
+    growth = largest_growth(estimate.trace, baseline.trace) if estimate and baseline else None
+    if estimate is None or growth is None:
+        return finding
+    what, fix = _described(growth, estimate.trace.trains)
+    before = f", against {mib_text(growth.baseline_bytes / MIB)}" if growth.baseline_bytes else ""
+    size = f"{mib_text(growth.bytes / MIB)}{before}"
+    message = f"{message} The largest cause is {what}: {size} (estimated)."
+    return replace(finding, message=message, fix=fix, op=growth.op, **growth.site.as_fields())
+
+
+def _described(growth: Growth, trains: bool) -> tuple[str, str]:
+    """What the tensors are, and how to do without them."""
+    if growth.repeats_casts:
+        return (
+            f"that weights are cast again at each use, and {growth.count:,} copies are kept",
+            "Autocast reuses a cast only with cache_enabled=True, within one region, and for a "
+            "leaf that requires a gradient. Enable the cache, open one region around the loop, or "
+            "cast the weight once before it.",
+        )
+    if growth.role is Role.WEIGHT_COPIES:
+        return "the 16-bit copies of the weights", (
+            "Store frozen weights in 16 bits. Otherwise expect a saving only at a larger batch."
+            if trains
+            else "Store the weights in 16 bits, or pass cache_enabled=False to autocast."
+        )
+    if growth.role is Role.ACTIVATIONS:
+        what = "casts of activations" if growth.op == "_to_copy" else f"the results of {growth.op}"
+        return what, (
+            "Autocast casts an activation again for each op that reads it, and runs some ops in "
+            "FP32. Cast a shared input once with .to(dtype), or checkpoint this part."
+        )
+    return f"the {growth.role.value}", "Expect a saving only at a batch where activations dominate."
+
+
+def mib_text(value: float) -> str:
+    return f"{value:,.0f} MiB" if value >= 100 else f"{value:.3g} MiB"
 
 
 def _smaller_batch(which: str, estimate: Estimate | None) -> str:

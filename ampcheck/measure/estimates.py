@@ -94,9 +94,9 @@ class Estimate:
 
     def caveats(self) -> list[Finding]:
         """Where the estimate is weaker than its usual error."""
-        return [*self._unpriced_ops(), *self._method()]
+        return [*self.unpriced_ops(), *self._method()]
 
-    def _unpriced_ops(self) -> list[Finding]:
+    def unpriced_ops(self) -> list[Finding]:
         trace = self.trace
         unpriced = {n for n in set(trace.steady_ops) if work_of(trace.calls[n]).guessed}
         pairs = zip(trace.steady_ops, trace.steady_places, strict=True)

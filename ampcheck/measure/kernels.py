@@ -28,14 +28,41 @@ class Unit(Enum):
     PLAIN = r"simt|[sd]gemm|scudnn|f32f32_f32f32|gemv|gemmSN|gemmk1|[wd]grad_(alg\d_)?engine"
     TF32 = r"tf32|tensorop_s1688(gemm|fprop|dgrad|wgrad)_(?!b?f16)|fmha_cutlass._f32"
     HALF = (
-        r"nvjet|tensorop|[xwh]mma|_[sh](884|1688|16816)|sdpa|flash_[fb]wd|fmha_|triton_tem_"
+        r"nvjet|tensorop|[xwh]mma|_[sh](884|1688|16816)|sdpa|flash_[fb]wd|fmha_"
         r"|cutlass.*(ImplicitGemm|device_kernel)"
     )
+
+
+_WITHOUT_PRODUCTS = re.compile(
+    r"at::(native|cuda)::|at_cuda_detail|cub::|elementwise_kernel|softmax_warp|indexing_backward"
+    r"|cudnn::(bn_|batchnorm)|n[chw]{3}ToN[chw]{3}|[Pp]addingKernel|region_transform|splitKreduce"
+    r"|(LSTM|GRU|RNN)_elementWise|^triton_(poi|red|per|for)_|^nccl|^Mem(cpy|set)"
+)
+"""The kernels of torch, Inductor and NVIDIA's libraries that multiply no matrices."""
+MOST_UNRECOGNISED = 0.2
+"""The share of the time in unrecognised kernels above which the Tensor Core share is unknown."""
 
 
 def unit_of(kernel: str) -> Unit | None:
     """None for a kernel that multiplies no matrices, or whose name does not tell."""
     return next((unit for unit in Unit if re.search(unit.value, kernel)), None)
+
+
+def _unit_on(profile: Profile, kernel: str) -> Unit | None:
+    """A card runs a kernel on its plain cores if it lacks the unit that the name stands for.
+
+    The memory-efficient attention in FP32 has one name, and uses TF32 only from Ampere on.
+    """
+    unit = unit_of(kernel)
+    return Unit.PLAIN if unit and _peak_rates(profile).get(unit) == 0 else unit
+
+
+def _peak_rates(profile: Profile) -> dict[Unit, float]:
+    return {
+        Unit.PLAIN: profile.fp32_tflops,
+        Unit.TF32: profile.tf32_tflops,
+        Unit.HALF: profile.tensor_tflops,
+    }
 
 
 @dataclass(frozen=True)
@@ -48,24 +75,35 @@ class Kernels:
     def busy_ms(self) -> float:
         return sum(self.ms.values())
 
-    def longest_on(self, unit: Unit) -> str | None:
-        names = (name for name in self.ms if unit_of(name) is unit)
+    @property
+    def unrecognised(self) -> dict[str, float]:
+        """The kernels whose names do not tell what they do, such as the user's own in Triton."""
+        return {
+            name: ms
+            for name, ms in self.ms.items()
+            if unit_of(name) is None and not _WITHOUT_PRODUCTS.search(name)
+        }
+
+    @property
+    def unrecognised_share(self) -> float:
+        return sum(self.unrecognised.values()) / (self.busy_ms or 1)
+
+    def longest_on(self, unit: Unit, profile: Profile) -> str | None:
+        names = (name for name in self.ms if _unit_on(profile, name) is unit)
         return max(names, key=self.ms.__getitem__, default=None)
 
     def tensor_core_share(self, profile: Profile) -> float | None:
-        """Of the arithmetic, taken as each kernel's time at the peak rate of its unit.
+        """The share of the arithmetic, taken as each kernel's time at the peak rate of its unit.
 
         Depthwise convolutions count for nothing: they reach a small part of that rate. The result
-        is None where no kernel is known to multiply matrices.
+        is None if no kernel is known to multiply matrices, or if too many are unrecognised.
         """
-        rates = {
-            Unit.PLAIN: profile.fp32_tflops,
-            Unit.TF32: profile.tf32_tflops,
-            Unit.HALF: profile.tensor_tflops,
-        }
+        if self.unrecognised_share > MOST_UNRECOGNISED:
+            return None
+        rates = _peak_rates(profile)
         work = dict.fromkeys(rates, 0.0)
         for name, ms in self.ms.items():
-            if (unit := unit_of(name)) in rates:
+            if (unit := _unit_on(profile, name)) in rates:
                 work[unit] += ms * rates[unit]
         total = sum(work.values())
         return 1 - work[Unit.PLAIN] / total if total else None

@@ -24,6 +24,7 @@ RECORDING = Path(__file__).parents[2] / "recordings/steps/ops.csv"
 ROWS = list(csv.DictReader(RECORDING.read_text().splitlines()))
 MATMULS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm")
 SIMT = "cutlass::Kernel2<cutlass_80_simt_sgemm_128x256_8x4_nt_align1>"
+POINTWISE = "void at::native::vectorized_elementwise_kernel<4, at::native::FillFunctor<float>>"
 NVJET = "nvjet_sm90_tst_256x128_64x4_1x2_h_bz_coopA_NNT"
 
 
@@ -70,6 +71,23 @@ def test_the_share_from_times_is_near_the_share_of_the_arithmetic():
     assert 0.3 < share < 0.7
 
 
+def test_every_recorded_kernel_is_recognised():
+    assert Kernels({row["longest_kernel"]: 1.0 for row in ROWS}).unrecognised == {}
+
+
+@pytest.mark.parametrize(("card", "capability", "share"), [("t4", 75, 0), ("a100", 80, 1)])
+def test_fp32_attention_uses_tensor_cores_only_from_ampere_on(card, capability, share):
+    attention = f"fmha_cutlassF_f32_aligned_64x64_rf_sm{capability}"
+    assert Kernels({attention: 1.0}).tensor_core_share(find_profile(card)) == share
+
+
+def test_fp32_attention_on_a_t4_counts_against_its_16_bit_matmuls():
+    t4 = find_profile("t4")
+    found = Kernels({"turing_fp16_s1688gemm_fp16": 1.0, "fmha_cutlassB_f32_aligned_sm75": 24.0})
+    expected = t4.tensor_tflops / (t4.tensor_tflops + 24 * t4.fp32_tflops)
+    assert found.tensor_core_share(t4) == pytest.approx(expected) and expected < 0.5
+
+
 def event(name, us, device=DeviceType.CUDA, **details):
     return FunctionEvent(0, name, 0, 0, us, device_type=device, **details)
 
@@ -101,10 +119,21 @@ def with_triton(tmp_path, monkeypatch):
 
 
 def test_tensor_cores_are_measured_where_there_is_no_trace(with_triton):
-    healthy = with_triton("tensor_cores", event(NVJET, 100), event("my_triton_kernel", 900))
+    healthy = with_triton("tensor_cores", event(NVJET, 100), event(POINTWISE, 900))
     assert (healthy.outcome, healthy.evidence) == ("passed", "measured")
     plain = with_triton("tensor_cores", event(NVJET, 10), event(SIMT, 900))
     assert plain.outcome == "failed" and "simt_sgemm" in plain.findings[0].message
+
+
+@pytest.mark.parametrize(
+    ("limit", "outcome"), [({}, "skipped"), ({"min_tensor_core_share": 0.5}, "error")]
+)
+def test_the_share_is_unknown_where_unrecognised_kernels_take_much_of_the_time(
+    with_triton, limit, outcome
+):
+    verdict = with_triton("tensor_cores", event(NVJET, 100), event("my_kernel", 900), **limit)
+    assert verdict.outcome == outcome and "tensor_core_share" not in verdict.metrics
+    assert "unknown: 90%" in verdict.reason and "my_kernel" in verdict.reason
 
 
 @pytest.mark.parametrize(("busy_us", "outcome"), [(1, "xfailed"), (10**9, "failed")])

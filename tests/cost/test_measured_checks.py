@@ -1,18 +1,25 @@
 """`memory` and `speed` on the device at hand. The virtual GPU stands in for a detected card."""
 
 import json
+import math
 import random
 from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 from checking import examine, write_model
 
 from ampcheck import virtual_gpu
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import ModuleSource
 from ampcheck.cost.capture import capture
+from ampcheck.executors.module import Module
+from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.detect import detect_gpu
-from ampcheck.measure import timing
-from ampcheck.measure.timing import FEWEST_ROUNDS, Timing
+from ampcheck.hardware.modes import MODES
+from ampcheck.measure import emulation, timing
+from ampcheck.measure.timing import FEWEST_ROUNDS, Stopwatch, Timing
 from ampcheck.measure.tracing import Tracer
 
 WIDE = """
@@ -196,3 +203,50 @@ def test_pytest_benchmark_saves_the_rounds(pytester):
     [saved] = json.loads((pytester.path / "saved.json").read_text())["benchmarks"]
     assert saved["name"] == "speed[cpu-bf16]"
     assert saved["extra_info"]["speedup"] == pytest.approx(reported["metrics"]["speedup"], 0.01)
+
+
+def test_a_slow_emulated_step_is_estimated_and_never_runs_in_bf16_for_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("ampcheck.checks._costing.cpu_has_bf16", lambda: False)
+    monkeypatch.setattr(emulation, "_extra_ms_a_flop", lambda is_convolution: 1.0)
+    monkeypatch.setattr("ampcheck.compare.measurements.time_in_turns", None)
+    verdict = on_cpu(write_model(tmp_path), "speed")
+    assert (verdict.outcome, verdict.evidence) == ("xfailed", "estimated")
+    # The first layer's input needs no gradient.
+    flops = 2 * 32 * (2 * 16 * 32 + 3 * 32 * 4)
+    assert verdict.metrics["step_ms"] - verdict.metrics["baseline_step_ms"] == pytest.approx(flops)
+    assert verdict.metrics["estimate_error"] == emulation.ERROR
+
+
+@pytest.mark.parametrize("is_convolution", [False, True])
+def test_the_pace_of_emulation_is_sampled_in_any_grad_mode_and_draws_nothing(is_convolution):
+    before = torch.get_rng_state()
+    with torch.inference_mode():
+        assert math.isfinite(emulation._extra_ms_a_flop.__wrapped__(is_convolution))
+    assert torch.equal(before, torch.get_rng_state())
+
+
+NOTING_MODES = """
+    def compute_loss(model, batch):
+        torch.modes_seen.append(torch._C._len_torch_dispatch_stack())
+        torch.modes_seen.append(torch._C._len_torch_function_stack())
+        return F.cross_entropy(model(batch[0]), batch[1])
+"""
+
+
+@pytest.mark.parametrize("mode", ["fp32", "tf32", "bf16"])
+def test_a_step_is_timed_under_no_mode(tmp_path, monkeypatch, mode):
+    monkeypatch.setattr(torch, "modes_seen", [], raising=False)
+    source = ModuleSource(path=write_model(tmp_path, NOTING_MODES))
+    executor = Module(source, Settings(), tmp_path, lambda text: None)
+    times = executor.drive(find_profile("cpu"), MODES[mode], Stopwatch(rounds=3), None)
+    assert len(times) == 3
+    assert torch.modes_seen == [0, 0] * 5  # Two warm-ups, and the three rounds.
+
+
+def test_fp32_is_estimated_where_the_code_makes_16_bit_tensors_by_itself(tmp_path):
+    loss = "def compute_loss(model, batch): return model(batch[0]).half().float().mean()"
+    with virtual_gpu("t4"):
+        own_casts = examine(write_model(tmp_path, loss), "fp32", "detected", ["memory", "speed"])
+        plain = examine(write_model(tmp_path), "fp32", "detected", ["memory", "speed"])
+    assert [verdict.evidence for verdict in own_casts.values()] == ["estimated"] * 2
+    assert [verdict.evidence for verdict in plain.values()] == ["measured"] * 2

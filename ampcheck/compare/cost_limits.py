@@ -1,0 +1,50 @@
+"""Makes sure that a limit which the user set is either enforced or reported as unchecked."""
+
+from dataclasses import replace
+
+from ampcheck.cases.settings import Settings
+from ampcheck.hardware.modes import FP32
+from ampcheck.hardware.target import Target
+from ampcheck.verdict import Finding, Verdict
+
+_LIMITS = {
+    "memory": ("max_memory_mib", "max_memory_ratio"),
+    "speed": ("min_speedup",),
+    "tensor_cores": ("min_tensor_core_share",),
+}
+
+
+def without_a_figure(check: str, settings: Settings, verdict: Verdict) -> Verdict:
+    """For a check that applies, but could neither measure nor estimate. A limit makes it an error.
+
+    Otherwise a gate on that limit would pass whatever the step costs.
+    """
+    limits = _limits_set(check, settings)
+    if not limits or verdict.outcome != "skipped":
+        return verdict
+    reason = f"You set {limits}, which cannot be checked. {verdict.reason}"
+    return replace(verdict, outcome="error", reason=reason)
+
+
+def with_unchecked_limits(
+    check: str, settings: Settings, target: Target, verdict: Verdict
+) -> Verdict:
+    """Adds a warning where a limit does not apply, as on a card from which no gain is expected."""
+    limits = _limits_set(check, settings)
+    expects_no_gain = check == "speed" and target.mode == FP32 and verdict.outcome == "passed"
+    if not limits or not (verdict.outcome in ("skipped", "xfailed") or expects_no_gain):
+        return verdict
+    why = "No gain is expected of fp32." if expects_no_gain else verdict.reason.partition("\n")[0]
+    finding = Finding(
+        code="limit-not-checked",
+        severity="warning",
+        message=f"You set {limits}, which was not enforced here. {why}",
+        fix="Check a profile and a mode to which the limit applies, or ignore limit-not-checked.",
+    )
+    if reason := settings.ignored(finding, target):
+        finding = replace(finding, severity="info", message=f"{finding.message} Accepted: {reason}")
+    return replace(verdict, findings=(*verdict.findings, finding))
+
+
+def _limits_set(check: str, settings: Settings) -> str:
+    return " and ".join(name for name in _LIMITS.get(check, ()) if settings.is_set(name))
