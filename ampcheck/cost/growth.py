@@ -19,7 +19,7 @@ class Growth(NamedTuple):
     site: Site
     op: str | None
     """The op that made most of them."""
-    count: int
+    tensors: int
     bytes: int
     baseline_bytes: int
     """The most that this line's tensors hold at any moment of the baseline's step."""
@@ -51,7 +51,7 @@ def largest_growth(trace: Trace, baseline: Trace) -> Growth | None:
         role=role,
         site=replace(site, module=modules.pop()) if len(modules) == 1 else site,
         op=max(ops, key=ops.__getitem__, default=None),
-        count=len(blocks),
+        tensors=len(blocks),
         bytes=excess[origin] + before[origin],
         baseline_bytes=before[origin],
         repeats_casts=role is Role.WEIGHT_COPIES

@@ -57,7 +57,7 @@ def _described(growth: Growth, trains: bool) -> tuple[str, str]:
     """What the tensors are, and how to do without them."""
     if growth.repeats_casts:
         return (
-            f"that weights are cast again at each use, and {growth.count:,} copies are kept",
+            f"that weights are cast again at each use, and {growth.tensors:,} copies are kept",
             "Autocast reuses a cast only with cache_enabled=True, within one region, and for a "
             "leaf that requires a gradient. Enable the cache, open one region around the loop, or "
             "cast the weight once before it.",
