@@ -1,4 +1,4 @@
-"""Mistakes in what the user gave us, told in one message."""
+"""The errors that keep a check from a verdict, each told in one message."""
 
 import re
 from collections.abc import Iterable
@@ -8,6 +8,18 @@ from tempfile import gettempdir
 
 class InputError(Exception):
     """Bad input. Its message is complete, so it is shown without a traceback."""
+
+
+class NotTheCasesFault(Exception):
+    """ampcheck's own code failed, or the virtual GPU lacks something. No verdict can be given."""
+
+
+def own_fault(headline: str, traceback: str) -> str:
+    """What to tell the user when ampcheck's own code has raised."""
+    return (
+        "ampcheck itself raised while it checked this case. That is its own fault, and not "
+        f"yours: {headline}\n{traceback}"
+    )
 
 
 def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:

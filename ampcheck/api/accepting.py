@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ampcheck.checks import Check
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.repair import keeping, overflowing_modules, without
+from ampcheck.records.plan import Submodule
 from ampcheck.verdict import Finding, Verdict
 
 
@@ -33,8 +34,6 @@ def judge(check: Check, experiment: Experiment) -> Judged:
     accepted: list[Verdict] = []
     verdicts = iter(check.verdicts(experiment))
     while (verdict := next(verdicts, None)) is not None:
-        if _is_only_an_echo(verdict, accepted):
-            continue
         marked = _marked(verdict, experiment)
         if verdict.outcome != "failed" or marked.outcome == "failed":
             return Judged(_joined(marked, accepted), experiment, verdict.outcome != "failed")
@@ -44,20 +43,15 @@ def judge(check: Check, experiment: Experiment) -> Judged:
     return Judged(_joined(accepted[0], accepted), experiment, is_complete=False)
 
 
-def _is_only_an_echo(verdict: Verdict, accepted: list[Verdict]) -> bool:
-    """A difference that no op explains is to be expected once one that an op explains is let in."""
-    codes = {finding.code for each in accepted for finding in each.findings}
-    is_unexplained = verdict.outcome == "failed" and verdict.findings[0].code == "differs-from-fp32"
-    return is_unexplained and bool(codes) and "differs-from-fp32" not in codes
-
-
 def _without(cause: Finding, experiment: Experiment) -> Experiment | None:
     """The experiment with the place at fault in FP32. None where that would show nothing new."""
     if (beyond := without(experiment, cause)) is experiment:
         return None
-    if beyond.keep_fp32 != experiment.keep_fp32:  # Each further module would cost another round.
+    if isinstance(beyond.in_fp32[-1], Submodule):  # Each further one would cost another round.
         alike = overflowing_modules(experiment, cause)
-        beyond = keeping(beyond, [m for m in alike if _reason(replace(cause, module=m), beyond)])
+        beyond = keeping(
+            beyond, [m for m in alike if _reason(replace(cause, module=m.name), beyond)]
+        )
     if beyond.mixed.is_broken:
         return beyond if experiment.mixed.is_broken else None
     return beyond if beyond.mixed.dtypes else None

@@ -1,5 +1,6 @@
 """Gives one case's verdicts: decides which checks apply, runs them, and tries fixes."""
 
+import traceback
 import warnings
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
@@ -11,13 +12,13 @@ from ampcheck.api.accepting import Judged, judge
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
-from ampcheck.checks._shared import Blocked
+from ampcheck.checks._shared import Blocked, explaining
 from ampcheck.compare.cost_limits import with_unchecked_limits
 from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.measurements import Measurements
 from ampcheck.diagnosis.repair import with_tried_fix
 from ampcheck.diagnosis.unused_precision import explain_emulation
-from ampcheck.errors import InputError, full_temporary_folder
+from ampcheck.errors import InputError, NotTheCasesFault, full_temporary_folder, own_fault
 from ampcheck.executors.runner import Runner
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.profile import Profile
@@ -70,13 +71,9 @@ class Examination:
         try:
             # The caller may be the user's own file, which is no part of the case.
             verdict = call_user(self._verdict, REGISTRY[name], experiment, selected)
-            return with_unchecked_limits(name, experiment.settings, target, verdict)
-        except InputError as error:
-            reason = str(error)
-        except OSError as error:
-            if not (reason := full_temporary_folder(str(error)) or ""):
-                raise
-        return Verdict(outcome="error", reason=reason, evidence=experiment.evidence)
+        except Exception as error:
+            return _without_a_verdict(experiment, error)
+        return with_unchecked_limits(name, experiment.settings, target, verdict)
 
     def close(self) -> None:
         self._runner.close()
@@ -106,7 +103,10 @@ class Examination:
         target = experiment.target
         if target.mode.name != "bf16" or not self._may_choose_dtype:
             return None
-        run = experiment.run(Plan(mode=MODES["fp16"], steps=1), "a look at the dtype")
+        try:
+            run = experiment.run(Plan(mode=MODES["fp16"], steps=1), "a look at the dtype")
+        except NotTheCasesFault:
+            return None  # The card's own fp16 tests tell of that.
         if not (run.is_for_bf16 or run.dtypes == {"bfloat16"}):
             return None
         return explain_emulation(run, target.profile)
@@ -130,7 +130,11 @@ class Examination:
     def _judge(self, check: Check, experiment: Experiment) -> Judged:
         key = check.name, experiment.target
         if key not in self._judged:
-            self._judged[key] = _with_fix(check, judge(check, experiment))
+            try:
+                self._judged[key] = _with_fix(check, judge(check, experiment))
+            except NotTheCasesFault as error:
+                verdict = _without_a_verdict(experiment, error)
+                self._judged[key] = Judged(verdict, experiment, is_complete=False)
         return self._judged[key]
 
 
@@ -148,7 +152,21 @@ def _why_not(check: Check, experiment: Experiment, lacking: str | None) -> str |
     mode = experiment.target.mode
     if not lacking and mode.casts_model and not experiment.executor.can_cast_model:
         return f"{mode.name} casts the model, and a script builds its own."
-    return lacking or check.why_not(experiment)
+    try:
+        return lacking or check.why_not(experiment)
+    except NotTheCasesFault:
+        return None  # The check that this one needs tells of that.
+
+
+def _without_a_verdict(experiment: Experiment, error: Exception) -> Verdict:
+    """Errors of the user's code never come here, since a run keeps them as its crash."""
+    if isinstance(error, InputError | NotTheCasesFault):
+        reason = "\n".join([str(error), *getattr(error, "__notes__", [])])
+    else:
+        headline = f"{type(error).__name__}: {error}"
+        told = "".join(traceback.format_exception(error))
+        reason = full_temporary_folder(headline) or own_fault(headline, told)
+    return Verdict(outcome="error", reason=reason, evidence=experiment.evidence)
 
 
 def _require_gpus(profile: Profile, gpus: int) -> None:
@@ -179,7 +197,8 @@ def _blocked(
 def _with_fix(check: Check, judged: Judged) -> Judged:
     if judged.verdict.outcome != "failed" or not check.is_numeric:
         return judged
-    verdict = with_tried_fix(judged.experiment, partial(_from_the_start, check), judged.verdict)
+    with explaining(judged.verdict.reason):
+        verdict = with_tried_fix(judged.experiment, partial(_from_the_start, check), judged.verdict)
     return replace(judged, verdict=verdict)
 
 

@@ -1,21 +1,26 @@
 """Verdicts that several checks give alike."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from ampcheck.compare.comparison import Deviation
 from ampcheck.compare.experiment import Experiment
+from ampcheck.diagnosis.causes import explain
 from ampcheck.diagnosis.crashes import explain_crash, is_device_mismatch
-from ampcheck.diagnosis.findings import number
-from ampcheck.diagnosis.hidden import Fault
+from ampcheck.diagnosis.findings import finding, listed, number, percent
 from ampcheck.diagnosis.inspectors.names import usual_name
 from ampcheck.diagnosis.inspectors.origins import Origins
-from ampcheck.diagnosis.numerics import explain_not_finite
+from ampcheck.diagnosis.not_finite import explain_not_finite, explain_uncured
 from ampcheck.diagnosis.wording import explain_origin
-from ampcheck.errors import full_temporary_folder
 from ampcheck.hardware.modes import FP32
+from ampcheck.numerics.gradients import uncured_overflows
+from ampcheck.numerics.inspecting import inspected
+from ampcheck.numerics.measure import Measure
+from ampcheck.numerics.rule import differences
 from ampcheck.records.plan import Plan
-from ampcheck.records.run import Crash, Run
+from ampcheck.records.run import Crash, Moment, Run
 from ampcheck.verdict import Finding, Outcome, Verdict
 
 WRITTEN_FOR_CUDA = "The step is written for CUDA."
@@ -37,8 +42,81 @@ def verdict(
     )
 
 
-def failures(experiment: Experiment, faults: Iterable[Fault], **data: Any) -> Iterator[Verdict]:
-    for reason, cause in faults:
+@contextmanager
+def explaining(reason: str) -> Iterator[None]:
+    """If diagnosis itself fails, the error still tells what had been found."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"It had found this, and was looking for the cause: {reason}")
+        raise
+
+
+@dataclass
+class Judgement:
+    """Turns one check's measures into its verdicts: a failure for each fault, and then a pass."""
+
+    experiment: Experiment
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    series: dict[str, Any] = field(default_factory=dict)
+    warnings: list[Finding] = field(default_factory=list)
+    _trains_otherwise: bool = False
+
+    def failures(self, measures: Iterable[Measure]) -> Iterator[Verdict]:
+        """A caller reads on past a failure only if the user has accepted it, and it is still there.
+
+        Once such a fault changes the training, later differences are to be expected. Those that
+        have no cause of their own are then only warnings.
+        """
+        for measure in measures:
+            for difference in differences(measure):
+                with explaining(difference.reason):
+                    cause = explain(difference)
+                if self._trains_otherwise and cause.code == "differs-from-fp32":
+                    message = f"{difference.reason} The accepted fault may account for that."
+                    cause = replace(cause, severity="warning", message=message)
+                if cause.severity == "error":
+                    yield self._verdict("failed", difference.reason, [cause])
+                    self._trains_otherwise |= difference.changes_training
+                else:
+                    self.warnings.append(cause)
+
+    def passed(self, *warnings: Finding) -> Verdict:
+        by_place = {
+            (each.code, each.line, each.module): each for each in (*self.warnings, *warnings)
+        }
+        return self._verdict("passed", "", by_place.values())
+
+    def _verdict(self, outcome: Outcome, reason: str, findings: Iterable[Finding]) -> Verdict:
+        data: dict[str, Any] = {"metrics": self.metrics, "series": self.series}
+        return verdict(self.experiment, outcome, reason, *findings, **data)
+
+
+def inconclusive(measure: Measure, part: Deviation, what: str, widest: float) -> list[Finding]:
+    """A warning, where the controls have made the limit so wide that a fault would pass too."""
+    if measure.tolerance is not None or part.allowed < widest:
+        return []
+    message = (
+        f"This model magnifies any rounding: {what} differs from FP32's by {percent(part.seen)}, "
+        f"and the controls allow {percent(part.allowed)}. A fault could pass unseen."
+    )
+    fix = (
+        "Check trained weights, a larger batch or a lower learning rate, which magnify less. Or "
+        "set loss_tolerance or gradient_tolerance to a limit that you trust."
+    )
+    run = measure.comparison.mixed
+    site = run.sites.get(Moment.MODEL_MADE)
+    return [finding(run, "inconclusive", site, message, fix, severity="warning")]
+
+
+def uncured_failures(experiment: Experiment, **data: Any) -> Iterator[Verdict]:
+    """However rare, a gradient that no loss scale makes finite is a fault."""
+    lowest, steps = uncured_overflows(experiment)
+    if steps:
+        which = f"step{'s' * (len(steps) > 1)} {listed(list(map(str, steps)), 8)}"
+        reason = f"In {which}, a gradient is not finite at any loss scale. FP32's is finite."
+        with explaining(reason):
+            cause = explain_uncured(experiment, lowest, steps[0])
         yield verdict(experiment, "failed", reason, cause, **data)
 
 
@@ -63,14 +141,8 @@ def in_fp32(experiment: Experiment, run: Run) -> Run:
 def broken(experiment: Experiment, run: Run) -> Verdict:
     """The verdict on a run that raised, or whose loss, weights or outputs are not finite."""
     crash = run.crash
-    if crash and crash.unsimulated:
-        reason = (
-            f"The virtual GPU cannot simulate {crash.unsimulated} ({crash.site}). Check this case "
-            "on a real GPU, or switch that feature off."
-        )
-        return verdict(experiment, "error", reason)
-    if crash and (excuse := _not_the_models_fault(crash)):
-        return verdict(experiment, "error", excuse)
+    if crash and crash.is_bad_input:
+        return verdict(experiment, "error", crash.message)
     # Tensors on the wrong device are no fault on a CPU, so FP32 cannot excuse them.
     if not (crash and (is_device_mismatch(crash) or crash.is_hang)):
         reference = in_fp32(experiment, run)
@@ -78,7 +150,8 @@ def broken(experiment: Experiment, run: Run) -> Verdict:
             return broken_in_fp32(experiment, reference)
     if crash:
         reason = f"The step raises {when(crash)}: {crash.headline}"
-        return verdict(experiment, "failed", reason, explain_crash(experiment, run))
+        with explaining(reason):
+            return verdict(experiment, "failed", reason, explain_crash(experiment, run, crash))
     assert run.not_finite is not None
     step, what, value = run.not_finite.step, run.not_finite.what, run.not_finite.value
     moment = "at" if run.plan.infers else "after"
@@ -89,18 +162,8 @@ def broken(experiment: Experiment, run: Run) -> Verdict:
         if what == "loss"
         else f"{what} is {state} {moment} step {step}, and finite in FP32."
     )
-    return verdict(experiment, "failed", reason, explain_not_finite(experiment, run))
-
-
-def _not_the_models_fault(crash: Crash) -> str | None:
-    if crash.is_bad_input:
-        return crash.message
-    if crash.is_ours:
-        return (
-            "ampcheck itself raised while it watched this case. That is its own fault, and not "
-            f"yours: {crash.headline}\n{crash.traceback}"
-        )
-    return full_temporary_folder(crash.headline)
+    with explaining(reason):
+        return verdict(experiment, "failed", reason, explain_not_finite(experiment, run))
 
 
 def broken_in_fp32(experiment: Experiment, reference: Run) -> Verdict:
@@ -112,8 +175,8 @@ def broken_in_fp32(experiment: Experiment, reference: Run) -> Verdict:
         reason = f"In plain FP32 too, {what} is {spoilt.value} at step {spoilt.step}."
         causes = _origins(experiment, reference, spoilt.step)
         return verdict(experiment, "error", f"{reason} That is not an AMP fault.", *causes)
-    if excuse := _not_the_models_fault(crash):
-        return verdict(experiment, "error", excuse)
+    if crash.is_bad_input:
+        return verdict(experiment, "error", crash.message)
     if crash.is_out_of_memory:
         reason = (
             "The FP32 reference ran out of memory. Check the numerics on a small Case of the same "
@@ -130,7 +193,5 @@ def broken_in_fp32(experiment: Experiment, reference: Run) -> Verdict:
 
 def _origins(experiment: Experiment, run: Run, step: int) -> list[Finding]:
     """The op that first made a value of that step not finite, if one did."""
-    plan = replace(run.plan, steps=step + 1, snapshot_after=None)
-    looked = experiment.run(replace(plan, inspection=Origins.from_step(step)), "diagnosis")
-    origins = (looked.inspection or [])[:1]
+    origins = (inspected(experiment, run, Origins, range(step, step + 1)) or [])[:1]
     return [explain_origin(experiment.target.profile, run, origin) for origin in origins]

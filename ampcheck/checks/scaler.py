@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache, partial
 from math import isclose
 
-from ampcheck.checks._shared import broken_in_fp32, verdict, without_training
+from ampcheck.checks._shared import broken, uncured_failures, verdict, without_training
 from ampcheck.compare.comparison import SETTLING_MARGIN
 from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.invariance import (
@@ -25,15 +25,16 @@ from ampcheck.compare.search import (
     smallest_failing,
     without_skipped_updates,
 )
-from ampcheck.diagnosis.causes import explain_collapse
 from ampcheck.diagnosis.findings import finding, number, percent
-from ampcheck.diagnosis.hidden import Fault, uncured_overflows
+from ampcheck.diagnosis.not_finite import explain_collapse
 from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
 from ampcheck.records.differences import scales_of
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Verdict
 
+Fault = tuple[str, Finding]
+"""What was seen, and its cause."""
 UNSETTLED_SHARE = 1 / 3
 UNSETTLED_SKIPS = 4
 """A settled scaler skips once in 2,000 updates. A short run may have a few skips by chance."""
@@ -51,7 +52,7 @@ def without_scaler(experiment: Experiment) -> str | None:
 def scaler(experiment: Experiment) -> Iterator[Verdict]:
     clean = scaled_run(experiment, HIGH_SCALE)
     if clean.crash is not None:
-        yield broken_in_fp32(experiment, clean)
+        yield broken(experiment, clean)
         return
     mixed = experiment.mixed
     data = {
@@ -68,6 +69,7 @@ def scaler(experiment: Experiment) -> Iterator[Verdict]:
             yield verdict(experiment, "failed", reason, cause, **data)
         else:
             doubts.append(cause)
+    yield from uncured_failures(experiment, **data)
     planted = [_planted(experiment, schedule, clean) for schedule in one_for_each_optimizer(clean)]
     warnings = {found.code: found for run in planted for found in overflow_warnings(run)}
     yield verdict(experiment, "passed", "", *warnings.values(), *doubts, **data)
@@ -77,7 +79,7 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     if clean.uses_scaler and (dependence := scale_dependence(experiment)):
         deviation = dependence.deviation
         yield (
-            f"The update depends on the loss scale. In FP32, {deviation.name} differs by "
+            f"The update depends on the loss scale. In FP32, {deviation.subject} differs by "
             f"{percent(deviation.seen)} between scale 1 and a larger one, and "
             f"{percent(deviation.allowed)} is allowed.",
             explain_scale_dependence(experiment, dependence),
@@ -85,8 +87,7 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     yield from _overflow_fault(experiment, clean)
     yield from _growth_fault(clean)
     yield from _settling_fault(experiment)
-    yield from uncured_overflows(experiment)
-    if clean.can_resume:
+    if Moment.SAVE_STATE in clean.sites:
         yield from _resume_fault(experiment, clean)
 
 
@@ -127,7 +128,7 @@ def _mishandling(experiment: Experiment, clean: Run, schedule: Schedule) -> Find
 def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
     run = _planted(experiment, schedule, clean)
     attempted = {update.step for update in run.updates}
-    has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < len(run.losses))
+    has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < run.steps)
     if has_own_guard or not run.skipped or any(update.scaler is None for update in run.skipped):
         return None
     for plan in without_skipped_updates(run, clean, experiment.executor.can_omit_steps):
@@ -137,13 +138,13 @@ def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | N
         if not deviation.fails:
             return None
     apart = percent(deviation.seen)
-    cause = leak(run, f"The weights end {apart} away from a run without those updates.")
+    cause = leak(experiment, run, f"The weights end {apart} away from a run without those updates.")
     # A script's steps cannot be left out, which a step that keeps its own history needs to match.
     return cause if experiment.executor.can_omit_steps else replace(cause, severity="warning")
 
 
 def _growth_fault(clean: Run) -> Iterator[Fault]:
-    if not clean.uses_scaler or clean.scalers[0].is_static or len(clean.losses) < clean.plan.steps:
+    if not clean.uses_scaler or clean.scalers[0].is_static or clean.steps < clean.plan.steps:
         return
     changes = clean.scale_changes
     if not any(isclose(c.after, c.before * clean.scalers[c.scaler].growth_factor) for c in changes):

@@ -8,23 +8,25 @@ from hypothesis import strategies
 from ampcheck.checks._shared import (
     WRITTEN_FOR_BF16,
     WRITTEN_FOR_CUDA,
+    Judgement,
     broken,
     broken_in_fp32,
-    failures,
     in_fp32,
     verdict,
 )
 from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.search import smallest_failing
+from ampcheck.diagnosis.crashes import explain_crash
 from ampcheck.diagnosis.findings import finding, percent
 from ampcheck.diagnosis.headroom import headroom, headroom_warnings, range_series
-from ampcheck.diagnosis.hidden import guarded_faults, unfelt_overflows
-from ampcheck.diagnosis.numerics import batch_norm_in_half
+from ampcheck.diagnosis.lost_updates import batch_norm_in_half
+from ampcheck.diagnosis.not_finite import harmless_overflows
 from ampcheck.diagnosis.unused_precision import (
     explain_threads,
     explain_unused_float8,
     explain_unused_precision,
 )
+from ampcheck.numerics.events import event_measures, unusual_events
 from ampcheck.records.differences import joint_norm
 from ampcheck.records.plan import Extreme
 from ampcheck.records.run import Moment, Run
@@ -38,7 +40,7 @@ def trains(experiment: Experiment) -> Iterator[Verdict]:
     elif mixed.is_broken:
         yield broken(experiment, mixed)
     else:
-        yield from failures(experiment, guarded_faults(experiment))
+        yield from Judgement(experiment).failures(event_measures(experiment, experiment.comparison))
         idle = None if mixed.plan.infers else _without_training(experiment, mixed)
         yield from [idle] if idle else _of_a_run_that_worked(experiment, mixed)
 
@@ -71,7 +73,8 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
         "passed",
         "",
         *filter(None, [threads]),
-        *unfelt_overflows(experiment),
+        *harmless_overflows(experiment, mixed),
+        *_recoveries(experiment),
         *_notes(mixed),
         metrics={"steps": mixed.steps, "headroom": headroom(mixed)},
         series=range_series(mixed) if mode.is_16_bit else {},
@@ -83,13 +86,9 @@ def _without_training(experiment: Experiment, mixed: Run) -> Verdict | None:
         message = "A condition keeps the step from this update, which it reaches in FP32."
         fix = "Call scaler.unscale_(optimizer) before a condition looks at the gradients."
         cause = finding(mixed, "scale-dependent", updates[0].site, message, fix)
-        return verdict(
-            experiment, "failed", f"No optimizer stepped in {len(mixed.losses)} steps.", cause
-        )
+        return verdict(experiment, "failed", f"No optimizer stepped in {mixed.steps} steps.", cause)
     if not mixed.updates:
-        reason = (
-            f"No torch.optim optimizer stepped in {len(mixed.losses)} steps, so nothing trained."
-        )
+        reason = f"No torch.optim optimizer stepped in {mixed.steps} steps, so nothing trained."
         return verdict(experiment, "error", f"{reason} If the step accumulates, raise `steps`.")
     if not any(update.parameters for update in mixed.updates):
         reason = "No parameter that an optimizer holds got a gradient, so nothing trained."
@@ -144,6 +143,20 @@ def _breaking_input(experiment: Experiment) -> Verdict | None:
     failure = broken(experiment, tried(found))
     change = f"With {percent(found.share)} of floating input {found.input} set to {found.value:g}"
     return replace(failure, reason=f"{change}, inside input_range: {failure.reason}")
+
+
+def _recoveries(experiment: Experiment) -> list[Finding]:
+    """A warning for each error that the code catches in this mode alone, and then works around."""
+    run = experiment.mixed
+    if not any(event.crash for event in run.events):
+        return []
+    events = unusual_events(run, experiment.comparison.reference)
+    warnings = []
+    for crash in {event.site: event.crash for event in events if event.crash}.values():
+        cause = explain_crash(experiment, run, crash)
+        message = f"The code catches this and goes on, and FP32 does not raise it. {cause.message}"
+        warnings.append(replace(cause, severity="warning", message=message))
+    return warnings
 
 
 def _notes(run: Run) -> list[Finding]:

@@ -12,6 +12,7 @@ from ampcheck.diagnosis.headroom import headroom_warnings
 from ampcheck.diagnosis.overflows import overflow_warnings
 from ampcheck.diagnosis.unused_precision import explain_emulation, explain_unused_precision
 from ampcheck.diagnosis.wording import explain_origin
+from ampcheck.errors import own_fault
 from ampcheck.executors.script.as_written import Tally
 from ampcheck.executors.script.checkpoint import Strained
 from ampcheck.hardware.profile import Profile
@@ -31,6 +32,8 @@ def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Findin
     findings = [*origins, *_crash_findings(tally)]
     if run.crash is not None and run.crash.unsimulated:
         facts["not simulated"] = f"{run.crash.unsimulated} ({run.crash.site}). Use a real GPU."
+    if run.crash is not None and run.crash.is_ours:
+        facts["error"] = own_fault(run.crash.headline, run.crash.traceback)
     if not tally.steps:
         return facts | {"updates": "none: no optimizer stepped"}, findings
     facts |= _numerics(tally)
@@ -91,7 +94,7 @@ def _costs(estimate: Estimate) -> dict[str, str]:
 
 def _crash_findings(tally: Tally) -> Iterator[Finding]:
     crash = tally.run.crash
-    if crash is not None and not crash.unsimulated and (cause := known_cause(crash)):
+    if crash is not None and not crash.excuse and (cause := known_cause(crash)):
         yield finding(tally.run, cause[0], crash.site, crash.headline, cause[1])
 
 

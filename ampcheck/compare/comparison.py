@@ -4,18 +4,40 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from ampcheck.errors import InputError
 from ampcheck.executors.runner import Runner
 from ampcheck.hardware.modes import FP32, MODES, SCALED_FP32
 from ampcheck.hardware.profile import Profile
+from ampcheck.instrument.sites import Site
 from ampcheck.records.differences import starts_alike
+from ampcheck.records.observations import Kind
 from ampcheck.records.plan import Overflow, Plan
 from ampcheck.records.run import Moment, Run
 from ampcheck.watch import compiling
 
-Errors = Mapping[str, float]
-"""Relative errors, by the name of what differs."""
+
+class Subject(NamedTuple):
+    """One thing that is compared: a tensor by its name, or what a line reads."""
+
+    name: str
+    site: Site | None = None
+    rank: int = 0
+    part: int = 0
+    """Tells apart the values that one line reads in a step."""
+
+    @property
+    def label(self) -> str | Site:
+        """What an `Analysis` files it under."""
+        return self.site or self.name
+
+    def __str__(self) -> str:
+        return f"{self.name or 'a value'} from {self.site}" if self.site else self.name
+
+
+Errors = Mapping[Subject, float]
+"""Relative errors, by what differs."""
 
 CONTROLS = 3
 RETRIES = 2
@@ -27,6 +49,8 @@ LOWEST_SCALE = 2.0**-14
 """float16's smallest normal number. A lower loss scale would only flush gradients."""
 SETTLING_MARGIN = 4.0
 """How far below a scale that worked once a run starts again, so that later batches fit too."""
+REPEATABLE = 2.0**-10
+"""Two FP32 runs agree this closely even on a GPU, unless a value holds a time or the loss scale."""
 _FINEST = MODES["fp16"].epsilon
 
 
@@ -34,15 +58,16 @@ _FINEST = MODES["fp16"].epsilon
 class Deviation:
     """The part of a comparison that came closest to its limit, or went furthest past it."""
 
-    name: str
+    subject: Subject
     seen: float
     allowed: float
     errors: Errors = field(default_factory=dict)
     limits: Errors = field(default_factory=dict)
     """What was seen and what was allowed for every part."""
 
-    def of(self, name: str) -> "Deviation":
-        return replace(self, name=name, seen=self.errors[name], allowed=self.limits[name])
+    def of(self, subject: Subject) -> "Deviation":
+        seen, allowed = self.errors[subject], self.limits[subject]
+        return replace(self, subject=subject, seen=seen, allowed=allowed)
 
     @property
     def failing(self) -> list["Deviation"]:
@@ -112,9 +137,20 @@ class Comparison:
         unasked = [
             (update.step, update.parameters[0])
             for update in reference.updates
-            if update.parameters and update.step not in attempted
+            if update.parameters and update.step not in attempted and update.step < mixed.steps
         ]
-        return self._reference(skips + unasked) if unasked and attempted else reference
+        if unasked and attempted and not (skipping := self._reference(skips + unasked)).is_broken:
+            return skipping
+        # The skips are made by planting an overflow, which the code may not be ready for.
+        return self._reference([]) if skips and reference.is_broken else reference
+
+    @cached_property
+    def over_the_same_steps(self) -> "Comparison":
+        """Cut to the steps that both runs made, for a script that stops at a target."""
+        steps = min(self.mixed.steps, self.reference.steps)
+        if steps == max(self.mixed.steps, self.reference.steps):
+            return self
+        return Comparison(self.runner, self.profile, replace(self.mixed.plan, steps=steps))
 
     def _reference(self, skips: list[tuple[int, str]]) -> Run:
         plan = Plan(
@@ -135,12 +171,13 @@ class Comparison:
             )
         return reference
 
-    def controls(self, steps: int | None = None) -> Iterator[Run]:
+    def controls(self, steps: int | None = None, rounds_outputs: bool = False) -> Iterator[Run]:
         """FP32 runs whose weights start off by the mode's epsilon. Each is made when asked for."""
         plan = replace(
             self.reference.plan,
             steps=steps or self.reference.plan.steps,
             perturbation=self.plan.mode.epsilon,
+            rounds_outputs=rounds_outputs,
             snapshot_after=None,
         )
         if Moment.CAST_TO_FLOAT8 in self.mixed.sites:
@@ -151,10 +188,13 @@ class Comparison:
                 float8_rounding=FLOAT8_MULTIPLE / CONTROL_MULTIPLE,
             )
             plan = replace(plan, mode=mode)
-        is_whole = steps is None and not (plan.infers or plan.mode.float8_rounding)
+        is_whole = steps is None and not (
+            plan.infers or rounds_outputs or plan.mode.float8_rounding
+        )
         plans = [replace(plan, repeat=repeat) for repeat in range(CONTROLS)]
         if is_whole and plan.perturbation > _FINEST:
-            # What a finer rounding explains, a coarser one does too. So the modes share this one.
+            # Reuse the float16 control run. bfloat16 rounds more coarsely, so any error that
+            # control allows is allowed here too.
             plans.insert(0, replace(plan, perturbation=_FINEST))
         for each in plans:
             # The whole control begins with the same steps, and another check may have made it.
@@ -184,49 +224,68 @@ class Comparison:
             if not retry.is_broken:
                 yield retry
 
+    def repeat(self) -> Run:
+        """The reference again, at the mixed run's loss scale. In FP32 that changes no update."""
+        plan = replace(self.reference.plan, repeat=1, snapshot_after=None)
+        if self.mixed.uses_scaler:
+            plan = replace(plan, mode=SCALED_FP32, initial_scale=self.mixed.plan.initial_scale)
+        return self.runner.run(self.profile, plan, "repeat, to see the noise", like=self.mixed)
+
     def deviation(
-        self, errors: Callable[[Run], Errors], floors: Errors, steps: int | None = None
+        self,
+        errors: Callable[[Run], Errors],
+        floors: Errors,
+        steps: int | None = None,
+        noise: Callable[[Run], Errors] | None = None,
+        may_be_luck: bool = True,
     ) -> Deviation:
         """Holds each error of the mixed run to its floor or a multiple of the controls' error.
 
-        `steps` is how many steps of a control `errors` needs.
+        `steps` is how many steps of a control `errors` needs. With `noise`, what differs between
+        two FP32 runs is left out. An error that `may_be_luck` must show in every retry.
         """
         seen, allowed = dict(errors(self.mixed)), dict(floors)
-        controls = self.controls(steps)
+        if noise and worst_of(seen, allowed).fails and not self.repeat().is_broken:
+            apart = noise(self.repeat())
+            seen = {each: error for each, error in seen.items() if apart.get(each, 0) <= REPEATABLE}
+        controls = self.controls(steps, rounds_outputs=noise is not None)
         # A served model has only its own weights, so what they show is no bad luck.
-        retries = iter(()) if self.mixed.plan.infers else self.retries(steps)
+        retries = self.retries(steps) if may_be_luck and not self.mixed.plan.infers else iter(())
         while worst_of(seen, allowed).fails and (control := next(controls, None)):
-            for name, error in errors(control).items():
-                allowed[name] = max(allowed.get(name, 0.0), CONTROL_MULTIPLE * error)
+            for each, error in errors(control).items():
+                allowed[each] = max(allowed.get(each, 0.0), CONTROL_MULTIPLE * error)
         while worst_of(seen, allowed).fails and (retry := next(retries, None)):
-            for name, error in errors(retry).items():
-                if error <= allowed[name] and not seen[name] <= allowed[name]:
-                    seen[name] = error
+            for each, error in errors(retry).items():
+                if each in seen and error <= allowed[each] and not seen[each] <= allowed[each]:
+                    seen[each] = error
         return worst_of(seen, allowed)
 
 
 def worst_of(seen: Errors, allowed: Errors) -> Deviation:
     deviations = (
-        Deviation(name=name, seen=seen[name], allowed=allowed[name], errors=seen, limits=allowed)
-        for name in seen
+        Deviation(subject=each, seen=seen[each], allowed=allowed[each], errors=seen, limits=allowed)
+        for each in seen
     )
-    return max(deviations, key=lambda e: e.ratio, default=Deviation(name="", seen=0.0, allowed=0.0))
+    nothing = Deviation(subject=Subject(""), seen=0.0, allowed=0.0)
+    return max(deviations, key=lambda deviation: deviation.ratio, default=nothing)
 
 
 def _with_ops_of(eager: Run, compiled: Run) -> Run:
     """The compiled run, with what only a look at each op of the same steps could tell."""
     sites = dict(eager.sites)
     del sites[Moment.COMPILE]
+    reads = {} if eager.is_broken else eager.of_kind(Kind.READ)
     return replace(
         compiled,
+        observed=compiled.observed | reads,
+        state=compiled.state if eager.is_broken else compiled.state | eager.state,
+        events=[] if eager.is_broken else eager.events,
+        passes=eager.passes,
         sites=sites,
         dtypes=eager.dtypes,
         regions=eager.regions,
         engines=eager.engines,
         ranges=eager.ranges,
-        lost_changes=eager.lost_changes,
-        forward_passes=eager.forward_passes,
-        side_values={} if eager.is_broken else eager.side_values,
     )
 
 

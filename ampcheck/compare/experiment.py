@@ -9,9 +9,8 @@ from ampcheck.compare.measurements import Measurements
 from ampcheck.executors.base import Executor
 from ampcheck.executors.runner import LARGE_MODEL, Runner
 from ampcheck.hardware.target import Target
-from ampcheck.instrument.sites import Site
 from ampcheck.measure.estimates import Estimator
-from ampcheck.records.plan import Plan
+from ampcheck.records.plan import Fp32Region, Plan
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Evidence
 
@@ -32,9 +31,8 @@ class Experiment:
     runner: Runner
     measurements: Measurements
     target: Target
-    keep_fp32: tuple[str, ...] = ()
-    keep_sites: tuple[Site, ...] = ()
-    """Modules and lines that stay in FP32, as when a fix is tried."""
+    in_fp32: tuple[Fp32Region, ...] = ()
+    """What stays in FP32, because a fix is being tried or its fault was accepted."""
 
     @property
     def executor(self) -> Executor:
@@ -62,13 +60,7 @@ class Experiment:
     def comparison(self) -> Comparison:
         """The compared steps."""
         mode, steps = self.target.mode, self.settings.steps
-        plan = Plan(
-            mode=mode,
-            steps=steps,
-            watch_ranges=mode.is_16_bit,
-            keep_fp32=self.keep_fp32,
-            keep_sites=self.keep_sites,
-        )
+        plan = Plan(mode=mode, steps=steps, watch_ranges=mode.is_16_bit, in_fp32=self.in_fp32)
         return Comparison(self.runner, self.target.profile, plan, snapshot_after=max(1, steps // 3))
 
     @cached_property
@@ -87,7 +79,7 @@ class Experiment:
         """The case's outputs at its first weights, for one pass over the data at most."""
         if not self.trains:
             return self.comparison
-        plan = replace(self.comparison.plan, infers=True, watch_ranges=False)
+        plan = replace(self.comparison.plan, infers=True)
         return Comparison(self.runner, self.target.profile, plan)
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from ampcheck.compare.comparison import CONTROL_MULTIPLE, Deviation, Errors, worst_of
+from ampcheck.compare.comparison import CONTROL_MULTIPLE, Deviation, Errors, Subject, worst_of
 from ampcheck.compare.experiment import Experiment
 from ampcheck.hardware.modes import SCALED_FP32
 from ampcheck.instrument.sketch import Sketches, norm
@@ -56,6 +56,7 @@ def scaled_run(experiment: Experiment, scale: float | None) -> Run:
 
 
 def scale_dependence(experiment: Experiment) -> Dependence | None:
+    """None if the step gives the same updates at any loss scale."""
     low, high = scaled_run(experiment, 1.0), scaled_run(experiment, HIGH_SCALE)
     found = _dependence(experiment, low, high)
     if found is None and len(high.scalers) > 1:  # At one scale, they would pass for one scaler.
@@ -77,22 +78,22 @@ def _dependence(experiment: Experiment, low: Run, high: Run) -> Dependence | Non
 def _gradient_errors(number: int, run: Run, expected: Run) -> Errors:
     update = expected.updates[number]
     seen = run.updates[min(number, len(run.updates) - 1)]
-    errors = _errors(seen.gradients or {}, update.gradients or {})
+    errors = _errors(run.gradients(seen), expected.gradients(update))
+    named = {f"the gradient of {name}": error for name, error in errors.items()}
     rates = zip(seen.learning_rates, update.learning_rates, strict=False)
-    return {f"the gradient of {name} at step {update.step}": errors[name] for name in errors} | {
-        f"learning rate {group} at step {update.step}": relative(abs(rate - wanted), wanted)
-        for group, (rate, wanted) in enumerate(rates)
-    }
+    for group, (rate, wanted) in enumerate(rates):
+        named[f"learning rate {group}"] = relative(abs(rate - wanted), wanted)
+    return {Subject(f"{name} at step {update.step}"): error for name, error in named.items()}
 
 
 def weight_errors(run: Run, expected: Run) -> Errors:
     moved, wanted = run.movement, expected.movement
-    names = [name for name in wanted if name not in expected.buffers]
+    names = [name for name in expected.weights if name in wanted]
     apart = joint_norm(differences(moved, wanted, names), names)
-    return {"the change in the weights": relative(apart, joint_norm(wanted, names))}
+    return {Subject("the change in the weights"): relative(apart, joint_norm(wanted, names))}
 
 
-def _errors(sketches: Sketches, expected: Sketches) -> Errors:
+def _errors(sketches: Sketches, expected: Sketches) -> dict[str, float]:
     least = _NEGLIGIBLE * joint_norm(expected, expected)
     apart = differences(sketches, expected, expected)
     return {name: relative(norm(apart[name]), max(norm(expected[name]), least)) for name in apart}

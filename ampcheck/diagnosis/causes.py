@@ -1,137 +1,222 @@
-"""Picks the explanation for a failed comparison, most specific first."""
+"""Explains a difference from FP32, by the most specific cause that a run supports.
+
+No verdict depends on what is found here. A difference that nothing explains is reported as it is,
+with the first place where it appears.
+"""
 
 from dataclasses import replace
 
-from ampcheck.compare.comparison import Comparison, Deviation, worst_of
-from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.invariance import scale_dependence
-from ampcheck.diagnosis.findings import finding, number
-from ampcheck.diagnosis.numerics import (
-    analysis_of,
-    analysis_of_first_update,
-    analysis_of_step,
-    analysis_with_set_up,
-    explain_difference,
-    first_update_step,
-    lost_updates,
-    near_ties,
-)
+from ampcheck.diagnosis.crashes import explain_crash
+from ampcheck.diagnosis.findings import finding
+from ampcheck.diagnosis.inspectors.blame import Analysis, Blame
+from ampcheck.diagnosis.inspectors.names import usual_name
+from ampcheck.diagnosis.lost_updates import explain_lost_updates, stalled_weight
+from ampcheck.diagnosis.not_finite import explain_infinity
+from ampcheck.diagnosis.overflows import leak
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
-from ampcheck.diagnosis.sharding import explain_sharded_drift, explain_sharded_gradient
-from ampcheck.diagnosis.underflow import explain_underflow, lost_shares
-from ampcheck.diagnosis.wording import explain_blame
+from ampcheck.diagnosis.sharding import explain_sharded
+from ampcheck.diagnosis.underflow import explain_underflow, harmed_by_underflow
+from ampcheck.diagnosis.wording import attention_mask, explain_blame, explain_offset, near_ties
 from ampcheck.instrument.sites import Site
-from ampcheck.records.differences import WHOLE, learning_parameters, owner
+from ampcheck.numerics import floors
+from ampcheck.numerics.fp32_search import CURED, fewest_in_fp32
+from ampcheck.numerics.inspecting import analysis_of, analysis_with_set_up, first_update_step
+from ampcheck.numerics.measure import Difference
+from ampcheck.records.differences import learning_parameters, owner
+from ampcheck.records.observations import Kind
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding
 
 
-def explain_drift(experiment: Experiment, name: str, step: int) -> Finding:
-    """`name` is the weight or buffer that differs, and `step` is where the loss does."""
-    run = experiment.mixed
-    if cause := _scale_dependence(experiment):
+def explain(difference: Difference) -> Finding:
+    measure = difference.measure
+    run = measure.comparison.mixed
+    if difference.near_tie:
+        return replace(near_ties(run, difference.near_tie), severity="warning")
+    if measure.aspect == "event":
+        return _of_an_event(difference)
+    if difference.blame:
+        return explain_sharded(measure, difference.subject) or _worded(difference, difference.blame)
+    if difference.cured_by:
+        return explain_infinity(
+            measure.experiment, run, difference.cured_by, difference.subject.rank
+        )
+    cause = _of_training(difference) if difference.changes_training else _of_a_value(difference)
+    return cause or _from_set_up(difference) or _unexplained(difference)
+
+
+def _worded(difference: Difference, blame: Blame) -> Finding:
+    measure = difference.measure
+    return explain_blame(measure.experiment.target.profile, measure.comparison.mixed, blame)
+
+
+def _analysis(difference: Difference, steps: range) -> Analysis:
+    measure = difference.measure
+    return analysis_of(measure.experiment, measure.comparison.mixed, steps, difference.subject.rank)
+
+
+def _of_an_event(difference: Difference) -> Finding:
+    measure, subject = difference.measure, difference.subject
+    run = measure.comparison.mixed
+    events = run.ranks[subject.rank].events
+    event = next(each for each in events if (each.what, each.site) == (subject.name, subject.site))
+    if event.crash:
+        return explain_crash(measure.experiment, run, event.crash)
+    blame = _analysis(difference, difference.shadowed_steps).first_not_finite
+    if blame and not blame.in_backward:
+        return _worded(difference, blame)
+    if event.kind == "overflow":
+        return explain_infinity(measure.experiment, run, [event.site.plain], subject.rank)
+    if event.kind == "guard":
+        return _unexplained(difference)
+    return finding(
+        run,
+        "forward-overflow" if event.what == "overflow" else "not-finite",
+        event.site,
+        f"NumPy warns of {event.what!r} here. It computes in the dtype of the tensor that it was "
+        "given, and autocast does not reach it.",
+        "Call .float() on the tensor before it goes to NumPy, and before any op that rounds it to "
+        "zero or one.",
+    )
+
+
+def _of_a_value(difference: Difference) -> Finding | None:
+    """For a read, an output or a variable: something that no update depends on."""
+    measure, subject = difference.measure, difference.subject
+    run = measure.comparison.mixed
+    may_have_stalled = measure.kind == Kind.STATE and measure.aspect != "not finite"
+    if may_have_stalled and (cause := explain_lost_updates(run, subject, measure.aspect)):
         return cause
-    if cause := explain_sharded_drift(experiment, name):
+    # A variable may have been written in any step.
+    steps = range(run.steps) if measure.kind == Kind.STATE else difference.shadowed_steps
+    analysis = _analysis(difference, steps)
+    blame = analysis.values.get(subject.label)
+    if measure.aspect == "spread" and (rounding := analysis.largest_roundings.get(subject.label)):
+        return explain_offset(run, rounding)
+    if measure.kind == Kind.OUTPUT:
+        # An output that went through NumPy or Python's numbers has left its shadow behind.
+        reads = (each for label, each in analysis.values.items() if isinstance(label, Site))
+        blame = blame or analysis.decision or analysis.first_not_finite or next(reads, None)
+    elif measure.aspect == "not finite":
+        blame = blame or analysis.first_not_finite
+        if blame and blame.in_backward and run.skipped:
+            message = (
+                f"The scaler skips an update that overflowed, but {subject} keeps the overflow."
+            )
+            return leak(measure.experiment, run, message)
+    return _worded(difference, blame) if blame else _by_trial(difference, analysis)
+
+
+def _of_training(difference: Difference) -> Finding | None:
+    """For the loss, a gradient, or the weights, buffers and moments."""
+    measure, subject = difference.measure, difference.subject
+    experiment, run = measure.experiment, measure.comparison.mixed
+    if run.uses_scaler and measure.aspect != "decay" and (found := scale_dependence(experiment)):
+        return explain_scale_dependence(experiment, found)
+    if cause := explain_sharded(measure, subject):
         return cause
-    if name in run.half_tensors:
-        return lost_updates(run, name)
-    learning = learning_parameters(experiment.comparison.reference)
-    lost = lost_shares(run, experiment.comparison.reference)
-    for each in [each for each in lost if each in learning and name in (each, WHOLE)][:1]:
-        if cause := explain_underflow(experiment, experiment.comparison, each, "error"):
+    if measure.kind == Kind.STATE and (cause := explain_lost_updates(run, subject, measure.aspect)):
+        return cause
+    first = measure.comparison if measure.kind == Kind.GRADIENT else experiment.comparison
+    for name in harmed_by_underflow(experiment, first, subject.name)[:1]:
+        if cause := explain_underflow(experiment, first, name, "error"):
             return cause
-    for analysed in dict.fromkeys([step, first_update_step(run) + 1]):
-        plan = replace(run.plan, steps=analysed + 1)
-        analysis = analysis_of(experiment, plan, max(analysed - 1, 0))
-        if cause := explain_difference(experiment, run, analysis, name):
+    for steps in _telling_steps(difference):
+        if cause := _from_shadows(difference, _analysis(difference, steps)):
             return cause
-    stored = [each for each in [*learning, *sorted(run.buffers)] if each in run.half_tensors]
-    return lost_updates(run, stored[0]) if stored else _from_set_up(experiment, run, name)
+    if measure.kind != Kind.GRADIENT and (stalled := stalled_weight(experiment)):
+        return explain_lost_updates(run, stalled, "stall")
+    return _by_trial(difference, _analysis(difference, _telling_steps(difference)[0]))
 
 
-def explain_stall(experiment: Experiment, name: str) -> Finding | None:
-    """For a buffer that hardly moves. None where no 16-bit op has a part in its update."""
-    run = experiment.mixed
-    if (blame := analysis_of_first_update(experiment, run).rounded.get(name)) is None:
-        return None
-    return finding(
-        run,
-        "lost-updates",
-        blame.site,
-        f"The new value of {name} is computed in {blame.dtype}, which drops so small a change.",
-        "Compute the update in float32, from the buffer as it is stored.",
-        blame.op,
-    )
+def _telling_steps(difference: Difference) -> list[range]:
+    """A stale cache shows only across an update, so two steps are looked at together."""
+    measure = difference.measure
+    if measure.kind == Kind.GRADIENT:
+        return [difference.shadowed_steps]
+    shown_at = difference.step if measure.kind == Kind.LOSS else 0
+    last_steps = dict.fromkeys([shown_at, first_update_step(measure.comparison.mixed) + 1])
+    return [range(max(step - 1, 0), step + 1) for step in last_steps]
 
 
-def explain_gradient(experiment: Experiment, comparison: Comparison, name: str) -> Finding:
-    run = comparison.mixed
-    if cause := _scale_dependence(experiment):
-        return cause
-    if cause := explain_sharded_gradient(experiment, comparison, name):
-        return cause
-    if cause := explain_difference(
-        experiment, run, analysis_of_first_update(experiment, run), name
-    ):
-        return cause
-    rounded = sorted(run.buffers & run.half_tensors.keys())
-    if rounded and Moment.CAST_TO_16_BITS in run.sites:
-        message = f"This cast rounds {rounded[0]} to {run.half_tensors[rounded[0]]} for good."
-        site = replace(run.sites[Moment.CAST_TO_16_BITS], module=owner(rounded[0]))
-        return finding(run, "precision-loss", site, message, "Keep that buffer in float32.")
-    return _from_set_up(experiment, run, name)
+def _from_shadows(difference: Difference, analysis: Analysis) -> Finding | None:
+    experiment, name = difference.measure.experiment, difference.subject.name
+    run = difference.measure.comparison.mixed
+    if analysis.stale:
+        weight, site = analysis.stale
+        return finding(
+            run,
+            "stale-weight-cache",
+            site,
+            f"This forward pass uses a 16-bit copy of {weight} that autocast cached before the "
+            "weight changed. The cache lasts until the outermost autocast region ends.",
+            "Close the autocast region before backward and the optimizer's step, or pass "
+            "cache_enabled=False.",
+        )
+    blame = analysis.values.get(name) or analysis.gradients.get(name)
+    blame = blame or analysis.loss or analysis.decision
+    # The shadows make the same choices and get the same mask, so a small error explains nothing.
+    if not blame or (blame.kind == "rounding" and blame.error < floors.NOISE):
+        if cause := attention_mask(run):
+            return cause
+        blame = analysis.decision or blame
+    learning = analysis.gradients.keys() & learning_parameters(experiment.comparison.reference)
+    others = [analysis.gradients[each] for each in sorted(learning)]
+    if blame := blame or max(others, key=others.count, default=None):
+        return _worded(difference, blame)
+    return near_ties(run, analysis.ranking) if analysis.ranking else None
 
 
-def _from_set_up(experiment: Experiment, run: Run, name: str) -> Finding:
-    """The last resort, where no op of the steps themselves is to blame."""
-    analysis = analysis_with_set_up(experiment, run, first_update_step(run))
-    return explain_difference(experiment, run, analysis, name) or unexplained(run, name)
+def _by_trial(difference: Difference, analysis: Analysis) -> Finding | None:
+    """No shadow can follow a custom op, so it is tried on FP32 inputs instead."""
+    measure, subject = difference.measure, difference.subject
+    run, blames = measure.comparison.mixed, {each.site.plain: each for each in analysis.opaque}
+
+    def cures(lines: tuple[Site, ...]) -> bool:
+        left = measure.error_in(measure.run_with(lines), subject)
+        return left <= CURED * measure.errors(run)[subject]
+
+    for line in fewest_in_fp32(lambda kept: blames, cures)[:1]:
+        op = usual_name(blames[line].op)
+        message = f"The custom op {op} is given {blames[line].dtype}, and is right on float32."
+        fix = "Call .float() on its inputs, or compute in float32 inside it."
+        return finding(run, "precision-loss", line, message, fix, op)
+    return attention_mask(run)
 
 
-def only_near_ties(experiment: Experiment, run: Run, deviation: Deviation) -> Finding | None:
-    """A warning, where the gradients are right for the rankings that the mode happened to make."""
-    analysis = analysis_of_first_update(experiment, run)
-    if analysis.ranking is None or analysis.decision or _scale_dependence(experiment):
-        return None
-    errors = {name: error for name, error in analysis.errors.items() if name in deviation.limits}
-    if not errors or worst_of(errors, deviation.limits).fails:
-        return None
-    ties = near_ties(run, analysis)
-    return ties and replace(ties, severity="warning")
+def _from_set_up(difference: Difference) -> Finding | None:
+    """Where no op of the steps is to blame, one that ran while the model was built may be."""
+    measure = difference.measure
+    run = measure.comparison.mixed
+    if run.plan.infers:
+        return None  # Its shadows have followed the building already.
+    step = first_update_step(run) if difference.changes_training else difference.step
+    analysis = analysis_with_set_up(measure.experiment, run, step)
+    if difference.changes_training:
+        return _from_shadows(difference, analysis)
+    blame = analysis.values.get(difference.subject.label)
+    return _worded(difference, blame) if blame else None
 
 
-def explain_collapse(experiment: Experiment) -> Finding:
-    """For a run whose updates were skipped however low the scale fell."""
-    run = experiment.mixed
-    step = run.skipped[0].step if run.began_with_a_skip else run.skipped[-1].step
-    blames = analysis_of_step(experiment, run, step).gradients.values()
-    if blame := max(blames, key=lambda each: each.error + (each.kind == "overflow"), default=None):
-        return explain_blame(experiment.target.profile, run, blame)
-    return finding(
-        run,
-        "scale-collapse",
-        run.skipped[0].site,
-        f"The scale fell to {number(run.final_scale or 1.0)} and updates were still skipped.",
-        "Clear the gradients after a skipped update too, and look for an op whose backward is not "
-        "finite, such as sqrt or a division at zero.",
-    )
-
-
-def _scale_dependence(experiment: Experiment) -> Finding | None:
-    dependence = scale_dependence(experiment) if experiment.mixed.uses_scaler else None
-    return explain_scale_dependence(experiment, dependence) if dependence else None
-
-
-def unexplained(run: Run, name: str) -> Finding:
-    site = replace(
-        run.sites.get(Moment.FORWARD, Site()), module=None if name == WHOLE else owner(name)
-    )
-    return finding(
-        run,
-        "differs-from-fp32",
-        site,
-        "No single op disagrees with FP32. Code that depends on the dtype, or a choice such as "
-        "argmax between nearly equal values, can do this.",
+def _unexplained(difference: Difference) -> Finding:
+    run = difference.measure.comparison.mixed
+    if difference.measure.aspect == "not finite":
+        code, message = "not-finite", "It first shows here, and no op of torch's could be blamed."
+    else:
+        code = "differs-from-fp32"
+        message = (
+            "It first shows here, and no single op disagrees with FP32. Code that depends on the "
+            "dtype can do this, and so can arithmetic outside torch."
+        )
+    fix = (
         "Run parts of the model in float32 with ampcheck.keep_fp32 to narrow it down. If the "
-        "difference is harmless, accept it, or set loss_tolerance or gradient_tolerance.",
+        "difference is harmless, accept it, or set loss_tolerance or gradient_tolerance."
     )
+    return finding(run, code, _first_place(run, difference), message, fix)
+
+
+def _first_place(run: Run, difference: Difference) -> Site:
+    subject = difference.subject
+    module = owner(subject.name) if subject.name in run.sizes else None
+    return subject.site or replace(run.sites.get(Moment.FORWARD, Site()), module=module)

@@ -5,8 +5,8 @@ import re
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding
 from ampcheck.diagnosis.inspectors.names import usual_name
-from ampcheck.diagnosis.numerics import analysis_of_step
 from ampcheck.diagnosis.wording import explain_blame
+from ampcheck.numerics.inspecting import analysis_of_step
 from ampcheck.records.run import Crash, Moment, Run
 from ampcheck.verdict import Finding
 
@@ -72,8 +72,9 @@ _KNOWN = [
     (
         r"Half|BFloat16|float16|same (?:d|scalar )?type|dtypes? match",
         "dtype-mismatch",
-        "Autocast does not cast this op's inputs. Cast one to the other's dtype: y.to(x.dtype). "
-        "In a custom autograd function, use torch.amp.custom_fwd and custom_bwd.",
+        "Give this op inputs of one dtype, as with y.to(x.dtype), or call .float() on them. Under "
+        "autocast, some results are 16-bit and others FP32. In a custom autograd function, use "
+        "torch.amp.custom_fwd and custom_bwd.",
     ),
 ]
 _UNKNOWN = (
@@ -93,9 +94,8 @@ def known_cause(crash: Crash) -> tuple[str, str] | None:
     return next(known, None)
 
 
-def explain_crash(experiment: Experiment, run: Run) -> Finding:
-    crash = run.crash
-    assert crash is not None
+def explain_crash(experiment: Experiment, run: Run, crash: Crash) -> Finding:
+    """For the exception that ended the run, or for one that its code caught."""
     site = crash.site
     if crash.in_backward and crash.step is not None:
         site = analysis_of_step(experiment, run, crash.step).raised_at or site

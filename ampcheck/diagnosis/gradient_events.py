@@ -1,7 +1,7 @@
 """Lists what a step does to its gradients, from the loss to the optimizer."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import hypot
 from typing import Any, Literal
 
@@ -25,7 +25,8 @@ from ampcheck.instrument.ops import (
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import Site, last_line_of
 from ampcheck.instrument.sketch import norms
-from ampcheck.records.plan import Plan
+from ampcheck.numerics.inspecting import inspected
+from ampcheck.records.run import Run
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.state import RunState
 
@@ -110,6 +111,6 @@ def _custom_nodes(roots: list[Tensor]) -> Iterator[Any]:
                 yield node
 
 
-def events_of(experiment: Experiment, plan: Plan) -> list[Event]:
-    inspected = replace(plan, inspection=GradientEvents.from_step(0))
-    return experiment.run(inspected, "diagnosis").inspection or []
+def events_of(experiment: Experiment, run: Run, steps: int) -> list[Event]:
+    """Those of the run's first steps."""
+    return inspected(experiment, run, GradientEvents, range(steps)) or []

@@ -28,7 +28,7 @@ def _peak(seen: Range) -> float:
 
 
 def _in_range(run: Run) -> list[Range]:
-    """Largest first. What is infinite is a mask, or else `unfelt_overflows` tells of it."""
+    """Largest first. What is infinite is a mask, or else an event tells of it."""
     finite = [seen for seen in run.ranges if 0 < _peak(seen) < float("inf")]
     return sorted(finite, key=_peak, reverse=True)
 

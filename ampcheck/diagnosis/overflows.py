@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import isclose
+from math import isclose, isfinite
 
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding, listed, number
 from ampcheck.diagnosis.gradient_events import events_of
-from ampcheck.diagnosis.numerics import direct_step
 from ampcheck.diagnosis.sharding import local_scaler
+from ampcheck.diagnosis.wording import direct_step
 from ampcheck.records.run import Moment, Run, Update
 from ampcheck.verdict import Finding
 
@@ -30,8 +30,8 @@ def _faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
         elif not update.taken:
             yield from _scale_faults(run, index)
             if not update.planted and not _was_planted_near(run, update):
-                yield _kept_gradients(run, clean, update)
-    yield from _unasked_skip_faults(run, clean)
+                yield _skipped_again(experiment, run, clean, update)
+    yield from _unasked_skip_faults(experiment, run, clean)
     yield from _rank_faults(run)
     if run.crash is not None:
         if run.crash.is_hang:
@@ -47,14 +47,19 @@ def _faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
         yield finding(run, code, run.crash.site, run.crash.headline, fix, run.crash.op)
     elif run.not_finite is not None:
         message = f"The overflow reached {run.not_finite.what} although the update was skipped."
-        yield leak(run, message)
+        yield leak(experiment, run, message)
 
 
-def leak(run: Run, message: str) -> Finding:
+def leak(experiment: Experiment, run: Run, message: str) -> Finding:
+    """It points at the first line that computes something from the overflowed gradients."""
     fix = (
-        "Use nothing that was computed from the gradients of a skipped update, such as their norm."
+        "Use nothing that was computed from the gradients of a skipped update, such as their norm "
+        "or a running average of them."
     )
-    return finding(run, "overflow-leaks", next((u.site for u in run.skipped), None), message, fix)
+    events = events_of(experiment, run, min(run.steps + 1, run.plan.steps))
+    uses = (e for e in events if e.kind in ("read", "write") and not isfinite(e.size))
+    site = next((each.site for each in uses), None) or next((u.site for u in run.skipped), None)
+    return finding(run, "overflow-leaks", site, message, fix)
 
 
 def _was_planted_near(run: Run, update: Update) -> bool:
@@ -77,7 +82,7 @@ def _not_skipped(experiment: Experiment, run: Run, update: Update) -> Finding:
         )
     if update.scaler is None:
         return direct_step(run, update.site)
-    events = events_of(experiment, replace(run.plan, steps=update.step + 1))
+    events = events_of(experiment, run, update.step + 1)
     site, op = next(((e.site, e.op) for e in events if e.kind == "write"), (update.site, None))
     if update.overflowed:
         return finding(
@@ -135,22 +140,25 @@ def _may_fall_further(run: Run, first: int, last: int) -> bool:
     return is_initial or any(not update.taken for update in run.updates[first + 1 : last])
 
 
-def _kept_gradients(run: Run, clean: Run, update: Update) -> Finding:
+def _skipped_again(experiment: Experiment, run: Run, clean: Run, update: Update) -> Finding:
+    seen = f"The update at step {update.step} is skipped too, although nothing overflowed in it."
+    if Moment.BACKWARD_ONTO_OVERFLOW not in run.sites:
+        message = f"{seen} The gradients were cleared, so the old overflow has been kept elsewhere."
+        return leak(experiment, run, message)
     return finding(
         run,
         "gradients-not-cleared",
         clean.sites.get(Moment.ZERO_GRAD) or run.sites.get(Moment.ZERO_GRAD) or update.site,
-        f"The update at step {update.step} is skipped too, although nothing overflowed in it. The "
-        "old overflow is still in the gradients, so training never resumes.",
+        f"{seen} The old overflow is still in the gradients, so training never resumes.",
         "Call optimizer.zero_grad() after every scaler.step(), whether or not it was skipped.",
     )
 
 
-def _unasked_skip_faults(run: Run, clean: Run) -> Iterator[Finding]:
+def _unasked_skip_faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
     """A step with a guard of its own may never show the overflow to the scaler."""
     attempted = {update.step for update in run.updates}
     expected = {update.step for update in clean.updates}
-    missing = [step for step in sorted(expected - attempted) if step < len(run.losses)]
+    missing = [step for step in sorted(expected - attempted) if step < run.steps]
     if not missing or not run.uses_scaler or run.is_broken or run.scalers[0].is_static:
         return
     if not any(change.after < change.before for change in run.scale_changes):
@@ -163,15 +171,15 @@ def _unasked_skip_faults(run: Run, clean: Run) -> Iterator[Finding]:
             f"Let scaler.step() do the skipping. {_UPDATE_EVERY_TIME}",
         )
     elif len(missing) > len(run.plan.overflows):
-        yield _kept_gradients(run, clean, replace(clean.updates[0], step=missing[-1]))
+        yield _skipped_again(experiment, run, clean, replace(clean.updates[0], step=missing[-1]))
 
 
 def _rank_faults(run: Run) -> Iterator[Finding]:
     for rank, other in enumerate(run.other_ranks, 1):
         if run.is_broken or other.is_broken:
             continue
-        own = run.buffers | run.sharding.shards
-        apart = [n for n in run.end if n not in own and not run.end[n].equal(other.end[n])]
+        shared = [n for n in run.weights if n in run.end and n not in run.sharding.shards]
+        apart = [name for name in shared if not run.end[name].equal(other.end[name])]
         skips = [[update.step for update in each.skipped] for each in (run, other)]
         if apart or skips[0] != skips[1] or run.final_scale != other.final_scale:
             scales = [number(each.final_scale or 1) for each in (run, other)]

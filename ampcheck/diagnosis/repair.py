@@ -1,56 +1,68 @@
-"""Tries the fix: finds the fewest modules that must stay in FP32, and runs the check again."""
+"""Tries the fix: finds the fewest modules or lines that must stay in FP32 for the check to pass."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import listed
-from ampcheck.diagnosis.numerics import analysis_of_step
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE
 from ampcheck.instrument.sites import Site
 from ampcheck.measure.estimates import Estimator
 from ampcheck.measure.tracing import StepFailed
+from ampcheck.numerics.fp32_search import ROUNDS, fewest_in_fp32
+from ampcheck.numerics.inspecting import analysis_of_step
 from ampcheck.records.differences import owner
+from ampcheck.records.plan import Fp32Region, Submodule
 from ampcheck.verdict import Finding, Verdict
 
 _ROUNDINGS = {"forward-overflow", "backward-overflow", "flushed-to-zero", "precision-loss"}
 _FIXABLE = _ROUNDINGS | {"constant-overflow", "missing-kernel", "dtype-mismatch", "banned-op"}
-_ROUNDS = 4
-"""Each round costs a whole check, and adds a module or goes one level outwards."""
 
 Judge = Callable[[Experiment], Verdict]
-Modules = tuple[str, ...]
 
 
-def _is_in_a_module(experiment: Experiment, cause: Finding) -> bool:
-    """Whether `keep_fp32` on the module at fault could remove this fault."""
-    is_fixable = experiment.target.mode.autocast and cause.code in _FIXABLE and bool(cause.module)
+def keeping(experiment: Experiment, regions: Iterable[Fp32Region]) -> Experiment:
+    """The same experiment, with these regions in FP32 as well."""
+    kept = dict.fromkeys([*experiment.in_fp32, *regions])
+    return replace(experiment, in_fp32=tuple(each for each in kept if not _is_inside(each, kept)))
+
+
+def _is_inside(region: Fp32Region, others: Iterable[Fp32Region]) -> bool:
+    outer = (each.name for each in others if isinstance(each, Submodule))
+    return isinstance(region, Submodule) and any(region.name.startswith(f"{n}.") for n in outer)
+
+
+def module_at_fault(experiment: Experiment, cause: Finding) -> Submodule | None:
+    """The module on which `keep_fp32` could remove this fault, unless it is in FP32 already."""
+    is_fixable = experiment.target.mode.autocast and cause.code in _FIXABLE
     # Under an FSDP policy the weights arrive in 16 bits, whatever autocast does.
-    return is_fixable and not experiment.mixed.sharding.policy
+    if not (is_fixable and cause.module) or experiment.mixed.sharding.policy:
+        return None
+    return Submodule(cause.module)
+
+
+def line_at_fault(cause: Finding) -> Site | None:
+    site = Site(**{name: getattr(cause, name) for name in Site().as_fields()})
+    return site if cause.code in _ROUNDINGS else None
 
 
 def without(experiment: Experiment, cause: Finding) -> Experiment:
     """The experiment with the module at fault in FP32, or else the line; or else itself."""
-    if (
-        _is_in_a_module(experiment, cause)
-        and _outside(cause.module or "", experiment.keep_fp32) == cause.module
-    ):
-        return keeping(experiment, [cause.module or ""])
-    return _with_line_kept(experiment, cause)
+    for region in module_at_fault(experiment, cause), line_at_fault(cause):
+        if region and (further := keeping(experiment, [region])).in_fp32 != experiment.in_fp32:
+            return further
+    return experiment
 
 
-def _with_line_kept(experiment: Experiment, cause: Finding) -> Experiment:
-    site = Site(**{name: getattr(cause, name) for name in Site().as_fields()})
-    if cause.code not in _ROUNDINGS or site in experiment.keep_sites:
-        return experiment
-    return replace(experiment, keep_sites=(*experiment.keep_sites, site))
-
-
-def keeping(experiment: Experiment, modules: Iterable[str]) -> Experiment:
-    """The same experiment, with these modules in FP32 as well."""
-    return replace(experiment, keep_fp32=_outermost({*experiment.keep_fp32, *modules}))
+def overflowing_modules(experiment: Experiment, cause: Finding) -> list[Submodule]:
+    """Each of these holds a value that is out of range, so no fix can do without it."""
+    broken = experiment.mixed.not_finite
+    if broken is None or cause.code != "forward-overflow":
+        return []
+    overflows = analysis_of_step(experiment, experiment.mixed, broken.step).overflows
+    return [Submodule(blame.site.module) for blame in overflows if blame.site.module]
 
 
 def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Verdict:
@@ -58,101 +70,83 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
     cause = verdict.findings[0]
     if cause.tried:
         return verdict
-    kept, passes = (
-        _search(experiment, judge, cause) if _is_in_a_module(experiment, cause) else ((), False)
-    )
-    if passes:
-        call = ", ".join(["model", *(f'"{name}"' for name in kept)])
+    trials = _Trials(experiment, judge, cause)
+    if modules := fewest_in_fp32(trials.next_modules, trials.passes, trials.overflowing):
+        names = sorted(each.name for each in modules if not _is_inside(each, modules))
+        call = ", ".join(["model", *(f'"{name}"' for name in names)])
         fix = (
-            f"ampcheck.keep_fp32({call}) (tried: the check then passes{_cost(experiment, kept)}). "
+            f"ampcheck.keep_fp32({call}) (tried: the check then passes{_cost(experiment, names)}). "
             f"Or by hand: {cause.fix[0].lower()}{cause.fix[1:]}"
         )
-    elif lines := _search_lines(experiment, judge, cause):
-        fix = f"{cause.fix} (Tried: with {listed(lines, _ROUNDS)} in float32, the check passes.)"
-    elif kept:
-        fix = f"{cause.fix} (Tried keeping {listed(list(kept))} in float32: the check still fails.)"
+    elif lines := fewest_in_fp32(trials.next_line, trials.passes):
+        fix = f"{cause.fix} (Tried: with {_named(lines)} in float32, the check passes.)"
+    elif trials.first:
+        fix = (
+            f"{cause.fix} (Tried keeping {_named(trials.first)} in float32: the check still fails.)"
+        )
+        # The shadows show an overflow for certain, but only suggest which rounding matters.
+        if cause.code == "precision-loss":
+            lead = "No run has confirmed this as the cause. It is where the difference first shows:"
+            cause = replace(cause, message=f"{lead} {cause.message}")
     else:
         return verdict
     return replace(verdict, findings=(replace(cause, fix=fix, tried=True), *verdict.findings[1:]))
 
 
-def _search_lines(experiment: Experiment, judge: Judge, cause: Finding) -> list[str]:
-    """The lines that make the check pass in FP32, for code outside a submodule or with casts."""
-    trial = experiment
-    for _ in range(_ROUNDS):
-        if (further := _with_line_kept(trial, cause)) is trial:
-            break
-        verdict = judge(trial := further)
-        if verdict.outcome == "passed":
-            return list(dict.fromkeys(map(str, trial.keep_sites[len(experiment.keep_sites) :])))
-        if verdict.outcome != "failed":
-            break
-        cause = verdict.findings[0]
-    return []
+def _named(regions: Iterable[Fp32Region]) -> str:
+    names = (each.in_full if isinstance(each, Site) else each.name for each in regions)
+    return listed(list(dict.fromkeys(names)), ROUNDS)
 
 
-def _cost(experiment: Experiment, kept: Modules) -> str:
+class _Trials:
+    """Runs a check with more and more in FP32. Each trial's own finding names the next suspect."""
+
+    def __init__(self, experiment: Experiment, judge: Judge, cause: Finding) -> None:
+        self._experiment, self._cause = experiment, cause
+        self._verdict = cache(lambda kept: judge(keeping(experiment, kept)))
+        self.overflowing: set[Submodule] = set()
+        self.first: tuple[Fp32Region, ...] = ()
+
+    def passes(self, kept: tuple[Fp32Region, ...]) -> bool:
+        self.first = self.first or kept
+        return bool(self._verdict(kept).outcome == "passed")
+
+    def _cause_with(self, kept: tuple[Fp32Region, ...]) -> Finding | None:
+        if not kept:
+            return self._cause
+        verdict: Verdict = self._verdict(kept)
+        return verdict.findings[0] if verdict.outcome == "failed" else None
+
+    def next_modules(self, kept: tuple[Submodule, ...]) -> list[Submodule]:
+        trial, cause = keeping(self._experiment, kept), self._cause_with(kept)
+        if cause is None or (module := module_at_fault(self._experiment, cause)) is None:
+            return []
+        if overflowing := [each for each in overflowing_modules(trial, cause) if each not in kept]:
+            self.overflowing.update(overflowing)
+            return overflowing
+        # Where that module is in FP32 already, the one around it is next.
+        while module.name and (module in trial.in_fp32 or _is_inside(module, trial.in_fp32)):
+            module = Submodule(owner(module.name))
+        return [module] if module.name else []
+
+    def next_line(self, kept: tuple[Site, ...]) -> list[Site]:
+        """For code outside a submodule, or with casts of its own."""
+        cause = self._cause_with(kept)
+        line = line_at_fault(cause) if cause else None
+        return [line] if line and line not in self._experiment.in_fp32 else []
+
+
+def _cost(experiment: Experiment, modules: list[str]) -> str:
     """A clause on what the fix does to the step time, or nothing where that cannot be told."""
     profile, mode = experiment.target.profile, experiment.target.mode
     if profile.is_cpu:
         return ""
     # A step that raises has no time of its own to compare with.
     other, name = (BASELINE, "in FP32") if experiment.mixed.crash else (mode, "without it")
-    repaired = Estimator(partial(experiment.executor.trace, keep_fp32=kept))
+    repaired = Estimator(partial(experiment.executor.trace, keep_fp32=tuple(modules)))
     try:
         after = repaired.estimate(profile, mode).time.step_ms
         before = experiment.estimator.estimate(profile, other).time.step_ms
     except (StepFailed, InputError):
         return ""
     return f", and a step takes an estimated {after / before:.2f} times as long as {name}"
-
-
-def _search(experiment: Experiment, judge: Judge, cause: Finding) -> tuple[Modules, bool]:
-    needed: set[str] = set()
-    kept: Modules = ()
-    trial = experiment
-    for _ in range(_ROUNDS):
-        overflowing = overflowing_modules(trial, cause)
-        suspect = _outside(cause.module or "", kept)
-        if not (overflowing - set(kept) or suspect):
-            break
-        needed |= overflowing
-        kept = _outermost({*kept, *(overflowing - set(kept) or [suspect])})
-        trial = keeping(experiment, kept)
-        verdict = judge(trial)
-        if verdict.outcome == "passed":
-            return _without_spares(experiment, judge, kept, needed), True
-        if not verdict.findings or (cause := verdict.findings[0]).code not in _FIXABLE:
-            break
-    return kept, False
-
-
-def overflowing_modules(experiment: Experiment, cause: Finding) -> set[str]:
-    """Each of these holds a value that is out of range, so no fix can do without it."""
-    broken = experiment.mixed.not_finite
-    if broken is None or cause.code != "forward-overflow":
-        return set()
-    overflows = analysis_of_step(experiment, experiment.mixed, broken.step).overflows
-    return {blame.site.module for blame in overflows if blame.site.module}
-
-
-def _outside(module: str, kept: Modules) -> str:
-    """The module itself, or the nearest one around it where it is in FP32 already."""
-    while module and any(module == name or module.startswith(f"{name}.") for name in kept):
-        module = owner(module)
-    return module
-
-
-def _outermost(modules: set[str]) -> Modules:
-    inner = {name for name in modules for other in modules if name.startswith(f"{other}.")}
-    return tuple(sorted(modules - inner))
-
-
-def _without_spares(
-    experiment: Experiment, judge: Judge, kept: Modules, needed: set[str]
-) -> Modules:
-    for name in sorted(set(kept) - needed):
-        fewer = tuple(other for other in kept if other != name)
-        if fewer and judge(keeping(experiment, fewer)).outcome == "passed":
-            kept = fewer
-    return kept

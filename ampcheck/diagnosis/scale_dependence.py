@@ -12,7 +12,7 @@ from ampcheck.compare.experiment import Experiment
 from ampcheck.compare.invariance import HIGH_SCALE, Dependence
 from ampcheck.diagnosis.findings import finding
 from ampcheck.diagnosis.gradient_events import Event, events_of
-from ampcheck.diagnosis.numerics import direct_step
+from ampcheck.diagnosis.wording import direct_step
 from ampcheck.verdict import Finding
 
 _UNSCALE_LAST = "Call scaler.unscale_(optimizer) after the last backward of the update"
@@ -83,7 +83,11 @@ def explain_scale_dependence(experiment: Experiment, dependence: Dependence) -> 
         code, message, fix = _MIXED_SCALERS
         return finding(run, code, run.scalers[1].first_used, message, fix)
     low, high = (
-        events_of(experiment, replace(each.plan, growth_interval=None))
+        events_of(
+            experiment,
+            replace(each, plan=replace(each.plan, growth_interval=None)),
+            each.plan.steps,
+        )
         for each in (dependence.low, run)
     )
     events = [

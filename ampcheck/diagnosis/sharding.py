@@ -4,129 +4,82 @@ FSDP does those roundings itself, partly inside collectives, where no shadow fol
 tried instead: the run is made again with that one thing left in FP32.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
-from ampcheck.compare.comparison import Comparison
+from ampcheck.compare.comparison import Subject
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding, listed, percent
-from ampcheck.records.differences import (
-    WHOLE,
-    first_gradients,
-    gradients_at_equal_weights,
-    joint_error,
-    learning_parameters,
-    loss_drifts,
-    true_movement,
-)
+from ampcheck.numerics.fp32_search import CURED, fewest_in_fp32
+from ampcheck.numerics.measure import Measure
+from ampcheck.records.differences import WHOLE
+from ampcheck.records.plan import PolicyCast
 from ampcheck.records.run import Run
 from ampcheck.records.sharding import ACCUMULATION, BUFFERS, INPUTS, REDUCTION
 from ampcheck.verdict import Finding
 
-_EXPLAINS = 0.5
-"""A rounding is the cause if at most this share of the error is left without it.
-
-Independent errors add as squares, so it then makes three quarters of the whole.
-"""
 _MANY_TERMS = 16
 """A sum's rounding grows as the root of its terms. With fewer, it is like a few layers' own."""
+Casts = tuple[PolicyCast, ...]
 
 
-def explain_sharded_gradient(
-    experiment: Experiment, comparison: Comparison, name: str
-) -> Finding | None:
-    """`name` is the weight whose gradient differs most."""
-    run = comparison.mixed
-    return _diverged(run) or _tried_on_gradients(experiment, comparison, name, run.sharding.casts)
+def explain_sharded(measure: Measure, subject: Subject) -> Finding | None:
+    run = measure.comparison.mixed
+    return _diverged(run) or _tried(measure, subject, run.sharding.casts)
 
 
-def long_sum_warnings(experiment: Experiment, comparison: Comparison) -> list[Finding]:
+def long_sum_warnings(gradients: Measure) -> list[Finding]:
     """For gradients within their limit, most of whose error comes from summing them in 16 bits.
 
     It is worth knowing because that error grows with the ranks and the accumulated passes.
     """
-    run = comparison.mixed
-    if _passes(run) * (len(run.other_ranks) + 1) < _MANY_TERMS:
+    run = gradients.comparison.mixed
+    if _passes(run) * len(run.ranks) < _MANY_TERMS:
         return []
     sums = [cast for cast in run.sharding.casts if cast in (REDUCTION, ACCUMULATION)]
-    cause = _tried_on_gradients(experiment, comparison, WHOLE, sums)
+    cause = _tried(gradients, Subject(WHOLE), sums)
     return [replace(cause, severity="warning")] if cause else []
 
 
 def _passes(run: Run) -> int:
     """The backward passes that went into the first update."""
-    update = first_gradients(run)
-    return sum(n for step, n in run.backward_passes.items() if update and step <= update.step)
+    steps = run.first_update.step + 1 if run.first_update else 0
+    return sum(run.passes["backward", step] for step in range(steps))
 
 
-def _tried_on_gradients(
-    experiment: Experiment, comparison: Comparison, name: str, casts: Iterable[str]
-) -> Finding | None:
-    run, expected = comparison.mixed, gradients_at_equal_weights(comparison.reference)
-    names = list(expected) if name == WHOLE else [name]
+def _tried(measure: Measure, subject: Subject, casts: Iterable[str]) -> Finding | None:
+    run = measure.comparison.mixed
 
-    def error(run: Run) -> float:
-        return joint_error(gradients_at_equal_weights(run), expected, names)
+    def left(kept: Casts) -> float:
+        return measure.error_in(measure.run_with(kept), subject)
 
-    update = first_gradients(run)
-    return _tried(experiment, run, (update.step if update else 0) + 1, error, casts)
+    def cures(kept: Casts) -> bool:
+        return left(kept) < CURED * measure.errors(run)[subject]
 
-
-def explain_sharded_drift(experiment: Experiment, name: str) -> Finding | None:
-    """`name` is the weight or buffer that differs. For the whole model, the loss counts too."""
-    run, reference = experiment.mixed, experiment.comparison.reference
-    names = learning_parameters(reference) if name == WHOLE else [name]
-
-    def path_error(run: Run) -> float:
-        return joint_error(
-            true_movement(run, reference), true_movement(reference, reference), names
-        )
-
-    def loss_error(run: Run) -> float:
-        return max(loss_drifts(run, reference))
-
-    cause = _diverged(run) or _tried(
-        experiment, run, run.plan.steps, path_error, run.sharding.casts
-    )
-    if cause is None and name == WHOLE:
-        return _tried(experiment, run, run.plan.steps, loss_error, run.sharding.casts)
-    return cause
+    if not (kept := fewest_in_fp32(lambda kept: map(PolicyCast, casts), cures)):
+        return None
+    before = percent(measure.errors(run)[subject])
+    return _finding(run, kept, f"the error falls from {before} to {percent(left(kept))}")
 
 
 def explain_sharded_not_finite(experiment: Experiment, run: Run) -> Finding | None:
     """For inputs or buffers that lie outside float16's range."""
-    for cast in [cast for cast in (INPUTS, BUFFERS) if cast in run.sharding.casts]:
-        if not _without(experiment, run, cast, len(run.losses)).is_broken:
-            cause = _finding(run, cast, "the step stays finite")
-            return replace(cause, code="forward-overflow")
+    suspects = [PolicyCast(cast) for cast in (INPUTS, BUFFERS) if cast in run.sharding.casts]
+    plan = replace(run.plan, steps=run.steps, watch_ranges=False, restarts_after_skips=False)
+
+    def cures(kept: Casts) -> bool:
+        trial = replace(plan, in_fp32=(*plan.in_fp32, *kept))
+        return not experiment.run(trial, "run with a part in FP32").is_broken
+
+    if kept := fewest_in_fp32(lambda kept: suspects, cures):
+        return replace(_finding(run, kept, "the step stays finite"), code="forward-overflow")
     return _diverged(run) if run.skipped else None
 
 
-def _without(experiment: Experiment, run: Run, cast: str, steps: int) -> Run:
-    plan = replace(
-        run.plan, steps=steps, without_casts=(cast,), watch_ranges=False, restarts_after_skips=False
-    )
-    return experiment.run(plan, f"run with FP32 {cast}")
-
-
-def _tried(
-    experiment: Experiment,
-    run: Run,
-    steps: int,
-    error: Callable[[Run], float],
-    casts: Iterable[str],
-) -> Finding | None:
-    for cast in casts:
-        trial = _without(experiment, run, cast, steps)
-        if not trial.is_broken and error(trial) < _EXPLAINS * error(run):
-            outcome = f"the error falls from {percent(error(run))} to {percent(error(trial))}"
-            return _finding(run, cast, outcome)
-    return None
-
-
-def _finding(run: Run, cast: str, outcome: str) -> Finding:
+def _finding(run: Run, casts: Casts, outcome: str) -> Finding:
+    cast = casts[-1].name
     dtype, is_fsdp1 = run.plan.mode.dtype, run.sharding.is_fsdp1
-    passes, ranks = _passes(run), len(run.other_ranks) + 1
+    passes, ranks = _passes(run), len(run.ranks)
     if cast == INPUTS:
         message = f"FSDP's policy rounds the floating inputs of what it wraps to {dtype}."
         switch = "cast_forward_inputs=False"
@@ -147,14 +100,14 @@ def _finding(run: Run, cast: str, outcome: str) -> Finding:
         terms = f"{ranks} rank{'s' * (ranks > 1)}" + f" and {passes} backward passes" * (passes > 1)
         message = f"FSDP sums the gradients in {dtype}, here over {terms}."
         fix = "In the policy, set reduce_dtype=torch.float32."
-    message += f" With the {cast} in float32, {outcome}."
+    message += f" With the {' and the '.join(each.name for each in casts)} in float32, {outcome}."
     cause = finding(run, "precision-loss", run.sharding.casts[cast], message, fix)
     return replace(cause, tried=True)
 
 
 def _diverged(run: Run) -> Finding | None:
     """Ranks that skipped different updates spoil every comparison after that."""
-    skips = {tuple(update.step for update in each.skipped) for each in (run, *run.other_ranks)}
+    skips = {tuple(update.step for update in each.skipped) for each in run.ranks}
     return local_scaler(run) if len(skips) > 1 else None
 
 

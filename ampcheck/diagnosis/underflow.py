@@ -5,48 +5,37 @@ from dataclasses import replace
 from ampcheck.compare.comparison import Comparison
 from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.findings import finding, number, percent
-from ampcheck.diagnosis.numerics import analysis_of_first_update
 from ampcheck.instrument.sites import Site
-from ampcheck.records.differences import (
-    first_gradients,
-    gradients_at_equal_weights,
-    joint_error,
-    owner,
-    without_true_gradient,
-)
+from ampcheck.numerics import floors
+from ampcheck.numerics.gradients import compared_parameters, lost_shares, own_error
+from ampcheck.numerics.inspecting import analysis_of_first_update
+from ampcheck.records.differences import WHOLE, owner
 from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding, Severity
 
-NOTABLE = 0.1
-"""The share of a gradient's non-zero elements that must be lost before it is reported."""
-_FELT = 0.004
-"""The error that the lost elements must cause: four of float16's epsilons, as rounding alone may.
-
-Most of a softmax's gradient is far too small to be missed.
-"""
 _LARGEST_BOOST = 40
+_MOST_WARNINGS = 20
 
 
-def lost_shares(run: Run, reference: Run) -> dict[str, float]:
-    """The share of FP32's non-zero gradient elements that are zero, worst parameter first."""
-    zeros, expected = (_zero_shares(each) for each in (run, reference))
-    names = expected.keys() & zeros.keys() - without_true_gradient(reference)
-    lost = {n: (zeros[n] - expected[n]) / (1 - expected[n]) for n in names if expected[n] < 1}
-    ranked = sorted(lost, key=lambda name: (-lost[name], name)) if "float16" in run.dtypes else []
-    return {
-        name: lost[name]
-        for name in ranked
-        if lost[name] > NOTABLE and own_error(run, reference, name) > _FELT
-    }
+def harmed_by_underflow(experiment: Experiment, comparison: Comparison, name: str) -> list[str]:
+    """The gradients whose lost elements may account for a difference in `name`, worst first."""
+    run, reference = comparison.mixed, comparison.reference
+    compared = compared_parameters(experiment, comparison)
+    is_one_weights = name != WHOLE and name in run.weights
+    return [
+        each
+        for each in lost_shares(run, reference)
+        if each in compared
+        and (each == name or not is_one_weights)
+        and own_error(run, reference, each) > floors.of_the_worst(run.plan.mode)
+    ]
 
 
-def own_error(run: Run, reference: Run, name: str) -> float:
-    seen, expected = (gradients_at_equal_weights(each) for each in (run, reference))
-    return joint_error(seen, expected, [name]) if name in expected else 0.0
-
-
-def _zero_shares(run: Run) -> dict[str, float]:
-    return {name: share for update in run.updates for name, share in update.zero_shares.items()}
+def underflow_warnings(experiment: Experiment) -> list[Finding]:
+    comparison = experiment.comparison
+    names = list(lost_shares(comparison.mixed, comparison.reference))[:_MOST_WARNINGS]
+    found = (explain_underflow(experiment, comparison, name, "warning") for name in names)
+    return [finding for finding in found if finding is not None]
 
 
 def explain_underflow(
@@ -54,7 +43,7 @@ def explain_underflow(
 ) -> Finding | None:
     """None where no scale brings the gradient back, so that its zeros have another cause."""
     run = comparison.mixed
-    update = first_gradients(run)
+    update = run.first_update
     assert update is not None
     boost, overflows = _smallest_boost(experiment, comparison, name)
     if boost is None or (overflows and _spoilt_in_forward(experiment, run, name)):
@@ -90,7 +79,7 @@ def _smallest_boost(
     experiment: Experiment, comparison: Comparison, name: str
 ) -> tuple[float | None, bool]:
     """Bisects on the exponent. Also says whether other gradients overflow first."""
-    update = first_gradients(comparison.mixed)
+    update = comparison.mixed.first_update
     assert update is not None
     plan = replace(
         comparison.mixed.plan,

@@ -36,8 +36,9 @@ def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
 def explain_unused_precision(run: Run, device_type: str) -> Finding:
     if threads := explain_threads(run):
         return threads
-    if run.weight_dtypes and all(re.match("float64|complex", d) for d in run.weight_dtypes):
-        dtypes = " and ".join(sorted(run.weight_dtypes))
+    stored = {run.state[name].dtype for name in run.weights}
+    if stored and all(re.match("float64|complex", dtype) for dtype in stored):
+        dtypes = " and ".join(sorted(stored))
         message = f"The model's weights are {dtypes}, which autocast leaves as they are."
         fix = "Use float32 for the layers that can do with it. Without any, AMP has nothing to do."
         return finding(run, "autocast-unused", run.sites.get(Moment.MODEL_MADE), message, fix)
@@ -54,7 +55,7 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
         for _, site in regions:
             fix = "Enable it in this mode. It must not depend on whether the scaler is enabled."
             return finding(run, "autocast-unused", site, "This autocast region is disabled.", fix)
-    message = "No op that autocast lowers ran on float32 tensors inside an enabled region."
+    message = "Autocast had no effect: no matmul or convolution ran inside an enabled region."
     return finding(run, "autocast-unused", run.sites.get(Moment.FORWARD), message, wrap)
 
 

@@ -13,7 +13,8 @@ from ampcheck.diagnosis.inspectors.origins import Origin
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
-from ampcheck.records.run import Run
+from ampcheck.instrument.sites import Site
+from ampcheck.records.run import Moment, Run
 from ampcheck.verdict import Finding
 
 _MAKES_VALUES = r"arange|linspace|logspace|(new_)?(full|tensor)(_like)?"
@@ -28,7 +29,8 @@ def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
     if blame.kind == "overflow":
         limit = number(torch.finfo(getattr(torch, blame.dtype)).max)
         code = "backward-overflow" if blame.in_backward else "forward-overflow"
-        message = f"{op} produced {number(blame.value)}{where}, and {blame.dtype} ends at {limit}."
+        value = number(blame.value) if blame.value else "a value that is not finite"
+        message = f"{op} produced {value}{where}, and {blame.dtype} ends at {limit}."
         if not blame.in_backward:
             message += " Loss scaling cannot help a forward pass."
         fix = f"{in_fp32}; or scale its inputs down first{bf16}."
@@ -124,6 +126,58 @@ def _in_the_wrong_dtype(run: Run, blame: Blame, cause: Finding) -> Finding:
             )
             return finding(run, cause.code, site, message, fix, blame.op)
     return cause
+
+
+def explain_offset(run: Run, blame: Blame) -> Finding:
+    """For the op that rounds values which lie close together, far from zero."""
+    spacing = percent(torch.finfo(getattr(torch, blame.dtype)).eps)
+    message = (
+        f"{_subject(blame.op)} rounds to {blame.dtype}, whose steps are up to {spacing} of a "
+        "value. These values lie on an offset, and vary by about as little."
+    )
+    fix = f"{_in_fp32(run, blame)}; or add the offset afterwards, in float32."
+    return finding(run, "precision-loss", blame.site, message, fix, blame.op)
+
+
+def near_ties(run: Run, blame: Blame) -> Finding:
+    return finding(
+        run,
+        "near-ties",
+        blame.site,
+        f"{blame.op} decides between values that {blame.dtype} can hardly tell apart, and "
+        "chooses otherwise than in FP32.",
+        "If it matters which of them wins, compute its input in float32.",
+        blame.op,
+    )
+
+
+def attention_mask(run: Run) -> Finding | None:
+    """For the masks that cuDNN's attention reads otherwise than the other backends do."""
+    if site := run.sites.get(Moment.MISREAD_ATTENTION_MASK):
+        message = "cuDNN's attention reads this float32 mask as if it had the queries' dtype."
+        return finding(run, "attention-mask", site, message, "Pass mask.to(query.dtype).")
+    if site := run.sites.get(Moment.EMPTY_ATTENTION_ROWS):
+        message = (
+            "The step depends on a row of attention whose mask is all False. The other backends "
+            "give it zeros, and cuDNN's lets it attend to every key (recorded with torch 2.11)."
+        )
+        fix = (
+            "Zero the output of such rows yourself, or leave them out of the loss; or call "
+            "torch.backends.cuda.enable_cudnn_sdp(False)."
+        )
+        return finding(run, "attention-mask", site, message, fix)
+    return None
+
+
+def direct_step(run: Run, site: Site) -> Finding:
+    return finding(
+        run,
+        "direct-step",
+        site,
+        "The optimizer is stepped directly. Only scaler.step() makes sure that its gradients are "
+        "unscaled, and skips an update whose gradients overflowed.",
+        "Call scaler.step(optimizer) in place of optimizer.step().",
+    )
 
 
 def explain_origin(profile: Profile, run: Run, origin: Origin) -> Finding:

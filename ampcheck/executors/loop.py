@@ -72,7 +72,7 @@ class Loop:
             watcher.run.plan = replace(watcher.run.plan, infers=True)
         if any(nn.parameter.is_lazy(parameter) for parameter in trainer.model.parameters()):
             _materialise(trainer, self.batch(0))
-        watcher.begin(self.unwrap(trainer.model))
+        watcher.begin(self.unwrap(trainer.model), vars(trainer.case).values())
         while not watcher.is_done:
             on_step(watcher.state.step)
             batch = self.batch(watcher.state.step)
@@ -128,7 +128,6 @@ def _materialise(trainer: Trainer, batch: Any) -> None:
 
 def _describe(case: Case, run: Run) -> None:
     run.has_own_step = case.train_step is not None
-    run.can_resume = case.save_state is not None
     run.sites[Moment.MODEL_MADE] = site_of_function(case.make_model)
     if case.save_state is not None:
         run.sites[Moment.SAVE_STATE] = site_of_function(case.save_state)

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import LiveSource, ScriptSource, Source
-from ampcheck.errors import InputError
+from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.executors.base import Executor
 from ampcheck.executors.module import Module
 from ampcheck.executors.ranks import Ranks
@@ -46,7 +46,13 @@ class Runner:
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         """`like` is the run that this one will be compared with."""
         run = self.made(profile, plan, like) or self._make(profile, plan, purpose)
-        return self._made.setdefault(plan, {}).setdefault(profile, run)
+        self._made.setdefault(plan, {}).setdefault(profile, run)
+        # Here, so that no caller can take such a run for one that the user's code broke.
+        for rank in run.ranks:
+            caught = (event.crash for event in rank.events if event.crash and event.crash.is_ours)
+            if (crash := next(caught, rank.crash)) and crash.excuse:
+                raise NotTheCasesFault(crash.excuse)
+        return run
 
     def made(self, profile: Profile, plan: Plan, like: Run | None = None) -> Run | None:
         """That run, if it is at hand already."""

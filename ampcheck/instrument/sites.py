@@ -34,9 +34,22 @@ class Site:
     library_line: int | None = None
     module: str | None = None
 
+    @property
+    def plain(self) -> "Site":
+        """The model itself, whose name is "", is no module to name."""
+        return replace(self, module=self.module or None)
+
+    @property
+    def in_full(self) -> str:
+        """Inside a library, every op has the same line of the user's, so the library's is named."""
+        if self.library_file is None:
+            return str(self)
+        module = f" of {self.module}" if self.module else ""
+        return f"{Path(self.library_file).name}:{self.library_line}{module}"
+
     def as_fields(self) -> dict[str, Any]:
-        """As a `Finding` takes them. The model itself, whose name is "", is no module to name."""
-        return asdict(replace(self, module=self.module or None))
+        """As a `Finding` takes them."""
+        return asdict(self.plain)
 
     def __str__(self) -> str:
         return f"{Path(self.file).name}:{self.line}" if self.file else "an unknown line"
@@ -56,6 +69,11 @@ def _owner(filename: str) -> Literal["user", "library", "machinery", "runner"]:
 
 def is_users(filename: str) -> bool:
     return _owner(filename) == "user"
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether the file is torch's, ampcheck's or Python's own."""
+    return _owner(filename) == "machinery"
 
 
 def call_user(function: Any, *args: Any) -> Any:

@@ -5,17 +5,15 @@ from math import hypot, inf
 from statistics import fmean
 
 from ampcheck.instrument.sketch import Sketches, norm
-from ampcheck.records.run import Run, Update
+from ampcheck.records.run import Run
 
 WHOLE = "the whole model"
-FEW = 16
-"""With fewer elements than this, chance has a large say in a parameter's error."""
 _NOISE_SHARE = 1e-3
 """A gradient this far below its layer's largest is FP32's own noise, which is nearer 1e-6."""
 _NOISE_SHARE_OF_ELEMENTS = 0.03
 """An element this far below its gradient's typical one drowns in four of bfloat16's epsilons."""
-_IDLE_SHARE = 0.05
-"""A parameter that moves this little beside the typical one plays no part in the training."""
+IDLE_SHARE = 0.05
+"""A movement or a gradient this small beside the typical one plays no part in the training."""
 
 
 def relative(error: float, size: float) -> float:
@@ -51,7 +49,7 @@ def joint_error(sketches: Sketches, expected: Sketches, names: list[str]) -> flo
 
 def starts_alike(run: Run, reference: Run) -> bool:
     """Up to the rounding of weights that one of them stores in 16 bits."""
-    names = [name for name in reference.start if name not in reference.buffers]
+    names = [name for name in reference.weights if name in reference.start]
     if any(run.sizes.get(name) != reference.sizes[name] for name in names):
         return False
     return joint_error(run.start, reference.start, names) < (0.01 if run.half_tensors else 1e-4)
@@ -80,16 +78,19 @@ def true_movement(run: Run, reference: Run) -> Sketches:
     Adam moves those at full speed on rounding noise alone.
     """
     moved = dict(run.movement)
-    for name in moved.keys() & reference.peak_elements.keys():
-        noise = _NOISE_SHARE_OF_ELEMENTS * reference.peak_gradients[name]
-        moved[name] = moved[name] * (reference.peak_elements[name] > noise)
+    for name in moved.keys() & reference.peak_gradients.keys():
+        if (peaks := reference.state[name].peak_elements) is not None:
+            noise = _NOISE_SHARE_OF_ELEMENTS * reference.peak_gradients[name]
+            moved[name] = moved[name] * (peaks > noise)
     return moved
 
 
 def learning_parameters(reference: Run) -> list[str]:
     """Those whose training matters: they have a true gradient, and it moves them."""
     moved = reference.movement
-    names = [name for name in moved if name in reference.peak_gradients]
+    names = [
+        name for name in reference.weights if name in moved and name in reference.peak_gradients
+    ]
     elements = sum(reference.sizes[name] for name in names)
     typical = joint_norm(moved, names) / max(elements, 1) ** 0.5
     noise = without_true_gradient(reference)
@@ -97,30 +98,14 @@ def learning_parameters(reference: Run) -> list[str]:
         name
         for name in names
         if name not in noise
-        and norm(moved[name]) >= _IDLE_SHARE * typical * reference.sizes[name] ** 0.5
+        and norm(moved[name]) >= IDLE_SHARE * typical * reference.sizes[name] ** 0.5
     ]
-
-
-def first_gradients(run: Run) -> Update | None:
-    """The first update alone is made at equal weights: it changes them for all later ones."""
-    return next((update for update in run.updates if update.taken and update.gradients), None)
-
-
-def gradients_at_equal_weights(run: Run) -> Sketches:
-    """Each optimizer's gradients in the first step that updated."""
-    first = first_gradients(run)
-    same_step = [update for update in run.updates if first and update.step == first.step]
-    return {
-        name: values
-        for update in reversed(same_step)
-        for name, values in (update.gradients or {}).items()
-    }
 
 
 def scales_of(run: Run) -> list[float]:
     """The loss scale of each step."""
     by_step = {change.step: change.before for change in reversed(run.scale_changes)}
     scales, scale = [], by_step[min(by_step)] if by_step else run.final_scale or 1.0
-    for step in range(len(run.losses)):
+    for step in range(run.steps):
         scales.append(scale := by_step.get(step, scale))
     return scales

@@ -42,6 +42,25 @@ class Extreme:
     input: int
 
 
+@dataclass(frozen=True)
+class Submodule:
+    """A module of the model that runs outside autocast, as `ampcheck.keep_fp32` makes it."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class PolicyCast:
+    """One of the things that an FSDP policy rounds beside the weights."""
+
+    name: str
+
+
+Fp32Region = Submodule | Site | PolicyCast
+"""A part of the code that a plan can keep in FP32. A `Site` is one line or, if it has nothing but a
+module, all of that module's own lines."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Plan:
     """What one run is asked to do, as plain data. Equal plans share a run.
@@ -59,7 +78,7 @@ class Plan:
     """The run that is judged: it stops early if its first updates are skipped, to start again
     at a settled scale."""
     watch_ranges: bool = False
-    """Look closely at the 16-bit ops of a few steps: at their ranges, and for lost changes."""
+    """Note the ranges of the 16-bit ops in a few steps, and float16's overflows in all."""
     compiles: bool = False
     """Let `torch.compile` really compile, unless the plan needs to see or change single ops."""
     repeat: int = 0
@@ -78,15 +97,12 @@ class Plan:
 
     perturbation: float = 0.0
     """A control's weights start off by this relative amount."""
+    rounds_outputs: bool = False
+    """A control also rounds what each layer returns, by as much."""
     weights: "Plan | None" = None
     """Start from the snapshot that this other plan's run takes."""
     snapshot_after: int | None = None
-    keep_fp32: tuple[str, ...] = ()
-    keep_sites: tuple[Site, ...] = ()
-    """Lines that compute in FP32, as the modules of `keep_fp32` do. A site that has only a module
-    stands for all of that module's own lines."""
-    without_casts: tuple[str, ...] = ()
-    """What FSDP's policies leave in FP32 although they are written to round it."""
+    in_fp32: tuple[Fp32Region, ...] = ()
     extreme: Extreme | None = None
 
     overflows: tuple[Overflow, ...] = ()
@@ -103,5 +119,17 @@ class Plan:
     inspection: Inspection | None = None
 
     @property
+    def modules_in_fp32(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.in_fp32 if isinstance(each, Submodule))
+
+    @property
+    def lines_in_fp32(self) -> tuple[Site, ...]:
+        return tuple(each for each in self.in_fp32 if isinstance(each, Site))
+
+    @property
+    def casts_in_fp32(self) -> tuple[str, ...]:
+        return tuple(each.name for each in self.in_fp32 if isinstance(each, PolicyCast))
+
+    @property
     def needs_ops(self) -> bool:
-        return bool(self.inspection or self.keep_sites or self.without_casts)
+        return bool(self.inspection or self.lines_in_fp32 or self.casts_in_fp32)

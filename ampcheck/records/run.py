@@ -1,4 +1,4 @@
-"""What a run saw. Small and picklable: tensors are kept only as sketches."""
+"""What a run saw. It is small and can be pickled, since tensors are kept only as sketches."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,12 +7,15 @@ from enum import Enum, auto
 from functools import cached_property
 from math import inf
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
+from torch import Tensor
+
+from ampcheck.errors import full_temporary_folder, own_fault
 from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import Sketches, norm
-from ampcheck.records.outputs import Outputs
-from ampcheck.records.plan import BEFORE_TRAINING, Plan
+from ampcheck.records.observations import Key, Kind, Observation
+from ampcheck.records.plan import Plan
 from ampcheck.records.sharding import Sharding
 
 
@@ -30,6 +33,8 @@ class Moment(Enum):
     FORWARD = auto()
     BACKWARD = auto()
     ZERO_GRAD = auto()
+    BACKWARD_ONTO_OVERFLOW = auto()
+    """A backward pass began while the gradients of a skipped update were still there."""
     SCHEDULER_AFTER_SKIP = auto()
     AVERAGE_AFTER_SKIP = auto()
     THREAD_WITHOUT_AUTOCAST = auto()
@@ -78,9 +83,8 @@ class Update:
     """After an overflow: the weights and moments that did not stay as they were."""
     unchanged: tuple[str, ...] = ()
     """With the plan's zero gradients: the weights and moments that stayed as they were."""
-    gradients: Sketches | None = None
-    """Unscaled, and kept for each optimizer's first few updates."""
-    zero_shares: dict[str, float] = field(default_factory=dict)
+    epsilon: float | None = None
+    """The optimizer's smallest `eps`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +126,7 @@ class Crash:
     written_for_cuda: bool = False
     unsimulated: str | None = None
     is_hang: bool = False
+    is_from_torch: bool = False
     is_ours: bool = False
     """Whether ampcheck's own code raised it, and not on behalf of torch."""
     traceback: str = ""
@@ -133,6 +138,17 @@ class Crash:
         lines = [line for line in self.message.splitlines() if line.strip()] or [""]
         text = lines[-1] if lines[0].startswith("Caught ") else lines[0]
         return f"{self.kind}: {text}"
+
+    @property
+    def excuse(self) -> str | None:
+        """What to tell the user, if this is no fault of their code."""
+        if self.unsimulated:
+            return (
+                f"The virtual GPU cannot simulate {self.unsimulated} ({self.site}). Check this "
+                "case on a real GPU, or switch that feature off."
+            )
+        full = full_temporary_folder(self.headline)
+        return full or (own_fault(self.headline, self.traceback) if self.is_ours else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,85 +172,88 @@ class Range:
     """By step."""
 
 
-class SideValue(NamedTuple):
-    """Names a number that a step computes beside its training, such as a validation loss."""
+@dataclass(frozen=True, kw_only=True)
+class Event:
+    """Something that went wrong inside a step, which the code survived."""
 
+    kind: Literal["exception", "numpy", "overflow", "guard"]
+    """An overflow is a float16 op's, in a forward pass. A guard is a test that met an infinity."""
+    what: str
+    """The exception's class, NumPy's name for a floating-point error, or the op."""
     step: int
     site: Site
-    occurrence: int
-
-    @property
-    def when(self) -> str:
-        return "Before training" if self.step == BEFORE_TRAINING else f"At step {self.step}"
+    crash: Crash | None = None
+    """The exception that was caught."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class LostChange:
-    """An op that left a lasting 16-bit tensor exactly as it was, where FP32 changes it."""
+class Rounding:
+    """The op at which a tensor passes through 16 bits on its way to its own next value."""
 
-    step: int
     site: Site
     op: str
     dtype: str
-    tensor: str | None
-    """Its name, if it is one of the model's."""
-    change: float
-    """What FP32 changes, as a share of the values."""
+    lost_decay: float = 0.0
+    """If the op multiplies by a factor too near 1 to change any value: how near."""
+
+
+@dataclass(kw_only=True)
+class StateTensor:
+    """Describes one tensor that lives from step to step. `Run.observed` has its values."""
+
+    role: Literal["weight", "buffer", "moment", "other"]
+    """A moment is an optimizer's state. Others are in the user's variables, as an EMA may be."""
+    size: int
+    dtype: str
+    is_carried: bool = True
+    """False for a variable that each step computes afresh."""
+    rounding: Rounding | None = None
+    peak_gradient: float | None = None
+    """The largest root mean square that a weight's gradient had, if it had one."""
+    peak_elements: Tensor | None = None
+    """The largest magnitude of each element of a small weight's gradient, in an FP32 run."""
+
+    @property
+    def is_16_bit(self) -> bool:
+        return self.dtype in ("float16", "bfloat16")
+
+    @property
+    def is_the_models(self) -> bool:
+        return self.role in ("weight", "buffer")
 
 
 @dataclass(kw_only=True)
 class Run:
-    """Everything that one run saw. The watcher fills it, and the checks read it.
+    """Everything that one rank of one run saw. The watcher fills it, and the checks read it.
 
-    Checks compare runs, so they know neither what drove the code nor whether the GPU was real.
+    The cached properties are views of the fields, for use once the run is over.
     """
 
     plan: Plan
-    losses: list[float] = field(default_factory=list)
+    steps: int = 0
+    """How many steps it completed."""
+    observed: dict[Key, Observation] = field(default_factory=dict)
+    """Every value that is compared with FP32's."""
+    state: dict[str, StateTensor] = field(default_factory=dict)
+    events: list[Event] = field(default_factory=list)
+    crash: Crash | None = None
+    not_finite: NotFinite | None = None
+
     updates: list[Update] = field(default_factory=list)
     scale_changes: list[ScaleChange] = field(default_factory=list)
     scalers: list[Scaler] = field(default_factory=list)
-    crash: Crash | None = None
-    not_finite: NotFinite | None = None
-    outputs: list[Outputs] = field(default_factory=list)
-    """By step, where the plan infers."""
-    token_checksums: list[tuple[int, ...]] = field(default_factory=list)
-    """Of each such step's integer inputs, which a script may have made from earlier outputs."""
-    side_values: dict[SideValue, float] = field(default_factory=dict)
-    forward_passes: Counter[int] = field(default_factory=Counter)
-    backward_passes: Counter[int] = field(default_factory=Counter)
-    """By step."""
     overflowed_steps: list[int] = field(default_factory=list)
     """Those in which a backward pass left a gradient that is not finite."""
-    lost_changes: list[LostChange] = field(default_factory=list)
+    passes: Counter[tuple[Literal["forward", "backward"], int]] = field(default_factory=Counter)
+    """By direction and step."""
     draws: list[tuple[tuple[int, int], ...]] = field(default_factory=list)
     """The sizes and strides of each random tensor of the first step."""
     was_compiled: bool = False
-
-    sizes: dict[str, int] = field(default_factory=dict)
-    """The number of elements in each weight and buffer."""
-    buffers: set[str] = field(default_factory=set)
-    start: Sketches = field(default_factory=dict)
-    end: Sketches = field(default_factory=dict)
-    peak_gradients: dict[str, float] = field(default_factory=dict)
-    """The largest root mean square that each parameter's gradient had."""
-    peak_elements: Sketches = field(default_factory=dict)
-    """The largest magnitude of each element of small parameters' gradients, in FP32 runs."""
-    moments: dict[str, float] = field(default_factory=dict)
-    """The norm of each tensor of the optimizers' state at the end, as "exp_avg of head.bias"."""
-    half_moments: dict[str, tuple[str, Site]] = field(default_factory=dict)
-    """Of those that are stored in 16 bits: the dtype, and the line that writes them."""
     snapshot: Path | None = None
 
     dtypes: set[str] = field(default_factory=set)
     """The 16-bit dtypes in which the model computed."""
     regions: dict[Region, Site] = field(default_factory=dict)
-    weight_dtypes: set[str] = field(default_factory=set)
-    half_tensors: dict[str, str] = field(default_factory=dict)
-    """The dtype of each weight and buffer that is stored in 16 bits."""
-    half_batch_norms: list[str] = field(default_factory=list)
-    epsilons: list[float] = field(default_factory=list)
-    """The optimizers' `eps`."""
     engines: dict[str, Site] = field(default_factory=dict)
     """Libraries that scale and compute in ways of their own, and where each was first used."""
     ranges: list[Range] = field(default_factory=list)
@@ -243,29 +262,97 @@ class Run:
     profile_facts_read: set[str] = field(default_factory=set)
     """The facts of the profile that could have shaped this run."""
     has_own_step: bool = True
-    can_resume: bool = False
     floating_inputs: int = 0
     sharding: Sharding = field(default_factory=Sharding)
     other_ranks: list["Run"] = field(default_factory=list)
     inspection: Any = None
 
     @property
-    def steps(self) -> int:
-        """How many steps it completed."""
-        return len(self.losses) or len(self.outputs)
+    def ranks(self) -> list["Run"]:
+        return [self, *self.other_ranks]
 
-    @property
-    def is_broken(self) -> bool:
-        return self.crash is not None or self.not_finite is not None
+    def of_kind(self, kind: Kind) -> dict[Key, Observation]:
+        return {key: each for key, each in self.observed.items() if key.kind == kind}
+
+    @cached_property
+    def losses(self) -> list[float]:
+        return [float(each.values) for each in self.of_kind(Kind.LOSS).values()]
+
+    def gradients(self, update: Update) -> Sketches:
+        """Unscaled. They are kept for each optimizer's first few updates that did not overflow."""
+        keys = (Key(Kind.GRADIENT, name, update.step, update.attempt) for name in update.parameters)
+        return {key.name: self.observed[key].values for key in keys if key in self.observed}
+
+    @cached_property
+    def first_update(self) -> Update | None:
+        """The first that was taken. It alone is made at the same weights in every run."""
+        return next((each for each in self.updates if each.taken and self.gradients(each)), None)
+
+    @cached_property
+    def first_gradients(self) -> Sketches:
+        """Each optimizer's gradients in the step of the first update."""
+        first = self.first_update
+        found: Sketches = {}
+        for update in reversed(self.updates):
+            if first and update.step == first.step:
+                found |= self.gradients(update)
+        return found
+
+    @cached_property
+    def start(self) -> Sketches:
+        """Each tensor of the state as it was first seen."""
+        return {key.name: each.values for key, each in reversed(self.of_kind(Kind.STATE).items())}
+
+    @cached_property
+    def end(self) -> Sketches:
+        state = self.of_kind(Kind.STATE).items()
+        return {key.name: each.values for key, each in state if key.step == self.steps}
 
     @cached_property
     def movement(self) -> Sketches:
-        """How far each tensor went. Buffers that hold infinities or changed size are left out."""
+        """How far each tensor went. Those that hold infinities or changed size are left out."""
         return {
             name: self.end[name] - start
             for name, start in self.start.items()
             if name in self.end and self.end[name].shape == start.shape and norm(start) < inf
         }
+
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The number of elements in each weight and buffer."""
+        return {name: each.size for name, each in self.state.items() if each.is_the_models}
+
+    @cached_property
+    def weights(self) -> list[str]:
+        return [name for name, each in self.state.items() if each.role == "weight"]
+
+    @cached_property
+    def buffers(self) -> set[str]:
+        return {name for name, each in self.state.items() if each.role == "buffer"}
+
+    @cached_property
+    def half_tensors(self) -> dict[str, str]:
+        """The dtype of each weight and buffer that is stored in 16 bits."""
+        return {name: self.state[name].dtype for name in self.sizes if self.state[name].is_16_bit}
+
+    @property
+    def half_batch_norms(self) -> list[str]:
+        """The layers whose running statistics are stored in 16 bits."""
+        names = (name.rpartition(".") for name in self.half_tensors)
+        return [layer for layer, _, buffer in names if buffer == "running_var"]
+
+    @cached_property
+    def peak_gradients(self) -> dict[str, float]:
+        peaks = {name: each.peak_gradient for name, each in self.state.items()}
+        return {name: peak for name, peak in peaks.items() if peak is not None}
+
+    @property
+    def overflows(self) -> list[Event]:
+        return [event for event in self.events if event.kind == "overflow"]
+
+    @property
+    def is_broken(self) -> bool:
+        return self.crash is not None or self.not_finite is not None
 
     @property
     def skipped(self) -> list[Update]:

@@ -4,90 +4,85 @@ Sketches are linear, so the ranks' sketches laid end to end are a sketch of the 
 """
 
 from dataclasses import replace
-from math import hypot
 
 import torch
-from torch import Tensor
 
 from ampcheck.instrument.patching import unobserved
-from ampcheck.instrument.sketch import Sketches
-from ampcheck.records.run import Run, Update
+from ampcheck.instrument.sketch import LARGEST_EXACT
+from ampcheck.records.observations import Key, Kind, Observation
+from ampcheck.records.run import Run, StateTensor, Update
 
 
 def whole_run(ranks: list[Run]) -> Run:
-    """Rank 0's run, in which each sharded weight stands for all its shards."""
+    """Rank 0's run, in which each sharded weight, gradient and moment stands for all its shards."""
     first = ranks[0]
     if not first.sharding.shards:
         return first
-    join = _Join(ranks)
-    lengths = {name: sum(len(run.start[name]) for run in ranks) for name in join.shards}
-    peaks = join.sketches([run.peak_elements for run in ranks])
-    return replace(
-        first,
-        sizes=first.sizes | {name: sum(run.sizes[name] for run in ranks) for name in join.shards},
-        start=join.sketches([run.start for run in ranks]),
-        end=join.sketches([run.end for run in ranks]),
-        updates=[join.update(update) for update in first.updates],
-        overflowed_steps=sorted({step for run in ranks for step in run.overflowed_steps}),
-        peak_gradients=join.means([run.peak_gradients for run in ranks], power=2),
-        # Only where every shard is small enough to be its own sketch.
-        peak_elements={
-            name: values
-            for name, values in peaks.items()
-            if name not in lengths or lengths[name] == sum(run.sizes[name] for run in ranks)
-        },
-        moments={
-            name: hypot(*(run.moments.get(name, 0.0) for run in ranks))
-            for name in dict.fromkeys(name for run in ranks for name in run.moments)
-        },
+    moments = (name for run in ranks for name, each in run.state.items() if each.role == "moment")
+    sharded = first.sharding.shards | set(moments)
+    keys = dict.fromkeys(
+        key
+        for run in ranks
+        for key in run.observed
+        if key.kind in (Kind.STATE, Kind.GRADIENT) and key.name in sharded
     )
-
-
-class _Join:
-    """Joins one kind of figure at a time. A rank that holds nothing of a weight may lack it."""
-
-    def __init__(self, ranks: list[Run]) -> None:
-        self.ranks, self.shards = ranks, ranks[0].sharding.shards
-
-    def _names(self, by_rank: list[dict[str, float]] | list[Sketches]) -> list[str]:
-        return [n for n in self.ranks[0].start if n in self.shards and any(n in r for r in by_rank)]
-
-    def sketches(self, by_rank: list[Sketches]) -> Sketches:
-        def joined(name: str) -> Tensor:
-            pairs = zip(by_rank, self.ranks, strict=True)
-            return torch.cat([own.get(name, run.start[name] * 0) for own, run in pairs])
-
-        with unobserved():
-            return by_rank[0] | {name: joined(name) for name in self._names(by_rank)}
-
-    def means(self, by_rank: list[dict[str, float]], power: int = 1) -> dict[str, float]:
-        def mean(name: str) -> float:
-            sizes = [run.sizes[name] for run in self.ranks]
-            terms = (n * own.get(name, 0.0) ** power for own, n in zip(by_rank, sizes, strict=True))
-            return float((sum(terms) / max(sum(sizes), 1)) ** (1 / power))
-
-        return by_rank[0] | {name: mean(name) for name in self._names(by_rank)}
-
-    def update(self, first: Update) -> Update:
-        """Whether it was taken stays rank 0's word, since ranks may wrongly differ in that."""
-        each = [_same_update(run, first) for run in self.ranks]
-        named = dict.fromkeys(name for update in each for name in update.parameters)
-        changed = tuple(dict.fromkeys(name for update in each for name in update.changed))
-        gradients = self.sketches([update.gradients or {} for update in each])
+    with unobserved():
         return replace(
             first,
-            parameters=tuple(named),
-            planted=any(update.planted for update in each),
-            overflowed=any(update.overflowed for update in each),
-            changed=changed,
-            unchanged=tuple(name for name in first.unchanged if name not in changed),
-            gradients=None if first.gradients is None else gradients,
-            zero_shares=self.means([update.zero_shares for update in each]),
+            observed=first.observed | {key: _observation(ranks, key) for key in keys},
+            state=first.state | {key.name: _state_tensor(ranks, key.name) for key in keys},
+            updates=[_update(ranks, update) for update in first.updates],
+            overflowed_steps=sorted({step for run in ranks for step in run.overflowed_steps}),
         )
 
 
-def _same_update(run: Run, update: Update) -> Update:
-    """An empty one where the rank made no such attempt."""
-    same = (u for u in run.updates if (u.step, u.optimizer) == (update.step, update.optimizer))
-    empty = Update(step=update.step, optimizer=update.optimizer, site=update.site, parameters=())
-    return next(same, empty)
+def _observation(ranks: list[Run], key: Key) -> Observation:
+    """A rank that holds nothing of a weight may have no gradient and no moments for it."""
+    parts, zeros, size = [], 0.0, 0
+    for run in ranks:
+        if key in run.observed:
+            parts.append(run.observed[key].values)
+            zeros += run.observed[key].zero_share * run.state[key.name].size
+            size += run.state[key.name].size
+        else:
+            parts.append(0 * run.start.get(key.name, torch.zeros(1, device="cpu")))
+    return Observation(values=torch.cat(parts), zero_share=zeros / max(size, 1))
+
+
+def _state_tensor(ranks: list[Run], name: str) -> StateTensor:
+    shards = [run.state[name] for run in ranks if name in run.state]
+    whole = replace(shards[0], size=sum(each.size for each in shards), peak_elements=None)
+    if any(each.peak_gradient is not None for each in shards):
+        squares = sum(each.size * (each.peak_gradient or 0.0) ** 2 for each in shards)
+        whole.peak_gradient = (squares / max(whole.size, 1)) ** 0.5
+    # The peaks line up with the sketch only where every shard is its own sketch.
+    is_exact = all(each.size <= LARGEST_EXACT for each in shards)
+    if is_exact and any(each.peak_elements is not None for each in shards):
+        whole.peak_elements = torch.cat([_peaks(each) for each in shards])
+    return whole
+
+
+def _peaks(shard: StateTensor) -> torch.Tensor:
+    if shard.peak_elements is None:
+        return torch.zeros(shard.size, device="cpu")
+    return shard.peak_elements
+
+
+def _update(ranks: list[Run], first: Update) -> Update:
+    """Whether it was taken stays rank 0's word, since ranks may wrongly differ in that."""
+    same = [
+        update
+        for run in ranks
+        for update in run.updates
+        if (update.step, update.optimizer, update.attempt)
+        == (first.step, first.optimizer, first.attempt)
+    ]
+    changed = tuple(dict.fromkeys(name for update in same for name in update.changed))
+    return replace(
+        first,
+        parameters=tuple(dict.fromkeys(name for update in same for name in update.parameters)),
+        planted=any(update.planted for update in same),
+        overflowed=any(update.overflowed for update in same),
+        changed=changed,
+        unchanged=tuple(name for name in first.unchanged if name not in changed),
+    )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ampcheck.errors import InputError
-from ampcheck.instrument.sites import site_of_error, users_traceback
+from ampcheck.instrument.sites import is_machinery, site_of_error, users_traceback
 from ampcheck.records.run import Crash
 from ampcheck.training.precision import written_for_cuda
 from ampcheck.virtual.gpu import active_gpu
@@ -17,10 +17,11 @@ from ampcheck.virtual.limits import unsimulated_feature
 
 _TORCH = Path(torch.__file__).parent
 _BACKWARD = torch.autograd.backward.__code__, torch.autograd.grad.__code__
-_OBSERVERS = [
-    Path(__file__).parents[1] / name for name in ("instrument", "records", "watch", "diagnosis")
-]
-"""The folders whose code only looks on, so that no mistake of the user's can make it raise."""
+_AMPCHECK = Path(__file__).parents[1]
+_OBSERVERS = [_AMPCHECK / name for name in ("instrument", "records", "watch", "diagnosis")]
+"""The packages whose code only looks on, so that no mistake of the user's can make it raise."""
+_BUGS = (AttributeError, KeyError, NameError, ZeroDivisionError)
+"""What torch never raises for a wrong argument. In the simulator, these are its own faults."""
 
 
 class FailedOp(NamedTuple):
@@ -53,22 +54,37 @@ def crash_of(
         is_out_of_memory=is_out_of_memory or "can't allocate memory" in str(error),
         written_for_cuda=device.type == "cpu" and written_for_cuda(error),
         unsimulated=unsimulated_feature(error) if is_virtual else None,
-        is_ours=_is_ours(error),
-        traceback=users_traceback(error, with_machinery=_is_ours(error)),
+        is_from_torch=_is_from_torch(error),
+        is_ours=is_ours(error),
+        traceback=users_traceback(error, with_machinery=is_ours(error)),
     )
 
 
-def _is_ours(error: BaseException) -> bool:
-    """Every op passes through our modes, so an error's last frame outside torch is often ours.
+def _is_from_torch(error: BaseException) -> bool:
+    """Every op passes through our modes, so an error of a kernel ends in a frame of ours."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(
+        Path(file).is_relative_to(each) for file in files[-1:] for each in (_TORCH, _AMPCHECK)
+    )
+
+
+def is_ours(error: BaseException) -> bool:
+    """Whether ampcheck's own code is at fault, going by the innermost frame outside torch.
 
     It is not our fault if that frame only handed the call on, or raised as CUDA would.
     """
     last, entry = None, error.__traceback__
     while entry is not None:
-        if not Path(entry.tb_frame.f_code.co_filename).is_relative_to(_TORCH):
+        file = entry.tb_frame.f_code.co_filename
+        if Path(file).is_relative_to(_AMPCHECK) or not is_machinery(file):
             last = entry
         entry = entry.tb_next
-    if last is None or Path(last.tb_frame.f_code.co_filename).parent not in _OBSERVERS:
+    if last is None or isinstance(error, InputError):
         return False
-    instruction = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]]
-    return instruction not in ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE")
+    code = last.tb_frame.f_code
+    instruction = dis.opname[code.co_code[last.tb_lasti]]
+    if instruction in ("CALL_FUNCTION_EX", "RAISE_VARARGS", "RERAISE"):
+        return False
+    path = Path(code.co_filename)
+    is_simulators = isinstance(error, _BUGS) and path.is_relative_to(_AMPCHECK / "virtual")
+    return is_simulators or any(path.is_relative_to(package) for package in _OBSERVERS)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ampcheck.instrument.ops import Op, OpMode, pass_on
 from ampcheck.instrument.patching import Patches
+from ampcheck.instrument.sites import Site
 from ampcheck.records.plan import Inspection
 from ampcheck.watch.state import RunState
 
@@ -40,6 +41,9 @@ class Inspector(OpMode):
 
     def after_backward(self) -> None:
         """Called when that `backward` has returned."""
+
+    def after_read(self, site: Site, tensor: Tensor) -> None:
+        """Called with each value that leaves torch."""
 
     def after_outputs(self, outputs: dict[str, Tensor]) -> None:
         """Called with a step's outputs, where the plan infers."""

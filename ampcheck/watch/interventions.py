@@ -28,6 +28,7 @@ from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import norms, total
 from ampcheck.instrument.weights import local
+from ampcheck.records.plan import Plan
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.watch.state import RunState
 
@@ -44,7 +45,8 @@ class Poison:
         """In backward, so that clipping and DistributedDataParallel meet it as a real one."""
         state = self.state
         for name in {overflow.parameter for overflow in state.plan.overflows}:
-            if name in state.tensors and name not in state.shards:
+            # A weight that is still frozen takes no hook. `plant_where_missed` reaches it later.
+            if name in state.tensors.keys() - state.shards and state.tensors[name].requires_grad:
                 register = state.tensors[name].register_post_accumulate_grad_hook
                 state.patches.enter_context(register(partial(self._plant, name)))
 
@@ -97,15 +99,15 @@ class Poison:
                 self._poisoned.remove(name)
 
 
-def prepare(model: nn.Module, state: RunState, seed: int) -> None:
+def prepare(model: nn.Module, state: RunState, seed: int, buffers: set[str]) -> None:
     """Changes the model as the plan asks, before its first step."""
     plan = state.plan
-    parameters = {n: tensor for n, tensor in state.tensors.items() if n not in state.run.buffers}
+    parameters = {n: tensor for n, tensor in state.tensors.items() if n not in buffers}
     if plan.perturbation:
         seed = derived_seed(seed, "control", plan.repeat)
         _perturb(map(local, parameters.values()), plan.perturbation, seed)
         if plan.mode.epsilon < plan.perturbation:  # A retry in the mode rounds by itself.
-            _round_incoming_gradients(model, plan.perturbation, seed)
+            _round_at_layers(model, plan, seed)
     if plan.extra_loss_scale != 1:
         for name, parameter in parameters.items():
             if parameter.requires_grad and name not in state.shards:
@@ -130,16 +132,22 @@ def _perturb(parameters: Iterable[Tensor], size: float, seed: int) -> None:
             parameter.mul_(factors.to(parameter.device))
 
 
-def _round_incoming_gradients(model: nn.Module, size: float, seed: int) -> None:
+def _round_at_layers(model: nn.Module, plan: Plan, seed: int) -> None:
     """Rounds the gradient that reaches each layer, as coarsely as the mode would.
 
-    A weight's gradient is a sum whose terms may cancel, and their rounding errors do not.
+    A weight's gradient is a sum whose terms may cancel, and their rounding errors do not. The same
+    holds for a logged difference of two outputs, so a plan may have those rounded too.
     """
-    grid = Random(seed).uniform(1, 2)  # So that each control rounds differently.
+    # Each control has a grid of its own, so that it rounds differently.
+    rounded = partial(_rounded, plan.perturbation, Random(seed).uniform(1, 2))
 
-    def after_forward(module: nn.Module, inputs: Any, output: Any) -> None:
-        if isinstance(output, Tensor) and output.requires_grad and output.dtype == torch.float32:
-            output.register_hook(partial(_rounded, size, grid))
+    def after_forward(module: nn.Module, inputs: Any, output: Any) -> Any:
+        if isinstance(output, Tensor) and output.dtype == torch.float32:
+            if output.requires_grad:
+                output.register_hook(rounded)
+            if plan.rounds_outputs:
+                return rounded(output)
+        return None
 
     for module in model.modules():
         has_weights = next(module.parameters(recurse=False), None) is not None
@@ -148,14 +156,15 @@ def _round_incoming_gradients(model: nn.Module, size: float, seed: int) -> None:
             module.register_forward_hook(after_forward)
 
 
-def _rounded(size: float, grid: float, gradient: Tensor | None) -> Tensor | None:
+def _rounded(size: float, grid: float, values: Tensor | None) -> Tensor | None:
     """To within `size` of itself and with FP32's range, by Veltkamp's splitting."""
     with private.no_function_modes():  # Or this hook would count as the user's Python code.
-        if gradient is None or gradient.layout != torch.strided:
+        if values is None or values.layout != torch.strided:
             return None
-        exact = gradient.detach() * grid
+        exact = values.detach() * grid
         stretched = exact * (size * 2.0**24 + 1)
-        return gradient + (stretched - (stretched - exact) - exact) / grid
+        error = (stretched - (stretched - exact) - exact) / grid
+        return values + error.nan_to_num(0, 0, 0)
 
 
 class KeepSites(OpMode):
@@ -166,7 +175,7 @@ class KeepSites(OpMode):
         self._state = state
 
     def _is_kept(self, site: Site) -> bool:
-        sites = self._state.plan.keep_sites
+        sites = self._state.plan.lines_in_fp32
         return site in sites or (site.module is not None and Site(module=site.module) in sites)
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -174,7 +183,7 @@ class KeepSites(OpMode):
         half = next((dtype for dtype in (*dtypes, kwargs.get("dtype")) if dtype in HALF), None)
         if half is None or is_view(op) or not self._state.has_begun:
             return op(*args, **kwargs)
-        is_kept = not in_backward() and self._is_kept(Site(**self._state.site().as_fields()))
+        is_kept = not in_backward() and self._is_kept(self._state.site().plain)
         # What a kept line made is FP32 where the ops after it expect 16 bits.
         is_mixed = torch.float32 in dtypes and half in dtypes and not is_pointwise(op)
         if not (is_kept or is_mixed):

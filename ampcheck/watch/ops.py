@@ -29,14 +29,16 @@ from ampcheck.instrument.sites import Site
 from ampcheck.records.run import Moment, Range
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.virtual.compiled import compiled_region, unrounded
-from ampcheck.watch import randomness
-from ampcheck.watch.crash import FailedOp
-from ampcheck.watch.lost_changes import UPDATES, look_for_lost_change
-from ampcheck.watch.side_values import SideValues
+from ampcheck.watch import lineage, randomness
+from ampcheck.watch.crash import FailedOp, crash_of, is_ours
+from ampcheck.watch.reads import Reads
 from ampcheck.watch.state import RunState
 
 _PRODUCTS = MATMULS | CONVOLUTIONS
 _GROWING = _PRODUCTS | overloads("add add_ sub mul mul_ div sum pow exp")
+_MAY_OVERFLOW = _GROWING | overloads("_to_copy copy_ sub_ div_ cumsum prod linalg_vector_norm")
+_NEVER_MASKS = _PRODUCTS | overloads("sum cumsum")
+"""What other ops make large and negative may be a mask, which is so on purpose."""
 _MIXING = overloads("add add_ sub_ lerp lerp_ _foreach_add_ _foreach_sub_ _foreach_lerp_")
 _AVERAGING = _MIXING | overloads("sub mul _foreach_sub _foreach_mul")
 _IDLE = "_ampcheck_from_idle_weights"
@@ -52,10 +54,11 @@ def _watched_steps(steps: int) -> frozenset[int]:
 class OpRecorder(OpMode):
     """Sees every op of a run, in every thread, so it does as little as it can for each."""
 
-    def __init__(self, state: RunState, side_values: SideValues | None = None) -> None:
+    def __init__(self, state: RunState, reads: Reads | None = None) -> None:
         super().__init__()
-        self.state, self._side_values = state, side_values
+        self.state, self._reads = state, reads
         self.failed: FailedOp | None = None
+        self._follows_state = reads is not None and state.plan.mode.is_16_bit
         self._ranges: dict[tuple[Site, Op], Range] = {}
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -65,6 +68,8 @@ class OpRecorder(OpMode):
             return self._watch(op, args, kwargs)
         except Exception as error:
             self.failed = FailedOp(str(error), op_name(op))
+            if is_ours(error):  # Whoever catches it, the run cannot be trusted now.
+                self.state.run.crash = crash_of(error, self.state.device, self.state.step)
             raise
 
     def _watch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -73,9 +78,6 @@ class OpRecorder(OpMode):
         if is_random and state.is_stepping:
             state.note(Moment.RANDOM_IN_UPDATE)
         is_backward = in_backward()
-        may_lose_a_change = not is_backward and op in UPDATES and state.plan.watch_ranges
-        if may_lose_a_change and state.has_begun and _is_upkeep(args):
-            look_for_lost_change(state, op, args, kwargs, self._is_watching_ranges())
         if compiled_region() is not None and Moment.COMPILE not in state.run.sites:
             state.run.sites[Moment.COMPILE] = state.compile_site or state.site()
         if is_random:
@@ -90,10 +92,10 @@ class OpRecorder(OpMode):
                 self._note_half(op, args, output)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
-        # Before the first step, autocast tells a validation from building the model and its data.
-        is_forward = (state.has_begun or state.run.regions) and not is_backward
-        if is_forward and self._side_values and not (state.update or state.is_unscaling):
-            self._side_values.note(op, args, output)
+        if op in lineage.FOLLOWED and self._follows_state and state.has_begun and not is_backward:
+            lineage.follow(state, op, args, kwargs, result)
+        if self._reads and not is_backward and self._reads.is_active:
+            self._reads.note(op, args, output)
         return result
 
     def _note_half(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
@@ -103,24 +105,29 @@ class OpRecorder(OpMode):
         else:
             if op is not _CAST or args[0].requires_grad:
                 state.run.dtypes.add(dtype_name(output.dtype))
-            if self._is_watching_ranges() and op in _GROWING and output.numel():
-                self._note_range(op, output)
+            if state.plan.watch_ranges and op in _MAY_OVERFLOW and output.numel():
+                self._note_range(op, args, output)
 
-    def _is_watching_ranges(self) -> bool:
-        plan = self.state.plan
-        return plan.watch_ranges and self.state.step in _watched_steps(plan.steps)
+    def _is_in_watched_step(self) -> bool:
+        return self.state.step in _watched_steps(self.state.plan.steps)
 
-    def _note_range(self, op: Op, output: Tensor) -> None:
-        is_fused_away = unrounded(output, compiled_region()) is not None
-        if output.layout != torch.strided or output.is_nested or is_fused_away:
+    def _note_range(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
+        """In most steps, it looks only for an overflow that later code may hide."""
+        is_charted = op in _GROWING and self._is_in_watched_step()
+        is_a_weight = op is _CAST and args[0].is_leaf and args[0].requires_grad
+        may_overflow = output.dtype == torch.float16 and self._reads and not is_a_weight
+        is_dense = output.layout == torch.strided and not output.is_nested
+        if not (is_dense and (is_charted or may_overflow)):
             return
+        if unrounded(output, compiled_region()) is not None:
+            return  # A fused kernel never stores it.
         with unobserved():
             low, high = torch.aminmax(output)
-            # Masks are large and negative on purpose.
-            largest = high.maximum(-low) if op in _PRODUCTS else high.clamp(min=0)
-            sample = output.flatten()[:: output.numel() // 1024 * 2 + 1].abs()
-            smallest = sample.masked_fill(sample == 0, torch.inf).min()
-            extremes = torch.stack([smallest, largest]).float()
+            largest = smallest = high.maximum(-low) if op in _NEVER_MASKS else high.clamp(min=0)
+            if is_charted:
+                sample = output.flatten()[:: output.numel() // 1024 * 2 + 1].abs()
+                smallest = sample.masked_fill(sample == 0, torch.inf).min()
+            extremes = torch.stack([smallest, largest])
         self.state.unread_ranges.append((self.state.site(), op, extremes))
 
     def end_step(self) -> None:
@@ -131,7 +138,10 @@ class OpRecorder(OpMode):
                 own = [each for each in unread if each[2].device == device]
                 values = torch.stack([extremes for *_, extremes in own]).tolist()
                 for (site, op, _), (smallest, largest) in zip(own, values, strict=True):
-                    self._add_to_range(site, op, smallest, largest)
+                    if largest == torch.inf and self._reads:
+                        self.state.note_infinity("overflow", op, site)
+                    if op in _GROWING and self._is_in_watched_step():
+                        self._add_to_range(site, op, smallest, largest)
 
     def _add_to_range(self, site: Site, op: Op, smallest: float, largest: float) -> None:
         step = self.state.step

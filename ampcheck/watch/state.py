@@ -1,16 +1,19 @@
 """What the parts of the watcher know in common while a run goes on."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import Op
-from ampcheck.instrument.patching import Patches
-from ampcheck.instrument.shards import Shard
+from ampcheck.instrument.ops import Op, dtype_name, op_name
+from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.instrument.shards import Shard, pieces_of
 from ampcheck.instrument.sites import Site, user_site
 from ampcheck.records.plan import BEFORE_TRAINING, Plan
-from ampcheck.records.run import Moment, Run, Update
+from ampcheck.records.run import Event, Moment, Run, StateTensor, Update
+from ampcheck.watch.variables import Variable
 
 
 @dataclass
@@ -28,6 +31,9 @@ class RunState:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """The weights and buffers, by name."""
     tensor_names: dict[int, str] = field(default_factory=dict)
+    variables: dict[str, Variable] = field(default_factory=dict)
+    """The way to each tensor that the user's code holds outside the model, by name."""
+    optimizers: list[Any] = field(default_factory=list)
     shards: dict[str, Shard] = field(default_factory=dict)
     """The weights that FSDP manages, by name."""
     module_names: dict[int, str] = field(default_factory=dict)
@@ -67,10 +73,58 @@ class RunState:
         if moment not in self.run.sites:
             self.run.sites[moment] = self.site()
 
+    def note_event(self, event: Event) -> None:
+        """Records it once for each step."""
+        this_step = takewhile(lambda each: each.step == event.step, reversed(self.run.events))
+        if not any((each.what, each.site) == (event.what, event.site) for each in this_step):
+            self.run.events.append(event)
+
+    def note_infinity(self, kind: Literal["overflow", "guard"], op: Op, site: Site) -> None:
+        if self.step not in self.run.overflowed_steps[-1:]:
+            step = self.step_or_before
+            self.note_event(Event(kind=kind, what=op_name(op), step=step, site=site))
+
+    def moments_of(self, optimizer: Any) -> dict[str, Tensor]:
+        """The tensors of its state, under names such as "exp_avg of head.bias"."""
+
+        def name(parameter: Tensor) -> str:
+            """A flat parameter goes by its first weight."""
+            return next(iter(pieces_of(parameter)), None) or self.name_of(parameter)
+
+        return {
+            f"{key} of {name(parameter)}": value
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+            for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items()
+            if isinstance(value, Tensor)
+        }
+
+    def moments(self) -> dict[str, Tensor]:
+        """Those of every optimizer, without their counts of steps."""
+        with unobserved():
+            return {
+                name: moment
+                for optimizer in self.optimizers
+                for name, moment in self.moments_of(optimizer).items()
+                if moment.is_floating_point() and moment.dim()
+            }
+
+    def trained_tensors(self) -> list[Tensor]:
+        return [*self.moments().values(), *self.tensors.values()]
+
+    def variable_tensors(self) -> dict[str, Tensor]:
+        """What each of `variables` holds now."""
+        with unobserved():
+            found = {name: variable.tensor() for name, variable in self.variables.items()}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
     def name_of(self, tensor: Tensor) -> str:
         """Also names what an optimizer trains outside the model."""
         if id(tensor) not in self.tensor_names:
             name = f"(parameter {len(self.tensor_names)} outside the model)"
             self.tensor_names[id(tensor)] = name
-            self.tensors[name], self.run.sizes[name] = tensor, tensor.numel()
+            self.tensors[name] = tensor
+            self.run.state[name] = StateTensor(
+                role="weight", size=tensor.numel(), dtype=dtype_name(tensor.dtype)
+            )
         return self.tensor_names[id(tensor)]

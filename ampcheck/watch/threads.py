@@ -32,7 +32,7 @@ def install(state: RunState, regions: Regions, patches: Patches) -> None:
                 state.note(Moment.FORWARD)
                 first[:] = first or [id(module)]
                 if first == [id(module)] and not in_backward():
-                    state.run.forward_passes[state.step] += 1
+                    state.run.passes["forward", state.step] += 1
         elif regions.main_thread_is_inside and next(module.children(), None) is None:
             stack = regions.open.get(threading.get_ident())
             site = starts.get(threading.current_thread()) or state.site()

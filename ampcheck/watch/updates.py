@@ -17,7 +17,7 @@ from torch.optim.optimizer import (
 
 from ampcheck.instrument import events, private
 from ampcheck.instrument.events import Turn
-from ampcheck.instrument.ops import HALF, aten, dtype_name, storage_of
+from ampcheck.instrument.ops import aten, storage_of
 from ampcheck.instrument.patching import Patches, unobserved
 from ampcheck.instrument.shards import pieces_of
 from ampcheck.instrument.sites import user_site
@@ -29,6 +29,7 @@ from ampcheck.instrument.sketch import (
     total,
     zero_shares,
 )
+from ampcheck.records.observations import Key, Kind, Observation
 from ampcheck.records.run import Moment, Update
 from ampcheck.watch.interventions import Poison
 from ampcheck.watch.state import RunState
@@ -53,7 +54,6 @@ class Updates:
         self.first: dict[int, Update] = {}
         """By optimizer."""
         self._taken: Counter[int] = Counter()
-        self._optimizers: list[Any] = []
         self._depth = 0
         self._was_called = False
         self._checksums: dict[str, int] = {}
@@ -68,13 +68,10 @@ class Updates:
         patches.wrap(LRScheduler, "step", self._schedule)
 
     def number(self, optimizer: Any) -> int:
-        if not any(optimizer is known for known in self._optimizers):
-            self._optimizers.append(optimizer)
-        return next(n for n, known in enumerate(self._optimizers) if known is optimizer)
-
-    def forget_optimizers(self) -> None:
-        """After resuming, the new optimizers take the numbers of the old."""
-        self._optimizers.clear()
+        optimizers = self.state.optimizers
+        if not any(optimizer is known for known in optimizers):
+            optimizers.append(optimizer)
+        return next(n for n, known in enumerate(optimizers) if known is optimizer)
 
     def _create(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         self.state.note(Moment.OPTIMIZER_MADE)
@@ -111,6 +108,7 @@ class Updates:
         imposed = self.state.plan.learning_rates[len(run.updates) : len(run.updates) + 1]
         for group, rate in zip(optimizer.param_groups, *imposed, strict=False) if imposed else ():
             group["lr"] = rate
+        epsilons = (group.get("eps") for group in optimizer.param_groups)
         self.state.update = Update(
             step=self.state.step,
             optimizer=self.number(optimizer),
@@ -118,6 +116,7 @@ class Updates:
             site=user_site(),
             parameters=tuple(self._gradients(optimizer)),
             learning_rates=tuple(float(g.get("lr") or 0) for g in optimizer.param_groups),
+            epsilon=min((each for each in epsilons if type(each) is float), default=None),
         )
         self._was_called, self._checksums = False, {}
         self.state.idle_weights.clear()
@@ -176,61 +175,37 @@ class Updates:
             with unobserved():
                 aten._foreach_zero_(list(gradients.values()))
         for name, size in zip(gradients, sizes, strict=True):
-            typical = size / max(run.sizes[name], 1) ** 0.5
-            run.peak_gradients[name] = max(typical, run.peak_gradients.get(name, 0.0))
+            weight = run.state[name]
+            typical = size / max(weight.size, 1) ** 0.5
+            weight.peak_gradient = max(typical, weight.peak_gradient or 0.0)
         if not (run.plan.mode.is_16_bit or run.plan.perturbation):  # Only a reference's are read.
             self._note_peak_elements(gradients, scale)
-        kept = self._taken[update.optimizer]
-        if kept < KEPT_GRADIENTS:
-            with unobserved():
-                update.gradients = {n: s / scale for n, s in sketches_of(gradients).items()}
-        if kept == 0:
-            update.zero_shares = zero_shares(gradients)
-            run.epsilons += [
-                g["eps"] for g in optimizer.param_groups if type(g.get("eps")) is float
-            ]
+        if self._taken[update.optimizer] < KEPT_GRADIENTS:
+            self._observe(update, gradients, scale)
+
+    def _observe(self, update: Update, gradients: dict[str, Tensor], scale: float) -> None:
+        zeros = {} if self._taken[update.optimizer] else zero_shares(gradients)
+        with unobserved():
+            for name, values in sketches_of(gradients).items():
+                seen = Observation(values=values / scale, zero_share=zeros.get(name, 0.0))
+                key = Key(Kind.GRADIENT, name, update.step, update.attempt)
+                self.state.run.observed.setdefault(key, seen)
 
     def _note_peak_elements(self, gradients: dict[str, Tensor], scale: float) -> None:
-        run = self.state.run
-        small = {name: g for name, g in gradients.items() if run.sizes[name] <= LARGEST_EXACT}
+        weights = self.state.run.state
+        small = {name: g for name, g in gradients.items() if weights[name].size <= LARGEST_EXACT}
         if not small:
             return
         latest = sketches_of(small)
-        values = list(latest.values())
         with unobserved():
-            aten._foreach_abs_.default(values)
-            aten._foreach_div_.Scalar(values, scale)
-            earlier = [run.peak_elements.get(name, latest[name]) for name in latest]
-            aten._foreach_maximum_.List(values, earlier)
-        run.peak_elements |= latest
-
-    def _moments(self, optimizer: Any) -> dict[str, Tensor]:
-        def name(parameter: Tensor) -> str:
-            """A flat parameter goes by its first weight."""
-            return next(iter(pieces_of(parameter)), None) or self.state.name_of(parameter)
-
-        return {
-            f"{key} of {name(parameter)}": value
-            for parameter in _owned(optimizer)
-            for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items()
-            if isinstance(value, Tensor)
-        }
+            aten._foreach_abs_.default(list(latest.values()))
+            aten._foreach_div_.Scalar(list(latest.values()), scale)
+            for name, values in latest.items():
+                earlier = weights[name].peak_elements
+                weights[name].peak_elements = values if earlier is None else values.maximum(earlier)
 
     def _checksums_of(self, optimizer: Any) -> dict[str, int]:
-        tensors = self._parameters(optimizer) | self._moments(optimizer)
-        return checksums(tensors)
-
-    def record_moments(self) -> None:
-        """Call it at the end of the run."""
-        run = self.state.run
-        for number, optimizer in enumerate(self._optimizers):
-            moments = {n: m for n, m in self._moments(optimizer).items() if m.is_floating_point()}
-            run.moments |= dict(zip(moments, norms(moments.values()), strict=True))
-            for name, moment in moments.items():
-                if moment.dtype in HALF and number in self.first:
-                    site = getattr(storage_of(moment), "_ampcheck_written_at", None)
-                    dtype = dtype_name(moment.dtype)
-                    run.half_moments[name] = dtype, site or self.first[number].site
+        return checksums(self._parameters(optimizer) | self.state.moments_of(optimizer))
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._depth -= 1

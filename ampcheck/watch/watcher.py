@@ -1,7 +1,7 @@
 """Carries out a plan on training code that it does not drive, and records the run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -13,14 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from ampcheck.errors import InputError
-from ampcheck.instrument import events, private, shards, weights
+from ampcheck.instrument import events, shards, weights
 from ampcheck.instrument.events import Turn
 from ampcheck.instrument.isolation import derived_seed, seed_everything
-from ampcheck.instrument.ops import HALF, dtype_name, in_backward
+from ampcheck.instrument.ops import in_backward
 from ampcheck.instrument.patching import unobserved
 from ampcheck.instrument.sites import Site, module_names
-from ampcheck.instrument.sketch import checksum, norms, sketches_of, total
-from ampcheck.records.outputs import named_tensors, output_of
+from ampcheck.instrument.sketch import checksum, norms, total
+from ampcheck.records.observations import Key, Kind, named_tensors, observe, observe_number
 from ampcheck.records.plan import Plan
 from ampcheck.records.run import Moment, NotFinite, Run
 from ampcheck.records.sharding import BUFFERS
@@ -35,11 +35,14 @@ from ampcheck.virtual.libraries import engine_of
 from ampcheck.watch import compiling, interventions, plain_updates, randomness, threads
 from ampcheck.watch.crash import crash_of
 from ampcheck.watch.inspection import Inspector
+from ampcheck.watch.lasting import LastingTensors
 from ampcheck.watch.ops import OpRecorder
+from ampcheck.watch.reads import Reads
 from ampcheck.watch.scalers import Scalers
-from ampcheck.watch.side_values import SideValues
 from ampcheck.watch.state import RunState
+from ampcheck.watch.survived import Survived
 from ampcheck.watch.updates import Updates
+from ampcheck.watch.variables import users_frames
 
 _NOTICES = {EMPTY_ROWS: Moment.EMPTY_ATTENTION_ROWS, MISREAD_MASK: Moment.MISREAD_ATTENTION_MASK}
 
@@ -64,9 +67,12 @@ class Watcher:
         self.state = RunState(self.run, device)
         self._updates = Updates(self.state)
         self._scalers = Scalers(self.state, self._updates)
-        self.side_values = SideValues(self.state)
-        is_compared = plan.imposes_seeds  # A script that runs as written has no reference.
-        self._ops = OpRecorder(self.state, self.side_values if is_compared else None)
+        self._lasting, self._survived = LastingTensors(self.state), Survived(self.state)
+        self.reads = Reads(self.state)
+        self.reads.on_read = self._show_read
+        # A script that runs as written has no reference to compare its reads with.
+        self._compared_reads = self.reads if plan.imposes_seeds else None
+        self._ops = OpRecorder(self.state, self._compared_reads)
         self._inspector: Inspector | None = None
         if plan.inspection:
             self._inspector = resolve_name(plan.inspection.inspector)(self.state)
@@ -90,7 +96,7 @@ class Watcher:
         except (Exception, SystemExit) as error:
             step = state.step if state.has_begun else None
             names, failed = state.module_names, self._ops.failed
-            self.run.crash = crash_of(error, state.device, step, names, failed)
+            self.run.crash = self.run.crash or crash_of(error, state.device, step, names, failed)
         self.finish()
 
     def _install(self) -> None:
@@ -99,7 +105,7 @@ class Watcher:
         if not compiles:
             self._run_eagerly()
         regions = patches.enter_context(
-            precision(plan.mode, state.device.type, plan.imposes_dtype, plan.without_casts)
+            precision(plan.mode, state.device.type, plan.imposes_dtype, plan.casts_in_fp32)
         )
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
         self._scalers.install(patches)
@@ -132,12 +138,13 @@ class Watcher:
         plain_updates.install(patches, self._is_update_inspected)
         threads.install(state, regions, patches)
         if plan.imposes_seeds:
-            self.side_values.install(patches)
+            self.reads.install(patches)
+            self._survived.watch_numpy(patches)
         patches.enter_context(self._ops)
-        patches.in_new_threads(lambda: OpRecorder(state))
+        patches.in_new_threads(lambda: OpRecorder(state, self._compared_reads))
         if gpu := active_gpu():
             patches.set(gpu, "notice", lambda notice: state.note(_NOTICES[notice]))
-        if plan.keep_sites or plan.without_casts:
+        if plan.lines_in_fp32 or plan.casts_in_fp32:
             patches.enter_context(interventions.KeepSites(state))
         if self._inspector is not None:
             self._inspector.install(patches)
@@ -145,6 +152,10 @@ class Watcher:
     def _is_update_inspected(self, tensors: list[Tensor]) -> bool:
         inspector = self._inspector
         return bool(inspector and inspector.is_active and inspector.wants_update(tensors))
+
+    def _show_read(self, site: Site, tensor: Tensor) -> None:
+        if self._inspector and self._inspector.is_active:
+            self._inspector.after_read(site, tensor)
 
     def _note_engine(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         if (engine := engine_of(module)) and engine not in self.run.engines:
@@ -160,7 +171,7 @@ class Watcher:
         if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
             raise InputError("The model has lazy layers. Call it once before make_model() returns.")
         state = self.state
-        self._model = keep_fp32(model, *shards.wrapped_names(model, state.plan.keep_fp32))
+        self._model = keep_fp32(model, *shards.wrapped_names(model, state.plan.modules_in_fp32))
         state.module_names = {k: shards.plain_name(name) for k, name in module_names(model).items()}
         state.shards = shards.find_shards(model)
         self.run.sharding.shards = {n for n, shard in state.shards.items() if not shard.is_whole}
@@ -169,46 +180,38 @@ class Watcher:
         state.tensor_names = {id(tensor): name for name, tensor in state.tensors.items()}
         self._updates.poison.hook()
 
-    def begin(self, model: nn.Module) -> None:
-        """Call it before the first step's forward pass."""
+    def begin(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
+        """Call it before the first step's forward pass. `functions` are a model module's."""
         self.follow(model)
         run, tensors = self.run, self.state.tensors
         if self._weights is not None:
             rank = self.state.rank if run.sharding.shards else 0
             weights.load(tensors, weights.path_of_rank(self._weights, rank))
-        run.buffers = tensors.keys() - weights.parameters(model).keys()
-        parameters = [tensor for name, tensor in tensors.items() if name not in run.buffers]
-        run.weight_dtypes = {dtype_name(each.dtype) for each in parameters}
-        interventions.prepare(model, self.state, self._seed)
+        buffers = tensors.keys() - weights.parameters(model).keys()
+        interventions.prepare(model, self.state, self._seed, buffers)
         # A script may be inside autocast already, with casts of the weights as they were. Where
         # those casts have no gradient, that is its own fault, and must go on to show.
         if (self._weights or run.plan.perturbation) and cache_keeps_gradients():
             torch.clear_autocast_cache()
-        run.start = sketches_of(tensors)
-        run.sizes |= {name: weights.local(tensor).numel() for name, tensor in tensors.items()}
-        self._note_half_tensors()
+        frames = users_frames()
+        self._lasting.roots = [model, *frames, *functions]
+        self._lasting.begin(buffers)
+        if run.plan.imposes_seeds and not run.plan.compiles:
+            self._survived.watch_exceptions(self.state.patches, self._lasting.files, frames)
         self._finite = [
             n
             for n, size in zip(tensors, norms(tensors.values()), strict=True)
             if math.isfinite(size)
         ]
-        self.side_values.end_step()
+        self.reads.end_step()
         self.state.has_begun = True
         self._begin_step()
-
-    def _note_half_tensors(self) -> None:
-        run, names = self.run, self.state.module_names
-        for name, tensor in self.state.tensors.items():
-            if tensor.dtype in HALF:
-                run.half_tensors[name] = dtype_name(tensor.dtype)
-        layers = (names[id(m)] for m in self._model.modules() if isinstance(m, private.BatchNorm))
-        run.half_batch_norms = [n for n in layers if f"{n}.running_var" in run.half_tensors]
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """For building the model and its optimizers again, between two steps."""
         self.state.has_begun = False
-        self._updates.forget_optimizers()
+        self.state.optimizers.clear()  # The new ones take the numbers of the old.
         yield
         self.state.has_begun = True
         self._begin_step()
@@ -227,9 +230,11 @@ class Watcher:
         if not (state.has_begun and kwargs.get("accumulate_grad") and not in_backward()):
             return original(roots, seeds, *args, **kwargs)
         state.note(Moment.BACKWARD)
-        self.run.backward_passes[state.step] += 1
+        self.run.passes["backward", state.step] += 1
         self._update_pieces()
         self._updates.poison.forget_what_was_cleared()
+        if self._follows_an_overflow() and self._has_overflowed():
+            state.note(Moment.BACKWARD_ONTO_OVERFLOW)
         tensors = [root for root in roots if isinstance(root, Tensor)]
         self._roots += [total(root) for root in tensors if root.numel() == 1]
         if state.plan.extra_loss_scale != 1:
@@ -257,33 +262,44 @@ class Watcher:
 
         The update cannot tell either: a feigned skip looks like an overflow there.
         """
+        step, known = self.state.step, self.run.overflowed_steps
+        if step not in known[-1:] and self._has_overflowed():
+            known.append(step)
+
+    def _follows_an_overflow(self) -> bool:
+        """Whether this is the first backward pass since a step that overflowed."""
+        is_first = self.run.passes["backward", self.state.step] == 1
+        skipped = (not update.taken for update in self.state.latest_updates.values())
+        return is_first and (any(skipped) or self.state.step - 1 in self.run.overflowed_steps[-1:])
+
+    def _has_overflowed(self) -> bool:
         with unobserved():
             tensors = self.state.tensors.values()
             gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
-        step, known = self.state.step, self.run.overflowed_steps
-        if step not in known[-1:] and not math.isfinite(sum(norms(gradients))):
-            known.append(step)
+        return not math.isfinite(sum(norms(gradients)))
 
     def end_inference(self, outputs: Any, inputs: Any = None) -> None:
         """Ends a step that only computed these outputs. Only a script has `inputs` to tell."""
-        tokens = (tensor for _, tensor in named_tensors(inputs) if not tensor.is_floating_point())
-        self.run.token_checksums.append(tuple(map(checksum, tokens)))
+        run, step = self.run, self.state.step
+        for name, tensor in named_tensors(inputs):
+            if not tensor.is_floating_point():
+                run.observed[Key(Kind.TOKENS, name, step)] = observe_number(checksum(tensor))
         tensors = dict(named_tensors(outputs))
         if self._inspector and self._inspector.is_active:
             self._inspector.after_outputs(tensors)
-        self.run.outputs.append({name: output_of(tensor) for name, tensor in tensors.items()})
-        for name, output in self.run.outputs[-1].items():
-            if output.has_nan and self.run.not_finite is None:
-                self.run.not_finite = NotFinite(step=self.state.step, what=name, value=math.nan)
+        for name, tensor in tensors.items():
+            seen = run.observed[Key(Kind.OUTPUT, name, step)] = observe(tensor)
+            if seen.has_nan and run.not_finite is None:
+                run.not_finite = NotFinite(step=step, what=name, value=math.nan)
         self._next_step()
 
     def add_later_output(self, site: Site, tensor: Tensor) -> None:
         """For what a script makes of its model's latest outputs, and then reads at this line."""
-        name = f"the tensor read at {site}"
-        if self.run.outputs and name not in self.run.outputs[-1] and tensor.numel() > 1:
+        key = Key(Kind.OUTPUT, f"the tensor read at {site}", self.run.steps - 1)
+        if self.run.steps and key not in self.run.observed and tensor.numel() > 1:
             if self._inspector and self._inspector.is_active:
-                self._inspector.after_outputs({name: tensor})
-            self.run.outputs[-1][name] = replace(output_of(tensor), is_optional=True)
+                self._inspector.after_outputs({key.name: tensor})
+            self.run.observed[key] = replace(observe(tensor), is_optional=True)
 
     def end_step(self, loss: Any = None) -> None:
         """Without `loss`, the step's loss is the sum of what it differentiated."""
@@ -295,10 +311,10 @@ class Watcher:
             value = total(loss) if isinstance(loss, Tensor) else float(loss)
             # A step may return the scaled loss.
             value = next((plain for plain, result in scaled if result == value), value)
-        self.run.losses.append(value)
+        self.run.observed[Key(Kind.LOSS, step=state.step)] = observe_number(value)
         state.tensors |= weights.of(self._model)  # A module may assign a new tensor to a buffer.
         if state.step == 0 and (site := self.run.sharding.casts.get(BUFFERS)):
-            self._note_half_tensors()  # FSDP1 casts the buffers in its first forward pass.
+            self._lasting.note_dtypes()
             self.run.sites.setdefault(Moment.CAST_TO_16_BITS, site)
         values = [("loss", each) for each in (value, *seen)]
         values += zip(
@@ -312,9 +328,10 @@ class Watcher:
 
     def _next_step(self) -> None:
         state = self.state
-        self.side_values.end_step()
+        self.reads.end_step()
         self._ops.end_step()
-        state.step += 1
+        self.run.steps = state.step = state.step + 1
+        self._lasting.before_step()
         if state.step == state.plan.snapshot_after and (
             state.rank == 0 or self.run.sharding.shards
         ):
@@ -336,13 +353,14 @@ class Watcher:
         """Completes the run. `watching` calls it, unless the process ends inside."""
         run = self.run
         if run.crash is None:
-            run.end = sketches_of({name: self.state.tensors[name] for name in run.start})
-            self._updates.record_moments()
-            self.side_values.end_step()  # A script may validate after its last update.
+            self._lasting.finish()
+            self.reads.end_step()  # A script may validate after its last update.
         if self._inspector is not None:
             run.inspection = self._inspector.result()
         if gpu := active_gpu():
             run.profile_facts_read = set(gpu.consulted)
         # Hooks form cycles with this object, which would hold the model until a collection.
         self._inspector, self._model, self.state.tensors = None, nn.Module(), {}
-        self._updates.forget_optimizers()
+        self.state.optimizers.clear()
+        self.state.variables.clear()
+        self._lasting.roots.clear()

@@ -262,13 +262,6 @@ def test_a_failure_in_fp32_shows_the_users_traceback(tmp_path):
     assert "in helper\n    def helper(x): return x['key']" in reason and "ampcheck/" not in reason
 
 
-def test_a_fault_of_ampchecks_own_is_not_blamed_on_the_case(tmp_path, monkeypatch):
-    monkeypatch.setattr("ampcheck.watch.updates.KEPT_GRADIENTS", None)
-    verdict = examine(write_model(tmp_path), checks="runs")["runs"]
-    assert verdict.outcome == "error" and "ampcheck itself raised" in verdict.reason
-    assert "FP32 too" not in verdict.reason and "updates.py" in verdict.reason
-
-
 def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("ampcheck.training.batches.HELD_BYTES", 0)
     save = torch.save

@@ -39,5 +39,5 @@ def test_a_whole_control_serves_for_its_first_step_too(plans):
 
 
 def test_a_module_that_cannot_account_for_an_error_is_not_shadowed_line_by_line(plans):
-    tried = [plan for plan in plans if plan.keep_sites]
+    tried = [plan for plan in plans if plan.in_fp32]
     assert tried and not any(plan.inspection for plan in tried)

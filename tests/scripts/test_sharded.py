@@ -2,7 +2,7 @@
 
 from sharding import SCRIPT, examine
 
-from ampcheck.records.differences import gradients_at_equal_weights, joint_error
+from ampcheck.records.differences import joint_error
 
 
 def test_both_kinds_of_shards_join_into_the_same_model(project):
@@ -11,7 +11,7 @@ def test_both_kinds_of_shards_join_into_the_same_model(project):
     for model in "fsdp2(Network().cuda())", "fsdp1(Network())":
         project.write(f"start(); train({model})", SCRIPT)
         runs.append(project.run(steps=1, world_size=2))
-    by_rows, flat = map(gradients_at_equal_weights, runs)
+    by_rows, flat = (run.first_gradients for run in runs)
     assert runs[0].sizes == runs[1].sizes and runs[0].sizes["blocks.0.up.weight"] == 16 * 33
     assert joint_error(flat, by_rows, list(runs[0].sizes)) < 1e-3
     # The policies are written for bfloat16, and the mode is fp16.

@@ -147,8 +147,8 @@ def test_an_overflow_on_one_rank_is_skipped_by_all(runner, path):
     (second,) = first.other_ranks
     assert [[u.step for u in run.skipped] for run in (first, second)] == [[1], [1]]
     assert first.final_scale == second.final_scale == 2.0**15
-    assert list(first.end) == ["0.weight", "0.bias", "2.weight", "2.bias"]
-    assert all(first.end[name].equal(second.end[name]) for name in first.end)
+    assert first.weights == ["0.weight", "0.bias", "2.weight", "2.bias"]
+    assert all(first.end[name].equal(second.end[name]) for name in first.weights)
     assert not first.end["0.weight"].equal(first.start["0.weight"])
     assert set(first.losses).isdisjoint(second.losses), "each rank has batches of its own"
 
@@ -209,8 +209,8 @@ def compute_loss(model, batch):
         run = run_of(runner, path, Plan(mode=FP32, steps=2))
     finally:
         write_model(path.parent, STEPS)
-    assert list(run.end) == ["body.weight", "body.bias", "head.weight", "head.bias"]
-    assert all(run.end[name].equal(run.other_ranks[0].end[name]) for name in run.end)
+    assert run.weights == ["body.weight", "body.bias", "head.weight", "head.bias"]
+    assert all(run.end[name].equal(run.other_ranks[0].end[name]) for name in run.weights)
 
 
 def test_real_gpus_must_be_as_many_as_ranks(runner, monkeypatch):

@@ -64,7 +64,7 @@ def test_a_checksum_sees_one_step_of_one_element(index, dtype):
 def test_an_error_fails_only_past_its_floor_and_every_control(seen, floor, controls):
     made = []
 
-    def lazily(steps):
+    def lazily(steps, rounds_outputs):
         for error in controls:
             made.append(error)
             yield SimpleNamespace(error=error)
@@ -78,7 +78,7 @@ def test_an_error_fails_only_past_its_floor_and_every_control(seen, floor, contr
 
 def test_an_excess_that_does_not_show_again_is_no_failure():
     def runs(*errors):
-        return lambda steps: (SimpleNamespace(error=error) for error in errors)
+        return lambda steps, **_: (SimpleNamespace(error=error) for error in errors)
 
     comparison = SimpleNamespace(
         mixed=SimpleNamespace(error=0.5, plan=TRAINING),

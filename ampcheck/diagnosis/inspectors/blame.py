@@ -29,7 +29,7 @@ class Blame:
     dtype: str
     in_backward: bool
     value: float = 0.0
-    """The FP32 magnitude that did not fit."""
+    """The FP32 magnitude that did not fit, or 0 if the op could not be run in FP32."""
     error: float = 0.0
     magnified_by: str | None = None
     cancelled_at: Site | None = None
@@ -42,14 +42,16 @@ class Analysis:
 
     loss: Blame | None = None
     gradients: dict[str, Blame] = field(default_factory=dict)
-    tensors: dict[str, Blame] = field(default_factory=dict)
-    """Of weights, buffers and outputs."""
-    rounded: dict[str, Blame] = field(default_factory=dict)
-    """For a tensor that is written from 16-bit values, the last op that rounded them."""
+    values: dict[str | Site, Blame] = field(default_factory=dict)
+    """Of state and outputs by their names, and of reads by their lines."""
+    largest_roundings: dict[str | Site, Blame] = field(default_factory=dict)
+    """For each output and read, the op that made most of its error, however small that is."""
     first_not_finite: Blame | None = None
     overflows: list[Blame] = field(default_factory=list)
-    errors: dict[str, float] = field(default_factory=dict)
-    """Each gradient's or output's error against FP32 arithmetic that makes the same choices."""
+    errors: dict[str | Site, float] = field(default_factory=dict)
+    """The error of each gradient, output and read against FP32 that makes the same choices."""
+    choices: dict[Site, Blame] = field(default_factory=dict)
+    """For a read that counts or follows choices, and none that rounding has ruined: one of them."""
     ranking: Blame | None = None
     """The first choice between near ties, as by argmax, that FP32 would have made otherwise."""
     decision: Blame | None = None
@@ -57,8 +59,8 @@ class Analysis:
     stale: tuple[str, Site] | None = None
     """A weight whose cached 16-bit copy was used after an update, and where."""
     raised_at: Site | None = None
-    side_values: dict[Site, Blame] = field(default_factory=dict)
-    """For each line that gives a single number or copies to the host, its worst error's cause."""
+    opaque: list[Blame] = field(default_factory=list)
+    """The custom ops that were given 16-bit tensors. No shadow can follow them."""
 
 
 class Locator:

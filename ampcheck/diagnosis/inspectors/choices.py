@@ -1,7 +1,8 @@
 """Discrete results, such as indices and masks, that rounding decided otherwise than FP32 would."""
 
 from dataclasses import replace
-from typing import Any
+from math import inf
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,19 @@ _NEAR_TIE = 16.0
 """In epsilons, of the spread of what is ranked. An error above it reorders more than near ties."""
 
 
+_KINDS = ("decision", "ranking", "same")
+
+
+class Choice(NamedTuple):
+    """A discrete result that was made from rounded values."""
+
+    kind: str
+    """The field of `Analysis` that tells of it, or "same" if nothing is to be told."""
+    blame: Blame
+    is_ruined: bool = False
+    """Whether it differs from FP32's for certain at more than near ties."""
+
+
 class Choices:
     """Tells a choice between near ties from one that rounding has ruined.
 
@@ -30,23 +44,27 @@ class Choices:
 
     def compare(self, call: ShadowedCall, output: Tensor, exact: Tensor) -> None:
         origin, epsilon = call.rounded_by, self._plan.mode.epsilon
-        if origin is None or output.shape != exact.shape or output.equal(exact):
+        if origin is None or output.shape != exact.shape:
             return
         name = self._locator.name(op_name(call.op))
-        if call.op in _RANKING:
-            error, limit = self._error_against_spread(call), _NEAR_TIE * epsilon
-        else:
-            error, limit = float((output != exact).float().mean()), _NOTABLE * epsilon
-        worst = max(call.inputs, key=lambda shadow: shadow.error)
-        is_by_chance = self._plan.infers and call.op not in _RANKING and not worst.cause
-        if error > limit and not is_by_chance:
-            choice = worst.cause or replace(origin, error=error, magnified_by=name)
-            storage_of(output)._ampcheck_choice = "decision", choice
-        elif call.op in _RANKING or self._plan.infers:
-            choice = replace(origin, op=name, site=self._locator.site())
-            storage_of(output)._ampcheck_choice = "ranking", choice
+        choice = Choice("same", replace(origin, op=name, site=self._locator.site()))
+        if not output.equal(exact):
+            if is_ranking := call.op in _RANKING:
+                error, limit = self._error_against_spread(call), _NEAR_TIE * epsilon
+            else:
+                error, limit = float((output != exact).float().mean()), _NOTABLE * epsilon
+            worst = max(call.inputs, key=lambda shadow: shadow.error)
+            # Among few values, one that lies on a threshold is a large share.
+            may_be_chance = not is_ranking and not worst.cause
+            is_of_an_overflow = worst.error == inf
+            if (error > limit or is_of_an_overflow) and not (may_be_chance and self._plan.infers):
+                blame = worst.cause or replace(origin, error=error, magnified_by=name)
+                choice = Choice("decision", blame, is_ruined=not may_be_chance)
+            elif is_ranking or self._plan.infers:
+                choice = choice._replace(kind="ranking")
+        storage_of(output)._ampcheck_choice = choice
         if self._plan.infers:
-            self._count(*storage_of(output)._ampcheck_choice)
+            self._count(choice)
 
     def _error_against_spread(self, call: ShadowedCall) -> float:
         """A ranking ignores what all its values share, and rounding does not."""
@@ -61,22 +79,24 @@ class Choices:
         return disagreement(centred + errors, centred)
 
     def follow(self, args: Any, result: Any) -> None:
-        inputs = tensors_in(args)
-        marks = (getattr(storage_of(tensor), "_ampcheck_choice", None) for tensor in inputs)
-        mark = min(filter(None, marks), key=lambda each: each[0] != "decision", default=None)
-        if mark is None:
+        inputs, outputs = tensors_in(args), outputs_of(result)
+        if (choice := self._weightiest(inputs)) is None:
             return
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            self._count(*mark)
+            self._count(choice)
         else:
-            for output in outputs_of(result):
-                storage_of(output)._ampcheck_choice = mark
+            for output in outputs:
+                storage_of(output)._ampcheck_choice = self._weightiest([output, *inputs])
 
-    def made(self, tensor: Tensor) -> bool:
-        """Whether the tensor comes from a choice that FP32 would have made otherwise."""
-        return hasattr(storage_of(tensor), "_ampcheck_choice")
+    def behind(self, tensor: Tensor) -> Choice | None:
+        """The choice between rounded values from which the tensor was computed, if any."""
+        return getattr(storage_of(tensor), "_ampcheck_choice", None)
 
-    def _count(self, kind: str, choice: Blame) -> None:
-        """`kind` is the field of `Analysis` that keeps the first such choice."""
-        if getattr(self._analysis, kind) is None:
-            setattr(self._analysis, kind, choice)
+    def _weightiest(self, tensors: list[Tensor]) -> Choice | None:
+        choices = filter(None, map(self.behind, tensors))
+        return min(choices, key=lambda choice: _KINDS.index(choice.kind), default=None)
+
+    def _count(self, choice: Choice) -> None:
+        """Keeps the first choice of each kind that differs from FP32's."""
+        if choice.kind != "same" and getattr(self._analysis, choice.kind) is None:
+            setattr(self._analysis, choice.kind, choice.blame)

@@ -15,6 +15,7 @@ _USUAL_SOURCES = {
     "to_copy": CAST,
     "local_scalar_dense": "item",
     "truediv": "div",
+    "allreduce": "all_reduce",
     **dict.fromkeys(["index", "getitem", "setitem", "index_put"], "indexing"),
 }
 

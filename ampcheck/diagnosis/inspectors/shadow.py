@@ -41,8 +41,9 @@ from ampcheck.instrument.ops import (
     written,
 )
 from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.instrument.sites import Site
 from ampcheck.instrument.sketch import checksum
-from ampcheck.records.outputs import example_errors, output_of
+from ampcheck.records.observations import example_errors, observe
 from ampcheck.virtual.compiled import compiled_region, unrounded
 from ampcheck.watch.inspection import Inspector
 from ampcheck.watch.randomness import is_random
@@ -54,8 +55,14 @@ _SUBTRACTING = overloads("sub sub_ rsub")
 _CANCELLING = _SUBTRACTING | overloads("add add_ sum mean var native_layer_norm native_batch_norm")
 _DISAGREES = 4.0
 """Epsilons of error above which a value no longer agrees with FP32."""
+_OWN = 1.25
+"""An error within this multiple of the result's own rounding owes little to the inputs."""
 _AMPLIFIES = 8.0
 """An op that multiplies its input's error by more than this is looked at as a cause itself."""
+
+
+def _comparable(tensors: list[Tensor]) -> list[Tensor]:
+    return [t for t in tensors if is_tracked(t) and t.numel() and t.dtype not in float8.FLOAT8]
 
 
 class Shadows(Inspector):
@@ -89,20 +96,37 @@ class Shadows(Inspector):
         with unobserved():
             for name, tensor in outputs.items():
                 if shadow := self._store.of(tensor):
-                    errors = example_errors(output_of(tensor), output_of(shadow.view(tensor)))
+                    errors = example_errors(observe(tensor), observe(shadow.view(tensor)))
                     worst = max(float(errors.max()), self.analysis.errors.get(name, 0.0))
                     self.analysis.errors[name] = worst
+                    if shadow.grown_by:
+                        self.analysis.largest_roundings[name] = shadow.grown_by
                     if shadow.cause and float(errors.max()) == worst:
-                        self.analysis.tensors[name] = shadow.cause
-                elif self._choices.made(tensor):  # Such as a mask in floats: no arithmetic is off.
+                        self.analysis.values[name] = shadow.cause
+                elif self._choices.behind(
+                    tensor
+                ):  # Such as a mask in floats: no arithmetic is off.
                     self.analysis.errors.setdefault(name, 0.0)
 
+    def after_read(self, site: Site, tensor: Tensor) -> None:
+        analysis, shadow = self.analysis, self._store.of(tensor)
+        error = disagreement(tensor, shadow.view(tensor)) if shadow else 0.0
+        if error >= analysis.errors.get(site, 0.0):
+            analysis.errors[site] = error
+            if shadow and shadow.cause:
+                analysis.values[site] = shadow.cause
+            if shadow and shadow.grown_by:
+                analysis.largest_roundings[site] = shadow.grown_by
+        if (choice := self._choices.behind(tensor)) and choice.is_ruined:
+            analysis.values.setdefault(site, choice.blame)
+            analysis.errors[site] = inf
+        elif choice:
+            analysis.choices[site] = choice.blame
+
     def result(self) -> Analysis:
-        for name, tensor in self.state.tensors.items():
+        for name, tensor in (self.state.tensors | self.state.variable_tensors()).items():
             if (shadow := self._store.of(tensor)) and shadow.cause:
-                self.analysis.tensors[name] = shadow.cause
-            if shadow and shadow.rounded_by:
-                self.analysis.rounded[name] = shadow.rounded_by
+                self.analysis.values[name] = shadow.cause
         return self.analysis
 
     def before_backward(self, roots: list[Tensor]) -> None:
@@ -142,8 +166,10 @@ class Shadows(Inspector):
         call.inputs = [shadow for tensor in tensors if (shadow := self._store.of(tensor))]
         dtypes = [kwargs.get("dtype"), *(tensor.dtype for tensor in tensors)]
         is_narrow = any(dtype in _NARROW for dtype in dtypes) or call.float8_format
-        if op.is_view or op.namespace != "aten" or not (call.inputs or is_narrow):
+        if op.is_view or not (call.inputs or is_narrow):
             return op(*args, **kwargs)
+        if op.namespace != "aten":
+            return self._opaque(call, tensors)
         self._note_stale_weights(call)
         if targets:
             return self._in_place(call, targets)
@@ -155,6 +181,39 @@ class Shadows(Inspector):
                     self._judge(call, index, output, self._store.attach(output), values)
                 elif not output.is_floating_point() and not in_backward():
                     self._choices.compare(call, output, values)
+        return result
+
+    def _opaque(self, call: ShadowedCall, inputs: list[Tensor]) -> Any:
+        """A custom op or a collective cannot be run twice, so only a value that it spoils shows.
+
+        That value's shadow is the dtype's largest number, so that what follows differs from it.
+        """
+        inputs = _comparable(inputs)
+        with unobserved():
+            was_finite = all(tensor.isfinite().all() for tensor in inputs)
+        result = call.op(*call.args, **call.kwargs)
+        if call.op.namespace != "c10d":
+            outputs = [*outputs_of(result), *written(call.op, call.args, call.kwargs)]
+            halves = [tensor for tensor in inputs if tensor.dtype in HALF]
+            self.analysis.opaque += [self._blame(call, each, "rounding") for each in halves[:1]]
+        else:
+            # Every rank does this in the same order, so waiting early cannot make them hang.
+            is_reduction = "reduce" in op_name(call.op)
+            outputs = tensors_in(call.args[:1]) if is_reduction else []
+            if is_reduction:
+                work = result[-1] if isinstance(result, tuple) else result
+                if (work := torch.distributed.Work.unbox(work)) is not None:
+                    work.wait()
+        inherited = max(call.inputs, key=lambda each: each.error).cause if call.inputs else None
+        with unobserved():
+            for output in _comparable(outputs):
+                self._store.forget(output)
+                cause = self._blame(call, output, "overflow") if was_finite else inherited
+                if cause and not output.isfinite().all():
+                    shadow = self._store.attach(output)
+                    shadow.values.copy_(shadow.values.to(output.dtype).nan_to_num())
+                    shadow.error, shadow.cause = inf, cause
+                    self.analysis.first_not_finite = self.analysis.first_not_finite or cause
         return result
 
     def _in_place(self, call: ShadowedCall, targets: list[Tensor]) -> Any:
@@ -204,13 +263,17 @@ class Shadows(Inspector):
         output = output if fused is None else fused
         is_float8 = output.dtype in float8.FLOAT8
         output = output.float() if is_float8 else output
-        error = disagreement(output, exact, by_example=self.state.plan.infers)
+        by_example = self.state.plan.infers
+        error = disagreement(output, exact, by_example)
         if is_float8:
             # Beside an outlier, which sets the scale, the norm does not miss what was flushed.
             error = max(error, float(((output == 0) & (exact != 0)).float().mean()))
         if error == MASKED and in_backward():
             error = inf  # A gradient is never a mask.
         self._note_rounding(call, output, shadow, exact)
+        shadow.grown_by = worst.grown_by if worst else None
+        if output.dtype in HALF and 0 < error <= _OWN * disagreement(exact.to(output.dtype), exact, by_example):
+            shadow.grown_by = self._blame(call, output, "rounding")
         if error <= self._threshold:
             cause = None
         elif inherited and error <= _AMPLIFIES * before:
@@ -219,8 +282,6 @@ class Shadows(Inspector):
             cause = self._new_cause(call, index, output, exact, error, inherited)
         if error > MASKED and self.analysis.first_not_finite is None:
             self.analysis.first_not_finite = cause
-        if cause and not in_backward() and (output.numel() == 1 or call.op is _CAST):
-            self.analysis.side_values[self._locator.site()] = cause
         is_part = output.numel() < shadow.values.numel()
         if error >= shadow.error or not is_part:
             shadow.error, shadow.cause = error, cause

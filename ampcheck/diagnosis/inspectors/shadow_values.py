@@ -11,7 +11,7 @@ from ampcheck.diagnosis.inspectors.blame import MASKED, Blame
 from ampcheck.instrument import private
 from ampcheck.instrument.float8 import FLOAT8, saturated_format
 from ampcheck.instrument.ops import HALF, Op, aten, overloads, storage_of, widened
-from ampcheck.records.outputs import row_errors
+from ampcheck.records.observations import row_errors
 
 MOVING = overloads(
     "_to_copy copy_ clone cat stack index index_select gather repeat neg flip roll where "
@@ -35,6 +35,8 @@ class Shadow:
     cause: Blame | None = None
     rounded_by: Blame | None = None
     flushed_by: Blame | None = None
+    grown_by: Blame | None = None
+    """The last 16-bit op whose own rounding was most of its error."""
     weight: tuple[str, int] | None = None
     """For a weight's 16-bit copy: its name, and its checksum when it was cast."""
 

@@ -12,7 +12,7 @@ _MOST_IN_A_ROW = 20
 
 
 class Guards:
-    """Such a loss ends the run only if training does not go on. Else it is just a side value."""
+    """Such a loss ends the run only if training does not go on. Else it is only a read."""
 
     def __init__(self, on_stuck: Callable[[], None]) -> None:
         self.refused: list[float] = []

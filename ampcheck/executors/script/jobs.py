@@ -113,10 +113,10 @@ class _ScriptRun:
         self.steps = job.stage.steps()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.guards = Guards(self._end_with_refused_loss)
-        self.watcher.side_values.on_not_finite = self.guards.refuse
+        self.watcher.reads.on_not_finite = self.guards.refuse
         if isinstance(self.steps, Calls):
             self.steps.on_start = self._stop_if_done
-            self.watcher.side_values.on_copy = partial(self._note_copy, self.steps)
+            self.watcher.reads.on_copy = partial(self._note_copy, self.steps)
         self.fingerprint: tuple[float, ...] = ()
         self.start_up = job.stage.start_up(worker)
 

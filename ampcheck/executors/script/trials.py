@@ -205,10 +205,10 @@ def _why_unfinished(outcome: WorkerResult) -> str:
 
 
 def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
-    run, steps = trial.run, len(trial.run.losses)
+    run, steps = trial.run, trial.run.steps
     if run.crash is not None:
         return why_it_gave_up(run.crash, outcome)
-    is_served = bool(run.outputs) and not run.backward_passes
+    is_served = run.plan.infers and steps and not run.passes["backward", 0]
     if is_served or (not run.plan.infers and not trial.has_ended) or run.not_finite is not None:
         return None
     if not run.updates:

@@ -1,0 +1,80 @@
+"""Explains state that does not move as in FP32, because it is stored or updated in 16 bits."""
+
+from dataclasses import replace
+
+import torch
+
+from ampcheck.compare.comparison import Subject
+from ampcheck.compare.experiment import Experiment
+from ampcheck.diagnosis.findings import finding, listed, percent
+from ampcheck.diagnosis.inspectors.names import usual_name
+from ampcheck.instrument.sites import Site
+from ampcheck.instrument.sketch import norm
+from ampcheck.numerics import floors
+from ampcheck.numerics.measure import Aspect
+from ampcheck.numerics.state import weight_of
+from ampcheck.records.differences import owner
+from ampcheck.records.run import Moment, Run
+from ampcheck.verdict import Finding
+
+_KEEP_IN_FP32 = (
+    "Keep it in float32 and let autocast make the 16-bit copies, or use an optimizer with master "
+    "weights, Kahan summation or stochastic rounding."
+)
+
+
+def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding | None:
+    """None unless the tensor is stored in 16 bits, or passes through them when it is updated."""
+    name, stored = subject.name, run.ranks[subject.rank].state.get(subject.name)
+    if stored is None or not (stored.rounding or (stored.is_16_bit and stored.role != "other")):
+        return None
+    module = None if stored.role == "other" else owner(weight_of(name) or name)
+    rounding = stored.rounding
+    if module in run.half_batch_norms and stored.role == "buffer":
+        return replace(batch_norm_in_half(run), severity="error", module=module)
+    if rounding and rounding.lost_decay and (aspect == "decay" or not stored.is_the_models):
+        op = usual_name(rounding.op)
+        message = (
+            f"{op} changes {name} by {percent(rounding.lost_decay)} in FP32, and not at all in "
+            f"{rounding.dtype}. So a decay or an average never takes effect."
+        )
+        site = replace(rounding.site, module=module)
+        return finding(run, "lost-updates", site, message, _KEEP_IN_FP32, op)
+    dtype = rounding.dtype if rounding else stored.dtype
+    verb = "stored" if stored.is_16_bit else "updated"
+    message = (
+        f"{name} is {verb} in {dtype}, which drops any change smaller than "
+        f"{percent(torch.finfo(getattr(torch, dtype)).eps / 2)} of the value."
+    )
+    cast = run.sites.get(Moment.CAST_TO_16_BITS)
+    if rounding and not (cast and stored.is_the_models and stored.is_16_bit):
+        site = rounding.site
+    elif stored.role == "moment":
+        site = run.updates[0].site
+    else:
+        site = cast or Site()
+    return finding(run, "lost-updates", replace(site, module=module), message, _KEEP_IN_FP32)
+
+
+def stalled_weight(experiment: Experiment) -> Subject | None:
+    """A 16-bit weight or buffer that has moved clearly less than in FP32, if there is one."""
+    run, expected = experiment.mixed, experiment.comparison.reference.movement
+    shares = {
+        name: norm(run.movement[name]) / norm(expected[name])
+        for name in run.half_tensors
+        if name in run.movement and name in expected and norm(expected[name]) > 0
+    }
+    slowest = min(shares, key=shares.__getitem__, default=None)
+    return Subject(slowest) if slowest and shares[slowest] < 1 - floors.NOISE else None
+
+
+def batch_norm_in_half(run: Run) -> Finding:
+    return finding(
+        run,
+        "batchnorm-in-half",
+        replace(run.sites.get(Moment.CAST_TO_16_BITS, Site()), module=run.half_batch_norms[0]),
+        f"BatchNorm keeps its running statistics in 16 bits ({listed(run.half_batch_norms)}), "
+        "where their small changes are lost and a variance can overflow.",
+        "Call .float() on the BatchNorm layers. They accept 16-bit inputs.",
+        severity="warning",
+    )

@@ -1,0 +1,115 @@
+"""Explains a loss, a weight or a gradient that is infinite or NaN, and is finite in FP32."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from ampcheck.compare.experiment import Experiment
+from ampcheck.diagnosis.findings import finding, number
+from ampcheck.diagnosis.inspectors.blame import MASKED, Blame
+from ampcheck.diagnosis.inspectors.names import usual_name
+from ampcheck.diagnosis.sharding import explain_sharded_not_finite
+from ampcheck.diagnosis.wording import attention_mask, direct_step, explain_blame
+from ampcheck.hardware.modes import FLOAT16
+from ampcheck.instrument.sites import Site
+from ampcheck.numerics.inspecting import analysis_of_step, analysis_with_set_up
+from ampcheck.records.run import Moment, Run
+from ampcheck.verdict import Finding
+
+
+def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
+    """For the value that ended the run."""
+    assert run.not_finite is not None
+    if cause := explain_sharded_not_finite(experiment, run):
+        return cause
+    step, what = run.not_finite.step, run.not_finite.what
+    if what in run.weights and (update := _spoilt_update(run, what)):
+        return update
+    analysis = analysis_of_step(experiment, run, step)
+    blame = analysis.values.get(what) or analysis.gradients.get(what) or analysis.loss
+    # A step that guards against a NaN loss never shows it to backward.
+    blame = blame or analysis.first_not_finite or next(iter(analysis.overflows), None)
+    if blame := blame or analysis_with_set_up(experiment, run, step).loss:
+        return explain_blame(experiment.target.profile, run, blame)
+    return attention_mask(run) or finding(
+        run,
+        "not-finite",
+        run.sites.get(Moment.BACKWARD if what == "loss" else Moment.OPTIMIZER_MADE),
+        "No single op of that step disagrees with FP32. Earlier updates may have led here.",
+        "Look at the `gradients` check with fewer steps, or lower the learning rate.",
+    )
+
+
+def _spoilt_update(run: Run, name: str) -> Finding | None:
+    update = next((u for u in reversed(run.updates) if name in u.parameters), None)
+    if update is None:
+        return None
+    if update.overflowed and run.uses_scaler and update.scaler is None:
+        return direct_step(run, update.site)
+    if update.overflowed or run.half_tensors.get(name) != "float16":
+        return None
+    cause = "small values vanish"
+    if update.epsilon is not None and update.epsilon < FLOAT16.smallest / 2:
+        cause = f"eps={update.epsilon:g} rounds to zero there"
+    return finding(
+        run,
+        "epsilon-vanishes",
+        run.sites.get(Moment.OPTIMIZER_MADE),
+        f"The optimizer keeps its moments in float16, like the weights, and {cause}. "
+        f"Its update of {name} is not finite although the gradient is.",
+        "Keep FP32 weights (mode fp16 or fp16_master), or train in bf16. eps=1e-4 avoids the "
+        "division by zero, but changes the optimizer.",
+    )
+
+
+def explain_infinity(
+    experiment: Experiment, run: Run, lines: Collection[Site], rank: int = 0
+) -> Finding:
+    """For the largest overflow at these lines, which later code clamps or passes over."""
+    events = [event for own in (run.ranks[rank], *run.ranks) for event in own.overflows]
+    event = next((each for each in events if each.site.plain in lines), events[0])
+    op = usual_name(event.what)
+    seen = Blame(kind="overflow", op=op, site=event.site, dtype="float16", in_backward=False)
+    overflows = analysis_of_step(experiment, run, event.step, rank).overflows
+    at_the_lines = (each for each in overflows if each.site.plain in lines)
+    blame = max(at_the_lines, key=lambda each: each.value, default=seen)
+    return explain_blame(experiment.target.profile, run, blame)
+
+
+def harmless_overflows(experiment: Experiment, run: Run) -> list[Finding]:
+    """A warning of an overflow that changes nothing that is compared."""
+    # The shadows tell an overflow from an infinity that FP32 has too, as in a mask.
+    for event in run.overflows[:1]:
+        for blame in analysis_of_step(experiment, run, event.step).overflows[:1]:
+            cause = explain_blame(experiment.target.profile, run, blame)
+            message = f"{cause.message} The run goes on, but later code may meet the infinity."
+            return [replace(cause, code="low-headroom", severity="warning", message=message)]
+    return []
+
+
+def explain_uncured(experiment: Experiment, lowest: Run, step: int) -> Finding:
+    """For a gradient that is not finite in this step of the run at the lowest loss scale."""
+    run, analysis = experiment.mixed, analysis_of_step(experiment, lowest, step)
+    spoilt = (blame for n, blame in analysis.gradients.items() if analysis.errors[n] >= MASKED)
+    if blame := next(spoilt, analysis.first_not_finite):
+        return explain_blame(experiment.target.profile, run, blame)
+    message = "This backward pass gives inf or NaN, and no single op disagrees with FP32."
+    fix = "Look for a division, a root or a log of a value that 16 bits round to zero."
+    site = run.sites.get(Moment.BACKWARD)
+    return attention_mask(run) or finding(run, "not-finite", site, message, fix)
+
+
+def explain_collapse(experiment: Experiment) -> Finding:
+    """For a run whose updates were skipped however low the scale fell."""
+    run = experiment.mixed
+    step = run.skipped[0].step if run.began_with_a_skip else run.skipped[-1].step
+    blames = analysis_of_step(experiment, run, step).gradients.values()
+    if blame := max(blames, key=lambda each: each.error + (each.kind == "overflow"), default=None):
+        return explain_blame(experiment.target.profile, run, blame)
+    return finding(
+        run,
+        "scale-collapse",
+        run.skipped[0].site,
+        f"The scale fell to {number(run.final_scale or 1.0)} and updates were still skipped.",
+        "Clear the gradients after a skipped update too, and look for an op whose backward is not "
+        "finite, such as sqrt or a division at zero.",
+    )

@@ -1,0 +1,1 @@
+"""Finds where a run differs from FP32 by more than rounding can explain."""

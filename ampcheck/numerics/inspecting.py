@@ -1,0 +1,55 @@
+"""Makes a run again under an inspector, which sees every op."""
+
+from dataclasses import replace
+from typing import Any
+
+from ampcheck.compare.experiment import Experiment
+from ampcheck.diagnosis.inspectors.blame import Analysis
+from ampcheck.diagnosis.inspectors.shadow import Shadows
+from ampcheck.errors import NotTheCasesFault, own_fault
+from ampcheck.records.plan import BEFORE_TRAINING
+from ampcheck.records.run import Moment, Run
+from ampcheck.watch.inspection import Inspector
+
+
+def inspected(
+    experiment: Experiment, run: Run, inspector: type[Inspector], steps: range, rank: int = 0
+) -> Any:
+    """What the inspector finds in these steps of the run, or None if the run ends before it."""
+    plan = replace(
+        run.plan,
+        steps=steps.stop,
+        inspection=inspector.from_step(steps.start),
+        watch_ranges=False,
+        restarts_after_skips=False,
+        snapshot_after=None,
+    )
+    again = experiment.run(plan, "diagnosis")
+    # The same code got through these steps without the inspector.
+    if again.crash and not (run.crash or steps.stop > run.plan.steps):
+        raise NotTheCasesFault(own_fault(again.crash.headline, again.crash.traceback))
+    return again.ranks[rank if again.other_ranks else 0].inspection
+
+
+def analysis_of(experiment: Experiment, run: Run, steps: range, rank: int = 0) -> Analysis:
+    """What FP32 shadows show in these steps of the run."""
+    return inspected(experiment, run, Shadows, steps, rank) or Analysis()
+
+
+def analysis_of_step(experiment: Experiment, run: Run, step: int, rank: int = 0) -> Analysis:
+    return analysis_of(experiment, run, range(step, step + 1), rank)
+
+
+def analysis_of_first_update(experiment: Experiment, run: Run) -> Analysis:
+    return analysis_of(experiment, run, range(first_update_step(run) + 1))
+
+
+def analysis_with_set_up(experiment: Experiment, run: Run, step: int) -> Analysis:
+    """From before training up to `step`: features or labels may have been computed in 16 bits."""
+    if Moment.CAST_TO_16_BITS not in run.sites:
+        return Analysis()
+    return analysis_of(experiment, run, range(BEFORE_TRAINING, step + 1))
+
+
+def first_update_step(run: Run) -> int:
+    return run.first_update.step if run.first_update else 0

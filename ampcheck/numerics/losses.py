@@ -1,0 +1,46 @@
+"""Measures the error of the training loss."""
+
+from ampcheck.compare.comparison import Deviation, Errors, Subject
+from ampcheck.compare.experiment import Experiment
+from ampcheck.diagnosis.findings import number, percent
+from ampcheck.numerics import floors
+from ampcheck.numerics.measure import Measure
+from ampcheck.records.differences import loss_drifts
+from ampcheck.records.observations import Kind
+from ampcheck.records.run import Run
+
+
+def loss_curve(experiment: Experiment, steps: int | None = None) -> Measure:
+    """The largest drift of each rank's loss, in all steps or in the first ones."""
+    comparison = experiment.comparison
+    references = comparison.reference.ranks
+
+    def drifts(run: Run, rank: int) -> list[float]:
+        return loss_drifts(run.ranks[rank], references[rank])[:steps]
+
+    def errors(run: Run) -> Errors:
+        return {subject: max(drifts(run, subject.rank), default=0.0) for subject in subjects}
+
+    def describe(part: Deviation) -> tuple[int, str]:
+        rank = part.subject.rank
+        each_step = enumerate(drifts(comparison.mixed, rank))
+        step = next(step for step, drift in each_step if drift > part.allowed)
+        seen, expected = comparison.mixed.ranks[rank].losses[step], references[rank].losses[step]
+        return step, (
+            f"The loss leaves FP32's curve at step {step}: {number(seen)} against "
+            f"{number(expected)}. It drifts by up to {percent(part.seen)}, and "
+            f"{percent(part.allowed)} is allowed."
+        )
+
+    subjects = [Subject("the loss", rank=rank) for rank in range(len(references))]
+    return Measure(
+        experiment=experiment,
+        comparison=comparison,
+        kind=Kind.LOSS,
+        errors=errors,
+        floors=dict.fromkeys(subjects, floors.of_a_whole(experiment.target.mode)),
+        describe=describe,
+        steps=steps,
+        tolerance=experiment.settings.loss_tolerance,
+        is_at_equal_weights=steps == 1,
+    )
