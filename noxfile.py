@@ -118,7 +118,7 @@ def fastai(session: nox.Session) -> None:
     """Check a fastai script. Its torchvision needs torch's CUDA build: several GB to install."""
     session.install("-e", ".", "fastai")
     session.run("python", "-c", "import fastai.vision.all")  # The tests would skip without it.
-    session.run("pytest", "tests/scripts/test_fastai.py", env={"OMP_NUM_THREADS": "1"})
+    session.run("pytest", "tests/drivers/script/test_fastai.py", env={"OMP_NUM_THREADS": "1"})
 
 
 @nox.session

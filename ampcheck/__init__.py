@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from ampcheck.cases.case import Case
     from ampcheck.errors import InputError
     from ampcheck.report.summary import Report
-    from ampcheck.training.keep import keep_fp32
+    from ampcheck.run.keep import keep_fp32
     from ampcheck.virtual.gpu import virtual_gpu
 
 __all__ = ["Case", "InputError", "Report", "check", "keep_fp32", "virtual_gpu"]
-__version__ = "0.2.3"
+__version__ = "0.3.0"
 
 # pytest imports this package in every run, so torch waits until one of these is used.
 _HOMES = {
@@ -20,7 +20,7 @@ _HOMES = {
     "InputError": "errors",
     "Report": "report.summary",
     "check": "api.call",
-    "keep_fp32": "training.keep",
+    "keep_fp32": "run.keep",
     "virtual_gpu": "virtual.gpu",
 }
 

@@ -4,7 +4,8 @@
 
 One row for each measurement. Columns: model (a model module, relative to the CSV), profile, mode,
 series (rows of one series are compared for the speed-up), and step_ms or mib with mib_metric
-(peak_mib or device_mib). It prints; the constants go into ampcheck/cost/constants.py by hand.
+(peak_mib or device_mib). It prints; the constants go into
+ampcheck/performance/cost/constants.py by hand.
 """
 
 import csv
@@ -19,14 +20,14 @@ import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
-from ampcheck.cost.constants import CONSTANTS, Constants
-from ampcheck.cost.errors import time_error
-from ampcheck.cost.timeline import step_time
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
-from ampcheck.measure.estimates import Estimate, Estimator
-from ampcheck.measure.tracing import Tracer
-from ampcheck.measure.workload import Workload
+from ampcheck.performance.cost.constants import CONSTANTS, Constants
+from ampcheck.performance.cost.errors import time_error
+from ampcheck.performance.cost.timeline import step_time
+from ampcheck.performance.estimates import Estimate, Estimator
+from ampcheck.performance.tracing import Tracer
+from ampcheck.performance.workload import Workload
 
 BOUNDS = {
     field.name: field.metadata["bounds"]

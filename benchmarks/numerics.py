@@ -26,8 +26,8 @@ from ampcheck.cases.source import ModuleSource
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.target import Target
-from ampcheck.instrument.patching import Patches
-from ampcheck.watch.ops import OpRecorder
+from ampcheck.hooks.patching import Patches
+from ampcheck.run.watch.ops import OpRecorder
 
 BY_NAME = {case.name: case for case in CASES}
 STEP_ROUNDS = 9

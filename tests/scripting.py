@@ -11,12 +11,12 @@ from checking import NUMERIC, by_check
 import ampcheck
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ScriptSource
-from ampcheck.executors.script.trials import Trials
+from ampcheck.drivers.processes.launcher import Launcher
+from ampcheck.drivers.script.trials import Trials
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
-from ampcheck.processes.launcher import Launcher
-from ampcheck.records.plan import Plan
-from ampcheck.sandbox.protection import trackers_off
+from ampcheck.integrations.trackers import trackers_off
+from ampcheck.run.plan import Plan
 
 DATA = """\
 import os, sys
@@ -90,7 +90,7 @@ class Project:
 
     def enter(self, monkeypatch):
         monkeypatch.chdir(self.path)
-        monkeypatch.setattr("ampcheck.executors.script.trials.Launcher", lambda *_: self.launcher)
+        monkeypatch.setattr("ampcheck.drivers.script.trials.Launcher", lambda *_: self.launcher)
         monkeypatch.setattr(Trials, "close", lambda script: None)
         return self
 

@@ -6,11 +6,11 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 from ampcheck.checks import REGISTRY
-from ampcheck.codes import CHECKS
+from ampcheck.findings import CHECKS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "ampcheck"
-SHARED = {"errors", "verdict", "codes", "interrupts", "__version__"}
+SHARED = {"errors", "verdict", "findings", "text", "interrupts", "__version__"}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -39,6 +39,8 @@ def test_every_folder_is_in_the_table_and_imports_only_from_above():
         layer = [*module.split("."), ""][1]
         if layer in order:
             used = {n.split(".")[1] for n in imported_by(path) if n.startswith("ampcheck.")}
+            if module == "ampcheck.virtual.gpu":
+                used -= {"integrations"}  # It puts the virtual GPU together, with their patches.
             assert used <= {*order[: order.index(layer) + 1], *SHARED}, path
 
 
@@ -92,7 +94,7 @@ def test_one_file_names_what_is_private_to_torch_and_checks_it_all():
     not_torchs = (
         r"_ampcheck\w+|_(asdict|replace|make|getframe|exit|callback|target|fixtureinfo|make_stats)"
     )
-    private = MODULES["ampcheck.instrument.private"]
+    private = MODULES["ampcheck.hooks.private"]
     for path in set(MODULES.values()) - {private}:
         own = set(re.findall(r"self\.(_\w+)|$", path.read_text()))
         names = {n for n in private_names(path) if not re.fullmatch(not_torchs, n)}

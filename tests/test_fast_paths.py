@@ -5,9 +5,9 @@ from checking import NUMERIC, write_model
 from scripting import LOOP
 
 import ampcheck
-from ampcheck.executors.script.trials import Trials
-from ampcheck.instrument import fast_paths
-from ampcheck.watch import plain_updates
+from ampcheck.drivers.script.trials import Trials
+from ampcheck.hooks import fast_paths
+from ampcheck.run.watch import plain_updates
 
 ASKING = "import torch\nMAJOR = torch.cuda.get_device_capability()[0]\n"
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from ampcheck.cases.settings import SETTING_NAMES, make_settings
-from ampcheck.codes import CODES
+from ampcheck.findings import CODES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

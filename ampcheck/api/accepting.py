@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 
 from ampcheck.checks import Check
-from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.repair import keeping, overflowing_modules, without
-from ampcheck.records.plan import Submodule
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.run.plan import Submodule
 from ampcheck.verdict import Finding, Verdict
 
 

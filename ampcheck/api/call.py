@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from ampcheck.api.agenda import BrokenCase, Entry, Found, agenda, requested
 from ampcheck.api.caller import as_at_top_level, loaders_with_own_workers, save_generators
+from ampcheck.api.collect import BrokenCase, Entry, Found, collect, requested
 from ampcheck.api.examination import Examination
 from ampcheck.api.live import LiveModel, gpu_of
 from ampcheck.cases.case import Case
@@ -25,7 +25,7 @@ from ampcheck.interrupts import interruptible
 from ampcheck.report.progress import NOTEBOOK, Progress, status_for
 from ampcheck.report.result import Result
 from ampcheck.report.summary import Report
-from ampcheck.training.loading import check_functions
+from ampcheck.run.loading import check_functions
 
 _FUNCTIONS = [
     field.name
@@ -109,7 +109,7 @@ def _entries_of_files(path: Any, script: str | None, layers: Layers, root: Path)
         requests = list(module_requests(os.fspath(path), [root]))
     else:
         raise InputError(f"ampcheck.check takes a model, a Case or a path, not {path!r:.80}.")
-    return [entry for entries in agenda(requests, layers, root).values() for entry in entries]
+    return [entry for entries in collect(requests, layers, root).values() for entry in entries]
 
 
 def _results(entry: Entry, progress: Progress) -> Generator[Result, None, None]:

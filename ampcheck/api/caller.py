@@ -19,9 +19,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ampcheck.instrument import private
-from ampcheck.instrument.patching import Patches
-from ampcheck.instrument.sites import is_users
+from ampcheck.hooks import private
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import is_users
 
 Restore = Callable[[], None]
 _AUTOCAST_DEFAULTS = {"cuda": torch.float16, "cpu": torch.bfloat16}

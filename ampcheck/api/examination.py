@@ -13,20 +13,20 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
 from ampcheck.checks._shared import Blocked, explaining
-from ampcheck.compare.cost_limits import with_unchecked_limits
-from ampcheck.compare.experiment import Experiment
-from ampcheck.compare.measurements import Measurements
 from ampcheck.diagnosis.repair import with_tried_fix
 from ampcheck.diagnosis.unused_precision import explain_emulation
+from ampcheck.drivers.runner import Runner
 from ampcheck.errors import InputError, NotTheCasesFault, full_temporary_folder, own_fault
-from ampcheck.executors.runner import Runner
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
-from ampcheck.instrument.sites import call_user
-from ampcheck.records.plan import Plan
-from ampcheck.training.float8_layers import require_torchao
+from ampcheck.hooks.sites import call_user
+from ampcheck.integrations.torchao import require_torchao
+from ampcheck.numerics.cost_limits import with_unchecked_limits
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.measurements import Measurements
+from ampcheck.run.plan import Plan
 from ampcheck.verdict import Finding, Verdict
 from ampcheck.virtual.limits import untested_torch
 

@@ -16,11 +16,11 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ampcheck.api.caller import save_attributes, save_generators
 from ampcheck.cases.case import Case
 from ampcheck.errors import InputError
-from ampcheck.instrument import events
-from ampcheck.instrument.isolation import isolated
-from ampcheck.instrument.patching import Patches, unobserved
-from ampcheck.instrument.sites import user_site
-from ampcheck.training.batches import map_batch
+from ampcheck.hooks import events
+from ampcheck.hooks.isolation import isolated
+from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.sites import user_site
+from ampcheck.run.batches import map_batch
 from ampcheck.virtual.real_tensors import bytes_on_real_gpus
 
 _USE_THE_COPY = "ampcheck trains copies of it: use the `model` that the function is given."

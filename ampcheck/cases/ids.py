@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import quote, unquote
 
-from ampcheck.codes import CHECKS, LOAD
+from ampcheck.findings import CHECKS, LOAD
 
 _LAST_PART = re.compile(r"(\w+)\[(.+)-(\w+)\]")
 

@@ -7,8 +7,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from ampcheck.cases.values import WrongValue, one_of, trimmed
-from ampcheck.codes import CODES
 from ampcheck.errors import InputError
+from ampcheck.findings import CODES
 from ampcheck.hardware.modes import find_mode
 from ampcheck.hardware.target import Target
 from ampcheck.verdict import Finding

@@ -7,8 +7,8 @@ from typing import Any
 
 from ampcheck.cases import values
 from ampcheck.cases.ignore import Ignore, read_ignores
-from ampcheck.codes import CHECKS
 from ampcheck.errors import InputError, unknown
+from ampcheck.findings import CHECKS
 from ampcheck.hardware.modes import find_mode
 from ampcheck.hardware.target import Target
 from ampcheck.verdict import Finding

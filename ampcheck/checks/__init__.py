@@ -1,7 +1,7 @@
 """The checks, one to a file, and their registry.
 
 To add one, write a function from an `Experiment` to its verdicts, list it here, and name it in
-codes.py.
+findings.py.
 """
 
 from collections.abc import Callable, Iterable
@@ -18,7 +18,7 @@ from ampcheck.checks.scaler import scaler, without_scaler
 from ampcheck.checks.speed import speed
 from ampcheck.checks.tensor_cores import tensor_cores
 from ampcheck.checks.trains import trains
-from ampcheck.compare.experiment import Experiment
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.verdict import Verdict
 
 

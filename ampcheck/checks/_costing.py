@@ -6,21 +6,21 @@ from dataclasses import replace
 import torch
 
 from ampcheck.checks._shared import WRITTEN_FOR_BF16, WRITTEN_FOR_CUDA, Blocked
-from ampcheck.compare.cost_limits import without_a_figure
-from ampcheck.compare.experiment import Experiment
-from ampcheck.cost.shares import Shares
-from ampcheck.cost.units import Obstacle
-from ampcheck.executors.base import Executor
+from ampcheck.drivers.base import Executor
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import why_no_estimates
 from ampcheck.hardware.target import Target
-from ampcheck.instrument.private import cpu_has_bf16
-from ampcheck.instrument.sites import site_of_error
-from ampcheck.measure.estimates import Estimate, NoEstimate
-from ampcheck.measure.tracing import StepFailed
-from ampcheck.training.precision import written_for_cuda
+from ampcheck.hooks.private import cpu_has_bf16
+from ampcheck.hooks.sites import site_of_error
+from ampcheck.numerics.cost_limits import without_a_figure
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.performance.cost.shares import Shares
+from ampcheck.performance.cost.units import Obstacle
+from ampcheck.performance.estimates import Estimate, NoEstimate
+from ampcheck.performance.tracing import StepFailed
+from ampcheck.run.precision import written_for_cuda
 from ampcheck.verdict import Evidence, Finding, Verdict
 from ampcheck.virtual.limits import NotSimulated, unsimulated_feature
 

@@ -5,22 +5,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ampcheck.compare.comparison import Deviation
-from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.causes import explain
 from ampcheck.diagnosis.crashes import explain_crash, is_device_mismatch
-from ampcheck.diagnosis.findings import finding, listed, number, percent
-from ampcheck.diagnosis.inspectors.names import usual_name
-from ampcheck.diagnosis.inspectors.origins import Origins
+from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.not_finite import explain_not_finite, explain_uncured
 from ampcheck.diagnosis.wording import explain_origin
 from ampcheck.hardware.modes import FP32
+from ampcheck.numerics.comparison import Deviation
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.gradients import uncured_overflows
 from ampcheck.numerics.inspecting import inspected
 from ampcheck.numerics.measure import Measure
 from ampcheck.numerics.rule import differences
-from ampcheck.records.plan import Plan
-from ampcheck.records.run import Crash, Moment, Run
+from ampcheck.numerics.shadows.names import usual_name
+from ampcheck.numerics.shadows.origins import Origins
+from ampcheck.run.plan import Plan
+from ampcheck.run.record import Crash, Moment, Run
+from ampcheck.text import listed, number, percent
 from ampcheck.verdict import Finding, Outcome, Verdict
 
 WRITTEN_FOR_CUDA = "The step is written for CUDA."
@@ -106,7 +107,7 @@ def inconclusive(measure: Measure, part: Deviation, what: str, widest: float) ->
     )
     run = measure.comparison.mixed
     site = run.sites.get(Moment.MODEL_MADE)
-    return [finding(run, "inconclusive", site, message, fix, severity="warning")]
+    return [finding(run, "inconclusive", site, message, fix)]
 
 
 def uncured_failures(experiment: Experiment, **data: Any) -> Iterator[Verdict]:

@@ -9,13 +9,13 @@ from ampcheck.checks._shared import (
     uncured_failures,
     verdict,
 )
-from ampcheck.compare.comparison import Comparison, Subject
-from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.not_finite import explain_collapse
 from ampcheck.diagnosis.sharding import long_sum_warnings
 from ampcheck.diagnosis.underflow import underflow_warnings
+from ampcheck.numerics.comparison import Comparison, Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.gradients import gradient_error, gradient_underflow
-from ampcheck.records.differences import WHOLE
+from ampcheck.run.distances import WHOLE
 from ampcheck.verdict import Verdict
 
 

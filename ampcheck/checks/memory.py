@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from ampcheck.checks._costing import at_batch, estimate_if_any, needs_widening, without_estimates
-from ampcheck.compare.experiment import Experiment
-from ampcheck.cost.allocator import MIB
-from ampcheck.cost.memory import context_bytes
-from ampcheck.diagnosis.savings import mib_text, more_memory, to_fit, to_save_memory
 from ampcheck.hardware.modes import BASELINE, Mode
-from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
-from ampcheck.measure.tracing import StepFailed
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.performance.cost.allocator import MIB
+from ampcheck.performance.cost.memory import context_bytes
+from ampcheck.performance.estimates import Estimate, as_warning, baseline_name
+from ampcheck.performance.savings import mib_text, more_memory, to_fit, to_save_memory
+from ampcheck.performance.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
 _CLEARLY_MORE = 0.1

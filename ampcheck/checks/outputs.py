@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ampcheck.checks._shared import Judgement, broken, broken_in_fp32, inconclusive
-from ampcheck.compare.comparison import REPEATABLE, Subject
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import percent
 from ampcheck.diagnosis.not_finite import harmless_overflows
 from ampcheck.diagnosis.wording import near_ties
 from ampcheck.errors import InputError
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import REPEATABLE, Subject
 from ampcheck.numerics.events import event_measures
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import analysis_of
 from ampcheck.numerics.outputs import (
     batch_errors,
@@ -22,7 +21,8 @@ from ampcheck.numerics.outputs import (
     worst_example,
 )
 from ampcheck.numerics.reads import read_measures
-from ampcheck.records.observations import Kind
+from ampcheck.run.observations import Kind
+from ampcheck.text import percent
 from ampcheck.verdict import Verdict
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from ampcheck.checks._shared import Judgement, broken_in_fp32, inconclusive, verdict
-from ampcheck.compare.experiment import Experiment
 from ampcheck.diagnosis.not_finite import explain_collapse
 from ampcheck.numerics import floors
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.losses import loss_curve
 from ampcheck.numerics.reads import read_measures
 from ampcheck.numerics.state import state_measures
-from ampcheck.records.differences import loss_sizes
+from ampcheck.run.distances import loss_sizes
 from ampcheck.verdict import Verdict
 
 

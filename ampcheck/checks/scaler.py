@@ -6,9 +6,13 @@ from functools import cache, partial
 from math import isclose
 
 from ampcheck.checks._shared import broken, uncured_failures, verdict, without_training
-from ampcheck.compare.comparison import SETTLING_MARGIN
-from ampcheck.compare.experiment import Experiment
-from ampcheck.compare.invariance import (
+from ampcheck.diagnosis.locate import finding
+from ampcheck.diagnosis.not_finite import explain_collapse
+from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
+from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
+from ampcheck.numerics.comparison import SETTLING_MARGIN
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.invariance import (
     GROWTH_INTERVAL,
     HIGH_SCALE,
     beyond_noise,
@@ -17,7 +21,7 @@ from ampcheck.compare.invariance import (
     update_period,
     weight_errors,
 )
-from ampcheck.compare.search import (
+from ampcheck.numerics.search import (
     Schedule,
     one_for_each_optimizer,
     plan_for,
@@ -25,12 +29,9 @@ from ampcheck.compare.search import (
     smallest_failing,
     without_skipped_updates,
 )
-from ampcheck.diagnosis.findings import finding, number, percent
-from ampcheck.diagnosis.not_finite import explain_collapse
-from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
-from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
-from ampcheck.records.differences import scales_of
-from ampcheck.records.run import Moment, Run
+from ampcheck.run.distances import scales_of
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import number, percent
 from ampcheck.verdict import Finding, Verdict
 
 Fault = tuple[str, Finding]

@@ -13,14 +13,13 @@ from ampcheck.checks._costing import (
     needs_widening,
     without_estimates,
 )
-from ampcheck.compare.experiment import Experiment
-from ampcheck.cost.units import Obstacle
-from ampcheck.diagnosis import advice
 from ampcheck.hardware.modes import BASELINE, FP32
-from ampcheck.measure import emulation
-from ampcheck.measure.estimates import Estimate, as_warning, baseline_name
-from ampcheck.measure.timing import FEW_ROUNDS, MOST_ROUNDS, Rounds
-from ampcheck.measure.tracing import StepFailed
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.performance import advice, emulation
+from ampcheck.performance.cost.units import Obstacle
+from ampcheck.performance.estimates import Estimate, as_warning, baseline_name
+from ampcheck.performance.timing import FEW_ROUNDS, MOST_ROUNDS, Rounds
+from ampcheck.performance.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
 CPU_FLOPS_PER_OP = 5e6

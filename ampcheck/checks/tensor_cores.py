@@ -10,16 +10,16 @@ from ampcheck.checks._costing import (
     hardware_xfail_reason,
     needs_widening,
 )
-from ampcheck.compare.cost_limits import without_a_figure
-from ampcheck.compare.experiment import Experiment
-from ampcheck.cost.changes import with_products_in
-from ampcheck.cost.shares import Part, Shares
-from ampcheck.cost.units import Obstacle
-from ampcheck.diagnosis.advice import for_fused_attention, gain_text, layer_name, unaligned_sizes
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
-from ampcheck.measure.estimates import Estimate, as_warning
-from ampcheck.measure.kernels import MOST_UNRECOGNISED, Kernels, Unit
+from ampcheck.numerics.cost_limits import without_a_figure
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.performance.advice import for_fused_attention, gain_text, layer_name, unaligned_sizes
+from ampcheck.performance.cost.changes import with_products_in
+from ampcheck.performance.cost.shares import Part, Shares
+from ampcheck.performance.cost.units import Obstacle
+from ampcheck.performance.estimates import Estimate, as_warning
+from ampcheck.performance.kernels import MOST_UNRECOGNISED, Kernels, Unit
 from ampcheck.verdict import Evidence, Finding, Verdict
 
 _FIXABLE = (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)

@@ -14,11 +14,9 @@ from ampcheck.checks._shared import (
     in_fp32,
     verdict,
 )
-from ampcheck.compare.experiment import Experiment
-from ampcheck.compare.search import smallest_failing
 from ampcheck.diagnosis.crashes import explain_crash
-from ampcheck.diagnosis.findings import finding, percent
 from ampcheck.diagnosis.headroom import headroom, headroom_warnings, range_series
+from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.lost_updates import batch_norm_in_half
 from ampcheck.diagnosis.not_finite import harmless_overflows
 from ampcheck.diagnosis.unused_precision import (
@@ -27,9 +25,12 @@ from ampcheck.diagnosis.unused_precision import (
     explain_unused_precision,
 )
 from ampcheck.numerics.events import event_measures, unusual_events
-from ampcheck.records.differences import joint_norm
-from ampcheck.records.plan import Extreme
-from ampcheck.records.run import Moment, Run
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.search import smallest_failing
+from ampcheck.run.distances import joint_norm
+from ampcheck.run.plan import Extreme
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import percent
 from ampcheck.verdict import Finding, Verdict
 
 
@@ -166,9 +167,9 @@ def _notes(run: Run) -> list[Finding]:
     for engine, where in run.engines.items():
         message = f"{engine} scales and computes in ways that no mode, reference or check reaches."
         fix = f"Check the same model without {engine} too."
-        notes.append(finding(run, "inconclusive", where, message, fix, severity="warning"))
+        notes.append(finding(run, "inconclusive", where, message, fix))
     if site := run.sites.get(Moment.COMPILE):
         message = "torch.compile was simulated: fused ops keep their intermediates in FP32."
         fix = "Nothing. Graph breaks, which end a fusion, are not looked for."
-        notes.append(finding(run, "ran-eagerly", site, message, fix, severity="info"))
+        notes.append(finding(run, "ran-eagerly", site, message, fix))
     return notes

@@ -4,22 +4,23 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ampcheck.cost.shares import shares
-from ampcheck.diagnosis.advice import unaligned_sizes
 from ampcheck.diagnosis.crashes import known_cause
-from ampcheck.diagnosis.findings import finding, listed, number
 from ampcheck.diagnosis.headroom import headroom_warnings
+from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.overflows import overflow_warnings
 from ampcheck.diagnosis.unused_precision import explain_emulation, explain_unused_precision
 from ampcheck.diagnosis.wording import explain_origin
+from ampcheck.drivers.script.as_written import Tally
+from ampcheck.drivers.script.checkpoint import Strained
 from ampcheck.errors import own_fault
-from ampcheck.executors.script.as_written import Tally
-from ampcheck.executors.script.checkpoint import Strained
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
-from ampcheck.measure.estimates import Estimate
-from ampcheck.measure.tracing import priced_as
-from ampcheck.records.run import Moment, Run
+from ampcheck.performance.advice import unaligned_sizes
+from ampcheck.performance.cost.shares import shares
+from ampcheck.performance.estimates import Estimate
+from ampcheck.performance.tracing import priced_as
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import listed, number
 from ampcheck.verdict import Finding
 
 _FIND_THE_CAUSE = "`pytest --ampcheck-script` finds the op and the line."
@@ -65,7 +66,7 @@ def explain_strained(run: Run, tensors: list[Strained]) -> Iterator[Finding]:
         sizes = [f"{each.name} ({number(each.largest)} in {each.dtype})" for each in close]
         message = f"Before the first step, close to the end of their range: {listed(sizes, 8)}."
         fix = "Keep their modules in float32 with ampcheck.keep_fp32, or use bf16."
-        yield finding(run, "low-headroom", close[0].site, message, fix, severity="warning")
+        yield finding(run, "low-headroom", close[0].site, message, fix)
 
 
 def _numerics(tally: Tally) -> dict[str, str]:

@@ -23,7 +23,7 @@ def add_parser(subparsers: Any) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    from ampcheck.cost.calibration import calibrated
+    from ampcheck.performance.cost.calibration import calibrated
 
     [(detected, _)] = select_profiles(["detected"])
     if reason := why_no_estimates(detected):

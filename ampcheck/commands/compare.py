@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ampcheck.api.agenda import BrokenCase, RequestedCase, agenda
+from ampcheck.api.collect import BrokenCase, RequestedCase, collect
 from ampcheck.cases.layers import Layers
 from ampcheck.cases.locate import mentions_a_model
 from ampcheck.cases.requests import Request, module_requests, script_request
@@ -20,8 +20,8 @@ from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.support import unsupported, why_no_estimates
 
 if TYPE_CHECKING:
-    from ampcheck.executors.base import Executor
-    from ampcheck.measure.estimates import Estimate
+    from ampcheck.drivers.base import Executor
+    from ampcheck.performance.estimates import Estimate
 
 _SPEED = ("profile", "mode", "step ms", "speed-up", "peak MiB", "largest batch", "examples/s")
 _SPLIT = ("weights", "gradients", "optimizer", "activations")
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
     if not gpus:
         reason = skipped[0] if skipped else "compare estimates GPUs, and `cpu` is none."
         raise InputError(f"{reason} See `ampcheck profiles`.")
-    from ampcheck.executors.runner import Runner
+    from ampcheck.drivers.runner import Runner
 
     for case in _cases(options):
         with closing(Runner(case.source, case.settings, progress=lambda text: None)) as runner:
@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
 def _cases(options: argparse.Namespace) -> Iterator[RequestedCase]:
     typed = {"modes": options.mode and ",".join(options.mode), "batch_size": options.batch_size}
     layers, root = Layers(command_line=read_layer(typed, "the command line")), Path.cwd()
-    for entries in agenda(_requests(options.model_module, root), layers, root).values():
+    for entries in collect(_requests(options.model_module, root), layers, root).values():
         for entry in entries:
             if isinstance(entry, BrokenCase):
                 raise InputError(entry.message)
@@ -79,8 +79,8 @@ def _requests(text: str, root: Path) -> list[Request]:
 
 
 def _comparison(source: Source, executor: "Executor", gpus: list[Profile]) -> str:
-    from ampcheck.compare.measurements import Measurements
-    from ampcheck.measure.tracing import StepFailed
+    from ampcheck.numerics.measurements import Measurements
+    from ampcheck.performance.tracing import StepFailed
 
     estimate = Measurements(executor).estimator.estimate
     modes = [BASELINE, *map(find_mode, executor.settings.modes)]
@@ -112,7 +112,7 @@ def _title(source: Source, executor: "Executor", baseline: "Estimate") -> str:
 
 
 def _row(estimate: "Estimate", baseline: "Estimate") -> list[str]:
-    from ampcheck.cost.memory import memory_split
+    from ampcheck.performance.cost.memory import memory_split
 
     gpu, mode, step_ms = estimate.profile, estimate.mode, estimate.time.step_ms
     notes = {

@@ -13,11 +13,11 @@ from typing import Any
 from ampcheck.cases.locate import locate_script
 from ampcheck.cases.settings import Settings, combine, read_layer
 from ampcheck.cases.source import ScriptSource
+from ampcheck.drivers.sandbox.protection import SCRATCH_PARENT, gaps, protect
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
 from ampcheck.report.text import printable
-from ampcheck.sandbox.protection import SCRATCH_PARENT, gaps, protect
 from ampcheck.verdict import Finding
 
 
@@ -71,9 +71,9 @@ def _run(
     source: ScriptSource, settings: Settings, profile: Profile, scratch: Path | None
 ) -> tuple[int, list[str]]:
     from ampcheck.commands.account import account, explain_strained
-    from ampcheck.diagnosis.inspectors.origins import Origins
-    from ampcheck.executors.script.as_written import AsWritten
-    from ampcheck.measure.tracing import TraceProbe
+    from ampcheck.drivers.script.as_written import AsWritten
+    from ampcheck.numerics.shadows.origins import Origins
+    from ampcheck.performance.tracing import TraceProbe
     from ampcheck.virtual.gpu import open_device
 
     steps = settings.steps if settings.is_set("steps") else None
@@ -111,7 +111,7 @@ def _set_aside(scratch: Path | None, is_certain: bool) -> Iterator[str]:
     """What the script wrote is kept, since the run may have been long."""
     if scratch is None:
         return
-    from ampcheck.sandbox.redirection import real_files
+    from ampcheck.drivers.sandbox.redirection import real_files
 
     with real_files():
         files = [Path(top, name) for top, _, names in os.walk(scratch / "files") for name in names]

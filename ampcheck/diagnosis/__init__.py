@@ -1,1 +1,1 @@
-"""From a failed run to the op, the module, the line and a tried fix."""
+"""Explains a difference that was found, and tries fixes. It never decides a verdict."""

@@ -6,11 +6,8 @@ with the first place where it appears.
 
 from dataclasses import replace
 
-from ampcheck.compare.invariance import scale_dependence
 from ampcheck.diagnosis.crashes import explain_crash
-from ampcheck.diagnosis.findings import finding
-from ampcheck.diagnosis.inspectors.blame import Analysis, Blame
-from ampcheck.diagnosis.inspectors.names import usual_name
+from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.lost_updates import explain_lost_updates, stalled_weight
 from ampcheck.diagnosis.not_finite import explain_infinity
 from ampcheck.diagnosis.overflows import leak
@@ -18,14 +15,17 @@ from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
 from ampcheck.diagnosis.sharding import explain_sharded
 from ampcheck.diagnosis.underflow import explain_underflow, harmed_by_underflow
 from ampcheck.diagnosis.wording import attention_mask, explain_blame, explain_offset, near_ties
-from ampcheck.instrument.sites import Site
+from ampcheck.hooks.sites import Site
 from ampcheck.numerics import floors
 from ampcheck.numerics.fp32_search import CURED, fewest_in_fp32
 from ampcheck.numerics.inspecting import analysis_of, analysis_with_set_up, first_update_step
+from ampcheck.numerics.invariance import scale_dependence
 from ampcheck.numerics.measure import Difference
-from ampcheck.records.differences import learning_parameters, owner
-from ampcheck.records.observations import Kind
-from ampcheck.records.run import Moment, Run
+from ampcheck.numerics.shadows.blame import Analysis, Blame
+from ampcheck.numerics.shadows.names import usual_name
+from ampcheck.run.distances import learning_parameters, owner
+from ampcheck.run.observations import Kind
+from ampcheck.run.record import Moment, Run
 from ampcheck.verdict import Finding
 
 

@@ -2,12 +2,12 @@
 
 import re
 
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import finding
-from ampcheck.diagnosis.inspectors.names import usual_name
+from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.wording import explain_blame
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import analysis_of_step
-from ampcheck.records.run import Crash, Moment, Run
+from ampcheck.numerics.shadows.names import usual_name
+from ampcheck.run.record import Crash, Moment, Run
 from ampcheck.verdict import Finding
 
 _DEVICE_MISMATCH = (

@@ -8,10 +8,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.inspectors.blame import is_custom
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import (
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import (
     Op,
     current_node,
     in_backward,
@@ -22,13 +20,15 @@ from ampcheck.instrument.ops import (
     tensors_in,
     written,
 )
-from ampcheck.instrument.patching import unobserved
-from ampcheck.instrument.sites import Site, last_line_of
-from ampcheck.instrument.sketch import norms
+from ampcheck.hooks.patching import unobserved
+from ampcheck.hooks.sites import Site, last_line_of
+from ampcheck.hooks.sketch import norms
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import inspected
-from ampcheck.records.run import Run
-from ampcheck.watch.inspection import Inspector
-from ampcheck.watch.state import RunState
+from ampcheck.numerics.shadows.blame import is_custom
+from ampcheck.run.record import Run
+from ampcheck.run.watch.inspection import Inspector
+from ampcheck.run.watch.state import RunState
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,9 +5,10 @@ from math import log
 from statistics import median
 from typing import Any
 
-from ampcheck.diagnosis.findings import finding, number, percent
-from ampcheck.diagnosis.inspectors.names import usual_name
-from ampcheck.records.run import Range, Run
+from ampcheck.diagnosis.locate import finding
+from ampcheck.numerics.shadows.names import usual_name
+from ampcheck.run.record import Range, Run
+from ampcheck.text import number, percent
 from ampcheck.verdict import Finding
 
 _CLOSE = 0.25

@@ -4,17 +4,18 @@ from dataclasses import replace
 
 import torch
 
-from ampcheck.compare.comparison import Subject
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import finding, listed, percent
-from ampcheck.diagnosis.inspectors.names import usual_name
-from ampcheck.instrument.sites import Site
-from ampcheck.instrument.sketch import norm
+from ampcheck.diagnosis.locate import finding
+from ampcheck.hooks.sites import Site
+from ampcheck.hooks.sketch import norm
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.measure import Aspect
+from ampcheck.numerics.shadows.names import usual_name
 from ampcheck.numerics.state import weight_of
-from ampcheck.records.differences import owner
-from ampcheck.records.run import Moment, Run
+from ampcheck.run.distances import owner
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import listed, percent
 from ampcheck.verdict import Finding
 
 _KEEP_IN_FP32 = (

@@ -3,16 +3,17 @@
 from collections.abc import Collection
 from dataclasses import replace
 
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import finding, number
-from ampcheck.diagnosis.inspectors.blame import MASKED, Blame
-from ampcheck.diagnosis.inspectors.names import usual_name
+from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.sharding import explain_sharded_not_finite
 from ampcheck.diagnosis.wording import attention_mask, direct_step, explain_blame
 from ampcheck.hardware.modes import FLOAT16
-from ampcheck.instrument.sites import Site
+from ampcheck.hooks.sites import Site
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import analysis_of_step, analysis_with_set_up
-from ampcheck.records.run import Moment, Run
+from ampcheck.numerics.shadows.blame import MASKED, Blame
+from ampcheck.numerics.shadows.names import usual_name
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import number
 from ampcheck.verdict import Finding
 
 

@@ -1,15 +1,16 @@
-"""What a step did wrong when a gradient overflowed."""
+"""Explains what a step did wrong when a gradient overflowed."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from math import isclose, isfinite
+from math import isfinite
 
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import finding, listed, number
 from ampcheck.diagnosis.gradient_events import events_of
+from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.sharding import local_scaler
 from ampcheck.diagnosis.wording import direct_step
-from ampcheck.records.run import Moment, Run, Update
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.overflow_handling import Breach, Mishandling, mishandlings, weights_apart
+from ampcheck.run.record import Moment, Run, Update
+from ampcheck.text import listed, number
 from ampcheck.verdict import Finding
 
 _UPDATE_EVERY_TIME = (
@@ -18,36 +19,42 @@ _UPDATE_EVERY_TIME = (
 
 
 def overflow_faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
-    """In the order in which they happened. `clean` is the same step with no overflow."""
-    for fault in _faults(experiment, run, clean):
-        yield local_scaler(clean) or fault
+    """Explains each breach of the scaler's invariants. `clean` is the same run with no overflow."""
+    for found in mishandlings(run, clean):
+        yield local_scaler(clean) or _explained(experiment, run, clean, found)
 
 
-def _faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
-    for index, update in enumerate(run.updates):
-        if update.taken and (update.planted or update.overflowed):
-            yield _not_skipped(experiment, run, update)
-        elif not update.taken:
-            yield from _scale_faults(run, index)
-            if not update.planted and not _was_planted_near(run, update):
-                yield _skipped_again(experiment, run, clean, update)
-    yield from _unasked_skip_faults(experiment, run, clean)
-    yield from _rank_faults(run)
-    if run.crash is not None:
-        if run.crash.is_hang:
-            code, fix = (
-                "rank-failed",
-                "Let every rank reach the same collectives after an overflow.",
+def _explained(experiment: Experiment, run: Run, clean: Run, found: Mishandling) -> Finding:
+    match found:
+        case Mishandling(Breach.NOT_SKIPPED, Update() as update):
+            return _not_skipped(experiment, run, update)
+        case Mishandling(Breach.WRONG_SCALE_AFTER, Update() as update, Update() as following):
+            return _wrong_scale_after(run, update, following)
+        case Mishandling(Breach.SCALER_NEVER_TOLD, Update() as update):
+            message = (
+                f"The step avoids this call after the overflow at step {update.step}, so the scale "
+                "stays where it overflowed."
             )
-        else:
+            fix = f"Let scaler.step() do the skipping. {_UPDATE_EVERY_TIME}"
+            return finding(run, "no-backoff", update.site, message, fix)
+        case Mishandling(Breach.SKIPPED_AGAIN, Update() as update):
+            return _skipped_again(experiment, run, clean, update)
+        case Mishandling(Breach.RANKS_DISAGREE):
+            return _ranks_diverge(run, found.rank)
+        case Mishandling(Breach.RAISED) if (crash := run.crash) is not None:
             code, fix = (
                 "raises-on-overflow",
                 "Overflows are routine: let the scaler skip the update.",
             )
-        yield finding(run, code, run.crash.site, run.crash.headline, fix, run.crash.op)
-    elif run.not_finite is not None:
-        message = f"The overflow reached {run.not_finite.what} although the update was skipped."
-        yield leak(experiment, run, message)
+            if crash.is_hang:
+                code, fix = (
+                    "rank-failed",
+                    "Let every rank reach the same collectives after an overflow.",
+                )
+            return finding(run, code, crash.site, crash.headline, fix, crash.op)
+    assert run.not_finite is not None
+    message = f"The overflow reached {run.not_finite.what} although the update was skipped."
+    return leak(experiment, run, message)
 
 
 def leak(experiment: Experiment, run: Run, message: str) -> Finding:
@@ -60,14 +67,6 @@ def leak(experiment: Experiment, run: Run, message: str) -> Finding:
     uses = (e for e in events if e.kind in ("read", "write") and not isfinite(e.size))
     site = next((each.site for each in uses), None) or next((u.site for u in run.skipped), None)
     return finding(run, "overflow-leaks", site, message, fix)
-
-
-def _was_planted_near(run: Run, update: Update) -> bool:
-    """On any rank, since this optimizer's last attempt. Clipping spreads it between optimizers."""
-    earlier = [
-        u.step for u in run.updates if u.optimizer == update.optimizer and u.step < update.step
-    ]
-    return any(max(earlier, default=-1) < o.step <= update.step for o in run.plan.overflows)
 
 
 def _not_skipped(experiment: Experiment, run: Run, update: Update) -> Finding:
@@ -105,39 +104,23 @@ def _not_skipped(experiment: Experiment, run: Run, update: Update) -> Finding:
     )
 
 
-def _scale_faults(run: Run, index: int) -> Iterator[Finding]:
-    update = run.updates[index]
-    later = (n for n, u in enumerate(run.updates) if n > index and u.optimizer == update.optimizer)
-    if update.scaler is None or (following := next(later, None)) is None:
-        return
-    scaler, after = run.scalers[update.scaler], run.updates[following]
-    changes = [c for c in run.scale_changes if index < c.after_updates <= following]
-    wanted = update.scale * scaler.backoff_factor
-    if scaler.is_static or after.scaler is None or isclose(after.scale, wanted, rel_tol=1e-5):
-        return
-    scales = f"{number(after.scale)}, not {number(wanted)}"
+def _wrong_scale_after(run: Run, update: Update, following: Update) -> Finding:
+    assert update.scaler is not None and following.scaler is not None
+    wanted = update.scale * run.scalers[update.scaler].backoff_factor
+    scales = f"{number(following.scale)}, not {number(wanted)}"
     seen = f"After the overflow at step {update.step} the scale is {scales}"
-    if after.scaler != update.scaler:
-        yield finding(
+    if following.scaler != update.scaler:
+        return finding(
             run,
             "scaler-rebuilt",
-            run.scalers[after.scaler].site,
+            run.scalers[following.scaler].site,
             f"{seen}: a new scaler is made here, and starts afresh.",
             "Make one scaler before the training loop, and use it in every step.",
         )
-    elif not (after.scale < wanted and _may_fall_further(run, index, following)):
-        site = changes[-1].site if changes else update.site
-        yield finding(run, "no-backoff", site, f"{seen}.", _UPDATE_EVERY_TIME)
-
-
-def _may_fall_further(run: Run, first: int, last: int) -> bool:
-    """Whether the scale may rightly fall by more than its factor between these two updates.
-
-    Another optimizer's overflow may lower a shared scale again. And a step that caps the scale
-    brings the initial one down to its cap, with or without an overflow.
-    """
-    is_initial = any(update is run.updates[first] for update in run.first_updates)
-    return is_initial or any(not update.taken for update in run.updates[first + 1 : last])
+    first, last = (n for n, each in enumerate(run.updates) if each is update or each is following)
+    changes = [change for change in run.scale_changes if first < change.after_updates <= last]
+    site = changes[-1].site if changes else update.site
+    return finding(run, "no-backoff", site, f"{seen}.", _UPDATE_EVERY_TIME)
 
 
 def _skipped_again(experiment: Experiment, run: Run, clean: Run, update: Update) -> Finding:
@@ -154,45 +137,20 @@ def _skipped_again(experiment: Experiment, run: Run, clean: Run, update: Update)
     )
 
 
-def _unasked_skip_faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
-    """A step with a guard of its own may never show the overflow to the scaler."""
-    attempted = {update.step for update in run.updates}
-    expected = {update.step for update in clean.updates}
-    missing = [step for step in sorted(expected - attempted) if step < run.steps]
-    if not missing or not run.uses_scaler or run.is_broken or run.scalers[0].is_static:
-        return
-    if not any(change.after < change.before for change in run.scale_changes):
-        yield finding(
-            run,
-            "no-backoff",
-            clean.updates[0].site,
-            f"The step avoids this call after the overflow at step {missing[0]}, so the scale "
-            "stays where it overflowed.",
-            f"Let scaler.step() do the skipping. {_UPDATE_EVERY_TIME}",
-        )
-    elif len(missing) > len(run.plan.overflows):
-        yield _skipped_again(experiment, run, clean, replace(clean.updates[0], step=missing[-1]))
-
-
-def _rank_faults(run: Run) -> Iterator[Finding]:
-    for rank, other in enumerate(run.other_ranks, 1):
-        if run.is_broken or other.is_broken:
-            continue
-        shared = [n for n in run.weights if n in run.end and n not in run.sharding.shards]
-        apart = [name for name in shared if not run.end[name].equal(other.end[name])]
-        skips = [[update.step for update in each.skipped] for each in (run, other)]
-        if apart or skips[0] != skips[1] or run.final_scale != other.final_scale:
-            scales = [number(each.final_scale or 1) for each in (run, other)]
-            yield finding(
-                run,
-                "ranks-diverge",
-                run.sites.get(Moment.BACKWARD),
-                f"Rank 0 skipped steps {skips[0]} and ends at scale {scales[0]}. "
-                f"Rank {rank} skipped {skips[1]} and ends at {scales[1]}. "
-                f"Weights that differ: {listed(apart) or 'none'}.",
-                "Let DistributedDataParallel average the gradients before the scaler looks: "
-                "call the wrapper, and keep the last backward of an update outside no_sync().",
-            )
+def _ranks_diverge(run: Run, rank: int) -> Finding:
+    other = run.other_ranks[rank - 1]
+    skips = [[update.step for update in each.skipped] for each in (run, other)]
+    scales = [number(each.final_scale or 1) for each in (run, other)]
+    return finding(
+        run,
+        "ranks-diverge",
+        run.sites.get(Moment.BACKWARD),
+        f"Rank 0 skipped steps {skips[0]} and ends at scale {scales[0]}. "
+        f"Rank {rank} skipped {skips[1]} and ends at {scales[1]}. "
+        f"Weights that differ: {listed(weights_apart(run, other)) or 'none'}.",
+        "Let DistributedDataParallel average the gradients before the scaler looks: "
+        "call the wrapper, and keep the last backward of an update outside no_sync().",
+    )
 
 
 def overflow_warnings(run: Run) -> Iterator[Finding]:
@@ -205,8 +163,8 @@ def overflow_warnings(run: Run) -> Iterator[Finding]:
         if after.learning_rates != skipped.learning_rates:
             site = run.sites.get(Moment.SCHEDULER_AFTER_SKIP) or skipped.site
             message = "The learning rate's schedule advances on a step whose update was skipped."
-            yield finding(run, "scheduler-on-skip", site, message, only_after, severity="warning")
+            yield finding(run, "scheduler-on-skip", site, message, only_after)
     if Moment.AVERAGE_AFTER_SKIP in run.sites:
         site = run.sites[Moment.AVERAGE_AFTER_SKIP]
         message = "A moving average of the weights advances on a step whose update was skipped."
-        yield finding(run, "ema-on-skip", site, message, only_after, severity="warning")
+        yield finding(run, "ema-on-skip", site, message, only_after)

@@ -4,17 +4,17 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
 
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import listed
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE
-from ampcheck.instrument.sites import Site
-from ampcheck.measure.estimates import Estimator
-from ampcheck.measure.tracing import StepFailed
+from ampcheck.hooks.sites import Site
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.fp32_search import ROUNDS, fewest_in_fp32
 from ampcheck.numerics.inspecting import analysis_of_step
-from ampcheck.records.differences import owner
-from ampcheck.records.plan import Fp32Region, Submodule
+from ampcheck.performance.estimates import Estimator
+from ampcheck.performance.tracing import StepFailed
+from ampcheck.run.distances import owner
+from ampcheck.run.plan import Fp32Region, Submodule
+from ampcheck.text import listed
 from ampcheck.verdict import Finding, Verdict
 
 _ROUNDINGS = {"forward-overflow", "backward-overflow", "flushed-to-zero", "precision-loss"}

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from math import isfinite, log
 
-from ampcheck.compare.experiment import Experiment
-from ampcheck.compare.invariance import HIGH_SCALE, Dependence
-from ampcheck.diagnosis.findings import finding
 from ampcheck.diagnosis.gradient_events import Event, events_of
+from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.wording import direct_step
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.invariance import HIGH_SCALE, Dependence
 from ampcheck.verdict import Finding
 
 _UNSCALE_LAST = "Call scaler.unscale_(optimizer) after the last backward of the update"

@@ -7,15 +7,16 @@ tried instead: the run is made again with that one thing left in FP32.
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ampcheck.compare.comparison import Subject
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import finding, listed, percent
+from ampcheck.diagnosis.locate import finding
+from ampcheck.integrations.fsdp import ACCUMULATION, BUFFERS, INPUTS, REDUCTION
+from ampcheck.numerics.comparison import Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.fp32_search import CURED, fewest_in_fp32
 from ampcheck.numerics.measure import Measure
-from ampcheck.records.differences import WHOLE
-from ampcheck.records.plan import PolicyCast
-from ampcheck.records.run import Run
-from ampcheck.records.sharding import ACCUMULATION, BUFFERS, INPUTS, REDUCTION
+from ampcheck.run.distances import WHOLE
+from ampcheck.run.plan import PolicyCast
+from ampcheck.run.record import Run
+from ampcheck.text import listed, percent
 from ampcheck.verdict import Finding
 
 _MANY_TERMS = 16

@@ -2,15 +2,16 @@
 
 from dataclasses import replace
 
-from ampcheck.compare.comparison import Comparison
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import finding, number, percent
-from ampcheck.instrument.sites import Site
+from ampcheck.diagnosis.locate import finding
+from ampcheck.hooks.sites import Site
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import Comparison
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.gradients import compared_parameters, lost_shares, own_error
 from ampcheck.numerics.inspecting import analysis_of_first_update
-from ampcheck.records.differences import WHOLE, owner
-from ampcheck.records.run import Moment, Run
+from ampcheck.run.distances import WHOLE, owner
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import number, percent
 from ampcheck.verdict import Finding, Severity
 
 _LARGEST_BOOST = 40

@@ -2,10 +2,10 @@
 
 import re
 
-from ampcheck.diagnosis.findings import finding
+from ampcheck.diagnosis.locate import finding
 from ampcheck.hardware.profile import Profile
-from ampcheck.records.run import Moment, Run
-from ampcheck.training.float8_layers import ALIGNMENT
+from ampcheck.integrations.torchao import ALIGNMENT
+from ampcheck.run.record import Moment, Run
 from ampcheck.verdict import Finding, Severity
 
 
@@ -80,4 +80,4 @@ def explain_emulation(run: Run, profile: Profile) -> Finding:
         "GradScaler where that says no."
     )
     site = next(sites, run.sites.get(Moment.CAST_TO_16_BITS))
-    return finding(run, "emulated-bf16", site, message, fix, severity="warning")
+    return finding(run, "emulated-bf16", site, message, fix)

@@ -6,15 +6,16 @@ from dataclasses import replace
 
 import torch
 
-from ampcheck.diagnosis.findings import finding, number, percent
-from ampcheck.diagnosis.inspectors.blame import MASKED, Blame
-from ampcheck.diagnosis.inspectors.names import CAST
-from ampcheck.diagnosis.inspectors.origins import Origin
+from ampcheck.diagnosis.locate import finding
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
-from ampcheck.instrument.sites import Site
-from ampcheck.records.run import Moment, Run
+from ampcheck.hooks.sites import Site
+from ampcheck.numerics.shadows.blame import MASKED, Blame
+from ampcheck.numerics.shadows.names import CAST
+from ampcheck.numerics.shadows.origins import Origin
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import number, percent
 from ampcheck.verdict import Finding
 
 _MAKES_VALUES = r"arange|linspace|logspace|(new_)?(full|tensor)(_like)?"

@@ -1,1 +1,1 @@
-"""Finds where a run differs from FP32 by more than rounding can explain."""
+"""All detection: finds where a run differs from FP32 by more than rounding can explain."""

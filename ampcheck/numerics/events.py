@@ -7,15 +7,15 @@ inside NumPy, or an infinity that makes the code skip a batch. Each has an error
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from ampcheck.compare.comparison import Comparison, Subject
-from ampcheck.compare.experiment import Experiment
 from ampcheck.errors import NotTheCasesFault
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import Comparison, Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.measure import Aspect, Measure
 from ampcheck.numerics.reads import step_to_inspect, when
 from ampcheck.numerics.state import changed_elements
-from ampcheck.records.observations import Kind, Observation
-from ampcheck.records.run import Event, Run
+from ampcheck.run.observations import Kind, Observation
+from ampcheck.run.record import Event, Run
 
 Found = Iterator[tuple[Subject, int, str]]
 """Each with the step at which it happens, and a sentence that tells of it."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable
 from typing import TypeVar
 
-from ampcheck.records.plan import Fp32Region
+from ampcheck.run.plan import Fp32Region
 
 Region = TypeVar("Region", bound=Fp32Region)
 ROUNDS = 4

@@ -4,15 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import median
 
-from ampcheck.compare.comparison import LOWEST_SCALE, Comparison, Deviation, Errors, Subject
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import percent
 from ampcheck.hardware.modes import MODES, SCALED_FP32
-from ampcheck.instrument.sketch import Sketches, norm
+from ampcheck.hooks.sketch import Sketches, norm
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import LOWEST_SCALE, Comparison, Deviation, Errors, Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import first_update_step
 from ampcheck.numerics.measure import Measure
-from ampcheck.records.differences import (
+from ampcheck.run.distances import (
     IDLE_SHARE,
     WHOLE,
     differences,
@@ -24,9 +23,10 @@ from ampcheck.records.differences import (
     scales_of,
     without_true_gradient,
 )
-from ampcheck.records.observations import FEW, SMALL_SHARE, Kind
-from ampcheck.records.plan import Plan
-from ampcheck.records.run import Run
+from ampcheck.run.observations import FEW, SMALL_SHARE, Kind
+from ampcheck.run.plan import Plan
+from ampcheck.run.record import Run
+from ampcheck.text import percent
 
 _NOTABLE = 0.1
 """The share of a gradient's non-zero elements that must be lost before it is called underflow."""

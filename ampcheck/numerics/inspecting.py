@@ -3,13 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.inspectors.blame import Analysis
-from ampcheck.diagnosis.inspectors.shadow import Shadows
 from ampcheck.errors import NotTheCasesFault, own_fault
-from ampcheck.records.plan import BEFORE_TRAINING
-from ampcheck.records.run import Moment, Run
-from ampcheck.watch.inspection import Inspector
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.shadows.blame import Analysis
+from ampcheck.numerics.shadows.shadow import Shadows
+from ampcheck.run.plan import BEFORE_TRAINING
+from ampcheck.run.record import Moment, Run
+from ampcheck.run.watch.inspection import Inspector
 
 
 def inspected(

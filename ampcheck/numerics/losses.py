@@ -1,13 +1,13 @@
 """Measures the error of the training loss."""
 
-from ampcheck.compare.comparison import Deviation, Errors, Subject
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import number, percent
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import Deviation, Errors, Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.measure import Measure
-from ampcheck.records.differences import loss_drifts
-from ampcheck.records.observations import Kind
-from ampcheck.records.run import Run
+from ampcheck.run.distances import loss_drifts
+from ampcheck.run.observations import Kind
+from ampcheck.run.record import Run
+from ampcheck.text import number, percent
 
 
 def loss_curve(experiment: Experiment, steps: int | None = None) -> Measure:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from ampcheck.compare.comparison import Comparison, Deviation, Errors, Subject, worst_of
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.inspectors.blame import Blame
-from ampcheck.instrument.sites import Site
-from ampcheck.records.observations import Kind
-from ampcheck.records.plan import Fp32Region
-from ampcheck.records.run import Run
+from ampcheck.hooks.sites import Site
+from ampcheck.numerics.comparison import Comparison, Deviation, Errors, Subject, worst_of
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.shadows.blame import Blame
+from ampcheck.run.observations import Kind
+from ampcheck.run.plan import Fp32Region
+from ampcheck.run.record import Run
 
 Aspect = Literal["error", "spread", "underflow", "stall", "decay", "not finite", "event"]
 

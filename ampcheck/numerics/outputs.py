@@ -5,14 +5,14 @@ from math import inf
 from statistics import fmean, median
 from typing import NamedTuple
 
-from ampcheck.compare.comparison import Deviation, Errors, Subject
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import percent
-from ampcheck.instrument.sketch import norm
+from ampcheck.hooks.sketch import norm
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import Deviation, Errors, Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.measure import Measure
-from ampcheck.records.observations import Key, Kind, Observation, example_errors
-from ampcheck.records.run import Run
+from ampcheck.run.observations import Key, Kind, Observation, example_errors
+from ampcheck.run.record import Run
+from ampcheck.text import percent
 
 
 class BatchError(NamedTuple):

@@ -11,17 +11,17 @@ from math import inf, sqrt
 from statistics import median
 from typing import NamedTuple
 
-from ampcheck.compare.comparison import Comparison, Deviation, Errors, Subject
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import number, percent
-from ampcheck.instrument.sketch import norm
+from ampcheck.hooks.sketch import norm
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import Comparison, Deviation, Errors, Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.measure import Aspect, Measure
 from ampcheck.numerics.outputs import steps_with_the_same_tokens
-from ampcheck.records.differences import relative
-from ampcheck.records.observations import FEW, FP32_NOISE, Key, Kind, Observation, example_errors
-from ampcheck.records.plan import BEFORE_TRAINING
-from ampcheck.records.run import Run
+from ampcheck.run.distances import relative
+from ampcheck.run.observations import FEW, FP32_NOISE, Key, Kind, Observation, example_errors
+from ampcheck.run.plan import BEFORE_TRAINING
+from ampcheck.run.record import Run
+from ampcheck.text import number, percent
 
 
 class Pair(NamedTuple):

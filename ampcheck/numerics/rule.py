@@ -12,17 +12,17 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ampcheck.compare.comparison import Deviation, Errors, worst_of
-from ampcheck.compare.invariance import scale_dependence
-from ampcheck.diagnosis.findings import listed, percent
-from ampcheck.diagnosis.inspectors.blame import Analysis, Blame
-from ampcheck.instrument.sites import Site
+from ampcheck.hooks.sites import Site
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import Deviation, Errors, worst_of
 from ampcheck.numerics.fp32_search import CURED, ROUNDS, fewest_in_fp32
 from ampcheck.numerics.inspecting import analysis_of
+from ampcheck.numerics.invariance import scale_dependence
 from ampcheck.numerics.measure import Difference, Measure
-from ampcheck.records.observations import Kind
-from ampcheck.records.run import Run
+from ampcheck.numerics.shadows.blame import Analysis, Blame
+from ampcheck.run.observations import Kind
+from ampcheck.run.record import Run
+from ampcheck.text import listed, percent
 
 Lines = tuple[Site, ...]
 

@@ -5,15 +5,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ampcheck.compare.comparison import Comparison, Deviation, Errors, Subject
-from ampcheck.compare.experiment import Experiment
-from ampcheck.diagnosis.findings import percent
 from ampcheck.hardware.modes import FLOAT16
-from ampcheck.instrument.sketch import norm
+from ampcheck.hooks.sketch import norm
 from ampcheck.numerics import floors
+from ampcheck.numerics.comparison import Comparison, Deviation, Errors, Subject
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.measure import Aspect, Measure
 from ampcheck.numerics.reads import is_rounding_error
-from ampcheck.records.differences import (
+from ampcheck.run.distances import (
     WHOLE,
     joint_error,
     joint_norm,
@@ -22,8 +21,9 @@ from ampcheck.records.differences import (
     true_movement,
     without_true_gradient,
 )
-from ampcheck.records.observations import FEW, Kind
-from ampcheck.records.run import Moment, Run
+from ampcheck.run.observations import FEW, Kind
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import percent
 
 
 def state_measures(experiment: Experiment) -> Iterator[Measure]:

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from ampcheck.api.agenda import agenda
+from ampcheck.api.collect import collect
 from ampcheck.cases.ids import file_id
 from ampcheck.cases.layers import Layers
 from ampcheck.cases.requests import Request
@@ -22,7 +22,7 @@ class Group(pytest.Collector):
 
 
 class Collection:
-    """The part of the plugin that turns the agenda into pytest's tree of tests."""
+    """The part of the plugin that turns the collected cases into pytest's tree of tests."""
 
     def __init__(self, requests: list[Request], layers: Layers) -> None:
         self.requests = requests
@@ -47,7 +47,7 @@ class Collection:
 
     def _files(self, session: pytest.Session) -> Iterator[Group]:
         root, positions = session.config.rootpath, count()
-        for path, entries in agenda(self.requests, self.layers, root).items():
+        for path, entries in collect(self.requests, self.layers, root).items():
             file = Group.from_parent(session, name=path.name, path=path, nodeid=file_id(path, root))
             file.children = []
             for entry in entries:

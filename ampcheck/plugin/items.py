@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ampcheck.api.agenda import BrokenCase, Entry, RequestedCase
-from ampcheck.codes import LOAD
+from ampcheck.api.collect import BrokenCase, Entry, RequestedCase
 from ampcheck.errors import InputError
+from ampcheck.findings import LOAD
 from ampcheck.hardware.target import Target
 from ampcheck.interrupts import interruptible
 from ampcheck.report.baseline import Baseline

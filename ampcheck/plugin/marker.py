@@ -80,7 +80,7 @@ def enter_first(item: pytest.Function) -> None:
 
 @contextmanager
 def entered(target: Target, gpus: int) -> Iterator[AmpTarget]:
-    from ampcheck.training.precision import precision
+    from ampcheck.run.precision import precision
 
     with _device(target.profile, gpus), precision(target.mode, target.profile.device):
         yield AmpTarget(profile=target.profile, mode=target.mode)

@@ -8,6 +8,7 @@ import pytest
 
 from ampcheck.cases.ids import TestId
 from ampcheck.cases.requests import Request, module_requests, script_request
+from ampcheck.drivers.sandbox.protection import gaps
 from ampcheck.interrupts import interrupting_on_sigterm
 from ampcheck.plugin.collection import Collection
 from ampcheck.plugin.items import BASELINE, PROGRESS, Outcomes
@@ -16,7 +17,6 @@ from ampcheck.plugin.options import typed
 from ampcheck.plugin.reporting import Reporting, option_path
 from ampcheck.report.baseline import read_baseline
 from ampcheck.report.progress import Progress, status_for
-from ampcheck.sandbox.protection import gaps
 
 STANDARD_ERROR = 2
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF, Op, overloads, tensors_in
-from ampcheck.instrument.patching import Patches
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import HALF, Op, overloads, tensors_in
+from ampcheck.hooks.patching import Patches
 from ampcheck.virtual.rules.products import (
     CONVOLUTIONS,
     MATRIX_PRODUCTS,

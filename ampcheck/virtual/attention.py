@@ -16,9 +16,9 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck.hardware.attention import Attention
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF, aten, by_name, dtype_name, mapped, tensors_in, widened
-from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import HALF, aten, by_name, dtype_name, mapped, tensors_in, widened
+from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 

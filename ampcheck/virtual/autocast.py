@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import Op, aten, mapped, overloads, tensors_in
-from ampcheck.instrument.patching import Patches
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import Op, aten, mapped, overloads, tensors_in
+from ampcheck.hooks.patching import Patches
 from ampcheck.virtual.fused import RECURRENT
 from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.virtual.state import VirtualGpu

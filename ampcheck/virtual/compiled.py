@@ -20,8 +20,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import (
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import (
     HALF,
     Op,
     OpMode,
@@ -37,7 +37,8 @@ from ampcheck.instrument.ops import (
     tensors_in,
     written,
 )
-from ampcheck.instrument.patching import Patches
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.tags import Tag
 from ampcheck.virtual.rules.table import inputs_among, plain_form
 
 # Beside pointwise ops: those that Inductor generates its own code for, forward and backward.
@@ -125,9 +126,12 @@ class _Unrounded(NamedTuple):
     values: Tensor
 
 
+_UNROUNDED = Tag[_Unrounded]("unrounded")
+
+
 def unrounded(tensor: Tensor, region: int | None) -> Tensor | None:
     """The FP32 values that fused ops of this region see in place of the tensor, if it has them."""
-    kept = getattr(storage_of(tensor), "_ampcheck_unrounded", None)
+    kept = _UNROUNDED.get(storage_of(tensor))
     if kept is None or (kept.region, kept.dtype) != (region, tensor.dtype):
         return None
     return kept.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
@@ -140,7 +144,7 @@ def run_compiled(region: int, op: Op, args: Any, kwargs: Any, eagerly: Callable[
     result = eagerly()
     if exact is None:
         for target in targets:
-            storage_of(target)._ampcheck_unrounded = None
+            _UNROUNDED.set(storage_of(target), None)
         return result
     for output, values in zip(targets or outputs_of(result), outputs_of(exact), strict=False):
         output.copy_(values)
@@ -148,7 +152,7 @@ def run_compiled(region: int, op: Op, args: Any, kwargs: Any, eagerly: Callable[
         if not targets and output.dtype in HALF:
             size = storage_of(output).nbytes() // output.element_size()
             memory = output.new_empty(size, dtype=torch.float32)
-            storage_of(output)._ampcheck_unrounded = _Unrounded(region, output.dtype, memory)
+            _UNROUNDED.set(storage_of(output), _Unrounded(region, output.dtype, memory))
         if (kept := unrounded(output, region)) is not None:
             kept.copy_(values)
     return result

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import Op, mapped, outputs_of, tensors_in
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import Op, mapped, outputs_of, tensors_in
 
 
 @cache

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import in_backward, tensors_in, wraps_tensors
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import in_backward, tensors_in, wraps_tensors
 from ampcheck.virtual import attention, extensions, real_tensors, spectral, streams
 from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu

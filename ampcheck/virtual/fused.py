@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import HALF, Op, aten, mapped, overloads, tensors_in, widened
-from ampcheck.instrument.patching import Patches, unobserved
-from ampcheck.instrument.private import decomposed
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import HALF, Op, aten, mapped, overloads, tensors_in, widened
+from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.private import decomposed
 from ampcheck.virtual.attention import ATTENTION, attention, install_flex_attention
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu

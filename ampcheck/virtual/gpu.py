@@ -11,9 +11,10 @@ import torch
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
-from ampcheck.instrument import events, private
-from ampcheck.instrument.patching import Patches
-from ampcheck.virtual import autocast, compiled, fused, libraries, transfers, triton_kernels
+from ampcheck.hooks import events, private
+from ampcheck.hooks.patching import Patches
+from ampcheck.integrations import huggingface, triton
+from ampcheck.virtual import autocast, compiled, fused, libraries, transfers
 from ampcheck.virtual.functions import Functions
 from ampcheck.virtual.kernels import Kernels
 from ampcheck.virtual.limits import untested_torch
@@ -72,7 +73,8 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
         fused.install(gpu, patches)
         patches.kernels("CPU", {op: partial(product_with_out_dtype, op) for op in WITH_OUT_DTYPE})
         libraries.install(gpu, patches)
-        triton_kernels.install(gpu, patches)
+        huggingface.install(patches)
+        triton.install(gpu, patches)
         transfers.install(gpu, patches)
         events.BACKWARD.subscribe(patches, events.Turn.DEVICE, Functions(gpu).during_backward)
         patches.in_new_threads(in_this_thread)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import (
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import (
     PLAIN_VIEWS,
     Op,
     OpMode,

@@ -1,8 +1,6 @@
 """Keeps other libraries, and TorchScript, from reaching past the virtual GPU."""
 
-import importlib.util
 import inspect
-import os
 import sys
 from contextlib import AbstractContextManager
 from functools import partial
@@ -13,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import tensors_in
-from ampcheck.instrument.patching import Patches
-from ampcheck.instrument.sites import is_users
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import tensors_in
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import is_users
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
@@ -28,11 +26,6 @@ _CUDA_VERSION = "13.0"
 
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
-    # transformers would download compiled CUDA kernels in place of its plain layers.
-    patches.callback(_put_back, "USE_HUB_KERNELS", os.environ.get("USE_HUB_KERNELS"))
-    os.environ["USE_HUB_KERNELS"] = "NO"
-    if "triton" in sys.modules:
-        patches.set(importlib.util, "find_spec", partial(_find_spec, importlib.util.find_spec))
     if torch.version.cuda is None:
         patches.set(torch.version, "cuda", None)
         del torch.version.cuda  # Only then does Python ask the module's __getattr__.
@@ -89,15 +82,6 @@ def _profile_the_cpu_alone(original: Any, *args: Any, **options: Any) -> None:
     original(*args, **options | {"use_device": None, "use_cpu": True})
 
 
-def _find_spec(original: Any, name: str, package: str | None = None) -> Any:
-    """Hugging Face's libraries have a plain torch form of their Triton kernels, and use it if
-    transformers finds no Triton. Interpreted, TRL's loss takes seconds for one short sentence."""
-    caller = sys._getframe(1).f_globals.get("__name__", "")
-    if name == "triton" and caller.startswith("transformers."):
-        return None
-    return original(name, package)
-
-
 def scripts_run_op_by_op() -> AbstractContextManager[None]:
     """TorchScript's optimiser would fuse ops and resolve autocast as for CPU tensors."""
     return torch.jit.optimized_execution(False)
@@ -110,9 +94,3 @@ def _run_script(gpu: VirtualGpu, original: Any, script: Any, *args: Any, **kwarg
         patches.callback(setattr, gpu.context, "call", gpu.context.call)
         gpu.context.call = max(places, default=CPU)
         return original(script, *args, **kwargs)
-
-
-def _put_back(name: str, value: str | None) -> None:
-    os.environ.pop(name, None)
-    if value is not None:
-        os.environ[name] = value

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ampcheck.instrument.private import NEWEST_TORCH, OLDEST_TORCH, torch_release
+from ampcheck.hooks.private import NEWEST_TORCH, OLDEST_TORCH, torch_release
 
 _NEEDS_A_DRIVER = {
     r"Could not run '([\w:.]+)' with arguments from the 'CPU' backend": "the CUDA-only op {}",

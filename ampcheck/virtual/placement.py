@@ -6,7 +6,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import Op, mutates, overloads, storage_of
+from ampcheck.hooks.ops import Op, mutates, overloads, storage_of
+from ampcheck.hooks.tags import Tag
 
 CPU = -1
 """A place is CPU or a GPU's index, as `Tensor.get_device` has it."""
@@ -46,6 +47,9 @@ class Allocation:
         self.memory.current -= self.size
 
 
+ALLOCATION = Tag[Allocation]("allocation")
+
+
 class Context(threading.local):
     """What this thread is doing, for ops whose arguments do not say where they run."""
 
@@ -65,20 +69,18 @@ class Context(threading.local):
 def place_of(tensor: Tensor) -> int:
     """The index of the GPU that holds this tensor, whether that is virtual or real, or `CPU`."""
     storage = storage_of(tensor)
-    if (allocation := getattr(storage, "_ampcheck_allocation", None)) is not None:
+    if (allocation := ALLOCATION.get(storage)) is not None:
         return int(allocation.place)
     device = storage.device
     return CPU if device == _CPU_DEVICE or device.type != "cuda" else int(device.index)
 
 
 def put(storage: Any, place: int, memories: list[Memory]) -> None:
-    before = getattr(storage, "_ampcheck_allocation", None)
+    before = ALLOCATION.get(storage)
     if place == (CPU if before is None else before.place):
         return
     size = 0 if isinstance(storage, Tensor) else storage.nbytes()
-    storage._ampcheck_allocation = (
-        None if place == CPU else Allocation(place, memories[place], size)
-    )
+    ALLOCATION.set(storage, None if place == CPU else Allocation(place, memories[place], size))
 
 
 def device_at(place: int) -> torch.device:

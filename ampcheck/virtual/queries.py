@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from ampcheck.instrument import private
-from ampcheck.instrument.patching import Patches
+from ampcheck.hooks import private
+from ampcheck.hooks.patching import Patches
 from ampcheck.virtual import streams
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.placement import Memory

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import mapped
-from ampcheck.instrument.patching import unobserved
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import mapped
+from ampcheck.hooks.patching import unobserved
 from ampcheck.virtual import streams
 from ampcheck.virtual.placement import CPU, Allocation, place_of
 from ampcheck.virtual.state import VirtualGpu

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import mapped, tensors_in
-from ampcheck.instrument.private import torch_release
+from ampcheck.hooks.ops import mapped, tensors_in
+from ampcheck.hooks.private import torch_release
 
 TRANSFORMS = {
     getattr(torch.fft, f"{inverse}{kind}fft{rank}"): f"{inverse}{kind}fft{rank}"

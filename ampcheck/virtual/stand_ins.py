@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from ampcheck.instrument.patching import Patches
+from ampcheck.hooks.patching import Patches
 
 _signature_of_torchs = cache(inspect.signature)
 

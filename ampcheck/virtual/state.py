@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ampcheck.hardware.profile import Profile
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import Op, parts_of, plain_tensors, storage_of, wraps_tensors
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import Op, parts_of, plain_tensors, storage_of, wraps_tensors
 from ampcheck.virtual.placement import CPU, Context, Memory, place_of, put
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ampcheck.instrument import private
+from ampcheck.hooks import private
 
 _Generator = torch.Generator
 _Stream = torch.Stream

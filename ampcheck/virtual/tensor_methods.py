@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import storage_of, tensors_in
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import storage_of, tensors_in
+from ampcheck.hooks.tags import Tag
 from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu
 
+_PINNED = Tag[bool]("pinned")
 METHODS: dict[Any, Callable[..., Any]] = {}
 _TENSOR: Any = Tensor
 
@@ -38,9 +40,7 @@ METHODS[_TENSOR.device.__get__] = _on_gpu(device_at)
 METHODS[_TENSOR.is_cuda.__get__] = _on_gpu(lambda place: True)
 METHODS[_TENSOR.is_cpu.__get__] = _on_gpu(lambda place: False)
 METHODS[Tensor.get_device] = METHODS[torch.get_device] = _on_gpu(lambda place: place)  # type: ignore[attr-defined]
-METHODS[Tensor.is_pinned] = lambda gpu, tensor, device=None: hasattr(
-    storage_of(tensor), "_ampcheck_pinned"
-)
+METHODS[Tensor.is_pinned] = lambda gpu, tensor, device=None: bool(_PINNED.get(storage_of(tensor)))
 
 
 def _with_indices_as_cuda(args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -125,7 +125,7 @@ def _pin_memory(gpu: VirtualGpu, tensor: Tensor, *args: Any, **kwargs: Any) -> T
     if place_of(tensor) != CPU:
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
     copy = tensor.clone()
-    storage_of(copy)._ampcheck_pinned = True
+    _PINNED.set(storage_of(copy), True)
     return copy
 
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import comm
 
-from ampcheck.instrument import private
-from ampcheck.instrument.isolation import derived_seed
-from ampcheck.instrument.patching import Patches, unobserved
+from ampcheck.hooks import private
+from ampcheck.hooks.isolation import derived_seed
+from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.virtual import streams
-from ampcheck.virtual.placement import CPU, device_at, place_of, put
+from ampcheck.virtual.placement import ALLOCATION, CPU, device_at, place_of, put
 from ampcheck.virtual.stand_ins import replace_function
 from ampcheck.virtual.state import VirtualGpu
 
@@ -67,7 +67,7 @@ def _as_torch_sees_it(describe: Any, tensor: Tensor) -> Any:
 
 
 def _saved_location(storage: Any) -> str | None:
-    allocation = getattr(storage, "_ampcheck_allocation", None)
+    allocation = ALLOCATION.get(storage)
     return None if allocation is None else f"cuda:{allocation.place}"
 
 

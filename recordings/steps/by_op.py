@@ -7,11 +7,11 @@ from math import prod
 
 from recorded import Step, key_of
 
-from ampcheck.cost.constants import Constants
-from ampcheck.cost.pricing import Pricer
-from ampcheck.cost.rules import kernels_of, work_of
-from ampcheck.cost.rules.parts import parts_of
-from ampcheck.cost.work import Kernel
+from ampcheck.performance.cost.constants import Constants
+from ampcheck.performance.cost.pricing import Pricer
+from ampcheck.performance.cost.rules import kernels_of, work_of
+from ampcheck.performance.cost.rules.parts import parts_of
+from ampcheck.performance.cost.work import Kernel
 
 # What the profiler and the trace call the same op.
 NAMES = {

@@ -3,7 +3,7 @@
     python recordings/steps/fit.py [--cache FOLDER]
 
 No step's total enters the fit. It prints the constants and each kind's error, which go into
-ampcheck/cost/constants.py and ampcheck/cost/errors.py by hand.
+ampcheck/performance/cost/constants.py and ampcheck/performance/cost/errors.py by hand.
 """
 
 import argparse
@@ -17,8 +17,8 @@ from by_op import Group, groups_of
 from recorded import add_options, read, traced_steps
 from score import Scored, summary
 
-from ampcheck.cost.constants import CONSTANTS, Constants
-from ampcheck.cost.timeline import step_time
+from ampcheck.performance.cost.constants import CONSTANTS, Constants
+from ampcheck.performance.cost.timeline import step_time
 
 HIGHEST = {f.name: f.metadata["highest"] for f in fields(Constants) if "highest" in f.metadata}
 ROUNDS, ROUNDS_LEFT_OUT = 3, 4

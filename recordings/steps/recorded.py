@@ -12,9 +12,9 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import BASELINE, find_mode
-from ampcheck.measure.estimates import Estimate, Estimator
-from ampcheck.measure.tracing import Tracer
-from ampcheck.measure.workload import Workload
+from ampcheck.performance.estimates import Estimate, Estimator
+from ampcheck.performance.tracing import Tracer
+from ampcheck.performance.workload import Workload
 
 HERE = Path(__file__).parent
 KEY = ("gpu", "workload", "batch", "compiled", "mode")

@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 from recorded import Step, add_options, traced_steps
 
-from ampcheck.cost.errors import speedup_error, time_error
-from ampcheck.cost.memory import step_memory
-from ampcheck.cost.timeline import StepTime, step_time
+from ampcheck.performance.cost.errors import speedup_error, time_error
+from ampcheck.performance.cost.memory import step_memory
+from ampcheck.performance.cost.timeline import StepTime, step_time
 
 LIMITS = {"step time": (0.08, 0.25), "speed-up": (0.08, 0.25), "memory": (0.03, 0.10)}
 """For the mean error and the worst. Compiled steps may be twice as far off."""

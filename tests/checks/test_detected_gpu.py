@@ -5,8 +5,8 @@ import torch
 from checking import assert_quiet, examine, write_model
 
 from ampcheck import virtual_gpu
+from ampcheck.run.watch.randomness import with_plain_dropout
 from ampcheck.virtual.fused import ATTENTION
-from ampcheck.watch.randomness import with_plain_dropout
 
 NOISY = """
     import numpy

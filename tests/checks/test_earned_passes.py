@@ -263,7 +263,7 @@ def test_a_failure_in_fp32_shows_the_users_traceback(tmp_path):
 
 
 def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("ampcheck.training.batches.HELD_BYTES", 0)
+    monkeypatch.setattr("ampcheck.run.batches.HELD_BYTES", 0)
     save = torch.save
     monkeypatch.setattr(torch, "save", lambda tensor, path: save(tensor, "/dev/full"))
     verdict = examine(write_model(tmp_path), checks="runs")["runs"]

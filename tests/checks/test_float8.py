@@ -7,10 +7,10 @@ import torch
 from checking import assert_fault, assert_quiet, examine, write_model
 
 from ampcheck.hardware.modes import MODES
-from ampcheck.instrument.float8 import rounding_error
-from ampcheck.instrument.patching import Patches
-from ampcheck.training.precision import precision
-from ampcheck.watch.compiling import allow_compiling
+from ampcheck.hooks.float8 import rounding_error
+from ampcheck.hooks.patching import Patches
+from ampcheck.integrations.torch_compile import allow_compiling
+from ampcheck.run.precision import precision
 
 BY_HAND = """
     E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2

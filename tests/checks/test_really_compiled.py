@@ -6,7 +6,7 @@ import pytest
 from checking import assert_quiet, by_check, examine, write_model
 
 import ampcheck
-from ampcheck.watch import compiling
+from ampcheck.run.watch import compiling
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 CHECKS = ["runs", "parity", "gradients"]

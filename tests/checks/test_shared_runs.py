@@ -6,7 +6,7 @@ import pytest
 from checking import write_model
 
 import ampcheck
-from ampcheck.executors.loop import Loop
+from ampcheck.drivers.loop import Loop
 from ampcheck.hardware.modes import MODES
 
 MAGNIFYING = """

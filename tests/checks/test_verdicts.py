@@ -15,7 +15,7 @@ from checking import (
 )
 
 import ampcheck
-from ampcheck.executors.loop import Loop
+from ampcheck.drivers.loop import Loop
 
 
 @pytest.mark.parametrize(

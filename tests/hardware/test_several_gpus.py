@@ -10,11 +10,11 @@ import torch
 from processes import wait_for
 
 from ampcheck import virtual_gpu
+from ampcheck.drivers.processes import server
+from ampcheck.drivers.processes.gpu_lock import turn_on
 from ampcheck.hardware import visibility
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.detect import detect_gpu
-from ampcheck.processes import server
-from ampcheck.processes.turns import turn_on
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs sh and fork")
 UUIDS = [f"GPU-00000000-0000-0000-0000-{index:012}" for index in range(3)]

@@ -1,4 +1,4 @@
-"""A failure of ampcheck's own code is an error that names ampcheck: never a pass, nor the user's."""
+"""A failure of ampcheck's own code is an error that names ampcheck, and never a pass."""
 
 import pytest
 from checking import examine, write_model
@@ -31,16 +31,16 @@ CLIPPING = """
 
 # What is replaced by None, the case, and the check that then cannot give a verdict.
 BROKEN = {
-    "the watcher of updates": ("watch.updates.KEPT_GRADIENTS", "", "runs"),
-    "the watcher of state": ("watch.lasting.sketches_of", "", "runs"),
-    "a watcher, under the user's except": ("watch.reads.observe_number", SWALLOWING, "runs"),
-    "the planting of an overflow": ("watch.interventions.local", "", "scaler"),
+    "the watcher of updates": ("run.watch.updates.KEPT_GRADIENTS", "", "runs"),
+    "the watcher of state": ("run.watch.lasting.sketches_of", "", "runs"),
+    "a watcher, under the user's except": ("run.watch.reads.observe_number", SWALLOWING, "runs"),
+    "the planting of an overflow": ("run.watch.interventions.local", "", "scaler"),
     "a measure": ("numerics.state.true_movement", "", "parity"),
-    "the shadows of a fault": ("diagnosis.inspectors.shadow.disagreement", SPOILT_METRIC, "runs"),
-    "the shadows of a warning": ("diagnosis.inspectors.shadow.largest_of", NEAR_THE_LIMIT, "runs"),
+    "the shadows of a fault": ("numerics.shadows.shadow.disagreement", SPOILT_METRIC, "runs"),
+    "the shadows of a warning": ("numerics.shadows.shadow.largest_of", NEAR_THE_LIMIT, "runs"),
     "the events of a gradient": ("diagnosis.gradient_events.hypot", CLIPPING, "scaler"),
     "the wording": ("diagnosis.wording.number", SPOILT_METRIC, "runs"),
-    "the tried fix": ("watch.interventions.is_view", SPOILT_METRIC, "runs"),
+    "the tried fix": ("run.watch.interventions.is_view", SPOILT_METRIC, "runs"),
 }
 
 
@@ -57,7 +57,7 @@ def test_shadows_that_run_out_of_memory_lose_neither_the_fault_nor_the_blame(tmp
     def refuse(*args):
         raise MemoryError
 
-    monkeypatch.setattr("ampcheck.diagnosis.inspectors.shadow_values.Store.attach", refuse)
+    monkeypatch.setattr("ampcheck.numerics.shadows.shadow_values.Store.attach", refuse)
     verdict = examine(write_model(tmp_path, SPOILT_METRIC), checks=["runs"], steps=4)["runs"]
     assert verdict.outcome == "error" and "ampcheck itself raised" in verdict.reason
     assert "It had found this" in verdict.reason and "finite in FP32" in verdict.reason

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ampcheck.codes import CHECKS
+from ampcheck.findings import CHECKS
 
 ID = "model.py::runs[t4-fp16]"
 USUAL_TEST = "def test_usual():\n    assert 1 + 1 == 2\n"

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ampcheck import virtual_gpu
-from ampcheck.instrument.switches import restoring_tf32, set_tf32
+from ampcheck.hooks.switches import restoring_tf32, set_tf32
 from ampcheck.virtual.rules.products import rounded_to_tf32
 from ampcheck.virtual.rules.wide import rounded_once
 

@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.autocast_test_lists import AutocastTestLists
 
 from ampcheck import virtual_gpu
-from ampcheck.instrument.ops import tensors_in
-from ampcheck.instrument.patching import Patches
+from ampcheck.hooks.ops import tensors_in
+from ampcheck.hooks.patching import Patches
 from ampcheck.virtual.autocast import POLICIES
 
 HALF, BF16, FULL, DOUBLE = torch.float16, torch.bfloat16, torch.float32, torch.float64

@@ -9,7 +9,7 @@ import torch
 
 from ampcheck import virtual_gpu
 from ampcheck.errors import InputError
-from ampcheck.instrument import private
+from ampcheck.hooks import private
 
 
 def test_queries_answer_from_the_profile():

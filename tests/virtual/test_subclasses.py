@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 
 from ampcheck import virtual_gpu
-from ampcheck.instrument.patching import unobserved
+from ampcheck.hooks.patching import unobserved
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import aten
+from ampcheck.hooks.ops import aten
 from ampcheck.virtual.rules.table import Call, rule
 
 _WARP = 32

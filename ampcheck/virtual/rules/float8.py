@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.float8 import BLOCK, unscaled
-from ampcheck.instrument.ops import HALF, by_name
+from ampcheck.hooks.float8 import BLOCK, unscaled
+from ampcheck.hooks.ops import HALF, by_name
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.rules.table import Call, rule
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import Op, aten, by_name, op_name, overloads, tensors_in
+from ampcheck.hooks.ops import Op, aten, by_name, op_name, overloads, tensors_in
 from ampcheck.virtual.rules.scalars import C_NAMES
 from ampcheck.virtual.rules.table import Call, rule
 from ampcheck.virtual.rules.wide import has_one_dtype, rounded_once

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import op_name, overloads
-from ampcheck.instrument.private import torch_release
+from ampcheck.hooks.ops import op_name, overloads
+from ampcheck.hooks.private import torch_release
 from ampcheck.virtual.rules.scalars import C_NAMES
 from ampcheck.virtual.rules.table import Call, rule
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import aten, op_name
+from ampcheck.hooks.ops import aten, op_name
 from ampcheck.virtual.rules.atomics import add_in_turn
 from ampcheck.virtual.rules.table import Call, rule
 

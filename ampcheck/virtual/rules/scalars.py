@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import HALF, by_name, op_name
+from ampcheck.hooks.ops import HALF, by_name, op_name
 from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.virtual.rules.table import Call, rule
 

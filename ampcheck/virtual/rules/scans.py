@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ampcheck.instrument.ops import HALF, current_node, op_name
+from ampcheck.hooks.ops import HALF, current_node, op_name
 from ampcheck.virtual.rules.table import Call, rule
 
 Combine = Callable[..., Tensor]

@@ -16,16 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ampcheck.instrument import private
-from ampcheck.instrument.ops import (
-    HALF,
-    Op,
-    mutates,
-    op_name,
-    outputs_of,
-    overloads,
-    written,
-)
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import HALF, Op, mutates, op_name, outputs_of, overloads, written
 from ampcheck.virtual.state import VirtualGpu
 
 

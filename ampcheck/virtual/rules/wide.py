@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.instrument.ops import (
+from ampcheck.hooks.ops import (
     Op,
     by_name,
     mapped,
@@ -16,7 +16,7 @@ from ampcheck.instrument.ops import (
     widened,
     written,
 )
-from ampcheck.instrument.private import torch_release
+from ampcheck.hooks.private import torch_release
 from ampcheck.virtual.rules.scalars import C_NAMES
 from ampcheck.virtual.rules.table import Call, rule
 

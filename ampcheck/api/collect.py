@@ -1,0 +1,168 @@
+"""From requests to the cases that they name, each with its settings and its tests."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ampcheck.cases.ids import TestId, file_id, name_id
+from ampcheck.cases.layers import Layers
+from ampcheck.cases.requests import Request, no_models_in
+from ampcheck.cases.settings import Settings, read_layer
+from ampcheck.cases.source import ScriptSource, Source
+from ampcheck.cases.values import one_of
+from ampcheck.errors import InputError, unknown
+from ampcheck.findings import CHECKS, LOAD
+from ampcheck.hardware.target import Target
+from ampcheck.report.result import Result
+from ampcheck.verdict import Verdict
+
+
+@dataclass(frozen=True, kw_only=True)
+class RequestedCase:
+    """One case, and which of its tests were asked for."""
+
+    id: str
+    """What its tests' ids start with: the file, then the case's name if it has one."""
+    source: Source
+    settings: Settings
+    tests: list[tuple[str, Target]]
+    """Each is a check's name and a target."""
+
+    def result(self, check: str, target: Target, verdict: Verdict) -> Result:
+        return Result(
+            id=f"{self.id}::{check}[{target.name}]",
+            case=self.source.name,
+            check=check,
+            profile=target.profile.name,
+            mode=target.mode.name,
+            device=target.profile.device_name,
+            is_script=isinstance(self.source, ScriptSource),
+            verdict=verdict,
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class BrokenCase:
+    """A file or a case that could not be loaded. It is one error, and the others still run."""
+
+    id: str
+    name: str
+    message: str
+
+    def result(self, verdict: Verdict | None = None) -> Result:
+        verdict = verdict or Verdict(outcome="error", reason=self.message)
+        return Result(id=f"{self.id}::{LOAD}", case=self.name, check=LOAD, verdict=verdict)
+
+
+Entry = RequestedCase | BrokenCase
+
+
+@dataclass
+class Found:
+    """A case as its file defines it, and the ids that select from it."""
+
+    source: Source
+    raw_settings: object
+    selections: list[TestId] = field(default_factory=list)
+
+
+def collect(requests: list[Request], layers: Layers, root: Path) -> dict[Path, list[Entry]]:
+    """The cases of each file. Model modules are executed for this, and scripts are not."""
+    by_path: dict[Path, list[Request]] = {}
+    for request in requests:
+        by_path.setdefault(request.path, []).append(request)
+    files = {
+        path: list(_entries(file_id(path, root), own, layers)) for path, own in by_path.items()
+    }
+    for folder in dict.fromkeys(request.scanned for request in requests if request.scanned):
+        if not any(files[request.path] for request in requests if request.scanned == folder):
+            message = no_models_in(folder)
+            files[folder] = [
+                BrokenCase(id=file_id(folder, root), name=folder.stem, message=message)
+            ]
+    return {path: entries for path, entries in files.items() if entries}
+
+
+def _entries(file: str, requests: list[Request], layers: Layers) -> Iterator[Entry]:
+    cases: dict[str | None, Found] = {}
+    errors = []
+    for request in requests:
+        try:
+            _add_cases(cases, request)
+        except InputError as error:
+            errors.append(str(error))
+    for name, found in cases.items():
+        case_id = file if name is None else f"{file}::{name_id(name)}"
+        try:
+            yield requested(case_id, found, layers)
+        except InputError as error:
+            if name is None:
+                errors.append(str(error))
+            else:
+                yield BrokenCase(id=case_id, name=found.source.name, message=str(error))
+    if errors:
+        message = "\n".join(dict.fromkeys(errors))
+        yield BrokenCase(id=file, name=requests[0].path.stem, message=message)
+
+
+def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
+    own = read_layer(found.raw_settings, f"AMPCHECK of {case_id}", found.source.path.parent)
+    settings = layers.settings(own)
+    usual = layers.targets(settings)
+    by_default = settings.checks
+    # Whether a script only runs its model is not known before it has run.
+    has_outputs = (
+        isinstance(found.source, ScriptSource) or "compute_outputs" in found.source.functions
+    )
+    if not has_outputs and "checks" not in settings.given:
+        by_default = tuple(check for check in by_default if check != "outputs")
+    wanted: dict[str, tuple[Target, set[str]]] = {}
+    for selection in found.selections:
+        checks = [one_of("check", selection.check, CHECKS)] if selection.check else by_default
+        for target in _targets(selection, usual, own, layers):
+            wanted.setdefault(target.name, (target, set()))[1].update(checks)
+    tests = [(c, target) for target, names in wanted.values() for c in CHECKS if c in names]
+    return RequestedCase(id=case_id, source=found.source, settings=settings, tests=tests)
+
+
+def _targets(
+    test: TestId, usual: list[Target], own: Mapping[str, Any], layers: Layers
+) -> list[Target]:
+    """An id is rerun as it was printed, without repeating --ampcheck-profile beside it."""
+    if test.profile is None:
+        return usual
+    if known := [target for target in usual if target.name == f"{test.profile}-{test.mode}"]:
+        return known
+    named = read_layer({"profiles": test.profile, "modes": test.mode}, "the test id")
+    return layers.targets(replace(layers, command_line=named).settings(own))
+
+
+def _add_cases(cases: dict[str | None, Found], request: Request) -> None:
+    if request.error:
+        raise InputError(request.error)
+    for name, source, raw_settings in _cases(request):
+        found = cases.setdefault(name, Found(source, raw_settings))
+        if isinstance(found.source, ScriptSource) != isinstance(source, ScriptSource):
+            raise InputError(f"{request.path.name} was given both as a module and as a script.")
+        found.selections.append(request.selection)
+
+
+def _cases(request: Request) -> list[tuple[str | None, Source, object]]:
+    if request.script:
+        return [(shlex.join(request.script.arguments) or None, request.script, {})]
+    from ampcheck.run.loading import NotAModelModule, find_cases  # Imports torch.
+
+    try:
+        found = find_cases(request.path)
+    except NotAModelModule:
+        if request.scanned:
+            return []
+        raise
+    name = request.selection.name
+    chosen = [(source, raw) for source, raw in found if name in (None, source.case_name)]
+    if name and not chosen and not request.scanned:
+        names = [source.case_name for source, _ in found if source.case_name]
+        raise unknown("case or check", name, [*names, *CHECKS], request.path.name)
+    return [(source.case_name, source, raw) for source, raw in chosen]

@@ -1,1 +1,0 @@
-"""Which runs a question needs, and how far they may differ."""

@@ -1,0 +1,146 @@
+"""Trains a model module as a plan says."""
+
+import io
+import warnings
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ampcheck.cases.case import Case
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import CaseSource
+from ampcheck.drivers.base import OnStep
+from ampcheck.hardware.profile import Profile
+from ampcheck.hooks import events
+from ampcheck.hooks.events import Turn
+from ampcheck.hooks.isolation import isolated, seed_everything
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import call_user, site_of_function
+from ampcheck.run.batches import Batches, map_batch, tensors_of
+from ampcheck.run.loading import load_case
+from ampcheck.run.plan import Extreme, Plan
+from ampcheck.run.record import Moment, Run
+from ampcheck.run.trainer import Trainer
+from ampcheck.run.watch.watcher import Watcher
+from ampcheck.virtual.gpu import open_device
+from ampcheck.virtual.transfers import update_one_tensor_at_a_time
+
+
+class Loop:
+    """Builds a module's model afresh for each plan, and feeds it the same batches."""
+
+    def __init__(self, source: CaseSource, settings: Settings, folder: Path) -> None:
+        self.source, self.settings, self.folder = source, settings, folder
+        # `make_data` runs lazily, and may hold a generator that works on only one kind of GPU.
+        self._for_real_gpu, self._for_others = (Batches(settings.seed, folder) for _ in range(2))
+        self.batches = self._for_others
+
+    def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
+        seed = self.settings.seed
+        is_real_gpu = profile.real and not profile.is_cpu
+        self.batches = self._for_real_gpu if is_real_gpu else self._for_others
+        with (
+            # A case is run many times, and a project's `-W error` is not meant for all of them.
+            warnings.catch_warnings(action="ignore"),
+            open_device(profile, self.settings.gpus) as device,
+            isolated(seed),
+        ):
+            watcher = Watcher(plan, seed, device, self.folder, weights)
+            with watcher.watching():
+                if not profile.real:
+                    update_one_tensor_at_a_time(watcher.state.patches)
+                self._train(watcher, on_step)
+        return watcher.run
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        return model
+
+    def batch(self, step: int) -> Any:
+        return self.batches.get(step)
+
+    def _train(self, watcher: Watcher, on_step: OnStep) -> None:
+        trainer = self._build(watcher)
+        if not trainer.case.trains:
+            watcher.run.plan = replace(watcher.run.plan, infers=True)
+        if any(nn.parameter.is_lazy(parameter) for parameter in trainer.model.parameters()):
+            _materialise(trainer, self.batch(0))
+        watcher.begin(self.unwrap(trainer.model), vars(trainer.case).values())
+        while not watcher.is_done:
+            on_step(watcher.state.step)
+            batch = self.batch(watcher.state.step)
+            if watcher.state.step == 0:
+                watcher.run.floating_inputs = sum(t.is_floating_point() for t in tensors_of(batch))
+                if watcher.state.plan.extreme is not None:
+                    batch = with_extreme(batch, watcher.state.plan.extreme)
+            if watcher.run.plan.infers:
+                watcher.end_inference(trainer.infer(batch))
+                if self.batches.repeats(watcher.state.step * self.settings.world_size):
+                    return  # The weights do not change, so the same batch shows nothing new.
+                continue
+            is_omitted = watcher.state.step in watcher.state.plan.omitted_steps
+            watcher.end_step(0.0 if is_omitted else trainer.step(batch))
+            if watcher.state.step == watcher.state.plan.resume_after:
+                trainer = self._resumed(trainer, watcher)
+
+    def _build(self, watcher: Watcher) -> Trainer:
+        seed_everything(self.settings.seed)
+        case = load_case(self.source)
+        _describe(case, watcher.run)
+        self.batches.prepare(case)
+        seed_everything(self.settings.seed)
+        state = watcher.state
+        return Trainer(case, state.plan.mode, state.device, self.settings.loss_scale, self.wrap)
+
+    def _resumed(self, old: Trainer, watcher: Watcher) -> Trainer:
+        """A new process's view: a fresh module that knows only what was written to the file."""
+        file = io.BytesIO()
+        torch.save(call_user(old.case.save_state, old.model, old.optimizer, old.scaler), file)
+        file.seek(0)
+        with watcher.paused():
+            new = self._build(watcher)
+            state = torch.load(file, weights_only=False)
+            call_user(new.case.load_state, state, new.model, new.optimizer, new.scaler)
+        watcher.follow(self.unwrap(new.model))
+        return new
+
+
+def _materialise(trainer: Trainer, batch: Any) -> None:
+    """Lazy layers get their weights in a forward pass, so this runs a step up to its backward."""
+
+    class ReachedBackward(BaseException):
+        pass
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        raise ReachedBackward
+
+    with Patches() as patches, suppress(ReachedBackward):
+        events.BACKWARD.subscribe(patches, Turn.STEPS, stop)
+        trainer.step(batch)
+
+
+def _describe(case: Case, run: Run) -> None:
+    run.has_own_step = case.train_step is not None
+    run.sites[Moment.MODEL_MADE] = site_of_function(case.make_model)
+    if case.save_state is not None:
+        run.sites[Moment.SAVE_STATE] = site_of_function(case.save_state)
+
+
+def with_extreme(batch: Any, extreme: Extreme) -> Any:
+    numbers = count()
+
+    def change(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or next(numbers) != extreme.input:
+            return tensor
+        flat = tensor.detach().flatten().clone()
+        flat[: max(1, round(extreme.share * len(flat)))] = extreme.value
+        return flat.view(tensor.shape)
+
+    return map_batch(change, batch)

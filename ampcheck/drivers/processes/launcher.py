@@ -1,0 +1,260 @@
+"""Starts servers, has them run jobs, and waits for the workers' results, deaths or silence."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import IO, Any
+
+from ampcheck.drivers.processes.environment import device_environment
+from ampcheck.drivers.processes.result import WorkerResult
+from ampcheck.drivers.processes.server import Setup
+from ampcheck.drivers.processes.worker import JOB, OUTPUT, STACK_SIGNAL, Job
+from ampcheck.hardware.profile import Profile
+from ampcheck.virtual.state import behave_alike
+
+CAN_FORK = hasattr(os, "fork")
+START_SECONDS = 120.0
+"""The least time that the imports get, however short the timeout."""
+_POLL_SECONDS = 0.1
+_ENTRY = (
+    f"import gc, sys; gc.disable(); sys.path.append({str(Path(__file__).parents[3])!r}); "
+    "from ampcheck.drivers.processes.server import main; main()"
+)
+"""Collections take a quarter of the imports' time, and free little. Each worker turns them on."""
+_numbers = count()
+Events = SimpleQueue[list[str]]
+
+
+class _Server:
+    def __init__(self, setup: Setup, environment: Mapping[str, str], events: Events) -> None:
+        self.profile, self.events = setup.profile, events
+        self._facts: dict[str, set[str]] = {"consulted": set(), "bystanders": set()}
+        self.counts_bystanders = True
+        """Whether the latest job may have used them. The next one is expected to do the same."""
+        self.is_ready = False
+        file = setup.folder / f"server{next(_numbers)}"
+        file.write_bytes(pickle.dumps(setup))
+        self.log = file.with_suffix(".log")
+        with self.log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-c", _ENTRY, str(file)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+                env={**os.environ, **device_environment(setup.profile, setup.gpus), **environment},
+                start_new_session=True,
+            )
+        Thread(target=_forward, args=(self.process.stdout, events), daemon=True).start()
+        self.close = weakref.finalize(self, _close, self.process)
+
+    @property
+    def profile_facts_read(self) -> set[str]:
+        bystanders = self._facts["bystanders"] if self.counts_bystanders else set()
+        return self._facts["consulted"] | bystanders
+
+    def serves(self, profile: Profile) -> bool:
+        if self.process.poll() is not None:
+            return False
+        if profile.real or self.profile.real or profile == self.profile:
+            return profile == self.profile
+        is_known = self.is_ready or self._wait_for("consulted")
+        return is_known and behave_alike(self.profile, profile, self.profile_facts_read)
+
+    def start(self, folders: Sequence[Path]) -> None:
+        assert self.process.stdin is not None
+        with suppress(OSError):  # Its death is noticed by whoever waits for it.
+            self.process.stdin.write(json.dumps([str(f) for f in folders]).encode() + b"\n")
+
+    def stop_workers(self) -> None:
+        self.start([])
+        if not (self.is_ready and self._wait_for("stopped")):
+            self.close()
+
+    def _wait_for(self, event: str) -> bool:
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with suppress(Empty):
+                if self.next_event()[1] == event:
+                    return True
+        return False
+
+    def next_event(self) -> list[str]:
+        """Its rank, name and value. Raises `Empty` after a moment without one."""
+        _, event, value = found = self.events.get(timeout=_POLL_SECONDS)
+        if event in self._facts:
+            self._facts[event] = set(filter(None, value.split(",")))
+        self.is_ready |= event == "consulted"
+        return found
+
+
+def _forward(pipe: IO[bytes], events: Events) -> None:
+    with pipe:
+        for line in pipe:
+            events.put(line.decode().rstrip("\n").split(" "))
+
+
+def _close(process: "subprocess.Popen[bytes]") -> None:
+    assert process.stdin is not None
+    process.stdin.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(1)
+    _kill_group(process.pid)
+    process.wait()
+
+
+def _kill_group(pid: int) -> None:
+    if sys.platform == "win32":
+        subprocess.run(["taskkill", "/T", "/F", "/PID", str(pid)], capture_output=True)
+        return
+    with suppress(OSError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+class Launcher:
+    """Runs jobs in worker processes, one for each rank, and waits for them.
+
+    Workers are forked from a server that has done the imports. Each kind of device gets its own.
+    """
+
+    def __init__(self, setup: Callable[[Profile], Setup], environment: Mapping[str, str]) -> None:
+        self._setup, self._environment = setup, environment
+        self._servers: list[_Server] = []
+        self.profile_facts_read: set[str] = set()
+        """The facts of a profile that the latest job's libraries read as they were imported."""
+
+    def prepare(self, profile: Profile) -> None:
+        """Lets the first server for the CPU, or for a GPU, import while other work goes on."""
+        if CAN_FORK and all(each.profile.is_cpu != profile.is_cpu for each in self._servers):
+            self._servers.append(_Server(self._setup(profile), self._environment, Events()))
+
+    def run(
+        self,
+        profile: Profile,
+        job: Job,
+        ranks: int,
+        timeout: float,
+        on_step: Callable[[int], None],
+        settles: Callable[[Any], bool] = lambda result: False,
+    ) -> list[WorkerResult]:
+        """One outcome for each rank. After a result that `settles` the run, none is waited for."""
+        setup = self._setup(profile)
+        shared = setup.folder / str(next(_numbers))
+        outcomes = [WorkerResult(folder=shared / str(rank)) for rank in range(ranks)]
+        for outcome in outcomes:
+            outcome.folder.mkdir(parents=True)
+            (outcome.folder / JOB).write_bytes(pickle.dumps(job))
+        servers = self._start(setup, [outcome.folder for outcome in outcomes])
+        try:
+            _Wait(servers, outcomes, on_step, settles).until_settled(timeout)
+        finally:
+            _stop(servers, outcomes)
+        servers[0].counts_bystanders = any(outcome.may_use_bystanders for outcome in outcomes)
+        self.profile_facts_read = servers[0].profile_facts_read
+        for outcome, server in zip(outcomes, servers, strict=True):
+            outcome.read_traces(outcome.folder / OUTPUT if outcome.pid else server.log)
+        shutil.rmtree(shared, ignore_errors=True)
+        if not behave_alike(servers[0].profile, profile, self.profile_facts_read):
+            # It used libraries that were imported on another GPU. Now it gets a server of its own.
+            return self.run(profile, job, ranks, timeout, on_step, settles)
+        return outcomes
+
+    def _start(self, setup: Setup, folders: list[Path]) -> list[_Server]:
+        """The server of each rank."""
+        if not CAN_FORK:
+            events = Events()
+            return [_Server(replace(setup, only_job=f), self._environment, events) for f in folders]
+        server = next((each for each in self._servers if each.serves(setup.profile)), None)
+        if server is None:
+            self._servers.append(server := _Server(setup, self._environment, Events()))
+        server.start(folders)
+        return [server] * len(folders)
+
+    def close(self) -> None:
+        while self._servers:
+            self._servers.pop().close()
+
+
+def _stop(servers: list[_Server], outcomes: list[WorkerResult]) -> None:
+    if CAN_FORK:
+        servers[0].stop_workers()
+    for outcome, server in zip(outcomes, servers, strict=True):
+        if not CAN_FORK:
+            server.close()
+        elif outcome.pid and server.process.poll() is not None:
+            _kill_group(outcome.pid)  # A server that died could not.
+
+
+class _Wait:
+    def __init__(
+        self,
+        servers: list[_Server],
+        outcomes: list[WorkerResult],
+        on_step: Callable[[int], None],
+        settles: Callable[[Any], bool],
+    ) -> None:
+        self.servers, self.outcomes = servers, outcomes
+        self.on_step, self.settles = on_step, settles
+
+    def until_settled(self, timeout: float) -> None:
+        latest = time.monotonic()
+        while not self._is_settled():
+            has_started = all(outcome.pid for outcome in self.outcomes)
+            try:
+                rank, event, value = self.servers[0].next_event()
+            except Empty:
+                self._note_dead_servers()
+                limit = timeout if has_started else max(timeout, START_SECONDS)
+                if time.monotonic() - latest > limit:
+                    return self._give_up(limit)
+            else:
+                outcome = self.outcomes[int(rank)]
+                if has_started:
+                    outcome.longest_pause = max(outcome.longest_pause, time.monotonic() - latest)
+                latest = time.monotonic()
+                self._note(outcome, event, value)
+
+    def _is_settled(self) -> bool:
+        ended = [each for each in self.outcomes if each.is_done or each.status is not None]
+        is_decided = any(not each.is_done or self.settles(each.result) for each in ended)
+        return is_decided or len(ended) == len(self.outcomes)
+
+    def _note(self, outcome: WorkerResult, event: str, value: str) -> None:
+        if event == "pid":
+            outcome.pid = int(value)
+        elif event == "step":
+            outcome.step = int(value)
+            self.on_step(outcome.step)
+        elif event == "unused":
+            outcome.may_use_bystanders = False
+        elif event == "done":
+            outcome.read_result()
+        elif event == "exit" and not outcome.is_done:
+            outcome.status = int(value)
+
+    def _note_dead_servers(self) -> None:
+        for outcome, server in zip(self.outcomes, self.servers, strict=True):
+            if not outcome.is_done and server.process.poll() is not None:
+                outcome.status = server.process.returncode
+
+    def _give_up(self, limit: float) -> None:
+        for outcome in self.outcomes:
+            if not outcome.is_done:
+                outcome.silent_for = limit
+                if outcome.pid and STACK_SIGNAL is not None:
+                    with suppress(OSError):
+                        os.kill(outcome.pid, STACK_SIGNAL)
+        time.sleep(3 * _POLL_SECONDS)  # For them to write where they are.

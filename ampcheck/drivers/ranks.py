@@ -1,0 +1,130 @@
+"""Trains a model module under DDP or FSDP2, with a process for each rank."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import ModuleSource
+from ampcheck.drivers.base import OnStep
+from ampcheck.drivers.loop import Loop
+from ampcheck.drivers.module import Module
+from ampcheck.drivers.processes import group
+from ampcheck.drivers.processes.launcher import Launcher
+from ampcheck.drivers.processes.server import Setup
+from ampcheck.drivers.processes.worker import Worker
+from ampcheck.drivers.strategies import replicated, sharded
+from ampcheck.hardware.profile import Profile
+from ampcheck.integrations.fsdp import is_sharded
+from ampcheck.run.plan import Plan
+from ampcheck.run.record import Run
+from ampcheck.run.trainer import Trainer
+from ampcheck.run.watch.watcher import Watcher
+
+
+class Ranks(Module):
+    """Trains on real `torch.distributed` ranks. A step is measured as one rank runs it alone."""
+
+    is_slow_to_start = True
+
+    def __init__(
+        self,
+        source: ModuleSource,
+        settings: Settings,
+        folder: Path,
+        progress: Callable[[str], None],
+    ) -> None:
+        super().__init__(source, settings, folder, progress)
+        self.source: ModuleSource = source
+        self._launcher = Launcher(self._setup, {})
+        self._patience = group.Patience(settings.timeout)
+
+    def _setup(self, profile: Profile) -> Setup:
+        return Setup(
+            file=self.source.path,
+            search_path=(str(self.source.path.parent), *sys.path),
+            profile=profile,
+            gpus=self.settings.world_size if profile.real else self.settings.gpus,
+            folder=self.folder,
+            redirects_writes=False,
+        )
+
+    def prepare(self, profile: Profile) -> None:
+        self._launcher.prepare(profile)
+
+    def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
+        size, timeout = self.settings.world_size, self._patience.timeout
+        group.require_ranks(profile, size)
+        job = _Job(self.source, self.settings, self.folder, profile, plan, weights)
+        outcomes = self._launcher.run(profile, job, size, timeout, on_step, group.settles)
+        self._patience.learn(outcomes)
+        run = group.joined(plan, outcomes)
+        run.profile_facts_read |= self._launcher.profile_facts_read
+        return run
+
+    def close(self) -> None:
+        self._launcher.close()
+
+
+@dataclass(frozen=True)
+class _Job:
+    source: ModuleSource
+    settings: Settings
+    folder: Path
+    profile: Profile
+    plan: Plan
+    weights: Path | None
+
+    def __call__(self, worker: Worker) -> Run:
+        torch.set_num_threads(max(1, torch.get_num_threads() // self.settings.world_size))
+        profile = replace(self.profile, device_index=worker.rank if self.profile.real else 0)
+        return _Rank(self, worker).run(profile, self.plan, worker.progress, self.weights)
+
+
+class _Rank(Loop):
+    def __init__(self, job: _Job, worker: Worker) -> None:
+        super().__init__(job.source, job.settings, worker.folder)
+        self.folder = job.folder  # A snapshot outlives the worker, and its batches do not.
+        self.worker = worker
+
+    def wrap(self, model: nn.Module) -> nn.Module:
+        self._plain = model
+        if is_sharded(model):
+            return model  # make_model() has done it, with a policy of its own.
+        if self.settings.sharding == "fsdp":
+            return sharded(model, self._state.plan.mode, self._state.device)
+        return replicated(model)
+
+    def unwrap(self, model: nn.Module) -> nn.Module:
+        return self._plain
+
+    def batch(self, step: int) -> Any:
+        return super().batch(step * self.settings.world_size + self.worker.rank)
+
+    def _build(self, watcher: Watcher) -> Trainer:
+        self._state = watcher.state
+        trainer = super()._build(watcher)
+        trainer.opens_autocast &= watcher.run.sharding.policy is None
+        return trainer
+
+    def _train(self, watcher: Watcher, on_step: OnStep) -> None:
+        watcher.state.rank = self.worker.rank
+        torch.distributed.init_process_group(
+            "nccl"
+            if watcher.state.device.type == "cuda"
+            else "gloo",  # Virtual GPUs answer with gloo.
+            init_method=group.meeting_place(self.worker),
+            rank=self.worker.rank,
+            world_size=self.settings.world_size,
+        )
+        try:
+            super()._train(watcher, on_step)
+        except RuntimeError as error:
+            if not group.was_left_behind(self.worker, watcher.state.step, error):
+                raise
+        group.note_last_step(self.worker, watcher.state.step)

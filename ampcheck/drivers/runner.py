@@ -1,0 +1,107 @@
+"""Makes each run of a case once, and shares it between checks and profiles."""
+
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import LiveSource, ScriptSource, Source
+from ampcheck.drivers.base import Executor
+from ampcheck.drivers.module import Module
+from ampcheck.drivers.processes.gpu_lock import turn_on
+from ampcheck.drivers.ranks import Ranks
+from ampcheck.drivers.sandbox.protection import SCRATCH_PARENT
+from ampcheck.drivers.script.executor import Script
+from ampcheck.errors import InputError, NotTheCasesFault
+from ampcheck.hardware.modes import FP32
+from ampcheck.hardware.profile import Profile
+from ampcheck.run.plan import Plan
+from ampcheck.run.record import Run
+from ampcheck.virtual.state import behave_alike
+
+LARGE_MODEL = 10_000_000
+"""The number of weights from which a run takes seconds, and its garbage is worth collecting."""
+
+
+class Runner:
+    """Turns plans into runs.
+
+    A plan is run once for all the profiles that the code cannot tell apart: a model that never
+    asks which GPU it is on trains alike on a T4 and on an A100. Nothing is kept between
+    invocations, because a stale pass would be the worst result.
+    """
+
+    def __init__(self, source: Source, settings: Settings, progress: Callable[[str], None]) -> None:
+        with ExitStack() as stack:
+            folder = stack.enter_context(TemporaryDirectory(prefix="ampcheck-", dir=SCRATCH_PARENT))
+            self.executor = _executor(source, settings, Path(folder), progress)
+            stack.callback(self.executor.close)
+            self._held = stack.pop_all()
+        self.functions = source.functions
+        """The names of the case's functions. A script has none."""
+        self._made: dict[Plan, dict[Profile, Run]] = {}
+
+    def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
+        """`like` is the run that this one will be compared with."""
+        run = self.made(profile, plan, like) or self._make(profile, plan, purpose)
+        self._made.setdefault(plan, {}).setdefault(profile, run)
+        # Here, so that no caller can take such a run for one that the user's code broke.
+        for rank in run.ranks:
+            caught = (event.crash for event in rank.events if event.crash and event.crash.is_ours)
+            if (crash := next(caught, rank.crash)) and crash.excuse:
+                raise NotTheCasesFault(crash.excuse)
+        return run
+
+    def made(self, profile: Profile, plan: Plan, like: Run | None = None) -> Run | None:
+        """That run, if it is at hand already."""
+        made = self._made.get(plan, {})
+        shared = (run for other, run in made.items() if _serves(run, other, profile, like))
+        return made.get(profile) or next(shared, None)
+
+    def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
+        def on_step(step: int) -> None:
+            self.executor.progress(f"{purpose}, step {step + 1} of {plan.steps}")
+
+        origin = plan.weights and self.run(profile, plan.weights, "FP32 reference")
+        snapshot = origin.snapshot if origin else None
+        with turn_on(profile, alone=False):
+            run = self.executor.run(profile, plan, on_step, snapshot)
+        if origin:
+            run.profile_facts_read |= origin.profile_facts_read
+        if sum(run.sizes.values()) > LARGE_MODEL:
+            gc.collect()  # Optimizers and hooks form cycles, which would outlive the next build.
+        return run
+
+    def close(self) -> None:
+        self._made.clear()
+        self._held.close()
+
+
+def _executor(
+    source: Source, settings: Settings, folder: Path, progress: Callable[[str], None]
+) -> Executor:
+    if isinstance(source, ScriptSource):
+        return Script(source, settings, folder, progress)
+    if settings.world_size == 1:
+        return Module(source, settings, folder, progress)
+    if isinstance(source, LiveSource):
+        raise InputError(
+            "With world_size, each rank is a process that loads the case for itself. Put the case "
+            "in a file, and give ampcheck.check its path."
+        )
+    return Ranks(source, settings, folder, progress)
+
+
+def _serves(run: Run, made_on: Profile, wanted: Profile, like: Run | None) -> bool:
+    if not made_on.real and not wanted.real:
+        return behave_alike(made_on, wanted, run.profile_facts_read)
+    # The CPU and a virtual GPU do the same FP32 arithmetic, if the code does not tell them apart.
+    return (
+        all(profile.is_cpu or not profile.real for profile in (made_on, wanted))
+        and run.plan.mode == FP32
+        and not (run.has_own_step or run.is_broken or run.profile_facts_read or run.plan.inspection)
+        and like is not None
+        and like.sizes == run.sizes
+    )

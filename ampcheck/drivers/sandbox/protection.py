@@ -1,0 +1,125 @@
+"""Keeps a trial run from changing the user's files or reporting to their trackers."""
+
+import ctypes
+import os
+import struct
+import sys
+import tempfile
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ampcheck.integrations.trackers import trackers_off
+
+SCRATCH_PARENT = "/tmp" if sys.platform == "darwin" else None
+"""A script's TMPDIR lies inside its scratch folder. Below macOS's own, the path of torch's
+shared-memory socket would pass the 104 bytes that a socket's path may have."""
+_DOWNLOAD_VARIABLES = "XDG_CACHE_HOME HF_HOME HF_HUB_CACHE HF_DATASETS_CACHE TORCH_HOME"
+_COMPILER_VARIABLES = (
+    "TORCHINDUCTOR_CACHE_DIR",
+    "TRITON_CACHE_DIR",
+    "TRITON_HOME",
+    "TORCH_EXTENSIONS_DIR",
+    "CUDA_CACHE_PATH",
+    "CUPY_CACHE_DIR",
+    "NUMBA_CACHE_DIR",
+)
+"""These cannot be redirected: a compiler is a subprocess, and the system loads its output."""
+_CACHES = ("~/.cache", "~/Library/Caches", "~/.nv", "~/.triton", "~/.cupy")
+_CACHE_OF_PACKAGE = {"torch": "~/.cache", "triton": "~/.triton", "cupy": "~/.cupy"}
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_PR_SET_NO_NEW_PRIVS = 38
+_WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
+
+
+def protect(scratch: Path, writable: Iterable[Path]) -> None:
+    """For the rest of this process's life, changes to files land in `scratch / "files"`."""
+    from ampcheck.drivers.sandbox.redirection import real_files, redirect_writes
+    from ampcheck.hooks import private  # These import torch.
+
+    temporary, writable = scratch / "tmp", list(writable)
+    with real_files():
+        private.inductor_cache()  # Sets its variable, while the temporary folder is the usual one.
+        _make_folders([temporary, *writable])
+    tempfile.tempdir = os.environ["TMPDIR"] = str(temporary)
+    os.environ.update(trackers_off(temporary))
+    folders = [scratch, *writable, *caches()]
+    redirect_writes(scratch / "files", folders)
+    _keep_compilers_in(folders, temporary)
+    if version := landlock_version():
+        _refuse_other_writes(version, [*folders, Path("/dev"), Path("/proc")])
+
+
+def gaps() -> str | None:
+    """What the user must be told before a script runs on this machine."""
+    if landlock_version():
+        return None
+    return (
+        "This system has no Landlock, so only what Python and torch write is redirected. The "
+        "script's subprocesses, and native code such as h5py or OpenCV, can change your files."
+    )
+
+
+def caches() -> list[Path]:
+    """Downloads and compiled kernels must outlast a run.
+
+    A project that lives in a cache is protected all the same.
+    """
+    folders = (Path(os.path.expanduser(name)).resolve() for name in (*_CACHES, *_named_caches()))
+    return [folder for folder in folders if not Path.cwd().is_relative_to(folder)]
+
+
+def _named_caches() -> list[str]:
+    variables = [*_DOWNLOAD_VARIABLES.split(), *_COMPILER_VARIABLES]
+    return list(filter(None, map(os.environ.get, variables)))
+
+
+def _make_folders(writable: Iterable[Path]) -> None:
+    """The kernel can only be told of folders that exist."""
+    usual = (folder for package, folder in _CACHE_OF_PACKAGE.items() if find_spec(package))
+    for folder in (*map(str, writable), *usual, *_named_caches()):
+        with suppress(OSError):
+            os.makedirs(os.path.expanduser(folder), exist_ok=True)
+
+
+def _keep_compilers_in(writable: list[Path], spare: Path) -> None:
+    """A compiler's cache that is in a protected folder, now or later, moves to the `spare` one."""
+    from ampcheck.hooks.patching import Patches
+
+    def set_variable(original: Any, variables: Any, name: str, value: str) -> None:
+        if name in _COMPILER_VARIABLES and value:
+            folder = Path(value).expanduser().resolve()
+            if not any(folder.is_relative_to(each.resolve()) for each in writable):
+                os.makedirs(value := str(spare / name), exist_ok=True)
+        original(variables, name, value)
+
+    Patches().wrap(type(os.environ), "__setitem__", set_variable)
+    for name in os.environ.keys() & _COMPILER_VARIABLES:
+        os.environ[name] = os.environ[name]
+
+
+def landlock_version() -> int:
+    """0 where it is missing. The first version refuses every move between folders: no use here."""
+    version = _call(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
+    return version if version >= 2 else 0
+
+
+def _refuse_other_writes(version: int, folders: list[Path]) -> None:
+    """Native code and subprocesses bypass the redirection, so Linux's Landlock stops them."""
+    rights = _WRITE_FILE | _REMOVE_AND_MAKE | _REFER | (_TRUNCATE if version >= 3 else 0)
+    ruleset = _call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
+    for folder in filter(os.path.isdir, folders):
+        descriptor = os.open(folder, os.O_PATH)
+        _call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
+        os.close(descriptor)
+    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
+    _call(_RESTRICT_SELF, ruleset, 0)
+    os.close(ruleset)
+
+
+def _call(*arguments: int | bytes | None) -> int:
+    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
+    return int(ctypes.CDLL(None).syscall(*words))

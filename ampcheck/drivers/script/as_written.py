@@ -1,0 +1,172 @@
+"""Runs a script once, with its own seeds and precision, and keeps count of what happens."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ampcheck.cases.source import ScriptSource
+from ampcheck.drivers.script.checkpoint import Checkpoint, Strained
+from ampcheck.drivers.script.launch import run_script, search_path
+from ampcheck.drivers.script.measuring import MOST_SKIPS
+from ampcheck.drivers.script.steps import Inputs, Steps
+from ampcheck.hardware.modes import MODES
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import site_of_error
+from ampcheck.performance.probe import Probe
+from ampcheck.run.plan import Inspection, Plan
+from ampcheck.run.record import Moment, NotFinite, Run
+from ampcheck.run.watch.watcher import Watcher
+
+INTERRUPTED, TIMED_OUT = 130, 124
+_STEPS_WITH_RANGES = 30
+_KEPT_UPDATES = 200
+
+
+class _Enough(BaseException):
+    """No Exception, so that a script's `except Exception` lets it pass."""
+
+
+class _Stuck(BaseException):
+    pass
+
+
+@dataclass(kw_only=True)
+class Tally:
+    """What happened in a script's one run. Of a long run, `run` holds only the first updates."""
+
+    run: Run
+    status: int = 0
+    ending: str = "ran to its end"
+    steps: int = 0
+    skipped: list[int]
+    overflows: int = 0
+    not_finite: NotFinite | None = None
+    probed: Any = None
+
+
+class AsWritten:
+    """Runs a script for `ampcheck run`. Make and run it on the open device."""
+
+    def __init__(
+        self,
+        probe: Probe[Any],
+        inspection: Inspection,
+        most_steps: int | None,
+        timeout: float | None,
+        on_strained: Callable[[Run, list[Strained]], None],
+    ) -> None:
+        """`on_strained` hears of a loaded state that is out of range, before the first step."""
+        self._checkpoint, self._on_strained = Checkpoint(), on_strained
+        self.probe, self.most_steps, self.timeout = probe, most_steps, timeout
+        plan = Plan(
+            mode=MODES["fp16"],
+            steps=most_steps or _STEPS_WITH_RANGES,
+            watch_ranges=True,
+            inspection=inspection,
+            imposes_seeds=False,
+            imposes_dtype=False,
+        )
+        self.watcher = Watcher(plan, 0, probe.device, Path())
+        self.tally = Tally(run=self.watcher.run, skipped=[])
+        self.steps, self._probing = Steps(may_begin_late=True), Patches()
+        self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
+        self.steps.on_start = self._start_step
+        self._is_probing = self._has_ended = False
+
+    def run(self, source: ScriptSource) -> Tally:
+        sys.path[:] = search_path(source)
+        with self.watcher.watching():
+            self._checkpoint.install(self.watcher.state.patches)
+            self.steps.install(self.watcher.state.patches)
+            with self._probing:
+                self._run(source)
+        run = self.watcher.run
+        if any(region.enabled and region.dtype == "bfloat16" for region in run.regions):
+            run.plan = replace(run.plan, mode=MODES["bf16"])
+        run.plan = replace(run.plan, infers=not self.tally.steps)
+        return self.tally
+
+    def _run(self, source: ScriptSource) -> None:
+        tally = self.tally
+        try:
+            self._expect_progress(self.timeout)
+            run_script(source)
+        except _Enough:
+            tally.ending = "was stopped as asked"
+        except _Stuck as stop:
+            tally.status = TIMED_OUT
+            tally.ending = f"made no update for {self.timeout:g} s, at {site_of_error(stop)}"
+        except KeyboardInterrupt:
+            tally.status, tally.ending = INTERRUPTED, "was interrupted"
+        except SystemExit as stop:
+            self._note_exit(stop.code)
+        except Exception as error:
+            _print_traceback(error, source)
+            tally.status, tally.ending = 1, f"raised {type(error).__name__}"
+            raise
+        finally:
+            self._expect_progress(0)
+            self._has_ended = True
+            self.steps.end_last()
+
+    def _note_exit(self, code: Any) -> None:
+        if code is not None and not isinstance(code, int):
+            print(code, file=sys.stderr)
+            code = 1
+        if code:
+            self.tally.status, self.tally.ending = code, f"exited with status {code}"
+
+    def _expect_progress(self, seconds: float | None) -> None:
+        def give_up(*_: Any) -> None:
+            raise _Stuck
+
+        if self.timeout and seconds is not None and hasattr(signal, "setitimer"):
+            if not self.steps.has_begun:
+                signal.signal(signal.SIGALRM, give_up)
+            signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
+
+    def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
+        self.watcher.run.sites[Moment.MODEL_MADE] = self.steps.model_site
+        self._on_strained(self.watcher.run, list(self._checkpoint.strained(model)))
+        self.watcher.begin(model)
+        self.probe.begin(model, self._probing)
+        self._is_probing = True
+        return inputs
+
+    def _start_step(self) -> None:
+        if self.tally.steps == self.most_steps:
+            raise _Enough  # The script caught the first one.
+        if self._is_probing:
+            self.probe.before_step()
+
+    def _end_step(self) -> None:
+        tally, run = self.tally, self.watcher.run
+        if self._is_probing:
+            tally.probed = self.probe.after_step(self.steps.was_skipped)
+            if tally.probed is not None or tally.steps > MOST_SKIPS:
+                self._is_probing = False
+                self._probing.close()
+        tally.overflows += any(u.overflowed for u in run.updates if u.step == tally.steps)
+        tally.skipped += [tally.steps] * self.steps.was_skipped
+        self.watcher.end_step()
+        tally.steps += 1
+        tally.not_finite = tally.not_finite or run.not_finite
+        del run.updates[_KEPT_UPDATES:], run.scale_changes[_KEPT_UPDATES:-1]
+        if not self._has_ended:
+            self._expect_progress(self.timeout)
+            if tally.steps == self.most_steps:
+                raise _Enough
+
+
+def _print_traceback(error: Exception, source: ScriptSource) -> None:
+    """From the script's first frame, as Python would."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename != str(source.path):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)

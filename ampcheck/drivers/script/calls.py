@@ -1,0 +1,78 @@
+"""Finds the steps of a script that only runs a model: each call of it is one."""
+
+import os
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ampcheck.drivers.script.model import Modules, as_one_model, unwrapped
+from ampcheck.drivers.script.steps import Inputs
+from ampcheck.hooks import private
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import Site
+
+
+class Calls:
+    """What `Steps` is for a script that trains.
+
+    A step is a call of a module that has weights, from outside any other such call. So each token
+    of a `generate` is a step.
+    """
+
+    was_skipped = False
+
+    def __init__(self) -> None:
+        self.on_begin: Callable[[nn.Module, Inputs], Inputs] = lambda model, inputs: inputs
+        self.on_start: Callable[[], None] = lambda: None
+        self.on_end: Callable[[], None] = lambda: None
+        self.has_begun = False
+        self.repeats_first = False
+        """Makes the first call again and again, until `on_end` ends the process."""
+        self.model_site = Site()
+        self.count = 0
+        self.inputs: Any = None
+        self.outputs: Any = None
+        """Those of the call that is ending, while `on_end` runs."""
+        self._modules, self._finding = Modules(), Patches()
+        self._process = os.getpid()
+        self._busy = threading.Lock()
+
+    def install(self, patches: Patches) -> None:
+        self._modules.install(patches.enter_context(self._finding))
+        patches.wrap(*private.MODULE_CALL, self._call)
+
+    @property
+    def is_inside(self) -> bool:
+        return self._busy.locked()
+
+    def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        is_inner = self.is_inside or os.getpid() != self._process
+        if is_inner or next(module.parameters(), None) is None:
+            return original(module, *args, **kwargs)
+        while self.repeats_first:
+            self._step(original, module, args, kwargs)
+        return self._step(original, module, args, kwargs)
+
+    def _step(self, original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        with self._busy:
+            if not self.has_begun:
+                args, kwargs = self._begin(module, (args, kwargs))
+            self.on_start()
+            result = original(module, *args, **kwargs)
+        self.inputs, self.outputs = (args, kwargs), result
+        self.count += 1
+        self.on_end()
+        self.inputs = self.outputs = None
+        return result
+
+    def _begin(self, module: nn.Module, inputs: Inputs) -> Inputs:
+        roots = self._modules.roots(set(map(id, module.parameters())), module)
+        self.model_site = self._modules.site_of(unwrapped(roots[0]))
+        self._finding.close()
+        self.has_begun = True
+        return self.on_begin(as_one_model(roots), inputs)
+
+    def end_last(self) -> None:
+        """Nothing is left to end: a call's step ends when it returns."""

@@ -1,0 +1,112 @@
+"""Starts a script as Python would, in the process that is already running."""
+
+import os
+import random
+import runpy
+import sys
+from bdb import BdbQuit
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+
+from ampcheck.cases.source import ScriptSource
+from ampcheck.drivers.processes.group import meeting_place
+from ampcheck.drivers.processes.worker import Worker
+from ampcheck.errors import InputError
+from ampcheck.hooks.isolation import derived_seed
+from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.sites import call_user, site_of_error
+from ampcheck.run.weights import local
+
+
+class ScriptExit(Exception):
+    """The script called `sys.exit` with a failure's status."""
+
+
+def search_path(source: ScriptSource) -> tuple[str, ...]:
+    return os.getcwd() if source.module else str(source.path.resolve().parent), *sys.path
+
+
+def run_script(source: ScriptSource) -> None:
+    """`sys.path` must be its `search_path`."""
+    sys.argv = [str(source.path), *source.arguments]
+    if source.module:
+        call_user(runpy.run_module, source.module, None, "__main__", True)
+    else:
+        call_user(runpy.run_path, str(source.path), None, "__main__")
+
+
+def run_unattended(source: ScriptSource) -> None:
+    """Turns the ways in which a script gives up into exceptions that say so."""
+    try:
+        run_script(source)
+    except SystemExit as stop:
+        if stop.code not in (0, None):
+            told = f"status {stop.code}" if isinstance(stop.code, int) else repr(stop.code)
+            error = ScriptExit(f"The script exits with {told}.")
+            raise error.with_traceback(stop.__traceback__) from None
+    except (EOFError, BdbQuit) as error:
+        if isinstance(error, EOFError) and error.args not in ((), ("EOF when reading a line",)):
+            raise
+        raise InputError(
+            f"The script waits for input at {site_of_error(error)}, and a check has none to give. "
+            "Pass it the argument that skips the question."
+        ) from None
+
+
+@dataclass
+class _Entropy:
+    """Stands in for the operating system's randomness, which no seed reaches."""
+
+    seed: int
+
+    def __post_init__(self) -> None:
+        self._numbers = count()
+
+    def draw(self) -> int:
+        return derived_seed(self.seed, "entropy", next(self._numbers))
+
+    def instead_of_none(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        is_seeded = any(value is not None for value in (*args, *kwargs.values()))
+        return original(*args, **kwargs) if is_seeded else original(self.draw())
+
+
+def _to_zeros(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A weight that the script forgets to initialise would differ from run to run otherwise."""
+    result = original(module, *args, **kwargs)
+    recurse = kwargs.get("recurse", True)
+    with unobserved():
+        for tensor in *module.parameters(recurse), *module.buffers(recurse):
+            local(tensor).zero_()
+    return result
+
+
+def seed_the_unseeded(seed: int, patches: Patches) -> None:
+    entropy = _Entropy(seed)
+    patches.wrap(random, "seed", entropy.instead_of_none)
+    patches.set(torch, "seed", lambda: torch.manual_seed(entropy.draw()).initial_seed())
+    patches.wrap(torch.nn.Module, "to_empty", _to_zeros)
+    if numpy := sys.modules.get("numpy"):
+        patches.wrap(numpy.random, "seed", entropy.instead_of_none)
+        patches.wrap(numpy.random, "default_rng", entropy.instead_of_none)
+
+
+def become_rank(worker: Worker, world_size: int, patches: Patches) -> None:
+    """As torchrun starts a script, except that the ranks meet in a file and not at a port."""
+    rank, size = str(worker.rank), str(world_size)
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(GROUP_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    os.environ.update(TORCHELASTIC_RUN_ID="ampcheck")
+    torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
+
+    def meet(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
+        place = {"init_method": meeting_place(worker), "store": None}
+        return original(backend, **kwargs | place | {"rank": worker.rank, "world_size": world_size})
+
+    patches.wrap(torch.distributed, "init_process_group", meet)
+    # A device mesh, which fully_shard makes too, starts the group by itself if there is none.
+    patches.set(
+        torch.distributed.device_mesh, "init_process_group", torch.distributed.init_process_group
+    )

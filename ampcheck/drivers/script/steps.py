@@ -1,0 +1,251 @@
+"""Finds where a script's steps begin and end.
+
+A step is everything up to a round of updates. It ends only when the next one's work starts, so
+that the scaler's update and the schedulers still belong to it.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from ampcheck.drivers.script.model import Modules, as_one_model, unwrapped
+from ampcheck.errors import InputError
+from ampcheck.hooks import events, private
+from ampcheck.hooks.events import Turn
+from ampcheck.hooks.ops import in_backward
+from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.sites import Site
+from ampcheck.integrations.fsdp import is_sharded, parameters_of
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Steps:
+    """Watches forward passes, backward passes and updates, and calls back at each boundary."""
+
+    def __init__(self, may_begin_late: bool = False) -> None:
+        """With `may_begin_late`, a model that cannot be told sooner is told by its first update."""
+        self._may_begin_late = may_begin_late
+        self.on_begin: Callable[[nn.Module, Inputs], Inputs] = lambda model, inputs: inputs
+        """Called before the first training pass, whose inputs it may change."""
+        self.on_start: Callable[[], None] = lambda: None
+        """Called before each step's first training pass."""
+        self.on_end: Callable[[], None] = lambda: None
+        self.has_begun = False
+        self.model_site = Site()
+        self.count = 0
+        self.was_skipped = False
+        """Whether the step that is ending left out an update."""
+        self._modules, self._finding = Modules(), Patches()
+        self._process, self._thread = os.getpid(), threading.get_ident()
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._has_scaler = False
+        self._members: set[int] = set()
+        self._first_call: tuple[nn.Module, Inputs] | None = None
+        """The model's first call, while all its calls have been without gradients."""
+        self._trained: list[Tensor] = []
+        self._irregular: set[int] = set()
+        """The optimizers that do not update in every round."""
+        self._in_scaler = False
+        self._is_sharded = False
+        self._new_step()
+
+    def _new_step(self) -> None:
+        self._attempted: dict[int, set[int]] = {}
+        self._has_started = self._has_gradients = self._may_be_cleared = False
+        self._has_rescaled = self.was_skipped = False
+
+    def install(self, patches: Patches) -> None:
+        self._modules.install(patches.enter_context(self._finding))
+        events.OPTIMIZER_MADE.subscribe(patches, Turn.STEPS, self._create_optimizer)
+        events.SCALER_MADE.subscribe(patches, Turn.STEPS, self._create_scaler)
+        patches.wrap(*private.MODULE_CALL, self._forward)
+        events.SCALER_SCALES.subscribe(patches, Turn.STEPS, self._scale)
+        events.BACKWARD.subscribe(patches, Turn.STEPS, self._backward)
+        events.SCALER_STEPS.subscribe(patches, Turn.STEPS, self._step_through_scaler)
+        events.SCALER_UPDATES.subscribe(patches, Turn.STEPS, self._rescale)
+        patches.enter_context(register_optimizer_step_post_hook(self._after_update))
+
+    def _create_optimizer(self, original: Any, optimizer: Optimizer, *a: Any, **kw: Any) -> None:
+        original(optimizer, *a, **kw)
+        self._optimizers.append(weakref.ref(optimizer))
+
+    def _create_scaler(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._has_scaler = True
+
+    def _forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.has_begun and torch.is_grad_enabled() and self._is_trained(module):
+            if _has_lazy_layers(module):
+                _materialise(lambda: original(module, *args, **kwargs))
+            args, kwargs = self._begin(self._parameters_to_train(module), module, (args, kwargs))
+        elif not self.has_begun and self._first_call is None and self._is_trained(module):
+            self._first_call = module, (args, kwargs)
+        if id(module) in self._members and self._is_in_loop():
+            self._before_work(is_training=torch.is_grad_enabled())
+        return original(module, *args, **kwargs)
+
+    def _is_in_loop(self) -> bool:
+        """Not in a DataLoader's worker, a replica's thread, or a recomputation."""
+        here = os.getpid(), threading.get_ident()
+        return here == (self._process, self._thread) and not in_backward()
+
+    def _live_optimizers(self) -> list[Optimizer]:
+        return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
+
+    def _parameters_to_train(self, module: nn.Module) -> list[Tensor]:
+        if optimizers := self._live_optimizers():
+            return [p for optimizer in optimizers for p in _parameters(optimizer)]
+        # An optimizer that is not torch's shows itself only later, to the scaler.
+        return list(module.parameters()) if self._has_scaler and _is_in_autocast() else []
+
+    def _is_trained(self, module: nn.Module) -> bool:
+        if os.getpid() != self._process:
+            return False
+        if self._may_begin_late and _has_lazy_layers(module):
+            return False
+        own = {id(parameter) for parameter in parameters_of(module) if parameter.requires_grad}
+        return bool(own) and any(id(p) in own for p in self._parameters_to_train(module))
+
+    def _begin(self, trained: list[Tensor], module: nn.Module, inputs: Inputs) -> Inputs:
+        self._trained, self._first_call = trained, None
+        if any(map(nn.parameter.is_lazy, self._trained)):
+            raise InputError("The model has lazy layers. Call it once before making the optimizer.")
+        roots = self._modules.roots(set(map(id, self._trained)), module) or [module]
+        self.model_site = self._modules.site_of(unwrapped(roots[0]))
+        self._finding.close()
+        self._is_sharded = any(map(is_sharded, roots))
+        self._members = {id(member) for root in roots for member in root.modules()}
+        self.has_begun, self._thread = True, threading.get_ident()
+        return self.on_begin(as_one_model(roots), inputs)
+
+    def _scale(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._first_call:  # Gradient caching has its loss before any pass with gradients.
+            self._begin(self._parameters_to_train(self._first_call[0]), *self._first_call)
+        if self.has_begun and self._is_in_loop():
+            self._before_work(is_training=True, look_again=True)
+        return original(*args, **kwargs)
+
+    def _backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        is_training = self.has_begun and kwargs.get("accumulate_grad") and self._is_in_loop()
+        if is_training:
+            self._before_work(is_training=True, look_again=True)
+        result = original(*args, **kwargs)
+        if is_training and self._may_have_gradients():
+            self._has_gradients = self._may_be_cleared = True
+        return result
+
+    def _step_through_scaler(
+        self, original: Any, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._in_scaler = True
+        try:
+            result = original(scaler, optimizer, *args, **kwargs)
+        finally:
+            self._in_scaler = False
+        self._note_attempt(optimizer)
+        if scaler.is_enabled():
+            with unobserved():
+                self.was_skipped |= any(private.overflow_flags(scaler, optimizer))
+        return result
+
+    def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        if not self._in_scaler:
+            self._note_attempt(optimizer)
+
+    def _note_attempt(self, optimizer: Any) -> None:
+        if not self.has_begun and self._may_begin_late:
+            self._begin(_parameters(optimizer), nn.Module(), ((), {}))
+            self._has_gradients = True
+        elif not self.has_begun:
+            raise InputError(
+                "The script updates weights before it has called a torch.nn.Module that holds "
+                "them, so ampcheck cannot tell its model. Call the model as model(inputs), and "
+                "make the optimizer before that."
+            )
+        if id(optimizer) in self._attempted:
+            self._irregular.update(map(id, self._awaited()))
+        self._attempted[id(optimizer)] = set(map(id, _parameters(optimizer)))
+
+    def _rescale(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._has_rescaled = True
+
+    def _awaited(self) -> list[Optimizer]:
+        """The optimizers whose turn is still to come in this round, as a GAN's second."""
+        updated = set().union(*self._attempted.values())
+        return [
+            optimizer
+            for optimizer in self._live_optimizers()
+            if id(optimizer) not in self._irregular
+            and updated.isdisjoint(map(id, _parameters(optimizer)))
+        ]
+
+    def _before_work(self, is_training: bool, look_again: bool = False) -> None:
+        if self._has_gradients and self._is_over(look_again):
+            self._end()
+        if is_training and not self._has_started:
+            self._has_started = True
+            self.on_start()
+
+    def _is_over(self, look_again: bool) -> bool:
+        look, self._may_be_cleared = self._may_be_cleared or look_again, False
+        if self._attempted:
+            return not self._awaited()
+        # A guard of the script's own may drop an update without asking the optimizer.
+        return self._has_rescaled or (look and self._gradients_are_cleared())
+
+    def _may_have_gradients(self) -> bool:
+        """Not after a backward pass that stops at cached activations."""
+        with unobserved():
+            has_some = any(p.is_leaf and p.grad is not None for p in self._trained)
+        return has_some or self._is_sharded or bool(self._attempted)
+
+    def _gradients_are_cleared(self) -> bool:
+        if self._is_sharded:
+            return False  # FSDP keeps them out of sight until it has reduced them.
+        with unobserved():
+            gradients = (p.grad for p in self._trained if p.is_leaf and p.grad is not None)
+            return not any(g.is_sparse or g.any() for g in gradients)
+
+    def _end(self) -> None:
+        self.count += 1
+        self.was_skipped |= not self._attempted
+        try:
+            self.on_end()
+        finally:
+            self._new_step()
+
+    def end_last(self) -> None:
+        """Call it when the script has ended, since no more work will come."""
+        if self._has_gradients and (self._attempted or self._has_rescaled):
+            self._end()
+
+
+def _parameters(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _has_lazy_layers(module: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, module.parameters()))
+
+
+def _materialise(forward: Callable[[], Any]) -> None:
+    with torch.no_grad():
+        forward()
+    torch.clear_autocast_cache()  # Its casts have no gradient.
+
+
+def _is_in_autocast() -> bool:
+    """Also inside a region that the mode has switched off."""
+    depth = torch.autocast_increment_nesting() - 1
+    torch.autocast_decrement_nesting()
+    return depth > 0

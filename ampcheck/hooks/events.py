@@ -1,0 +1,86 @@
+"""The moments of a training step that several parts of ampcheck take part in.
+
+Each is patched into torch once, for as long as it has a subscriber:
+
+    events.BACKWARD.subscribe(patches, Turn.WATCHER, around)
+
+`around(original, *args, **kwargs)` is then called in place of the function, and calls `original`.
+"""
+
+from collections.abc import Callable
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from ampcheck.hooks import private
+from ampcheck.hooks.patching import Patches
+
+Around = Callable[..., Any]
+
+
+class Turn(Enum):
+    """The order in which subscribers see a call, whatever the order in which they subscribed."""
+
+    STEPS = auto()
+    """First, so that a script's step ends before anything else sees the next one's work."""
+    WATCHER = auto()
+    MODE = auto()
+    """After the watcher, so that the watcher finds a new scaler as the mode has left it."""
+    DEVICE = auto()
+
+
+class Event:
+    """One function of torch's, and those who subscribe to its calls."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self._owner, self._name = owner, name
+        self._patch = Patches()
+        self._subscribers: list[tuple[Turn, Around]] = []
+
+    def subscribe(self, patches: Patches, turn: Turn, around: Around) -> None:
+        """The subscription ends when `patches` is closed."""
+        if not self._subscribers:
+            self._patch.wrap(self._owner, self._name, self._call)
+        self._subscribers.append((turn, around))
+        self._subscribers.sort(key=lambda subscriber: -subscriber[0].value)
+        patches.callback(self._unsubscribe, (turn, around))
+
+    def include(self, patches: Patches, subclass: type) -> None:
+        """For a subclass that replaces the method and never calls the one that it inherits."""
+        patches.wrap(subclass, self._name, self._call)
+
+    def _unsubscribe(self, subscriber: tuple[Turn, Around]) -> None:
+        self._subscribers.remove(subscriber)
+        if not self._subscribers:
+            self._patch.close()
+
+    def _call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        for _, around in self._subscribers:
+            function = partial(around, function)
+        return function(*args, **kwargs)
+
+
+AUTOCAST_MADE = Event(torch.autocast, "__init__")
+AUTOCAST_ENTERED = Event(torch.autocast, "__enter__")
+AUTOCAST_LEFT = Event(torch.autocast, "__exit__")
+BACKWARD = Event(*private.RUN_BACKWARD)
+OPTIMIZER_MADE = Event(Optimizer, "__init__")
+SCALER_MADE = Event(GradScaler, "__init__")
+SCALER_STARTS = Event(*private.SCALER_FIRST_USE)
+SCALER_SCALES = Event(GradScaler, "scale")
+SCALER_UNSCALES = Event(*private.SCALER_UNSCALE)
+SCALER_STEPS = Event(GradScaler, "step")
+SCALER_UPDATES = Event(GradScaler, "update")
+
+
+def include_sharded_scaler(patches: Patches) -> None:
+    """FSDP1's scaler has its own way to scale, unscale and update."""
+    if torch.distributed.is_available():
+        from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+
+        for event in (SCALER_SCALES, SCALER_UNSCALES, SCALER_UPDATES):
+            event.include(patches, ShardedGradScaler)

@@ -1,0 +1,239 @@
+"""Looking at aten ops as they run, on any device."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.hooks import private
+
+aten = torch.ops.aten
+HALF = (torch.float16, torch.bfloat16)
+Op = Any
+
+
+class OpMode(private.EagerDispatchMode):
+    """Sees each op below autocast and autograd. Subclasses write `run`.
+
+    It sees plain tensors only. An op on a DTensor or the like goes to that class first, and what
+    the class then does to the tensors inside it comes here.
+    """
+
+    supports_higher_order_operators = True
+
+    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if private.is_faking():  # DTensor, for one, tries each op on tensors that have no values.
+            return func(*args, **(kwargs or {}))
+        if types and any(map(wraps_tensors, types)) and isinstance(func, private.OpOverload):
+            return NotImplemented
+        with private.no_function_modes():
+            if not isinstance(func, private.OpOverload):
+                return self.run_higher_order(func, args, kwargs or {})
+            return self.run(func, args, kwargs or {})
+
+    def run_higher_order(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """For an operator that takes functions, whose own ops no mode sees."""
+        return op(*args, **kwargs)
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+def next_mode() -> OpMode | None:
+    """The mode that would see the next op, if it is one of ours."""
+    count = private.count_dispatch_modes()
+    mode = private.dispatch_mode_at(count - 1) if count else None
+    return mode if isinstance(mode, OpMode) else None
+
+
+def pass_on(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`op(*args, **kwargs)` for a mode's `run`, at half the cost.
+
+    The next `OpMode` is called directly. torch would convert the arguments to C++ and back for it.
+    """
+    if (mode := next_mode()) is None:
+        return op(*args, **kwargs)
+    private.pop_dispatch_mode()
+    try:
+        return mode.run(op, args, kwargs)
+    finally:
+        private.push_dispatch_mode(mode)
+
+
+def overloads(names: str) -> frozenset[Op]:
+    """The aten ops of these names that the installed torch has. A bare name means all overloads."""
+    found = set()
+    for full_name in names.split():
+        name, _, overload = full_name.partition(".")
+        if packet := getattr(aten, name, None):
+            known = packet.overloads()
+            found |= {getattr(packet, each) for each in known if overload in ("", each)}
+    return frozenset(found)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+@cache
+def op_name(op: Op) -> str:
+    return str(op.overloadpacket.__name__)
+
+
+@cache
+def mutates(op: Op) -> bool:
+    return bool(private.schema_of(op).is_mutable)
+
+
+@cache
+def makes_new_tensors(op: Op) -> bool:
+    """False for an op that returns what it wrote into."""
+    return not any(
+        value.alias_info and value.alias_info.is_write for value in private.schema_of(op).returns
+    )
+
+
+@cache
+def is_composite(op: Op) -> bool:
+    """Whether the op is only a recipe of others. Modes see these whole under inference_mode."""
+    has_kernel = private.has_kernel_for_key
+    name = op.name()
+    return (
+        private.has_kernel(name)
+        and has_kernel(name, "CompositeImplicitAutograd")
+        and not has_kernel(name, "CPU")
+    )
+
+
+def written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that the op changes in place."""
+    values = [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(private.schema_of(op).arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    return tensors_in(values)
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """The tensors among an op's arguments, which nest one level at most."""
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (list, tuple)):
+            found += [item for item in value if isinstance(item, Tensor)]
+    return found
+
+
+def outputs_of(result: Any) -> list[Tensor]:
+    if isinstance(result, Tensor):
+        return [result]
+    return tensors_in(result) if isinstance(result, (list, tuple)) else []
+
+
+def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
+    """An op's arguments or results with `change` applied to every tensor."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)([mapped(change, item) for item in value])
+    if isinstance(value, dict):
+        return {key: mapped(change, item) for key, item in value.items()}
+    return value
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.dtype in HALF else tensor
+
+
+@cache
+def wraps_tensors(kind: type) -> bool:
+    """Whether this subclass of Tensor, such as DTensor, has no memory but that of other tensors."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def parts_of(wrapper: Any) -> dict[str, Tensor]:
+    """The tensors directly inside such a subclass, by attribute. None while it is being built."""
+    try:
+        parts = {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
+    except AttributeError:
+        return {}
+    return {name: part for name, part in parts.items() if isinstance(part, Tensor)}
+
+
+def plain_tensors(tensor: Tensor) -> list[Tensor]:
+    """The tensors that hold a subclass's values, the main one first. For any other, itself."""
+    if type(tensor) is Tensor or not wraps_tensors(type(tensor)):
+        return [tensor]
+    return [plain for part in parts_of(tensor).values() for plain in plain_tensors(part)]
+
+
+def storage_of(tensor: Tensor) -> Any:
+    """What a tensor shares with its views. A `Tag` on it lasts as long as the memory."""
+    if (kind := type(tensor)) is not Tensor and wraps_tensors(kind):
+        tensor = next(iter(plain_tensors(tensor)), tensor)
+    try:
+        return tensor.untyped_storage()
+    except (NotImplementedError, RuntimeError):
+        if private.is_functorch_wrapper(tensor):
+            return storage_of(private.inside_functorch_wrapper(tensor))
+        return tensor
+
+
+def in_backward() -> bool:
+    return private.current_graph_task() != -1
+
+
+def current_node() -> Any:
+    """The autograd node that is running, or None outside backward."""
+    return private.current_autograd_node()
+
+
+def last_node_number() -> int:
+    """Inside an op: the number of the autograd node that was just made for it."""
+    return int(private.next_node_number()) - 1
+
+
+# These share their input's storage, though their schemas do not say so.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
+
+
+PLAIN_VIEWS = overloads(
+    "t.default transpose.int permute.default detach.default view.default _unsafe_view.default "
+    "expand.default unsqueeze.default slice.Tensor select.int"
+)
+"""Half of a step's ops. They compute nothing, so modes that see every op pass them on at once."""
+
+
+@cache
+def is_view(op: Op) -> bool:
+    """Whether the op touches only shapes and strides."""
+    changes_view = torch.Tag.inplace_view in op.tags
+    return op.is_view or changes_view or op_name(op) in _UNDECLARED_VIEWS
+
+
+@cache
+def is_pointwise(op: Op) -> bool:
+    """In-place variants often lack their op's tags, so the plain op's overloads are asked."""
+    packet = getattr(torch.ops.aten, op_name(op).removesuffix("_"), op.overloadpacket)
+    overloads = [getattr(packet, name) for name in packet.overloads()]
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads)
+
+
+@cache
+def argument_names(op: Op) -> tuple[str, ...]:
+    return tuple(argument.name for argument in private.schema_of(op).arguments)
+
+
+def by_name(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip(argument_names(op), args, strict=False)) | dict(kwargs)
+
+
+@cache
+def returns_only_arguments(op: Op) -> bool:
+    return private.schema_of(op).is_mutable and all(
+        result.alias_info for result in private.schema_of(op).returns
+    )

@@ -1,0 +1,160 @@
+"""Where in the user's code something happens."""
+
+import inspect
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from ampcheck.hooks import private
+
+_OURS = (Path(__file__).parents[1], Path(torch.__file__).parent)
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_MODULE_CALL = getattr(*private.MODULE_CALL).__code__
+_TYPED = ("<stdin>", "<python-input", "<ipython-input")
+"""How Python and IPython name code that was typed at their prompts."""
+_RUNNERS = {"_pytest", "pluggy", "pytest", "xdist", "execnet", "hypothesis", "pytest_benchmark"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """A place in the user's code: their line, the library line it led to, and the module."""
+
+    file: str | None = None
+    line: int | None = None
+    library_file: str | None = None
+    library_line: int | None = None
+    module: str | None = None
+
+    @property
+    def plain(self) -> "Site":
+        """The model itself, whose name is "", is no module to name."""
+        return replace(self, module=self.module or None)
+
+    @property
+    def in_full(self) -> str:
+        """Inside a library, every op has the same line of the user's, so the library's is named."""
+        if self.library_file is None:
+            return str(self)
+        module = f" of {self.module}" if self.module else ""
+        return f"{Path(self.library_file).name}:{self.library_line}{module}"
+
+    def as_fields(self) -> dict[str, Any]:
+        """As a `Finding` takes them."""
+        return asdict(self.plain)
+
+    def __str__(self) -> str:
+        return f"{Path(self.file).name}:{self.line}" if self.file else "an unknown line"
+
+
+@cache
+def _owner(filename: str) -> Literal["user", "library", "machinery", "runner"]:
+    path = Path(filename)
+    if filename.startswith(_TYPED):
+        return "user"
+    if filename.startswith("<") or any(path.is_relative_to(folder) for folder in _OURS):
+        return "machinery"
+    if "site-packages" in path.parts or "dist-packages" in path.parts:
+        return "runner" if _RUNNERS & set(path.parts) else "library"
+    return "machinery" if path.is_relative_to(_STANDARD_LIBRARY) else "user"
+
+
+def is_users(filename: str) -> bool:
+    return _owner(filename) == "user"
+
+
+def is_machinery(filename: str) -> bool:
+    """Whether the file is torch's, ampcheck's or Python's own."""
+    return _owner(filename) == "machinery"
+
+
+def call_user(function: Any, *args: Any) -> Any:
+    """Marks where a case's code begins, so that no site is sought among its callers."""
+    return function(*args)
+
+
+class ExitCalled(Exception):
+    """A case's function called `sys.exit`, which must not end the checks."""
+
+
+def call_case(function: Any, *args: Any) -> Any:
+    """Calls one of a model module's functions."""
+    try:
+        return call_user(function, *args)
+    except SystemExit as stop:
+        error = ExitCalled(f"The code calls sys.exit({stop.code!r}).")
+        raise error.with_traceback(stop.__traceback__) from None
+
+
+def _site(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> Site:
+    """The innermost user's line, library line and module among frames given from the inside out."""
+    found: dict[str, Any] = {}
+    for frame, line in frames:
+        code = frame.f_code
+        owner = _owner(code.co_filename)
+        if code is call_user.__code__ or owner == "runner":
+            break
+        if code is _MODULE_CALL and "module" not in found:
+            if (name := names.get(id(frame.f_locals["self"]))) is not None:
+                found["module"] = name
+        elif owner == "user" and "file" not in found:
+            found |= {"file": code.co_filename, "line": line}
+        elif owner == "library" and not {"file", "library_file"} & found.keys():
+            found |= {"library_file": code.co_filename, "library_line": line}
+        if "file" in found and ("module" in found or not names):
+            break
+    return Site(**found)
+
+
+def _stack() -> Iterator[tuple[FrameType, int]]:
+    return traceback.walk_stack(sys._getframe(1))
+
+
+def module_names(model: nn.Module) -> dict[int, str]:
+    return {id(module): name for name, module in model.named_modules()}
+
+
+def user_site(names: Mapping[int, str] | None = None) -> Site:
+    """The site of what is running now. `names` comes from `module_names`."""
+    return _site(_stack(), names or {})
+
+
+def site_of_error(error: BaseException, names: Mapping[int, str] | None = None) -> Site:
+    return _site(reversed(list(traceback.walk_tb(error.__traceback__))), names or {})
+
+
+def users_traceback(error: BaseException, with_machinery: bool = False) -> str:
+    """The traceback as the user would see it without ampcheck and torch's own frames."""
+    frames = traceback.extract_tb(error.__traceback__)
+    shown = [f for f in frames if with_machinery or _owner(f.filename) in ("user", "library")]
+    return "".join(traceback.format_list(shown)).rstrip()
+
+
+def site_among(lines: Iterable[tuple[str, int]]) -> Site:
+    """The first of these files and lines that is the user's."""
+    return next((Site(file=f, line=line) for f, line in lines if _owner(f) == "user"), Site())
+
+
+def site_of_function(function: Any) -> Site:
+    """Where a function is defined."""
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    if code is None or _owner(code.co_filename) != "user":
+        return Site()
+    return Site(file=code.co_filename, line=code.co_firstlineno)
+
+
+def last_line_of(function: Any) -> Site:
+    """Where a function returns, in the user's code or in a library."""
+    code = inspect.unwrap(function).__code__
+    line = max(line for _, _, line in code.co_lines() if line is not None)
+    if _owner(code.co_filename) == "user":
+        return Site(file=code.co_filename, line=line)
+    return replace(user_site(), library_file=code.co_filename, library_line=line)

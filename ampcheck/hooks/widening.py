@@ -1,0 +1,76 @@
+"""Keeps a reference in FP32 even where the code calls `.half()` or casts to FP8."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ampcheck.hooks import float8, private
+from ampcheck.hooks.ops import (
+    HALF,
+    PLAIN_VIEWS,
+    Op,
+    OpMode,
+    argument_names,
+    aten,
+    mapped,
+    mutates,
+    pass_on,
+    storage_of,
+    tensors_in,
+    widened,
+)
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.tags import Tag
+
+_STANDS_FOR = Tag[torch.dtype]("float8")
+"""On the storage of an FP32 tensor that the code made as an FP8 one: that dtype."""
+
+
+class _Widening(OpMode):
+    def __init__(self, float8_rounding: float) -> None:
+        super().__init__()
+        self._float8_rounding = float8_rounding
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in PLAIN_VIEWS:
+            return pass_on(op, args, kwargs)
+        if op in float8.PRODUCTS:
+            return float8.wide_product(op, args, kwargs)
+        if float8.saturated_format(op, args, kwargs):
+            return args[0] if mutates(op) else args[0].clone()
+        if kwargs.get("dtype") in float8.FLOAT8 and not _will_get_a_storage(op, args):
+            result = op(*args, **kwargs | {"dtype": torch.float32})
+            _STANDS_FOR.set(storage_of(result), kwargs["dtype"])
+            return self._rounded(result)
+        if kwargs.get("dtype") in HALF and not _will_get_a_storage(op, args):
+            kwargs = {**kwargs, "dtype": torch.float32}
+        if "out_dtype" in argument_names(op):
+            args = tuple(torch.float32 if _is_16_bit_dtype(value) else value for value in args)
+        # 16-bit data can still come from a file or from NumPy.
+        if not op.is_view and any(tensor.dtype in HALF for tensor in tensors_in(args)):
+            args = args if mutates(op) else mapped(widened, args)
+        result = pass_on(op, args, kwargs)
+        return self._rounded(result) if op is aten.copy_.default else result
+
+    def _rounded(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._float8_rounding and (dtype := _STANDS_FOR.get(storage_of(tensor))):
+            tensor.add_(float8.rounding_error(tensor, dtype), alpha=self._float8_rounding)
+        return tensor
+
+
+def _is_16_bit_dtype(value: Any) -> bool:
+    return isinstance(value, torch.dtype) and value in HALF
+
+
+def _will_get_a_storage(op: Op, args: tuple[Any, ...]) -> bool:
+    """torch.load makes an empty tensor and then points it at the bytes in the file."""
+    return op is aten.empty.memory_format and list(args[0]) == [0]
+
+
+def keep_everything_fp32(patches: Patches, float8_rounding: float = 0.0) -> None:
+    """Each cast to FP8 keeps the share `float8_rounding` of its rounding, and all of its range."""
+    patches.enter_context(_Widening(float8_rounding))
+    patches.in_new_threads(partial(_Widening, float8_rounding))
+    # Code that allows only the flash backend could not run in FP32 otherwise.
+    patches.wrap(*private.SET_MATH_ATTENTION, lambda original, enabled: original(True))

@@ -1,1 +1,0 @@
-"""Hooks into torch, on any device."""

@@ -1,0 +1,1 @@
+"""One file for each other library that ampcheck must know about."""

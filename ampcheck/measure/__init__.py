@@ -1,1 +1,0 @@
-"""Traces, times and weighs a step."""

@@ -1,0 +1,118 @@
+"""Scaling by a power of two is exact in FP32, so a correct step cannot tell two scales apart."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from ampcheck.hardware.modes import SCALED_FP32
+from ampcheck.hooks.sketch import Sketches, norm
+from ampcheck.numerics.comparison import CONTROL_MULTIPLE, Deviation, Errors, Subject, worst_of
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.run.distances import NOISE_SHARE, differences, joint_norm, relative
+from ampcheck.run.plan import Plan
+from ampcheck.run.record import Run
+
+HIGH_SCALE = 2.0**14
+"""Compared with scale 1. It is far enough from 1 for any clipping of scaled gradients to show."""
+GROWTH_INTERVAL = 2
+_EXACT = 1e-3
+"""How far gradients may differ between two scales.
+
+It is above 0 for code that adds a tiny epsilon to a scaled norm, and is right all the same.
+"""
+_WEIGHTS = 1e-2
+"""The same for the weights' change. Adam makes more of such an epsilon than gradients show."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dependence:
+    """Two runs that differ only in their loss scale, and the first update in which that shows."""
+
+    low: Run
+    high: Run
+    deviation: Deviation
+    update: int
+    """The first update that differs."""
+
+
+def update_period(run: Run) -> int:
+    """How many steps it takes for every optimizer to update."""
+    steps = sorted({update.step for update in run.updates if update.optimizer == 0})
+    first_round = max(update.step for update in run.first_updates) + 1
+    return max(first_round, steps[1] - steps[0] if len(steps) > 1 else 1)
+
+
+def scaled_run(experiment: Experiment, scale: float | None) -> Run:
+    """Two rounds of updates, after which the scale is due to grow."""
+    plan = Plan(
+        mode=SCALED_FP32,
+        steps=GROWTH_INTERVAL * update_period(experiment.mixed),
+        initial_scale=scale,
+        growth_interval=GROWTH_INTERVAL,
+    )
+    return experiment.run(plan, "scale invariance")
+
+
+def scale_dependence(experiment: Experiment) -> Dependence | None:
+    """None if the step gives the same updates at any loss scale."""
+    low, high = scaled_run(experiment, 1.0), scaled_run(experiment, HIGH_SCALE)
+    found = _dependence(experiment, low, high)
+    if found is None and len(high.scalers) > 1:  # At one scale, they would pass for one scaler.
+        return _dependence(experiment, low, scaled_run(experiment, None))
+    return found
+
+
+def _dependence(experiment: Experiment, low: Run, high: Run) -> Dependence | None:
+    if low.crash is not None or high.crash is not None:
+        return None
+    count = min(len(low.updates), len(high.updates))
+    measures = [(number, partial(_gradient_errors, number), _EXACT) for number in range(count)]
+    for number, errors, floor in [*measures, (count - 1, partial(weight_errors), _WEIGHTS)]:
+        if (deviation := beyond_noise(experiment, high, low, errors, floor)).fails:
+            return Dependence(low=low, high=high, deviation=deviation, update=number)
+    return None
+
+
+def _gradient_errors(number: int, run: Run, expected: Run) -> Errors:
+    update = expected.updates[number]
+    seen = run.updates[min(number, len(run.updates) - 1)]
+    errors = _errors(run.gradients(seen), expected.gradients(update))
+    named = {f"the gradient of {name}": error for name, error in errors.items()}
+    rates = zip(seen.learning_rates, update.learning_rates, strict=False)
+    for group, (rate, wanted) in enumerate(rates):
+        named[f"learning rate {group}"] = relative(abs(rate - wanted), wanted)
+    return {Subject(f"{name} at step {update.step}"): error for name, error in named.items()}
+
+
+def weight_errors(run: Run, expected: Run) -> Errors:
+    moved, wanted = run.movement, expected.movement
+    names = [name for name in expected.weights if name in wanted]
+    apart = joint_norm(differences(moved, wanted, names), names)
+    return {Subject("the change in the weights"): relative(apart, joint_norm(wanted, names))}
+
+
+def _errors(sketches: Sketches, expected: Sketches) -> dict[str, float]:
+    least = NOISE_SHARE * joint_norm(expected, expected)
+    apart = differences(sketches, expected, expected)
+    return {name: relative(norm(apart[name]), max(norm(expected[name]), least)) for name in apart}
+
+
+def beyond_noise(
+    experiment: Experiment,
+    run: Run,
+    expected: Run,
+    errors: Callable[[Run, Run], Errors],
+    floor: float,
+) -> Deviation:
+    """Demands equality only as far as repeats of one run are equal. Real GPUs' are not."""
+    seen = errors(run, expected)
+    allowed = floor
+    for repeat in (1, 2):
+        if worst_of(seen, dict.fromkeys(seen, allowed)).fails:
+            again = experiment.run(
+                replace(expected.plan, repeat=repeat), "repeat, to see the noise"
+            )
+            allowed = max(
+                [allowed, *(CONTROL_MULTIPLE * e for e in errors(again, expected).values())]
+            )
+    return worst_of(seen, dict.fromkeys(seen, allowed))

@@ -1,0 +1,114 @@
+"""The scaler's invariants: what must hold in a run in which a gradient overflowed.
+
+The update is skipped, the loss scale falls once, the next update goes ahead, nothing raises or
+becomes NaN, and all ranks agree. diagnosis/overflows.py explains each breach.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from math import isclose
+
+from ampcheck.run.record import Run, Update
+
+
+class Breach(Enum):
+    """Which invariant did not hold."""
+
+    NOT_SKIPPED = auto()
+    WRONG_SCALE_AFTER = auto()
+    SCALER_NEVER_TOLD = auto()
+    SKIPPED_AGAIN = auto()
+    RANKS_DISAGREE = auto()
+    RAISED = auto()
+    NOT_FINITE = auto()
+
+
+@dataclass(frozen=True)
+class Mishandling:
+    """One breach, with where it was seen."""
+
+    breach: Breach
+    update: Update | None = None
+    following: Update | None = None
+    """The same optimizer's next update."""
+    rank: int = 0
+
+
+def mishandlings(run: Run, clean: Run) -> Iterator[Mishandling]:
+    """Yields the breaches in the order in which they happened.
+
+    `clean` is a run of the same steps with no overflow.
+    """
+    for index, update in enumerate(run.updates):
+        if update.taken and (update.planted or update.overflowed):
+            yield Mishandling(Breach.NOT_SKIPPED, update)
+        elif not update.taken:
+            yield from _wrong_scale_after(run, index)
+            if not update.planted and not _was_planted_near(run, update):
+                yield Mishandling(Breach.SKIPPED_AGAIN, update)
+    yield from _skips_by_a_guard(run, clean)
+    for rank, other in enumerate(run.other_ranks, 1):
+        if not (run.is_broken or other.is_broken) and _disagree(run, other):
+            yield Mishandling(Breach.RANKS_DISAGREE, rank=rank)
+    if run.crash is not None:
+        yield Mishandling(Breach.RAISED)
+    elif run.not_finite is not None:
+        yield Mishandling(Breach.NOT_FINITE)
+
+
+def weights_apart(run: Run, other: Run) -> list[str]:
+    """The weights that two ranks both hold whole, and that differ between them."""
+    shared = [name for name in run.weights if name in run.end and name not in run.sharding.shards]
+    return [name for name in shared if not run.end[name].equal(other.end[name])]
+
+
+def _disagree(run: Run, other: Run) -> bool:
+    skips = [[update.step for update in each.skipped] for each in (run, other)]
+    has_same_scale = run.final_scale == other.final_scale
+    return bool(weights_apart(run, other)) or skips[0] != skips[1] or not has_same_scale
+
+
+def _was_planted_near(run: Run, update: Update) -> bool:
+    """On any rank, since this optimizer's last attempt. Clipping spreads it between optimizers."""
+    earlier = [
+        u.step for u in run.updates if u.optimizer == update.optimizer and u.step < update.step
+    ]
+    return any(max(earlier, default=-1) < o.step <= update.step for o in run.plan.overflows)
+
+
+def _wrong_scale_after(run: Run, index: int) -> Iterator[Mishandling]:
+    update = run.updates[index]
+    later = (n for n, u in enumerate(run.updates) if n > index and u.optimizer == update.optimizer)
+    if update.scaler is None or (following := next(later, None)) is None:
+        return
+    scaler, after = run.scalers[update.scaler], run.updates[following]
+    wanted = update.scale * scaler.backoff_factor
+    if scaler.is_static or after.scaler is None or isclose(after.scale, wanted, rel_tol=1e-5):
+        return
+    fell_further = after.scale < wanted and _may_fall_further(run, index, following)
+    if after.scaler != update.scaler or not fell_further:
+        yield Mishandling(Breach.WRONG_SCALE_AFTER, update, after)
+
+
+def _may_fall_further(run: Run, first: int, last: int) -> bool:
+    """Whether the scale may rightly fall by more than its factor between these two updates.
+
+    Another optimizer's overflow may lower a shared scale again. And a step that caps the scale
+    brings the initial one down to its cap, with or without an overflow.
+    """
+    is_initial = any(update is run.updates[first] for update in run.first_updates)
+    return is_initial or any(not update.taken for update in run.updates[first + 1 : last])
+
+
+def _skips_by_a_guard(run: Run, clean: Run) -> Iterator[Mishandling]:
+    """A step with a guard of its own may never show the overflow to the scaler."""
+    attempted = {update.step for update in run.updates}
+    expected = {update.step for update in clean.updates}
+    missing = [step for step in sorted(expected - attempted) if step < run.steps]
+    if not missing or not run.uses_scaler or run.is_broken or run.scalers[0].is_static:
+        return
+    if not any(change.after < change.before for change in run.scale_changes):
+        yield Mishandling(Breach.SCALER_NEVER_TOLD, replace(clean.updates[0], step=missing[0]))
+    elif len(missing) > len(run.plan.overflows):
+        yield Mishandling(Breach.SKIPPED_AGAIN, replace(clean.updates[0], step=missing[-1]))

@@ -1,0 +1,106 @@
+"""Discrete results, such as indices and masks, that rounding decided otherwise than FP32 would."""
+
+from dataclasses import replace
+from math import inf
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ampcheck.hooks.ops import by_name, op_name, outputs_of, overloads, storage_of, tensors_in
+from ampcheck.hooks.tags import Tag
+from ampcheck.numerics.shadows.blame import Analysis, Blame, Locator
+from ampcheck.numerics.shadows.shadow_values import ShadowedCall, Store, disagreement
+from ampcheck.run.plan import Plan
+
+_RANKING = overloads("sort topk argmax argmin max.dim min.dim kthvalue")
+_NOTABLE = 4.0
+"""In epsilons: rounding alone moves about one such share of values across a threshold."""
+_NEAR_TIE = 16.0
+"""In epsilons, of the spread of what is ranked. An error above it reorders more than near ties."""
+
+
+_KINDS = ("decision", "ranking", "same")
+
+
+class Choice(NamedTuple):
+    """A discrete result that was made from rounded values."""
+
+    kind: str
+    """The field of `Analysis` that tells of it, or "same" if nothing is to be told."""
+    blame: Blame
+    is_ruined: bool = False
+    """Whether it differs from FP32's for certain at more than near ties."""
+
+
+_CHOICE = Tag[Choice]("choice")
+
+
+class Choices:
+    """Tells a choice between near ties from one that rounding has ruined.
+
+    In training a choice counts once it reaches what is differentiated, which a logged accuracy
+    never does. In inference every choice counts.
+    """
+
+    def __init__(self, analysis: Analysis, store: Store, locator: Locator, plan: Plan) -> None:
+        self._analysis, self._store, self._locator, self._plan = analysis, store, locator, plan
+
+    def compare(self, call: ShadowedCall, output: Tensor, exact: Tensor) -> None:
+        origin, epsilon = call.rounded_by, self._plan.mode.epsilon
+        if origin is None or output.shape != exact.shape:
+            return
+        name = self._locator.name(op_name(call.op))
+        choice = Choice("same", replace(origin, op=name, site=self._locator.site()))
+        if not output.equal(exact):
+            if is_ranking := call.op in _RANKING:
+                error, limit = self._error_against_spread(call), _NEAR_TIE * epsilon
+            else:
+                error, limit = float((output != exact).float().mean()), _NOTABLE * epsilon
+            worst = max(call.inputs, key=lambda shadow: shadow.error)
+            # Among few values, one that lies on a threshold is a large share.
+            may_be_chance = not is_ranking and not worst.cause
+            is_of_an_overflow = worst.error == inf
+            if (error > limit or is_of_an_overflow) and not (may_be_chance and self._plan.infers):
+                blame = worst.cause or replace(origin, error=error, magnified_by=name)
+                choice = Choice("decision", blame, is_ruined=not may_be_chance)
+            elif is_ranking or self._plan.infers:
+                choice = choice._replace(kind="ranking")
+        _CHOICE.set(storage_of(output), choice)
+        if self._plan.infers:
+            self._count(choice)
+
+    def _error_against_spread(self, call: ShadowedCall) -> float:
+        """A ranking ignores what all its values share, and rounding does not."""
+        values = call.args[0]
+        is_flat = op_name(call.op).startswith("arg")
+        dim = by_name(call.op, call.args, call.kwargs).get("dim", None if is_flat else -1)
+        exact = self._store.exact(values)
+        is_ranked = (exact > torch.finfo(torch.float16).min / 2) & exact.isfinite()  # Not masked.
+        middle = exact.where(is_ranked, torch.nan).nanmean(dim, keepdim=True)
+        errors = (values.float() - exact).where(is_ranked, 0)
+        centred = (exact - middle).where(is_ranked, 0)
+        return disagreement(centred + errors, centred)
+
+    def follow(self, args: Any, result: Any) -> None:
+        inputs, outputs = tensors_in(args), outputs_of(result)
+        if (choice := self._weightiest(inputs)) is None:
+            return
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            self._count(choice)
+        else:
+            for output in outputs:
+                _CHOICE.set(storage_of(output), self._weightiest([output, *inputs]))
+
+    def behind(self, tensor: Tensor) -> Choice | None:
+        """The choice between rounded values from which the tensor was computed, if any."""
+        return _CHOICE.get(storage_of(tensor))
+
+    def _weightiest(self, tensors: list[Tensor]) -> Choice | None:
+        choices = filter(None, map(self.behind, tensors))
+        return min(choices, key=lambda choice: _KINDS.index(choice.kind), default=None)
+
+    def _count(self, choice: Choice) -> None:
+        """Keeps the first choice of each kind that differs from FP32's."""
+        if choice.kind != "same" and getattr(self._analysis, choice.kind) is None:
+            setattr(self._analysis, choice.kind, choice.blame)

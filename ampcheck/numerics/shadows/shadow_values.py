@@ -1,0 +1,150 @@
+"""Shadows: what each tensor would hold had nothing been rounded to 16 bits."""
+
+from dataclasses import dataclass, field
+from math import inf, isfinite
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.hooks import private
+from ampcheck.hooks.float8 import FLOAT8, saturated_format
+from ampcheck.hooks.ops import HALF, Op, aten, overloads, storage_of, widened
+from ampcheck.hooks.tags import Tag
+from ampcheck.numerics.shadows.blame import MASKED, Blame
+from ampcheck.run.observations import row_errors
+
+MOVING = overloads(
+    "_to_copy copy_ clone cat stack index index_select gather repeat neg flip roll where "
+    "masked_fill masked_fill_ _unsafe_view constant_pad_nd"
+)
+"""Ops that copy or choose values, and compute none."""
+UNINITIALISED = overloads("empty empty_like empty_strided new_empty new_empty_strided resize_ set_")
+_SMALLEST_NORM = 1e-12
+"""Squares underflow in FP32 from 1e-19 down. Such elements are nothing beside this norm."""
+
+
+@dataclass
+class Shadow:
+    """A storage's values in FP32 arithmetic, how far the real ones are off, and who did that."""
+
+    owner: object
+    dtype: torch.dtype
+    values: Tensor
+    """FP32, laid out as the tensor's whole storage."""
+    error: float = 0.0
+    cause: Blame | None = None
+    rounded_by: Blame | None = None
+    flushed_by: Blame | None = None
+    grown_by: Blame | None = None
+    """The last 16-bit op whose own rounding was most of its error."""
+    weight: tuple[str, int] | None = None
+    """For a weight's 16-bit copy: its name, and its checksum when it was cast."""
+
+    def view(self, tensor: Tensor) -> Tensor:
+        return self.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+_SHADOW = Tag[Shadow]("shadow")
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    is_dense = tensor.layout == torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype in (torch.float32, *HALF, *FLOAT8)
+
+
+def disagreement(actual: Tensor, exact: Tensor, by_example: bool = False) -> float:
+    """The relative error. `by_example` gives the worst example's, which a mean would lose."""
+    actual = actual.float() if actual.dtype in FLOAT8 else widened(actual)
+    error = _norm(actual - exact)
+    if not error < inf:
+        lost = exact.isfinite() & ~actual.isfinite()
+        if lost.any():
+            return MASKED if bool((actual[lost] == -inf).all()) else inf
+        finite = exact.isfinite()
+        actual, exact = actual.where(finite, 0), exact.where(finite, 0)
+        error = _norm(actual - exact)
+    if by_example and error and exact.dim():
+        rows = [each.reshape(len(exact), -1) for each in (actual, exact)]
+        return min(float(row_errors(*rows).max()), MASKED / 2)
+    size = _norm(exact)
+    return min(error / size, MASKED / 2) if size else float(error > 0)
+
+
+def _norm(values: Tensor) -> float:
+    """float64 takes several times as long, and is needed only where squares leave FP32's range."""
+    size = float(torch.linalg.vector_norm(values))
+    if _SMALLEST_NORM < size < inf:
+        return size
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64))
+
+
+def flushed_values(actual: Tensor, exact: Tensor) -> Tensor:
+    """The exact values that became zero."""
+    if actual.abs().amin() > 0:  # Most tensors have no zero, and this is five times as quick.
+        return exact.new_empty(0)
+    values = exact.masked_select(actual.logical_not())
+    return values[values != 0]
+
+
+def largest_of(values: Tensor) -> float:
+    """The largest finite magnitude."""
+    low, high = map(float, torch.aminmax(values))
+    if isfinite(low) and isfinite(high):
+        return max(-low, high)
+    return float(values.nan_to_num(0.0, 0.0, 0.0).abs().max())
+
+
+@dataclass
+class ShadowedCall:
+    """One call of an op, with the shadows of its inputs."""
+
+    op: Op
+    args: Any
+    kwargs: Any
+    inputs: list[Shadow] = field(default_factory=list)
+
+    @property
+    def float8_format(self) -> torch.dtype | None:
+        """The FP8 format that this call casts or clamps to."""
+        if self.op is aten._to_copy.default and self.kwargs.get("dtype") in FLOAT8:
+            dtype: torch.dtype = self.kwargs["dtype"]
+            return dtype
+        return saturated_format(self.op, self.args, self.kwargs)
+
+    @property
+    def rounded_by(self) -> Blame | None:
+        """The last op that rounded the input which is furthest from FP32."""
+        rounded = [shadow for shadow in self.inputs if shadow.rounded_by]
+        return max(rounded, key=lambda shadow: shadow.error).rounded_by if rounded else None
+
+    @property
+    def flushed_by(self) -> Blame | None:
+        """A zero from the forward pass first, since a low loss scale flushes gradients anyway."""
+        blames = (shadow.flushed_by for shadow in self.inputs if shadow.flushed_by)
+        return min(blames, key=lambda blame: blame.in_backward, default=None)
+
+
+class Store:
+    """Keeps each shadow on its tensor's storage, so that views share it and it ends with them."""
+
+    def of(self, tensor: Tensor) -> Shadow | None:
+        with private.no_function_modes():
+            shadow = _SHADOW.get(storage_of(tensor))
+            return (
+                shadow if shadow and (shadow.owner, shadow.dtype) == (self, tensor.dtype) else None
+            )
+
+    def attach(self, tensor: Tensor) -> Shadow:
+        storage = storage_of(tensor)
+        whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
+        shadow = Shadow(self, tensor.dtype, whole.to(torch.float32, copy=True))
+        _SHADOW.set(storage, shadow)
+        return shadow
+
+    def exact(self, tensor: Tensor) -> Tensor:
+        shadow = self.of(tensor)
+        return shadow.view(tensor) if shadow else widened(tensor)
+
+    def forget(self, tensor: Tensor) -> None:
+        _SHADOW.set(storage_of(tensor), None)

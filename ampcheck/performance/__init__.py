@@ -1,0 +1,1 @@
+"""Time and memory: traces, the cost model, measurements and advice."""

@@ -1,0 +1,303 @@
+"""Traces a case's step, once for each mode and for all the GPUs that would run the same ops."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any
+
+from torch import nn
+
+from ampcheck.errors import InputError
+from ampcheck.hardware.attention import Attention
+from ampcheck.hardware.catalog import find_profile
+from ampcheck.hardware.modes import BASELINE, FP32, Mode
+from ampcheck.hardware.profile import Profile
+from ampcheck.hooks import private
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import Site, module_names, user_site
+from ampcheck.hooks.switches import tf32_switches
+from ampcheck.performance.cost.capture import Capture, capture, hollow_out_meta, state_of
+from ampcheck.performance.cost.hollow import HollowTensors
+from ampcheck.performance.cost.ranks import Layers, layers_of
+from ampcheck.performance.cost.recorder import Recorder
+from ampcheck.performance.cost.scaling import ScalableTrace
+from ampcheck.performance.cost.trace import Trace
+from ampcheck.performance.probe import Probe
+from ampcheck.performance.workload import Stepper, Workload
+from ampcheck.run.batches import tensors_of
+from ampcheck.run.precision import WrittenForCuda, precision
+from ampcheck.run.record import is_for_bf16
+from ampcheck.run.trainer import Trainer
+from ampcheck.virtual.arithmetic import replace_emulated_products
+from ampcheck.virtual.gpu import active_gpu
+from ampcheck.virtual.state import behave_alike
+
+LARGEST_REAL_BATCH = 16
+
+
+class Method(Enum):
+    """How a step is traced. Up to `SCRIPT`, each is tried where the one before it fails."""
+
+    UNINITIALISED = "hollow tensors, with the weights not even drawn"
+    HOLLOW = "hollow tensors"
+    REAL = "small real batches"
+    GUESS_NO = "hollow tensors, where every test of a value comes out false"
+    GUESS_YES = "hollow tensors, where every test of a value comes out true"
+    SCRIPT = "a script's own steps"
+    AS_GIVEN = "real steps on the data as given"
+
+    @property
+    def guess(self) -> bool | None:
+        return {Method.GUESS_NO: False, Method.GUESS_YES: True}.get(self)
+
+
+class StepFailed(Exception):
+    """The step raised `error` while it was traced, timed or weighed."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"{type(error).__name__}: {error}")
+        self.error = error
+
+
+@contextmanager
+def step_failures() -> Iterator[None]:
+    """Turns what the user's code raises into `StepFailed`."""
+    try:
+        yield
+    except (InputError, StepFailed):
+        raise
+    except Exception as error:
+        raise StepFailed(error) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traced:
+    """A step's trace, with what is needed to price it and to share it between GPUs."""
+
+    trace: Trace
+    """At the workload's batch size."""
+    scalable: ScalableTrace | None
+    method: Method
+    tf32: tuple[bool, bool]
+    """The TF32 switches as the user's code left them."""
+    written_for_bf16: bool
+    """Whether the step asks for bfloat16 alone and uses no scaler."""
+    made_on: Profile
+    profile_facts_read: frozenset[str]
+    attention: dict[Attention, bool]
+    layers: Layers
+
+    def serves(self, profile: Profile) -> bool:
+        same_backends = all(k.is_fused(profile) == fused for k, fused in self.attention.items())
+        same_device = profile.is_cpu == self.made_on.is_cpu
+        return (
+            same_device
+            and same_backends
+            and behave_alike(self.made_on, profile, self.profile_facts_read)
+        )
+
+
+class TraceProbe(Probe[Traced]):
+    """Records the ops of one update. It can be driven again, as at another batch size."""
+
+    is_passive = False
+
+    def __init__(self, method: Method = Method.SCRIPT) -> None:
+        super().__init__()
+        self._method = method
+        self._names: dict[int, str] = {}
+        self._capture: Capture | None = None
+        self.hollow: HollowTensors | None = None
+
+    @property
+    def recorder(self) -> Recorder:
+        assert self._capture is not None
+        return self._capture.recorder
+
+    def site(self) -> Site:
+        return user_site(self._names)
+
+    def install(self, patches: Patches) -> None:
+        """Starts to record. For a model of hollow tensors, call it before the model is built."""
+        if self.device.type == "cpu" and not self.hollow:
+            replace_emulated_products(patches)
+        self._capture = patches.enter_context(capture(self.device, self.site, self.hollow))
+        patches.wrap(private.LoaderIterator, "__next__", self._load)
+
+    def begin(self, model: nn.Module, patches: Patches) -> None:
+        if self._capture is None:
+            self.install(patches)
+        self._layers = layers_of(model)
+        self._names.update(module_names(model))
+        if self.hollow:
+            self.hollow.forget(model.parameters())
+        self.recorder.adopt(state_of(model))
+
+    def _load(self, original: Any, loader: Any) -> Any:
+        with self.recorder.paused():
+            return original(loader)
+
+    def start(self) -> None:
+        self.recorder.mark_steady()
+
+    def stop(self, steps: int) -> Traced:
+        assert self._capture is not None
+        gpu = active_gpu() if self.device.type == "cuda" else None
+        trace = self.recorder.trace(steps)
+        return Traced(
+            trace=trace,
+            scalable=None,
+            method=self._method,
+            tf32=tf32_switches(),
+            written_for_bf16=is_for_bf16(self.regions, uses_scaler(trace)),
+            made_on=gpu.profile if gpu else find_profile("cpu"),
+            profile_facts_read=frozenset(gpu.consulted if gpu else ()),
+            attention=dict(self._capture.attention),
+            layers=self._layers,
+        )
+
+
+class SharedTraces:
+    """Makes each trace once, for all the GPUs that would run the same ops."""
+
+    def __init__(
+        self, make: Callable[[Profile, Mode], Traced], progress: Callable[[str], None]
+    ) -> None:
+        self._make, self._progress = make, progress
+        self._traced: dict[Mode, list[Traced]] = {}
+        self._failed: dict[tuple[Mode, Profile], StepFailed] = {}
+
+    def get(self, profile: Profile, mode: Mode) -> Traced:
+        """Raises `StepFailed` if the step cannot be traced in any way."""
+        mode = FP32 if mode.tf32_matmul else mode  # The same ops, at other prices.
+        made = self._traced.setdefault(mode, [])
+        if found := next((traced for traced in made if traced.serves(profile)), None):
+            return found
+        if (mode, profile) not in self._failed:
+            self._progress(f"tracing {mode.name}")
+            try:
+                made.append(self._make(profile, mode))
+                return made[-1]
+            except StepFailed as failure:
+                self._failed[mode, profile] = failure
+            finally:
+                gc.collect()  # Optimizers and hooks form cycles, which would hold the model.
+        raise self._failed[mode, profile]
+
+
+class Tracer:
+    """Traces a model module's step, by the cheapest method that can follow it."""
+
+    def __init__(self, workload: Workload, progress: Callable[[str], None]) -> None:
+        self.workload = workload
+        self.is_meta: bool | None = None
+        """Whether the model is built on the meta device; None until it has been built."""
+        self.traced = SharedTraces(self._by_any_method, progress).get
+        self.as_given = SharedTraces(self._as_given, progress).get
+        """The trace of steps that really run. It cannot be scaled to other batch sizes."""
+        self._useless: set[Method] = set()
+
+    def _as_given(self, profile: Profile, mode: Mode) -> Traced:
+        with step_failures(), self._session(profile, mode, Method.AS_GIVEN) as trace_at:
+            return trace_at(self.workload.data_size)
+
+    def _by_any_method(self, profile: Profile, mode: Mode) -> Traced:
+        failures: dict[Method, Exception] = {}
+        for method in filter(self._applies, Method):
+            try:
+                traced = self._by(method, profile, mode)
+            except InputError:
+                raise
+            except WrittenForCuda as error:
+                raise StepFailed(error) from error
+            except Exception as error:
+                failures[method] = error
+            else:
+                self._useless.update(failures)
+                return traced
+        raise StepFailed(failures.get(Method.REAL) or next(iter(failures.values())))
+
+    def _applies(self, method: Method) -> bool:
+        if method in self._useless or method in (Method.SCRIPT, Method.AS_GIVEN):
+            return False
+        if method is Method.UNINITIALISED:
+            # The first build is a full one, so that whatever `make_model` caches has true values.
+            return self.is_meta is False
+        return method is Method.HOLLOW or bool(self.is_meta) == (method is not Method.REAL)
+
+    def _by(self, method: Method, profile: Profile, mode: Mode) -> Traced:
+        with self._session(profile, mode, method) as trace_at:
+            size = first = self.workload.size
+            if method is Method.REAL and size:
+                first = min(size, LARGEST_REAL_BATCH)
+            traced, scalable = trace_at(first), None
+            trace = traced.trace
+            if first:
+                # A step may be written for its own batch size and no other.
+                with suppress(Exception):
+                    # With one example, reshapes that otherwise copy are views.
+                    small, at_small = (2, trace_at(2).trace) if first == 1 else (first, trace)
+                    # Doubling repeats each example, so sizes that depend on the data double too.
+                    traced = trace_at(2 * small)
+                    scalable = ScalableTrace(small, at_small, 2 * small, traced.trace)
+            if size and size != first:
+                trace = scalable.at(size) if scalable else trace_at(size).trace
+            return replace(traced, trace=trace, scalable=scalable)
+
+    @contextmanager
+    def _session(
+        self, profile: Profile, mode: Mode, method: Method
+    ) -> Iterator[Callable[[int | None], Traced]]:
+        """Builds the model under the recorder, and gives a function that traces a batch size."""
+        workload, probe = self.workload, TraceProbe(method)
+        if method not in (Method.REAL, Method.AS_GIVEN):
+            probe.hollow = HollowTensors(lambda: probe.site().module is not None, method.guess)
+            probe.hollow.skips_initialisation = method is Method.UNINITIALISED
+        sizes: list[int | None] = []
+
+        def next_batch() -> Any:
+            """Loading is no part of the step's time, but the batch is part of its memory."""
+            with probe.recorder.paused():
+                batch = workload.batch_on(device, sizes[-1])
+            probe.recorder.record("empty", [], tensors_of(batch), {}, with_line=False)
+            return batch
+
+        def trace_at(size: int | None) -> Traced:
+            sizes.append(size)
+            return stepper.drive(probe)
+
+        with Patches() as patches:
+            device = patches.enter_context(workload.on(replace(profile, real=profile.is_cpu)))
+            probe.open(device, patches.enter_context(precision(mode, device.type)).seen)
+            case = workload.load()
+            case = replace(case, make_model=self._watching_meta(case.make_model, probe.hollow))
+            probe.install(patches)
+            with probe.recorder.paused():
+                trainer = Trainer(case, mode, device, workload.settings.loss_scale)
+            patches.callback(trainer.model.zero_grad)  # Parts of the model may outlive the trace.
+            probe.begin(trainer.model, patches)
+            stepper = Stepper(trainer, next_batch)
+            yield trace_at
+
+    def _watching_meta(self, make_model: Any, hollow: HollowTensors | None) -> Any:
+        def make() -> Any:
+            model = make_model()
+            if not isinstance(model, nn.Module):
+                return model
+            self.is_meta = any(tensor.is_meta for tensor in state_of(model))
+            return hollow_out_meta(model, hollow) if hollow and self.is_meta else model
+
+        return make
+
+
+def uses_scaler(trace: Trace) -> bool:
+    return trace.runs("_amp_")
+
+
+def priced_as(mode: Mode, traced: Traced) -> Mode:
+    """The mode with the TF32 switches that the step really ran under."""
+    if not mode.is_16_bit and mode != BASELINE:
+        return mode
+    return replace(mode, tf32_matmul=traced.tf32[0], tf32_convolution=traced.tf32[1])

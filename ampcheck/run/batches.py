@@ -1,0 +1,219 @@
+"""The case's batches: drawn once, and the same in every run."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from ampcheck.cases.case import Case
+from ampcheck.errors import InputError
+from ampcheck.hooks import private
+from ampcheck.hooks.isolation import derived_seed, save_random_state, seed_everything
+from ampcheck.hooks.sites import call_case
+
+HELD_BYTES = 32 * 2**20
+"""Batches beyond this total wait on disk. Holding more fragments the heap from case to case."""
+
+
+def map_batch(
+    change: Callable[[Any], Any],
+    batch: Any,
+    leaf: type = Tensor,
+    other: Callable[[Any], Any] = lambda value: value,
+) -> Any:
+    """A copy of the batch with `change` applied to each tensor, and `other` to whatever else."""
+
+    def inner(value: Any) -> Any:
+        return map_batch(change, value, leaf, other)
+
+    if isinstance(batch, leaf):
+        return change(batch)
+    if isinstance(batch, PackedSequence):  # Its batch sizes must stay on the CPU.
+        return tuple.__new__(PackedSequence, (inner(batch[0]), batch[1], *map(inner, batch[2:])))
+    if isinstance(batch, MutableMapping):
+        copied = copy.copy(batch)
+        for key, value in batch.items():
+            copied[key] = inner(value)
+        return copied
+    if isinstance(batch, Mapping):
+        return {key: inner(value) for key, value in batch.items()}
+    if isinstance(batch, (list, tuple)):
+        return getattr(batch, "_make", type(batch))([inner(value) for value in batch])
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(record, field.name, inner(getattr(batch, field.name)))
+        return record
+    return other(batch)
+
+
+def copy_of_object(value: Any) -> Any:
+    """For an array or a graph in a batch, which a step may change as it may a tensor."""
+    if isinstance(value, str | int | float | None):
+        return value
+    try:
+        with private.dispatch_modes_set_aside():
+            return copy.deepcopy(value)
+    except (TypeError, RuntimeError):
+        return value  # Such as an open file, which is no data for a step to change.
+
+
+def tensors_of(batch: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_batch(lambda tensor: found.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
+    return found
+
+
+def cycled(case: Case, on_end: Callable[[], None] = lambda: None) -> Iterator[Any]:
+    """The batches of `make_data()`, without end. `on_end` is called before they start again."""
+    data = call_case(case.make_data)
+    if not isinstance(data, Iterable) or isinstance(data, (Mapping, str)):
+        raise InputError(
+            f"make_data() returned {type(data).__name__}, which is no iterable of batches. "
+            "For a single batch, return [batch]."
+        )
+    while True:
+        is_empty = True
+        for batch in data:
+            is_empty = False
+            yield batch
+        if is_empty:
+            raise InputError("make_data() gave no batches. It must give at least one.")
+        on_end()
+        if isinstance(data, Iterator):
+            data = call_case(case.make_data)
+
+
+@dataclasses.dataclass
+class _Kept:
+    """A tensor of a batch, in memory or in a file."""
+
+    where: Tensor | Path
+    requires_grad: bool
+
+    def copy(self) -> Tensor:
+        held = self.where
+        tensor = held.clone() if isinstance(held, Tensor) else torch.load(held)
+        return tensor.requires_grad_(self.requires_grad)
+
+
+class Batches:
+    """Draws a case's batches once, with a random state of their own, and hands out copies."""
+
+    def __init__(self, seed: int, folder: Path) -> None:
+        self._seed, self._folder = derived_seed(seed, "data"), folder
+        self._drawn: list[Any] = []
+        self._source: Iterator[Any] | None = None
+        self._resume_random: Callable[[], None] = lambda: seed_everything(self._seed)
+        self._bytes = 0
+        self._sets_globals = False
+        self._count: int | None = None
+
+    def prepare(self, case: Case) -> None:
+        """Starts the data. A `make_data` that sets globals does so again in each new module."""
+        if self._drawn and self._sets_globals:
+            seed_everything(self._seed)
+            next(cycled(case))
+        elif not self._drawn:
+            names = getattr(case.make_data, "__globals__", {})
+            before = _fingerprint(names)
+            self._source = cycled(case, self._note_end)
+            self._draw()
+            self._sets_globals = before != _fingerprint(names)
+
+    def get(self, index: int) -> Any:
+        """A fresh copy on the CPU, which the step is free to change."""
+        while len(self._drawn) <= index:
+            self._draw()
+        return map_batch(_Kept.copy, self._drawn[index], _Kept, copy_of_object)
+
+    def repeats(self, index: int) -> bool:
+        """Whether this batch is past the data's end, so that it has been given before."""
+        while len(self._drawn) <= index:
+            self._draw()
+        return self._count is not None and index >= self._count
+
+    def _note_end(self) -> None:
+        self._count = self._count or len(self._drawn)
+
+    def _draw(self) -> None:
+        assert self._source is not None
+        restore = save_random_state()
+        self._resume_random()
+        try:
+            batch = call_case(next, self._source)
+            self._resume_random = save_random_state()
+        except BaseException:
+            self._restart()
+            raise
+        finally:
+            restore()
+        self._drawn.append(map_batch(self._keep, batch, other=copy_of_object))
+
+    def _restart(self) -> None:
+        """A generator that raised is finished, so the next run must begin again."""
+        self._drawn.clear()
+        self._resume_random = lambda: seed_everything(self._seed)
+
+    def _keep(self, tensor: Tensor) -> _Kept:
+        kept = tensor.detach().to("cpu", copy=True)
+        self._bytes += kept.numel() * kept.element_size()
+        if self._bytes <= HELD_BYTES:
+            return _Kept(kept, tensor.requires_grad)
+        path = self._folder / f"batch-{uuid4()}.pt"
+        torch.save(kept, path)
+        return _Kept(path, tensor.requires_grad)
+
+
+def _fingerprint(names: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    return {
+        name: (id(value), len(value) if isinstance(value, (list, dict, set)) else 0)
+        for name, value in names.items()
+        if not name.startswith("__")
+    }
+
+
+def batch_size_of(batch: Any, loader_size: int | None = None) -> int | None:
+    """None where it is unclear. A `DataLoader`'s own batch size also settles time-major data."""
+    shapes = [tensor.shape for tensor in tensors_of(batch) if tensor.dim()]
+    if not shapes:
+        return None
+    if loader_size and all(s[0] == loader_size or s.count(loader_size) == 1 for s in shapes):
+        return loader_size
+    leading = {shape[0] for shape in shapes}
+    return leading.pop() or None if len(leading) == 1 else None
+
+
+def unclear_batch_message(batch: Any) -> str:
+    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_of(batch)[:6])
+    return (
+        f"batch_size is set, but the batch dimension is unclear: the batch holds "
+        f"{f'tensors of shapes {shapes}' if shapes else 'no tensors'}. Put the batch first in "
+        "every tensor, or drop batch_size and let make_data() give batches of the size to estimate."
+    )
+
+
+def resized(batch: Any, size: int, new_size: int) -> Any:
+    """The batch's examples, repeated or cut to `new_size`, in the same memory format."""
+
+    def resize(tensor: Tensor) -> Tensor:
+        if not tensor.dim():
+            return tensor
+        rows = torch.arange(new_size, device=tensor.device) % size
+        result = tensor.detach().index_select(tensor.shape.index(size), rows)
+        return result.contiguous(memory_format=_format(tensor)).requires_grad_(tensor.requires_grad)
+
+    return batch if new_size == size else map_batch(resize, batch)
+
+
+def _format(tensor: Tensor) -> torch.memory_format:
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
+    if last and tensor.is_contiguous(memory_format=last) and not tensor.is_contiguous():
+        return last
+    return torch.contiguous_format

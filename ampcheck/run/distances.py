@@ -1,0 +1,111 @@
+"""How far a run is from its reference."""
+
+from collections.abc import Iterable
+from math import hypot, inf
+from statistics import fmean
+
+from ampcheck.hooks.sketch import Sketches, norm
+from ampcheck.run.record import Run
+
+WHOLE = "the whole model"
+NOISE_SHARE = 1e-3
+"""A gradient this far below its layer's largest is FP32's own noise, which is nearer 1e-6."""
+_NOISE_SHARE_OF_ELEMENTS = 0.03
+"""An element this far below its gradient's typical one drowns in four of bfloat16's epsilons."""
+IDLE_SHARE = 0.05
+"""A movement or a gradient this small beside the typical one plays no part in the training."""
+
+
+def relative(error: float, size: float) -> float:
+    if size > 0:
+        return error / size
+    return 0.0 if error == 0 else inf
+
+
+def loss_sizes(reference: Run) -> list[float]:
+    """What each step's difference is a share of. The mean keeps a loss near zero in proportion."""
+    mean = fmean(map(abs, reference.losses))
+    return [max(abs(loss), mean) for loss in reference.losses]
+
+
+def loss_drifts(run: Run, reference: Run) -> list[float]:
+    rows = zip(run.losses, reference.losses, loss_sizes(reference), strict=False)
+    return [relative(abs(loss - expected), size) for loss, expected, size in rows]
+
+
+def joint_norm(sketches: Sketches, names: Iterable[str]) -> float:
+    return hypot(*(norm(sketches[name]) for name in names))
+
+
+def differences(sketches: Sketches, expected: Sketches, names: Iterable[str]) -> Sketches:
+    """What is missing from `sketches` counts as zero."""
+    return {name: sketches.get(name, 0) - expected[name] for name in names}
+
+
+def joint_error(sketches: Sketches, expected: Sketches, names: list[str]) -> float:
+    error = joint_norm(differences(sketches, expected, names), names)
+    return relative(error, joint_norm(expected, names))
+
+
+def starts_alike(run: Run, reference: Run) -> bool:
+    """Up to the rounding of weights that one of them stores in 16 bits."""
+    names = [name for name in reference.weights if name in reference.start]
+    if any(run.sizes.get(name) != reference.sizes[name] for name in names):
+        return False
+    return joint_error(run.start, reference.start, names) < (0.01 if run.half_tensors else 1e-4)
+
+
+def owner(name: str) -> str:
+    """The module that holds a parameter."""
+    return name.rpartition(".")[0]
+
+
+def without_true_gradient(reference: Run) -> set[str]:
+    """Parameters whose gradient is only rounding noise, such as a bias before BatchNorm."""
+    largest: dict[str, float] = {}
+    for name, size in reference.peak_gradients.items():
+        largest[owner(name)] = max(size, largest.get(owner(name), 0.0))
+    return {
+        name
+        for name, size in reference.peak_gradients.items()
+        if size <= NOISE_SHARE * largest[owner(name)]
+    }
+
+
+def true_movement(run: Run, reference: Run) -> Sketches:
+    """Without the elements that have no true gradient, such as the keys' part of a fused bias.
+
+    Adam moves those at full speed on rounding noise alone.
+    """
+    moved = dict(run.movement)
+    for name in moved.keys() & reference.peak_gradients.keys():
+        if (peaks := reference.state[name].peak_elements) is not None:
+            noise = _NOISE_SHARE_OF_ELEMENTS * reference.peak_gradients[name]
+            moved[name] = moved[name] * (peaks > noise)
+    return moved
+
+
+def learning_parameters(reference: Run) -> list[str]:
+    """Those whose training matters: they have a true gradient, and it moves them."""
+    moved = reference.movement
+    names = [
+        name for name in reference.weights if name in moved and name in reference.peak_gradients
+    ]
+    elements = sum(reference.sizes[name] for name in names)
+    typical = joint_norm(moved, names) / max(elements, 1) ** 0.5
+    noise = without_true_gradient(reference)
+    return [
+        name
+        for name in names
+        if name not in noise
+        and norm(moved[name]) >= IDLE_SHARE * typical * reference.sizes[name] ** 0.5
+    ]
+
+
+def scales_of(run: Run) -> list[float]:
+    """The loss scale of each step."""
+    by_step = {change.step: change.before for change in reversed(run.scale_changes)}
+    scales, scale = [], by_step[min(by_step)] if by_step else run.final_scale or 1.0
+    for step in range(run.steps):
+        scales.append(scale := by_step.get(step, scale))
+    return scales

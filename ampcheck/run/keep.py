@@ -1,0 +1,90 @@
+"""The fix that ampcheck tries, for users to apply."""
+
+import threading
+from collections.abc import MutableMapping
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
+
+from ampcheck.errors import unknown
+from ampcheck.hooks.ops import HALF, widened
+from ampcheck.run.batches import map_batch, tensors_of
+
+Model = TypeVar("Model", bound=nn.Module)
+_calls = threading.local()
+
+
+def keep_fp32(model: Model, *modules: str) -> Model:
+    """Runs these submodules outside autocast, on FP32 inputs. Returns the model itself.
+
+    Names are those of `model.named_modules()`, and `*` matches any text in one.
+    """
+    named = dict(model.named_modules())
+    for pattern in modules:
+        matches = [module for name, module in named.items() if fnmatchcase(name, pattern)]
+        if not matches:
+            raise unknown("module", pattern, [name for name in named if name][:200], "the model")
+        for module in matches:
+            if not isinstance(module.forward, _InFp32):
+                module.forward = _InFp32(module)
+                module.register_forward_pre_hook(_note_call)
+    return model
+
+
+def _note_call(module: nn.Module, inputs: Any) -> None:
+    """DataParallel's replicas share the original's `forward`. A hook learns which is called."""
+    _calls.module = module
+
+
+class _InFp32:
+    """An object rather than a closure, so that the model can still be copied and pickled."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.own_forward = vars(module).get("forward")
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.own_forward or type(self.module).forward.__get__(self.module)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        called = vars(_calls).pop("module", self.module)
+        forward = self.__wrapped__
+        if called.forward is self and not self.own_forward:
+            forward = type(called).forward.__get__(called)
+        with ExitStack() as stack:
+            args, kwargs = _widened(args, stack), _widened(dict(kwargs), stack)
+            stack.enter_context(torch.autocast("cuda", enabled=False))
+            stack.enter_context(torch.autocast("cpu", enabled=False))
+            return forward(*args, **kwargs)
+
+
+def _widened(value: Any, stack: ExitStack) -> Any:
+    """A list or a dict stays the caller's own, since the module may add to it.
+
+    Its tensors are widened in place, and put back when `stack` is closed.
+    """
+    if isinstance(value, tuple) and not isinstance(value, PackedSequence):
+        return getattr(value, "_make", type(value))([_widened(item, stack) for item in value])
+    if not isinstance(value, list | MutableMapping):
+        has_half = any(tensor.dtype in HALF for tensor in tensors_of(value))
+        return map_batch(widened, value) if has_half else value
+    for key, item in _items(value):
+        if (wide := _widened(item, stack)) is not item:
+            value[key] = wide
+            stack.callback(_put_back, value, wide, item)
+    return value
+
+
+def _put_back(container: Any, wide: Any, original: Any) -> None:
+    for key, item in _items(container):
+        if item is wide:
+            container[key] = original
+
+
+def _items(container: Any) -> list[tuple[Any, Any]]:
+    return list(enumerate(container) if isinstance(container, list) else container.items())

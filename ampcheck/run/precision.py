@@ -1,0 +1,175 @@
+"""Makes the user's autocast regions, FSDP policies, scalers and TF32 switches follow a mode."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.amp import GradScaler
+
+from ampcheck.hardware.modes import BASELINE, Mode
+from ampcheck.hooks import events, private
+from ampcheck.hooks.events import Turn
+from ampcheck.hooks.ops import HALF, dtype_name, in_backward
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.private import cpu_has_bf16
+from ampcheck.hooks.sites import Site, user_site
+from ampcheck.hooks.switches import restoring_tf32, set_tf32
+from ampcheck.hooks.widening import keep_everything_fp32
+from ampcheck.integrations.fsdp import Policies, Sharding
+from ampcheck.integrations.torchao import use_float8_layers
+from ampcheck.run.record import Region
+from ampcheck.virtual.autocast import cache_keeps_gradients
+from ampcheck.virtual.limits import unsimulated_feature
+
+
+class WrittenForCuda(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("The step is written for CUDA.")
+
+
+def written_for_cuda(error: BaseException) -> bool:
+    """Whether an error on the `cpu` profile only shows that the code wants a GPU."""
+    mixes_devices = "cuda:" in str(error) or "torch.cuda." in str(error)
+    causes = (error, error.__cause__)
+    return (
+        any(isinstance(each, WrittenForCuda) for each in causes)
+        or mixes_devices
+        or bool(unsimulated_feature(error))
+    )
+
+
+def dtype_of(mode: Mode) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, mode.dtype)
+    return dtype
+
+
+@dataclass
+class Regions:
+    """Makes each autocast region follow the mode, and records it as it was written."""
+
+    mode: Mode
+    device_type: str
+    imposes_dtype: bool
+    seen: dict[Region, Site] = field(default_factory=dict)
+    open: dict[int, list[bool]] = field(default_factory=dict)
+    """For each thread, whether each of its open regions is an enabled 16-bit one."""
+    main_thread: int = field(default_factory=threading.get_ident)
+    main_dtype: torch.dtype | None = None
+    """That of the main thread's latest outermost region."""
+    sharding: Sharding = field(default_factory=Sharding)
+
+    @property
+    def main_thread_is_inside(self) -> bool:
+        return any(self.open.get(self.main_thread, ())[-1:])
+
+    def create(self, original: Any, region: Any, device_type: Any, *args: Any, **kw: Any) -> None:
+        enabled = args[1] if len(args) > 1 else kw.get("enabled", True)
+        if device_type == "cuda" and self.device_type == "cpu" and enabled:
+            raise WrittenForCuda
+        original(region, device_type, *args, **kw)
+
+    def enter(self, original: Any, region: Any) -> Any:
+        stack = self.open.setdefault(threading.get_ident(), [])
+        written_dtype, was_enabled = region.fast_dtype, private.is_enabled(region)
+        is_16_bit = was_enabled and region.fast_dtype in HALF
+        is_ours = is_16_bit and region.device == self.device_type
+        in_thread = threading.get_ident() != self.main_thread
+        # Backward and DataParallel's threads reopen a region, which is therefore a nested one.
+        outermost = not any(stack) and not in_backward() and not in_thread
+        self._note(region, in_thread, outermost)
+        if is_16_bit and not self.mode.autocast:
+            private.set_enabled(region, False)
+        elif is_ours and outermost and self.imposes_dtype:
+            region.fast_dtype = dtype_of(self.mode)
+        if is_ours and outermost:
+            self.main_dtype = region.fast_dtype
+        stack.append(is_ours and private.is_enabled(region))
+        try:
+            return original(region)
+        finally:
+            region.fast_dtype = written_dtype
+            private.set_enabled(region, was_enabled)
+
+    def exit(self, original: Any, region: Any, *exception: Any) -> Any:
+        if stack := self.open.get(threading.get_ident()):
+            stack.pop()
+        return original(region, *exception)
+
+    def note_policy(self, dtype: torch.dtype) -> None:
+        """An FSDP policy that computes in 16 bits counts as a region around the whole model."""
+        described = Region(
+            device_type=self.device_type,
+            dtype=dtype_name(dtype),
+            enabled=True,
+            in_thread=False,
+            outermost=True,
+        )
+        self.seen.setdefault(described, user_site())
+
+    def _note(self, region: Any, in_thread: bool, outermost: bool) -> None:
+        described = Region(
+            device_type=region.device,
+            dtype=dtype_name(region.fast_dtype),
+            enabled=private.is_enabled(region),
+            in_thread=in_thread,
+            outermost=outermost,
+        )
+        if described not in self.seen:
+            self.seen[described] = user_site()
+
+
+def _made_disabled(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+    original(scaler, *args, **kwargs)
+    private.set_enabled(scaler, False)
+
+
+def _without_onednn(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """CPU autocast hands a bf16 LSTM to oneDNN even on processors where oneDNN has none."""
+    before = private.get_onednn()
+    private.set_onednn(False)
+    try:
+        return original(*args, **kwargs)
+    finally:
+        private.set_onednn(before)
+
+
+def apply_tf32(mode: Mode) -> None:
+    """`fp32` and `tf32` overrule the user's own switches. The other modes only set the defaults."""
+    if not mode.is_16_bit and mode != BASELINE:
+        set_tf32(mode.tf32_matmul, mode.tf32_convolution)
+
+
+@contextmanager
+def precision(
+    mode: Mode,
+    device_type: str,
+    imposes_dtype: bool = True,
+    without_casts: tuple[str, ...] = (),
+    widens: bool = True,
+) -> Iterator[Regions]:
+    """Without `widens`, `fp32` and `tf32` leave the code's own 16-bit tensors as they are.
+
+    Widening them takes a dispatch mode, which slows every op and stops Dynamo from compiling.
+    """
+    cache_keeps_gradients()  # Its first call opens a region, which must not count as the user's.
+    regions = Regions(mode, device_type, imposes_dtype)
+    with Patches() as patches:
+        patches.enter_context(restoring_tf32())
+        set_tf32(mode.tf32_matmul, mode.tf32_convolution)
+        events.AUTOCAST_MADE.subscribe(patches, Turn.MODE, regions.create)
+        events.AUTOCAST_ENTERED.subscribe(patches, Turn.MODE, regions.enter)
+        events.AUTOCAST_LEFT.subscribe(patches, Turn.MODE, regions.exit)
+        dtype = dtype_of(mode) if imposes_dtype else None
+        Policies(dtype, regions.note_policy, without_casts, regions.sharding).install(patches)
+        if not mode.scales_loss:
+            events.SCALER_MADE.subscribe(patches, Turn.MODE, _made_disabled)
+        if widens and not mode.is_16_bit and mode != BASELINE:
+            keep_everything_fp32(patches, mode.float8_rounding)
+        if mode.float8_layers:
+            use_float8_layers(patches, mode)
+        if device_type == "cpu" and mode.is_16_bit and not cpu_has_bf16():
+            patches.wrap(*private.LSTM, _without_onednn)
+        yield regions

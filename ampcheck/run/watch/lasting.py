@@ -1,0 +1,119 @@
+"""Observes the state: every tensor that lives from one step into the next, whoever owns it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.hooks.ops import dtype_name, storage_of
+from ampcheck.hooks.patching import unobserved
+from ampcheck.hooks.sketch import WIDTH, Sketches, norms, sketches_of
+from ampcheck.run import weights
+from ampcheck.run.observations import Key, Kind, Observation
+from ampcheck.run.record import StateTensor
+from ampcheck.run.watch import lineage
+from ampcheck.run.watch.state import RunState
+from ampcheck.run.watch.variables import Search
+
+_MOST_VARIABLES = 1000
+
+
+class LastingTensors:
+    """Records each tensor of the state when it is first seen, and at the end of the run.
+
+    A weight or a buffer is kept as a sketch. A moment starts at zero and is compared only by its
+    size, so its norm is kept. Any other tensor may be a whole data set, so a sample of it is.
+    """
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self.roots: list[Any] = []
+        """Where the search for the user's variables starts."""
+        self.files: set[str] = set()
+        """The user's source files that the search has come across."""
+
+    def begin(self, buffers: set[str]) -> None:
+        state = self._state
+        for name, tensor in state.tensors.items():
+            self._add(name, tensor, "buffer" if name in buffers else "weight")
+        self._record(sketches_of(state.tensors))
+        self._find_variables()
+
+    def note_dtypes(self) -> None:
+        """For a model that is cast in its first forward pass, as FSDP1 casts the buffers."""
+        for name, tensor in self._state.tensors.items():
+            if name in self._state.run.state:
+                self._state.run.state[name].dtype = dtype_name(tensor.dtype)
+
+    def before_step(self) -> None:
+        """Most state is made in the first steps, so the looks for more become ever rarer."""
+        if self._state.step.bit_count() == 1:
+            self._find_moments()
+            self._find_variables()
+
+    def finish(self) -> None:
+        state = self._state
+        self._find_moments()
+        started = (name for name in state.tensors if Key(Kind.STATE, name, 0) in state.run.observed)
+        model = {name: state.tensors[name] for name in started}
+        moments, variables = state.moments(), state.variable_tensors()
+        self._record(sketches_of(model) | _norms(moments) | _samples(variables))
+        for name, tensor in (model | moments | variables).items():
+            stored = state.run.state[name]
+            stored.rounding = stored.rounding or lineage.rounding_of(name, tensor)
+            stored.is_carried = stored.role != "other" or lineage.descends_from(name, tensor)
+
+    def _add(self, name: str, tensor: Tensor, role: Any) -> None:
+        size, dtype = weights.local(tensor).numel(), dtype_name(tensor.dtype)
+        self._state.run.state[name] = StateTensor(role=role, size=size, dtype=dtype)
+        lineage.start_following(name, tensor)
+
+    def _record(self, values: Sketches) -> None:
+        state = self._state
+        for name, each in values.items():
+            state.run.observed[Key(Kind.STATE, name, state.step)] = Observation(values=each)
+
+    def _find_moments(self) -> None:
+        run = self._state.run
+        with unobserved():
+            zero = Observation(values=torch.zeros(1, device="cpu"))
+            for name, moment in self._state.moments().items():
+                if name not in run.state:
+                    self._add(name, moment, "moment")
+                    run.observed[Key(Kind.STATE, name, 0)] = zero
+
+    def _find_variables(self) -> None:
+        state = self._state
+        if not state.plan.imposes_seeds:
+            return  # A script that runs as written has no reference.
+        found: dict[str, Tensor] = {}
+        with unobserved():
+            known = [*state.trained_tensors(), *state.variable_tensors().values()]
+            storages = {id(storage_of(tensor)) for tensor in known}
+            # Under FSDP, a module's attributes are views of memory that comes and goes.
+            search = Search(self.roots, skipped=state.module_names if state.shards else ())
+            for variable, tensor in search.variables():
+                is_known = id(storage_of(tensor)) in storages or variable.name in state.run.state
+                if not is_known and len(state.variables) < _MOST_VARIABLES:
+                    storages.add(id(storage_of(tensor)))
+                    state.variables[variable.name], found[variable.name] = variable, tensor
+                    self._add(variable.name, tensor, "other")
+        self.files |= search.files
+        self._record(_samples(found))
+
+
+def _norms(tensors: Mapping[str, Tensor]) -> Sketches:
+    sizes = norms(tensors.values())
+    with unobserved():
+        return {
+            name: torch.tensor([size], device="cpu")
+            for name, size in zip(tensors, sizes, strict=True)
+        }
+
+
+def _samples(tensors: Mapping[str, Tensor]) -> Sketches:
+    """An odd stride, so that it lines up with no row of a layer."""
+    with unobserved():
+        flats = {name: tensor.detach().reshape(-1) for name, tensor in tensors.items()}
+        return sketches_of({n: flat[:: len(flat) // WIDTH * 2 + 1] for n, flat in flats.items()})

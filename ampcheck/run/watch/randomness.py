@@ -1,0 +1,78 @@
+"""Compared runs draw the same random numbers, whatever their dtype and device."""
+
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import (
+    HALF,
+    Op,
+    aten,
+    mapped,
+    mutates,
+    op_name,
+    outputs_of,
+    tensors_in,
+    widened,
+)
+from ampcheck.hooks.patching import Patches
+from ampcheck.run.watch.state import RunState
+from ampcheck.virtual import fused
+
+_UNIFORM = {"rand", "rand_like", "uniform_"}
+
+
+@cache
+def is_random(op: Op) -> bool:
+    is_fused = any(part in op_name(op) for part in ("attention", "rnn", "lstm", "gru", "rrelu"))
+    return torch.Tag.nondeterministic_seeded in op.tags and not is_fused
+
+
+def noted_draw(state: RunState, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Also notes the first step's draws. Runs whose notes agree have drawn the same numbers."""
+    result = _draw(op, args, kwargs)
+    if state.has_begun and state.step == 0:
+        for drawn in outputs_of(result)[:1]:
+            layout = zip(drawn.shape, drawn.stride(), strict=True)
+            state.run.draws.append(tuple((size, step) for size, step in layout if size > 1))
+    return result
+
+
+def _draw(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Draws in FP32 and rounds, because a kernel's use of the generator depends on the dtype."""
+    if op is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
+        keep = torch.empty_like(args[0], dtype=torch.float32).bernoulli_(1 - args[1]).bool()
+        return fused.dropped(args[0], keep, args[1]), keep
+    inputs = tensors_in(args)
+    dtype = kwargs.get("dtype") or (inputs[0].dtype if inputs else None)
+    if dtype not in HALF or "out" in kwargs:
+        return op(*args, **kwargs)
+    if kwargs.get("dtype"):
+        kwargs = {**kwargs, "dtype": torch.float32}
+    wide = op(*mapped(widened, args), **kwargs)
+    if op_name(op) in _UNIFORM and args[1:] in ((), (0, 1)):
+        wide.clamp_(max=1 - torch.finfo(dtype).eps / 2)  # Rounding must not reach 1.
+    if mutates(op):
+        return args[0].copy_(wide)
+    return mapped(lambda out: out.to(dtype) if out.is_floating_point() else out, wide)
+
+
+def unfuse_dropout(patches: Patches) -> None:
+    """A real GPU's fused attention and RNN kernels draw masks of their own, out of our reach."""
+    ops = [fused.ATTENTION, *fused.RECURRENT]
+    patches.kernels("AutogradCUDA", {op: partial(with_plain_dropout, op) for op in ops})
+
+
+def with_plain_dropout(op: Op, *args: Any, **kwargs: Any) -> Any:
+    names = [argument.name for argument in private.schema_of(op).arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if given.get("dropout_p"):
+        with sdpa_kernel(SDPBackend.MATH):
+            return fused.decomposed(op, *args, **kwargs)
+    if given.get("dropout") and given["train"]:
+        with torch.backends.cudnn.flags(enabled=False, allow_tf32=False):
+            return fused.decomposed(op, *args, **kwargs)
+    return fused.decomposed(op, *args, **kwargs)

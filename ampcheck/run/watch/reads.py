@@ -1,0 +1,227 @@
+"""Observes the values that leave torch: validation losses, metrics, guards and saved tensors.
+
+A value is read when Python takes a number from it or tests it, when it is copied to the host, and
+when it is printed, saved or handed to NumPy. A number that was reduced from a tensor and that no
+op uses counts too, since it is kept for a later log.
+
+A NaN that goes into an argmax or a comparison is noted as well, since their results cannot show it.
+"""
+
+import math
+import threading
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import (
+    HALF,
+    Op,
+    aten,
+    in_backward,
+    is_view,
+    mutates,
+    overloads,
+    storage_of,
+    tensors_in,
+)
+from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.sites import Site
+from ampcheck.hooks.sketch import norms
+from ampcheck.hooks.tags import Tag
+from ampcheck.run.observations import Key, Kind, Observation, observe, observe_number
+from ampcheck.run.watch.state import RunState
+from ampcheck.virtual.placement import CPU, place_of
+
+_REDUCED = Tag[bool]("reduced")
+_GUARDS = overloads("nan_to_num nan_to_num_")
+_DECIDING = overloads(
+    "argmax.default argmin.default max.dim min.dim topk.default sort.default sort.stable "
+    "gt.Scalar gt.Tensor ge.Scalar ge.Tensor lt.Scalar lt.Tensor le.Scalar le.Tensor "
+    "eq.Tensor ne.Tensor isnan.default isinf.default nansum.default nan_to_num.default "
+    "nan_to_num_.default"
+)
+"""`isfinite` is made of `eq`, and `nanmean` of `nansum`."""
+_TESTS_OF_INFINITY = _GUARDS | overloads("isinf.default eq.Tensor")
+_CAST, _COPY, _ITEM = aten._to_copy.default, aten.copy_.default, aten._local_scalar_dense.default
+_MOST_KEPT = 256
+"""Of one line's reads in one step. Later ones are kept only if they are not finite."""
+
+
+class Reads:
+    """Adds the reads of every thread to `Run.observed`."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._main_thread = threading.get_ident()
+        self._unused: dict[int, tuple[Site, Tensor]] = {}
+        """The numbers that no op has taken yet, by storage."""
+        self._decided_on: list[tuple[Site, Op, Tensor]] = []
+        """The largest magnitude in each tensor that labels or masks were made of. NaN if any is."""
+        self._counts: Counter[tuple[str, int | None, Site]] = Counter()
+        self._is_in_method = threading.local()
+        self.on_read: Callable[[Site, Tensor], None] = lambda site, tensor: None
+        self.on_copy: Callable[[Site, Tensor], None] = lambda site, tensor: None
+        """Called with each floating tensor that the code takes from the GPU."""
+        self.on_not_finite: Callable[[float], None] = lambda value: None
+        """Called when the code looks at a would-be loss that is not finite."""
+
+    def install(self, patches: Patches) -> None:
+        """These read a tensor without an op that a dispatch mode would see."""
+        for name in ("tolist", "numpy", "__repr__"):
+            patches.wrap(Tensor, name, self._read_by_method)
+        patches.wrap(torch, "save", self._save)
+
+    @property
+    def is_active(self) -> bool:
+        """Before the first step, autocast tells a validation from building the model and data."""
+        state = self._state
+        has_started = state.has_begun or bool(state.run.regions)
+        is_updating = self._is_main_thread() and (state.update or state.is_unscaling)
+        return has_started and not (is_updating or in_backward())
+
+    def _is_main_thread(self) -> bool:
+        return threading.get_ident() == self._main_thread
+
+    def _is_users_call(self) -> bool:
+        """ampcheck reads tensors too, with its dispatch modes lifted off."""
+        is_nested = getattr(self._is_in_method, "value", False)
+        return private.count_dispatch_modes() > 0 and not is_nested and self.is_active
+
+    def _read_by_method(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_users_call():
+            return original(tensor, *args, **kwargs)
+        self._is_in_method.value = True
+        try:
+            result = original(tensor, *args, **kwargs)
+        finally:
+            self._is_in_method.value = False
+        if _is_readable(tensor):
+            self._take(self._state.site(), tensor)
+        return result
+
+    def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._is_users_call():
+            saved = args[0] if args else kwargs.get("obj")
+            with unobserved():  # The state is compared in its own right.
+                known = {id(storage_of(each)) for each in self._state.trained_tensors()}
+            for name, tensor in _tensors_in_nest(saved, "saved"):
+                if _is_readable(tensor) and id(storage_of(tensor)) not in known:
+                    self._record(self._state.site(), tensor, name)
+        return original(*args, **kwargs)
+
+    def note(self, op: Op, args: tuple[Any, ...], output: Any) -> None:
+        """Call it after each op, while it `is_active`."""
+        is_number = isinstance(output, Tensor) and output.numel() == 1 and not output.is_meta
+        if op in _DECIDING:
+            self._note_decision(op, args[0])
+        may_read = op is _CAST or op is _COPY or op is _ITEM
+        if not (self._unused or is_number or may_read) or is_view(op):
+            return
+        inputs = tensors_in(args)
+        is_float = isinstance(output, Tensor) and output.is_floating_point()
+        is_looked_at = op in _GUARDS or not (is_float or mutates(op))
+        was_unused = False
+        for tensor in inputs:
+            entry = self._unused.pop(id(storage_of(tensor)), None) if tensor.numel() == 1 else None
+            if entry and is_looked_at:
+                was_unused = True
+                self._look(entry[0], tensor)
+        if op is _ITEM and not was_unused and _is_readable(args[0]):
+            self._look(self._state.site(), args[0])
+        elif is_number and any(map(_is_from_data, inputs)):
+            storage = storage_of(output)
+            _REDUCED.set(storage, True)  # A count too, since it may be added to a float.
+            if is_float and self._is_main_thread():
+                self._unused[id(storage)] = self._state.site(), output.detach()
+        elif may_read and isinstance(output, Tensor):
+            # The source is read, because a non_blocking copy may not have arrived yet.
+            source = inputs[-1]
+            if _is_on_gpu(source) and not _is_on_gpu(output) and _is_readable(source):
+                self._take(self._state.site(), source)
+
+    def _note_decision(self, op: Op, values: Tensor) -> None:
+        is_dense = values.layout == torch.strided and not values.is_nested and not values.is_meta
+        if is_dense and values.dtype in (torch.float32, *HALF) and values.numel() > 1:
+            with unobserved():
+                self._decided_on.append((self._state.site(), op, values.abs().amax()))
+
+    def _take(self, site: Site, tensor: Tensor) -> None:
+        self._record(site, tensor)
+        if tensor.is_floating_point() and _is_on_gpu(tensor) and self._is_main_thread():
+            self.on_copy(site, tensor)
+
+    def _look(self, site: Site, number: Tensor) -> None:
+        seen = self._record(site, number)
+        is_a_loss = self._state.has_begun and number.requires_grad and self._is_main_thread()
+        if is_a_loss and not seen.is_finite:
+            self.on_not_finite(float(seen.values))
+
+    def _record(self, site: Site, tensor: Tensor, name: str = "") -> Observation:
+        with unobserved():
+            if tensor.numel() == 1:
+                seen = observe_number(float(tensor))
+            else:
+                seen = observe(tensor, by_example=False)
+            self.on_read(site, tensor)
+        self._keep(site, seen, name)
+        return seen
+
+    def _keep(self, site: Site, seen: Observation, name: str = "") -> None:
+        run = self._state.run
+        step = self._state.step_or_before if self._is_main_thread() else None
+        occurrence = self._counts[name, step, site]
+        self._counts[name, step, site] += 1
+        # After an overflow that the scaler will skip, the gradients' norm is rightly not finite.
+        if step not in run.overflowed_steps[-1:] and (
+            occurrence < _MOST_KEPT or not seen.is_finite
+        ):
+            run.observed[Key(Kind.READ, name, step, occurrence, site)] = seen
+
+    def end_step(self) -> None:
+        unused, self._unused = self._unused, {}
+        decided_on, self._decided_on = self._decided_on, []
+        for site, tensor in list(unused.values()):
+            self._record(site, tensor)
+        sizes = norms(largest for *_, largest in decided_on)
+        for (site, op, _), size in zip(decided_on, sizes, strict=True):
+            if math.isnan(size):
+                self._keep(site, observe_number(size))
+            elif math.isinf(size) and op in _TESTS_OF_INFINITY:
+                self._state.note_infinity("guard", op, site)
+
+
+def _tensors_in_nest(value: Any, name: str) -> list[tuple[str, Tensor]]:
+    """Unlike a model's outputs, what is saved holds numbers and arrays that torch never made."""
+    if isinstance(value, Tensor):
+        return [(name, value)]
+    if not isinstance(value, dict | list | tuple):
+        return []
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [each for key, item in items for each in _tensors_in_nest(item, f"{name}[{key!r}]")]
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Bytes and truth values are left out: they are a generator's state, or a branch's choice."""
+    with private.no_function_modes():
+        if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:
+            return False
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        has_numbers = tensor.itemsize > 1 and not (tensor.is_complex() or tensor.is_quantized)
+        is_plain = is_dense and has_numbers and not private.is_functorch_wrapper(tensor)
+        return is_plain and tensor.numel() > 0 and _is_from_data(tensor)
+
+
+def _is_from_data(tensor: Tensor) -> bool:
+    """A loss scale or a step count is a number too, but was never reduced from anything."""
+    storage = storage_of(tensor)
+    is_one_of_many = isinstance(storage, UntypedStorage) and storage.nbytes() > tensor.itemsize
+    is_reduced = bool(_REDUCED.get(storage))
+    return is_reduced or is_one_of_many or tensor.numel() > 1 or tensor.requires_grad
+
+
+def _is_on_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda or place_of(tensor) != CPU

@@ -1,0 +1,130 @@
+"""What the parts of the watcher know in common while a run goes on."""
+
+from dataclasses import dataclass, field
+from itertools import takewhile
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ampcheck.hooks.ops import Op, dtype_name, op_name
+from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.sites import Site, user_site
+from ampcheck.integrations.fsdp import Shard, pieces_of
+from ampcheck.run.plan import BEFORE_TRAINING, Plan
+from ampcheck.run.record import Event, Moment, Run, StateTensor, Update
+from ampcheck.run.watch.variables import Variable
+
+
+@dataclass
+class RunState:
+    """Where a run stands: its step, the model's tensors, and the record that is being filled."""
+
+    run: Run
+    device: torch.device
+    rank: int = 0
+    step: int = 0
+    has_begun: bool = False
+    """False while the model is being built."""
+    patches: Patches = field(default_factory=Patches)
+    """Undone when the run ends."""
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    """The weights and buffers, by name."""
+    tensor_names: dict[int, str] = field(default_factory=dict)
+    variables: dict[str, Variable] = field(default_factory=dict)
+    """The way to each tensor that the user's code holds outside the model, by name."""
+    optimizers: list[Any] = field(default_factory=list)
+    shards: dict[str, Shard] = field(default_factory=dict)
+    """The weights that FSDP manages, by name."""
+    module_names: dict[int, str] = field(default_factory=dict)
+    idle_weights: set[int] = field(default_factory=set)
+    """The storages of the weights whose update was skipped in this step."""
+    update: Update | None = None
+    """The update that is being attempted now."""
+    latest_updates: dict[int, Update] = field(default_factory=dict)
+    """By optimizer."""
+    unread_ranges: list[tuple[Site, Op, Tensor]] = field(default_factory=list)
+    """The smallest and largest value of this step's watched ops, still on the device."""
+    compile_site: Site | None = None
+    """The latest call of `torch.compile`. What it returned may never run."""
+    is_unscaling: bool = False
+    is_stepping: bool = False
+    """Inside an optimizer's own arithmetic, which a closure's forward and backward are not."""
+
+    @property
+    def plan(self) -> Plan:
+        return self.run.plan
+
+    @property
+    def step_or_before(self) -> int:
+        return self.step if self.has_begun else BEFORE_TRAINING
+
+    def attempts_in_step(self, optimizer: int) -> int:
+        """How many attempts to update that optimizer has finished in this step."""
+        latest = self.latest_updates.get(optimizer)
+        return latest.attempt + 1 if latest and latest.step == self.step else 0
+
+    def site(self) -> Site:
+        """The user's line and module that are running now."""
+        return user_site(self.module_names)
+
+    def note(self, moment: Moment) -> None:
+        """Records where this happens, the first time that it does."""
+        if moment not in self.run.sites:
+            self.run.sites[moment] = self.site()
+
+    def note_event(self, event: Event) -> None:
+        """Records it once for each step."""
+        this_step = takewhile(lambda each: each.step == event.step, reversed(self.run.events))
+        if not any((each.what, each.site) == (event.what, event.site) for each in this_step):
+            self.run.events.append(event)
+
+    def note_infinity(self, kind: Literal["overflow", "guard"], op: Op, site: Site) -> None:
+        if self.step not in self.run.overflowed_steps[-1:]:
+            step = self.step_or_before
+            self.note_event(Event(kind=kind, what=op_name(op), step=step, site=site))
+
+    def moments_of(self, optimizer: Any) -> dict[str, Tensor]:
+        """The tensors of its state, under names such as "exp_avg of head.bias"."""
+
+        def name(parameter: Tensor) -> str:
+            """A flat parameter goes by its first weight."""
+            return next(iter(pieces_of(parameter)), None) or self.name_of(parameter)
+
+        return {
+            f"{key} of {name(parameter)}": value
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+            for key, value in getattr(optimizer, "state", {}).get(parameter, {}).items()
+            if isinstance(value, Tensor)
+        }
+
+    def moments(self) -> dict[str, Tensor]:
+        """Those of every optimizer, without their counts of steps."""
+        with unobserved():
+            return {
+                name: moment
+                for optimizer in self.optimizers
+                for name, moment in self.moments_of(optimizer).items()
+                if moment.is_floating_point() and moment.dim()
+            }
+
+    def trained_tensors(self) -> list[Tensor]:
+        return [*self.moments().values(), *self.tensors.values()]
+
+    def variable_tensors(self) -> dict[str, Tensor]:
+        """What each of `variables` holds now."""
+        with unobserved():
+            found = {name: variable.tensor() for name, variable in self.variables.items()}
+        return {name: tensor for name, tensor in found.items() if tensor is not None}
+
+    def name_of(self, tensor: Tensor) -> str:
+        """Also names what an optimizer trains outside the model."""
+        if id(tensor) not in self.tensor_names:
+            name = f"(parameter {len(self.tensor_names)} outside the model)"
+            self.tensor_names[id(tensor)] = name
+            self.tensors[name] = tensor
+            self.run.state[name] = StateTensor(
+                role="weight", size=tensor.numel(), dtype=dtype_name(tensor.dtype)
+            )
+        return self.tensor_names[id(tensor)]

@@ -1,0 +1,87 @@
+"""Records what goes wrong in a step without ending it: a caught exception, or a NumPy warning."""
+
+import ast
+import linecache
+import sys
+import threading
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import is_users
+from ampcheck.run.record import Event
+from ampcheck.run.watch.crash import crash_of
+from ampcheck.run.watch.state import RunState
+
+_CONTROL_FLOW = (StopIteration, StopAsyncIteration)
+
+
+class Survived:
+    """Adds these to `Run.events`."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+
+    def watch_numpy(self, patches: Patches) -> None:
+        """Code that expects such an error says so with `numpy.errstate`, which overrules this."""
+        if numpy := sys.modules.get("numpy"):
+
+            def calling_us() -> Any:
+                return numpy.errstate(call=self._numpy, over="call", divide="call", invalid="call")
+
+            patches.enter_context(calling_us())
+            patches.in_new_threads(calling_us)
+
+    def _numpy(self, what: str, flags: int) -> None:
+        state = self._state
+        step = state.step_or_before
+        state.note_event(Event(kind="numpy", what=what, step=step, site=state.site()))
+
+    def watch_exceptions(
+        self, patches: Patches, files: Iterable[str], frames: Iterable[FrameType]
+    ) -> None:
+        """Python's tracing slows all code down, so it is used only if `files` can catch anything.
+
+        `frames` are the user's that are running already.
+        """
+        if not any(map(_can_catch, files)):
+            return
+        patches.callback(sys.settrace, sys.gettrace())
+        patches.callback(threading.settrace, threading.gettrace())
+        sys.settrace(self._on_call)
+        threading.settrace(self._on_call)
+        for frame in frames:
+            frame.f_trace = self._on_call(frame, "call", None)
+
+    def _on_call(self, frame: FrameType, event: str, details: Any) -> Any:
+        if not is_users(frame.f_code.co_filename):
+            return None
+        frame.f_trace_lines = False
+        return self._in_users_frame
+
+    def _in_users_frame(self, frame: FrameType, event: str, details: Any) -> Any:
+        if event == "exception":
+            _, error, traceback = details
+            if isinstance(error, Exception) and not isinstance(error, _CONTROL_FLOW):
+                self._note_exception(error.with_traceback(traceback))
+        return self._in_users_frame
+
+    def _note_exception(self, error: Exception) -> None:
+        state = self._state
+        crash = crash_of(error, state.device, state.step, state.module_names)
+        state.note_event(
+            Event(kind="exception", what=crash.kind, step=state.step, site=crash.site, crash=crash)
+        )
+
+
+def _can_catch(file: str) -> bool:
+    """Whether the source has an `except` or a `suppress`, other than around imports alone."""
+    linecache.checkcache(file)
+    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        if isinstance(node, ast.Try | ast.TryStar) and node.handlers:
+            if not all(isinstance(each, ast.Import | ast.ImportFrom) for each in node.body):
+                return True
+        elif isinstance(node, ast.withitem) and "suppress" in ast.unparse(node.context_expr):
+            return True
+    return False

@@ -1,0 +1,230 @@
+"""Watches every optimizer's attempts to update."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from ampcheck.hooks import events, private
+from ampcheck.hooks.events import Turn
+from ampcheck.hooks.ops import aten, storage_of
+from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.sites import user_site
+from ampcheck.hooks.sketch import LARGEST_EXACT, checksums, norms, sketches_of, total, zero_shares
+from ampcheck.integrations.fsdp import pieces_of
+from ampcheck.run.observations import Key, Kind, Observation
+from ampcheck.run.record import Moment, Update
+from ampcheck.run.watch.interventions import Poison
+from ampcheck.run.watch.state import RunState
+
+KEPT_GRADIENTS = 3
+"""How many of each optimizer's first updates keep their gradients, to be compared."""
+
+
+def _owned(optimizer: Any) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Updates:
+    """Records each attempt to update as an `Update`: its gradients, and whether it was taken.
+
+    An attempt begins in `scaler.step` if there is one, since that may never call the optimizer,
+    and otherwise in the optimizer's own `step`.
+    """
+
+    def __init__(self, state: RunState) -> None:
+        self.state = state
+        self.first: dict[int, Update] = {}
+        """By optimizer."""
+        self._taken: Counter[int] = Counter()
+        self._depth = 0
+        self._was_called = False
+        self._checksums: dict[str, int] = {}
+        self.poison = Poison(state)
+
+    def install(self, patches: Patches) -> None:
+        patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
+        patches.enter_context(register_optimizer_step_post_hook(self._after_step))
+        events.OPTIMIZER_MADE.subscribe(patches, Turn.WATCHER, self._create)
+        patches.wrap(Optimizer, "zero_grad", self._clear)
+        patches.wrap(torch.nn.Module, "zero_grad", self._clear)
+        patches.wrap(LRScheduler, "step", self._schedule)
+
+    def number(self, optimizer: Any) -> int:
+        optimizers = self.state.optimizers
+        if not any(optimizer is known for known in optimizers):
+            optimizers.append(optimizer)
+        return next(n for n, known in enumerate(optimizers) if known is optimizer)
+
+    def _create(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        self.state.note(Moment.OPTIMIZER_MADE)
+        original(optimizer, *args, **kwargs)
+
+    def _clear(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.state.run.updates:
+            self.state.note(Moment.ZERO_GRAD)
+        return original(*args, **kwargs)
+
+    def _schedule(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.state.idle_weights:
+            self.state.note(Moment.SCHEDULER_AFTER_SKIP)
+        return original(*args, **kwargs)
+
+    def _parameters(self, optimizer: Any) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for parameter in _owned(optimizer):
+            found |= pieces_of(parameter) or {self.state.name_of(parameter): parameter}
+        return found
+
+    def _gradients(self, optimizer: Any) -> dict[str, Tensor]:
+        with unobserved():
+            parameters = self._parameters(optimizer).items()
+            return {name: p.grad for name, p in parameters if p.grad is not None}
+
+    def before_gradients_are_read(self, optimizer: Any) -> None:
+        if self.state.plan.overflows:
+            self.poison.plant_where_missed(self._gradients(optimizer))
+
+    def begin(self, optimizer: Any) -> Update:
+        self.before_gradients_are_read(optimizer)
+        run = self.state.run
+        imposed = self.state.plan.learning_rates[len(run.updates) : len(run.updates) + 1]
+        for group, rate in zip(optimizer.param_groups, *imposed, strict=False) if imposed else ():
+            group["lr"] = rate
+        epsilons = (group.get("eps") for group in optimizer.param_groups)
+        self.state.update = Update(
+            step=self.state.step,
+            optimizer=self.number(optimizer),
+            attempt=self.state.attempts_in_step(self.number(optimizer)),
+            site=user_site(),
+            parameters=tuple(self._gradients(optimizer)),
+            learning_rates=tuple(float(g.get("lr") or 0) for g in optimizer.param_groups),
+            epsilon=min((each for each in epsilons if type(each) is float), default=None),
+        )
+        self._was_called, self._checksums = False, {}
+        self.state.idle_weights.clear()
+        return self.state.update
+
+    @contextmanager
+    def watching_foreign(self, optimizer: Any) -> Iterator[None]:
+        """A scaler steps anything that has `param_groups` and `step`, where no hook reaches."""
+
+        def step(original: Any, *args: Any, **kwargs: Any) -> Any:
+            self._before_step(optimizer, (), {})
+            result = original(*args, **kwargs)
+            self._after_step(optimizer, (), {})
+            return result
+
+        with Patches() as patches:
+            if not isinstance(optimizer, Optimizer):
+                patches.wrap(optimizer, "step", step)
+            yield
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        if self._depth > 1:
+            return None  # A wrapper calls the optimizer inside it.
+        closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
+        if not callable(closure):
+            self._take_gradients(optimizer)
+            return None
+
+        def then_take_gradients() -> Any:
+            loss = closure()
+            if not self._was_called or self.state.update is None:
+                self._take_gradients(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (args[0], then_take_gradients, *args[2:]), kwargs
+        return args, {**kwargs, "closure": then_take_gradients}
+
+    def _take_gradients(self, optimizer: Any) -> None:
+        if not self.state.has_begun:
+            return
+        run = self.state.run
+        update = self.state.update or self.begin(optimizer)
+        self._was_called = self.state.is_stepping = True
+        gradients = self._gradients(optimizer)
+        fused_scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales itself.
+        scale = 1.0 if fused_scale is None else total(fused_scale)
+        sizes = [size / scale for size in norms(gradients.values())]
+        update.overflowed = not all(map(math.isfinite, sizes))
+        if update.overflowed or self.poison.is_in(gradients):
+            self._checksums = self._checksums_of(optimizer)
+            return
+        if self.state.step == self.state.plan.zero_gradients_at:
+            self._checksums = self._checksums_of(optimizer)
+            with unobserved():
+                aten._foreach_zero_(list(gradients.values()))
+        for name, size in zip(gradients, sizes, strict=True):
+            weight = run.state[name]
+            typical = size / max(weight.size, 1) ** 0.5
+            weight.peak_gradient = max(typical, weight.peak_gradient or 0.0)
+        if not (run.plan.mode.is_16_bit or run.plan.perturbation):  # Only a reference's are read.
+            self._note_peak_elements(gradients, scale)
+        if self._taken[update.optimizer] < KEPT_GRADIENTS:
+            self._observe(update, gradients, scale)
+
+    def _observe(self, update: Update, gradients: dict[str, Tensor], scale: float) -> None:
+        zeros = {} if self._taken[update.optimizer] else zero_shares(gradients)
+        with unobserved():
+            for name, values in sketches_of(gradients).items():
+                seen = Observation(values=values / scale, zero_share=zeros.get(name, 0.0))
+                key = Key(Kind.GRADIENT, name, update.step, update.attempt)
+                self.state.run.observed.setdefault(key, seen)
+
+    def _note_peak_elements(self, gradients: dict[str, Tensor], scale: float) -> None:
+        weights = self.state.run.state
+        small = {name: g for name, g in gradients.items() if weights[name].size <= LARGEST_EXACT}
+        if not small:
+            return
+        latest = sketches_of(small)
+        with unobserved():
+            aten._foreach_abs_.default(list(latest.values()))
+            aten._foreach_div_.Scalar(list(latest.values()), scale)
+            for name, values in latest.items():
+                earlier = weights[name].peak_elements
+                weights[name].peak_elements = values if earlier is None else values.maximum(earlier)
+
+    def _checksums_of(self, optimizer: Any) -> dict[str, int]:
+        return checksums(self._parameters(optimizer) | self.state.moments_of(optimizer))
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        self._depth -= 1
+        self.state.is_stepping &= self._depth > 0
+        if self._depth == 0 and self.state.update is not None and self.state.update.scaler is None:
+            self.end(optimizer, found_overflow=False)
+
+    def end(self, optimizer: Any, found_overflow: bool) -> None:
+        update, self.state.update = self.state.update, None
+        assert update is not None
+        gradients = self._gradients(optimizer)
+        update.planted = self.poison.is_in(gradients)
+        self.poison.forget(gradients)
+        update.overflowed |= found_overflow
+        if self._checksums:
+            before = self._checksums
+            after = self._checksums_of(optimizer).items()
+            # A fused optimizer creates its state even when it skips.
+            update.changed = tuple(key for key, value in after if before.get(key, value) != value)
+            update.unchanged = tuple(key for key, value in after if before.get(key) == value)
+        update.taken = self._was_called and (bool(update.changed) or not update.overflowed)
+        self.state.run.updates.append(update)
+        self.first.setdefault(update.optimizer, update)
+        self.state.latest_updates[update.optimizer] = update
+        self._taken[update.optimizer] += update.taken
+        if not update.taken:
+            with private.no_function_modes():
+                weights = self._parameters(optimizer).values()
+                self.state.idle_weights.update(id(storage_of(weight)) for weight in weights)

@@ -1,0 +1,170 @@
+"""Finds the tensors that the user's code holds outside its model: an EMA, a queue, a counter.
+
+No API lists them. So the search starts from the user's global and local variables and from the
+model, and goes through containers and attributes. It never runs any of the user's code.
+"""
+
+import re
+import sys
+import traceback
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice
+from types import FrameType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import HALF
+from ampcheck.hooks.sites import call_user, is_users
+
+_MOST_ITEMS, _MOST_OBJECTS = 512, 20_000
+"""Of one container, and in all. They keep a data set in a global variable from slowing a run."""
+_PLAIN = (str, bytes, int, float, bool, type(None))
+_TABLES_OF_A_MODULE = re.compile(r"\._(?:parameters|buffers|modules)\['([^']*)'\]")
+
+
+class Variable(NamedTuple):
+    """The way to one tensor, which may be replaced by another between two looks."""
+
+    name: str
+    """As the user would write it, such as `ema.0.weight` or `STATS['count']`."""
+    root: Any
+    keys: tuple[Any, ...]
+
+    def tensor(self) -> Tensor | None:
+        value = self.root
+        try:
+            for key in self.keys:
+                parts = _parts_of(value)
+                value = dict.__getitem__(parts, key) if isinstance(parts, dict) else parts[key]
+        except (LookupError, TypeError):
+            return None
+        return value if _can_be_observed(value) else None
+
+
+def users_frames() -> list[FrameType]:
+    """The running frames of a script or a case. They keep their variables after they return."""
+    frames = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is call_user.__code__:
+            break
+        if is_users(frame.f_code.co_filename):
+            frames.append(frame)
+    return frames[::-1]
+
+
+class Search:
+    """One search from some roots, which are frames, functions or the model."""
+
+    def __init__(self, roots: Iterable[Any], skipped: Iterable[int] = ()) -> None:
+        """`skipped` are the ids of objects that it must not enter."""
+        self._waiting: deque[tuple[str, Any, tuple[Any, ...], Any]] = deque()
+        """Each value with its name, its root and the keys that lead to it."""
+        self._waiting.extend(("", root, (), root) for root in roots)
+        self._seen = set(skipped)
+        self.files: set[str] = set()
+        """The user's source files whose code it has come across."""
+
+    def variables(self) -> Iterator[tuple[Variable, Tensor]]:
+        """Those with the shortest way come first."""
+        while self._waiting and len(self._seen) < _MOST_OBJECTS:
+            name, root, keys, value = self._waiting.popleft()
+            if _can_be_observed(value):
+                name = _TABLES_OF_A_MODULE.sub(r".\1", name).removeprefix(".")
+                yield Variable(name, root, keys), value
+            elif id(value) not in self._seen:
+                self._seen.add(id(value))
+                self._enter(name, root, keys, value)
+
+    def _enter(self, name: str, root: Any, keys: tuple[Any, ...], value: Any) -> None:
+        if (namespace := self._globals_of(value)) is not None:
+            self._waiting.append(("", _Namespace(namespace), (), _Namespace(namespace)))
+        parts = _parts_of(value)
+        is_container = parts is value
+        if type(value) is _Namespace:
+            if id(parts) in self._seen:
+                return
+            self._seen.add(id(parts))
+        items = dict.items(parts) if isinstance(parts, dict) else enumerate(parts)
+        with suppress(RuntimeError):  # Another thread has changed it meanwhile.
+            for position, (key, item) in enumerate(list(islice(items, _MOST_ITEMS))):
+                is_empty = issubclass(type(item), dict) and not dict.__len__(item)
+                if type(item) in _PLAIN or is_empty:
+                    continue
+                if is_container:
+                    # An id or a tensor as a key would give another name in every run.
+                    label = f"[{key!r}]" if type(key) is str else f"[{position}]"
+                elif str(key).startswith("__"):
+                    continue
+                else:
+                    label = f".{key}"
+                self._waiting.append((name + label, root, (*keys, key), item))
+
+    def _globals_of(self, value: Any) -> dict[str, Any] | None:
+        """The global variables that the user's function, frame, module or class can reach."""
+        kind = type(value)
+        if kind is FunctionType:
+            namespace = value.__globals__
+        elif kind is FrameType:
+            namespace = value.f_globals
+        elif kind is ModuleType:
+            namespace = vars(value)
+        else:
+            name = (value if kind is type else kind).__module__
+            namespace = getattr(sys.modules.get(name), "__dict__", {})
+        code = value.__code__ if kind is FunctionType else None
+        file = code.co_filename if code else namespace.get("__file__")
+        if not (isinstance(file, str) and is_users(file)):
+            return None
+        self.files.add(file)
+        return namespace
+
+
+class _Namespace(NamedTuple):
+    """Global variables, which are named without the brackets of a dict's items."""
+
+    variables: dict[str, Any]
+
+
+def _parts_of(value: Any) -> Any:
+    """The dict or the sequence that holds what is inside a value."""
+    kind = type(value)
+    if kind is _Namespace:
+        return value.variables
+    if issubclass(kind, dict) or kind in (list, tuple, deque):
+        return value
+    if kind is FrameType:
+        return {} if value.f_locals is value.f_globals else dict(value.f_locals)
+    if kind is MethodType:
+        return {"self": value.__self__, "method": value.__func__}
+    if kind is FunctionType:
+        return _enclosed_by(value) if is_users(value.__code__.co_filename) else {}
+    package = str(kind.__module__).partition(".")[0]
+    # torch's own objects hold the loss scale, data sets and memory that FSDP has freed.
+    is_machinery = package in ("torch", "ampcheck") and not issubclass(kind, nn.Module)
+    if is_machinery or issubclass(kind, type | ModuleType | Tensor):
+        return {}
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _enclosed_by(function: FunctionType) -> dict[str, Any]:
+    found = dict(vars(function))
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            found[name] = cell.cell_contents
+    return found
+
+
+def _can_be_observed(value: Any) -> bool:
+    if type(value) not in (Tensor, nn.Parameter) or private.is_functorch_wrapper(value):
+        return False
+    is_dense = value.layout == torch.strided and not (value.is_nested or value.is_meta)
+    is_float = value.dtype in (torch.float64, torch.float32, *HALF)
+    return is_dense and is_float and value.numel() > 0 and value.untyped_storage().nbytes() > 0

@@ -1,0 +1,368 @@
+"""Carries out a plan on training code that it does not drive, and records the run."""
+
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+from uuid import uuid4
+
+import torch
+from torch import Tensor, nn
+
+from ampcheck.errors import InputError
+from ampcheck.hooks import events
+from ampcheck.hooks.events import Turn
+from ampcheck.hooks.isolation import derived_seed, seed_everything
+from ampcheck.hooks.ops import in_backward
+from ampcheck.hooks.patching import unobserved
+from ampcheck.hooks.sites import Site, module_names
+from ampcheck.hooks.sketch import checksum, norms, total
+from ampcheck.integrations import fsdp
+from ampcheck.integrations.fsdp import BUFFERS
+from ampcheck.run import weights
+from ampcheck.run.keep import keep_fp32
+from ampcheck.run.observations import Key, Kind, named_tensors, observe, observe_number
+from ampcheck.run.plan import Plan
+from ampcheck.run.precision import Regions, apply_tf32, precision
+from ampcheck.run.record import Moment, NotFinite, Run
+from ampcheck.run.watch import compiling, interventions, plain_updates, randomness, threads
+from ampcheck.run.watch.crash import crash_of
+from ampcheck.run.watch.inspection import Inspector
+from ampcheck.run.watch.lasting import LastingTensors
+from ampcheck.run.watch.ops import OpRecorder
+from ampcheck.run.watch.reads import Reads
+from ampcheck.run.watch.scalers import Scalers
+from ampcheck.run.watch.state import RunState
+from ampcheck.run.watch.survived import Survived
+from ampcheck.run.watch.updates import Updates
+from ampcheck.run.watch.variables import users_frames
+from ampcheck.virtual import compiled
+from ampcheck.virtual.arithmetic import replace_emulated_products, replace_products
+from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
+from ampcheck.virtual.autocast import cache_keeps_gradients
+from ampcheck.virtual.gpu import active_gpu
+from ampcheck.virtual.libraries import engine_of
+
+_NOTICES = {EMPTY_ROWS: Moment.EMPTY_ATTENTION_ROWS, MISREAD_MASK: Moment.MISREAD_ATTENTION_MASK}
+
+
+class Watcher:
+    """Wires the parts that watch a run, and tells them where its steps begin and end.
+
+        with watcher.watching():
+            watcher.begin(model)
+            while not watcher.is_done:
+                watcher.end_step(train_one_step())
+
+    A model module's loop and a script differ only in who calls `begin` and `end_step`.
+    """
+
+    def __init__(
+        self, plan: Plan, seed: int, device: torch.device, folder: Path, weights: Path | None = None
+    ) -> None:
+        """`folder` takes the plan's snapshot, and `weights` is the one that it starts from."""
+        self._seed, self._folder, self._weights = seed, folder, weights
+        self.run = Run(plan=plan)
+        self.state = RunState(self.run, device)
+        self._updates = Updates(self.state)
+        self._scalers = Scalers(self.state, self._updates)
+        self._lasting, self._survived = LastingTensors(self.state), Survived(self.state)
+        self.reads = Reads(self.state)
+        self.reads.on_read = self._show_read
+        # A script that runs as written has no reference to compare its reads with.
+        self._compared_reads = self.reads if plan.imposes_seeds else None
+        self._ops = OpRecorder(self.state, self._compared_reads)
+        self._inspector: Inspector | None = None
+        if plan.inspection:
+            self._inspector = resolve_name(plan.inspection.inspector)(self.state)
+        self._model = nn.Module()
+        self._roots: list[float] = []
+        """What was differentiated in this step."""
+        self._finite: list[str] = []
+        """The tensors that were finite at the start. A mask may hold infinities on purpose."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Enter it on the open device. What the code inside raises becomes the run's crash."""
+        state = self.state
+        with state.patches:
+            self._install()
+            installed = state.patches.pop_all()
+        try:
+            with state.patches:
+                state.patches.push(installed)
+                yield
+        except (Exception, SystemExit) as error:
+            step = state.step if state.has_begun else None
+            names, failed = state.module_names, self._ops.failed
+            self.run.crash = self.run.crash or crash_of(error, state.device, step, names, failed)
+        self.finish()
+
+    def _install(self) -> None:
+        state, plan, patches = self.state, self.state.plan, self.state.patches
+        compiles = plan.compiles and not plan.needs_ops
+        if not compiles:
+            self._run_eagerly()
+        regions = patches.enter_context(
+            precision(plan.mode, state.device.type, plan.imposes_dtype, plan.casts_in_fp32)
+        )
+        self.run.regions, self.run.sharding = regions.seen, regions.sharding
+        self._scalers.install(patches)
+        self._updates.install(patches)
+        if state.device.type == "cuda":
+            randomness.unfuse_dropout(patches)
+        events.BACKWARD.subscribe(patches, Turn.WATCHER, self._backward)
+        if compiles:
+            compiling.install(state, patches)
+        else:
+            self._watch_ops(regions)
+
+    def _run_eagerly(self) -> None:
+        """These modes lie below all others, where the kernels would be."""
+        state, patches = self.state, self.state.patches
+        patches.enter_context(torch.compiler.set_stance("force_eager"))
+        patches.wrap(torch, "compile", self._compile)
+        if not state.plan.mode.is_16_bit:
+            return
+        if active_gpu():
+            replace_products(patches)
+        else:
+            if state.device.type == "cpu":
+                replace_emulated_products(patches)
+            compiled.simulate_on_real_device(patches)
+
+    def _watch_ops(self, regions: Regions) -> None:
+        state, plan, patches = self.state, self.state.plan, self.state.patches
+        patches.wrap(nn.Module, "__init__", self._note_engine)
+        plain_updates.install(patches, self._is_update_inspected)
+        threads.install(state, regions, patches)
+        if plan.imposes_seeds:
+            self.reads.install(patches)
+            self._survived.watch_numpy(patches)
+        patches.enter_context(self._ops)
+        patches.in_new_threads(lambda: OpRecorder(state, self._compared_reads))
+        if gpu := active_gpu():
+            patches.set(gpu, "notice", lambda notice: state.note(_NOTICES[notice]))
+        if plan.lines_in_fp32 or plan.casts_in_fp32:
+            patches.enter_context(interventions.KeepSites(state))
+        if self._inspector is not None:
+            self._inspector.install(patches)
+
+    def _is_update_inspected(self, tensors: list[Tensor]) -> bool:
+        inspector = self._inspector
+        return bool(inspector and inspector.is_active and inspector.wants_update(tensors))
+
+    def _show_read(self, site: Site, tensor: Tensor) -> None:
+        if self._inspector and self._inspector.is_active:
+            self._inspector.after_read(site, tensor)
+
+    def _note_engine(self, original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        if (engine := engine_of(module)) and engine not in self.run.engines:
+            self.run.engines[engine] = self.state.site()
+        original(module, *args, **kwargs)
+
+    def _compile(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        self.state.compile_site = self.state.site()
+        return original(*args, **kwargs)
+
+    def follow(self, model: nn.Module) -> None:
+        """Makes this the model that is watched."""
+        if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
+            raise InputError("The model has lazy layers. Call it once before make_model() returns.")
+        state = self.state
+        self._model = keep_fp32(model, *fsdp.wrapped_names(model, state.plan.modules_in_fp32))
+        state.module_names = {k: fsdp.plain_name(name) for k, name in module_names(model).items()}
+        state.shards = fsdp.find_shards(model)
+        self.run.sharding.shards = {n for n, shard in state.shards.items() if not shard.is_whole}
+        self.run.sharding.is_fsdp1 = any(fsdp.fsdp1_wrappers(model))
+        state.tensors = weights.of(model)
+        state.tensor_names = {id(tensor): name for name, tensor in state.tensors.items()}
+        self._updates.poison.hook()
+
+    def begin(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
+        """Call it before the first step's forward pass. `functions` are a model module's."""
+        self.follow(model)
+        run, tensors = self.run, self.state.tensors
+        if self._weights is not None:
+            rank = self.state.rank if run.sharding.shards else 0
+            weights.load(tensors, weights.path_of_rank(self._weights, rank))
+        buffers = tensors.keys() - weights.parameters(model).keys()
+        interventions.prepare(model, self.state, self._seed, buffers)
+        # A script may be inside autocast already, with casts of the weights as they were. Where
+        # those casts have no gradient, that is its own fault, and must go on to show.
+        if (self._weights or run.plan.perturbation) and cache_keeps_gradients():
+            torch.clear_autocast_cache()
+        frames = users_frames()
+        self._lasting.roots = [model, *frames, *functions]
+        self._lasting.begin(buffers)
+        if run.plan.imposes_seeds and not run.plan.compiles:
+            self._survived.watch_exceptions(self.state.patches, self._lasting.files, frames)
+        self._finite = [
+            n
+            for n, size in zip(tensors, norms(tensors.values()), strict=True)
+            if math.isfinite(size)
+        ]
+        self.reads.end_step()
+        self.state.has_begun = True
+        self._begin_step()
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For building the model and its optimizers again, between two steps."""
+        self.state.has_begun = False
+        self.state.optimizers.clear()  # The new ones take the numbers of the old.
+        yield
+        self.state.has_begun = True
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        state = self.state
+        if state.plan.imposes_seeds:
+            seed_everything(derived_seed(self._seed, f"rank {state.rank} step", state.step))
+        apply_tf32(state.plan.mode)
+        self._roots.clear()
+        self._scalers.losses.clear()
+        state.idle_weights.clear()
+
+    def _backward(self, original: Any, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+        state = self.state
+        if not (state.has_begun and kwargs.get("accumulate_grad") and not in_backward()):
+            return original(roots, seeds, *args, **kwargs)
+        state.note(Moment.BACKWARD)
+        self.run.passes["backward", state.step] += 1
+        self._update_pieces()
+        self._updates.poison.forget_what_was_cleared()
+        if self._follows_an_overflow() and self._has_overflowed():
+            state.note(Moment.BACKWARD_ONTO_OVERFLOW)
+        tensors = [root for root in roots if isinstance(root, Tensor)]
+        self._roots += [total(root) for root in tensors if root.numel() == 1]
+        if state.plan.extra_loss_scale != 1:
+            seeds = tuple(seed * state.plan.extra_loss_scale for seed in seeds)
+        inspector = self._inspector if self._inspector and self._inspector.is_active else None
+        if inspector:
+            inspector.before_backward(tensors)
+        interventions.scale_sharded_gradients(state, state.plan.extra_loss_scale)
+        result = original(roots, seeds, *args, **kwargs)
+        self._update_pieces()
+        interventions.scale_sharded_gradients(state, 1 / state.plan.extra_loss_scale)
+        self._updates.poison.plant_in_shards()
+        if inspector:
+            inspector.after_backward()
+        self._note_overflow()
+        return result
+
+    def _update_pieces(self) -> None:
+        """FSDP1 gives a flat parameter a new gradient, of which its pieces know nothing."""
+        if self.run.sharding.is_fsdp1:
+            weights.parameters(self._model)
+
+    def _note_overflow(self) -> None:
+        """Now, before a guard of the step's own can clear the gradients or make them finite.
+
+        The update cannot tell either: a feigned skip looks like an overflow there.
+        """
+        step, known = self.state.step, self.run.overflowed_steps
+        if step not in known[-1:] and self._has_overflowed():
+            known.append(step)
+
+    def _follows_an_overflow(self) -> bool:
+        """Whether this is the first backward pass since a step that overflowed."""
+        is_first = self.run.passes["backward", self.state.step] == 1
+        skipped = (not update.taken for update in self.state.latest_updates.values())
+        return is_first and (any(skipped) or self.state.step - 1 in self.run.overflowed_steps[-1:])
+
+    def _has_overflowed(self) -> bool:
+        with unobserved():
+            tensors = self.state.tensors.values()
+            gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+        return not math.isfinite(sum(norms(gradients)))
+
+    def end_inference(self, outputs: Any, inputs: Any = None) -> None:
+        """Ends a step that only computed these outputs. Only a script has `inputs` to tell."""
+        run, step = self.run, self.state.step
+        for name, tensor in named_tensors(inputs):
+            if not tensor.is_floating_point():
+                run.observed[Key(Kind.TOKENS, name, step)] = observe_number(checksum(tensor))
+        tensors = dict(named_tensors(outputs))
+        if self._inspector and self._inspector.is_active:
+            self._inspector.after_outputs(tensors)
+        for name, tensor in tensors.items():
+            seen = run.observed[Key(Kind.OUTPUT, name, step)] = observe(tensor)
+            if seen.has_nan and run.not_finite is None:
+                run.not_finite = NotFinite(step=step, what=name, value=math.nan)
+        self._next_step()
+
+    def add_later_output(self, site: Site, tensor: Tensor) -> None:
+        """For what a script makes of its model's latest outputs, and then reads at this line."""
+        key = Key(Kind.OUTPUT, f"the tensor read at {site}", self.run.steps - 1)
+        if self.run.steps and key not in self.run.observed and tensor.numel() > 1:
+            if self._inspector and self._inspector.is_active:
+                self._inspector.after_outputs({key.name: tensor})
+            self.run.observed[key] = replace(observe(tensor), is_optional=True)
+
+    def end_step(self, loss: Any = None) -> None:
+        """Without `loss`, the step's loss is the sum of what it differentiated."""
+        state, scaled = self.state, self._scalers.losses
+        seen = [plain for plain, _ in scaled] or self._roots
+        if loss is None:
+            value = sum(seen)
+        else:
+            value = total(loss) if isinstance(loss, Tensor) else float(loss)
+            # A step may return the scaled loss.
+            value = next((plain for plain, result in scaled if result == value), value)
+        self.run.observed[Key(Kind.LOSS, step=state.step)] = observe_number(value)
+        state.tensors |= weights.of(self._model)  # A module may assign a new tensor to a buffer.
+        if state.step == 0 and (site := self.run.sharding.casts.get(BUFFERS)):
+            self._lasting.note_dtypes()
+            self.run.sites.setdefault(Moment.CAST_TO_16_BITS, site)
+        values = [("loss", each) for each in (value, *seen)]
+        values += zip(
+            self._finite, norms(map(state.tensors.__getitem__, self._finite)), strict=True
+        )
+        for what, each in values:
+            if not math.isfinite(each):
+                self.run.not_finite = NotFinite(step=state.step, what=what, value=each)
+                break
+        self._next_step()
+
+    def _next_step(self) -> None:
+        state = self.state
+        self.reads.end_step()
+        self._ops.end_step()
+        self.run.steps = state.step = state.step + 1
+        self._lasting.before_step()
+        if state.step == state.plan.snapshot_after and (
+            state.rank == 0 or self.run.sharding.shards
+        ):
+            self.run.snapshot = weights.save(state.tensors, self._folder / f"{uuid4()}.pt")
+        self._begin_step()
+
+    @property
+    def is_done(self) -> bool:
+        run, plan = self.run, self.run.plan
+        if self.state.step >= plan.steps or run.not_finite is not None:
+            return True
+        latest = self.state.latest_updates.values()
+        has_updated = bool(latest) and all(update.taken for update in latest)
+        began_with_a_skip = any(not update.taken for update in self._updates.first.values())
+        is_settling = plan.restarts_after_skips and began_with_a_skip and run.scale_fell
+        return has_updated and (plan.until_first_update or is_settling)
+
+    def finish(self) -> None:
+        """Completes the run. `watching` calls it, unless the process ends inside."""
+        run = self.run
+        if run.crash is None:
+            self._lasting.finish()
+            self.reads.end_step()  # A script may validate after its last update.
+        if self._inspector is not None:
+            run.inspection = self._inspector.result()
+        if gpu := active_gpu():
+            run.profile_facts_read = set(gpu.consulted)
+        # Hooks form cycles with this object, which would hold the model until a collection.
+        self._inspector, self._model, self.state.tensors = None, nn.Module(), {}
+        self.state.optimizers.clear()
+        self.state.variables.clear()
+        self._lasting.roots.clear()

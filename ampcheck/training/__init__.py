@@ -1,1 +1,0 @@
-"""One training step of a case, in one precision mode."""
