@@ -51,6 +51,7 @@ class _Interrupt:
         self.is_pending = False
         self._owner = os.getpid()
         self._is_open, self._lock = True, threading.Lock()
+        self._ignored_sigint = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
 
     def handle(self, previous: Any, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._owner:  # A forked child, such as a loader's worker.
@@ -60,6 +61,9 @@ class _Interrupt:
                 previous(number, frame)
             except KeyboardInterrupt:
                 self.is_pending = True
+                # A background job ignores SIGINT, which the next attempts need.
+                if self._ignored_sigint:
+                    signal.signal(signal.SIGINT, partial(self.handle, previous))
                 # Not `threading.Thread`, into which a run would enter its modes.
                 _thread.start_new_thread(self._insist, ())
         elif self._is_open and not _is_cleaning_up():
@@ -76,6 +80,8 @@ class _Interrupt:
         self._is_open = False
         with self._lock:
             pass  # Waits for a signal that is being sent.
+        if self._ignored_sigint and self.is_pending:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 _interrupts: list[_Interrupt] = []

@@ -48,7 +48,9 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
         f"{percent(torch.finfo(getattr(torch, dtype)).eps / 2)} of the value."
     )
     cast = run.sites.get(Moment.CAST_TO_16_BITS)
-    if rounding and not (cast and stored.is_the_models and stored.is_16_bit):
+    # A `_true` mode casts the model itself, so that cast has no line of the user's.
+    is_cast_by_user = cast is not None and cast.file is not None
+    if rounding and not (is_cast_by_user and stored.is_the_models and stored.is_16_bit):
         site = rounding.site
     elif stored.role == "moment":
         site = run.updates[0].site

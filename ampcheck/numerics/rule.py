@@ -1,7 +1,8 @@
 """The one rule that decides whether an error is a fault, whatever was observed.
 
-1. An error passes if it is below its floor, or if the controls show that this model makes as much
-   of any rounding. See `Comparison.deviation`.
+1. An error passes if it is below its floor, or if the controls show that this model magnifies any
+   rounding as much. A control is an FP32 run whose weights start off by up to the mode's epsilon.
+   See `Comparison.deviation`.
 2. One that is above its limit is a fault, whether or not an op can be blamed. It is excused only
    if the shadows show that the values are right for the choices that the mode made at near ties.
 3. One that the controls allow is still a fault if it vanishes with a few lines in FP32. Whatever
@@ -46,7 +47,10 @@ def differences(measure: Measure) -> Iterator[Difference]:
 def _near_tie(difference: Difference) -> Blame | None:
     measure, subject = difference.measure, difference.subject
     run, limits = measure.comparison.mixed, measure.deviation.limits
-    if measure.kind in (Kind.LOSS, Kind.STATE) or measure.aspect not in ("error", "underflow"):
+    if measure.aspect == "spread":
+        # The shadows do not measure a spread, so they excuse only a value with no error at all.
+        limits = dict.fromkeys(limits, 0.0)
+    elif measure.kind in (Kind.LOSS, Kind.STATE) or measure.aspect not in ("error", "underflow"):
         return None
     analysis = analysis_of(measure.experiment, run, difference.shadowed_steps, subject.rank)
     if measure.kind == Kind.READ:

@@ -9,6 +9,7 @@ from checking import assert_fault, assert_quiet, examine, write_model
 from ampcheck.hardware.modes import MODES
 from ampcheck.hooks.float8 import rounding_error
 from ampcheck.hooks.patching import Patches
+from ampcheck.integrations import torchao
 from ampcheck.integrations.torch_compile import allow_compiling
 from ampcheck.run.precision import precision
 
@@ -121,6 +122,7 @@ def test_the_rounding_error_is_the_casts_within_range_and_the_same_beyond(dtype)
 
 def test_a_torchao_that_cannot_be_imported_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "torchao.float8", None)
+    torchao._float8_forward.cache_clear()  # An earlier test may have imported it.
     verdict = examine(write_model(tmp_path), "fp8", "h100", ["runs"])["runs"]
     assert verdict.outcome == "error" and "a torchao that works with torch" in verdict.reason
 

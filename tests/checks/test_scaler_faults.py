@@ -327,12 +327,13 @@ fault(
     optimizer.zero_grad()
     scaler.scale(loss).backward()
     scaler.unscale_(optimizer)
-    size = nn.utils.get_total_norm([p.grad for p in model.parameters()]).nan_to_num(1e30, 1e30)
+    size = nn.utils.get_total_norm([p.grad for p in model.parameters()])  # fault
+    size = size.nan_to_num(1e30, 1e30)
     for p in model.parameters():
         p.grad.div_(max(norms))
     if not FIXED or size < 1e30:
         norms.append(size.item())
-    scaler.step(optimizer)  # fault
+    scaler.step(optimizer)
     scaler.update()
 """,
     before="norms = [1.0]\n",

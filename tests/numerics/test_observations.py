@@ -1,7 +1,7 @@
 """Everything that a run produces is compared: state, reads and events, wherever they are."""
 
 import pytest
-from checking import assert_fault, assert_quiet, examine, write_model
+from checking import assert_fault, assert_quiet, examine, marked_lines, write_model
 
 AFTER_EACH_STEP = """
     def train_step(model, batch, optimizer, scaler):
@@ -327,3 +327,23 @@ def test_an_overflow_that_a_buffer_keeps_is_not_called_a_gradient_that_was_kept(
         return loss
     """
     assert_fault(tmp_path, step, "scaler", "overflow-leaks")
+
+
+def test_an_average_that_a_true_mode_has_cast_is_blamed_at_its_update(tmp_path):
+    averaging = """
+    def make_model():
+        model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4))
+        model.register_buffer("average", model[0].weight.detach().clone())
+        return model
+
+    def make_optimizer(model):
+        return torch.optim.SGD(model.parameters(), 0.5)
+
+    def train_step(model, batch, optimizer, scaler):
+        loss = finish(forward(model, batch), optimizer, scaler)
+        model.average.lerp_(model[0].weight.detach(), 1e-4)  # fault
+        return loss
+    """
+    path = write_model(tmp_path, averaging)
+    cause = examine(path, "bf16_true", checks=["parity"])["parity"].findings[0]
+    assert (cause.code, {cause.line}) == ("lost-updates", marked_lines(path))

@@ -87,12 +87,16 @@ def test_a_section_of_our_own_is_refused(project, file, section):
 
 def test_sigterm_cleans_up_and_reports(project, tmp_path, monkeypatch):
     project.model("a.py")
-    waits = "def make_model(): open('waiting', 'w').close(); __import__('time').sleep(600)"
+    waits = "def make_model(): open('waiting', 'w').close(); __import__('time').sleep(100)"
     project.model("b.py", extra=waits)
     monkeypatch.setenv("TMPDIR", str(tmp_path))
+    # As in a background job, SIGINT is ignored.
+    ignoring = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
+    (project.path / "conftest.py").write_text(ignoring)
     with subprocess.Popen([sys.executable, "-m", "pytest", "--ampcheck=.", JSON]) as process:
         assert wait_for((project.path / "waiting").exists) and list(tmp_path.glob("ampcheck-*"))
         process.send_signal(signal.SIGTERM)
+        process.wait(timeout=60)
     assert process.returncode == pytest.ExitCode.INTERRUPTED
     assert list(project.outcomes()) == ["a.py::runs[t4-fp16]"]
     assert not json.loads(Path("out.json").read_text())["complete"]

@@ -10,6 +10,7 @@ from ampcheck.drivers.script.executor import Script
 from ampcheck.findings import CHECKS
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
+from ampcheck.performance.footprint import MemoryGauge
 from ampcheck.run.record import Moment
 
 AS_A_MODULE = """
@@ -235,7 +236,7 @@ def test_the_allocator_is_read_in_the_scripts_own_process(project):
     settings = make_settings()
     script = Script(project.source, settings, project.scratch, lambda text: None)
     weights = 4 * (16 * 32 + 32 + 32 * 4 + 4)
-    footprint = script.footprint(find_profile("t4"), find_mode("fp16"))
+    footprint = script.drive(find_profile("t4"), find_mode("fp16"), MemoryGauge(), None)
     assert 4 * weights < footprint.allocated < 16 * weights
 
 
