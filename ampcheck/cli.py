@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from ampcheck import __version__
-from ampcheck.commands import calibrate, compare, init, profiles, run
+from ampcheck.commands import calibrate, compare, fix, init, profiles, run
 from ampcheck.errors import InputError
 from ampcheck.interrupts import interrupting_on_sigterm
 
-COMMANDS = (init, run, profiles, compare, calibrate)
+COMMANDS = (init, run, fix, profiles, compare, calibrate)
 """Each has `add_parser(subparsers)`, which sets `run`: from the arguments to the exit status."""
 USAGE_ERROR = 2
 

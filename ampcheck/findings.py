@@ -25,7 +25,7 @@ class Code(NamedTuple):
 _RUNS = ("runs",)
 _COMPARED = ("parity", "gradients", "outputs")
 _SCALER = ("scaler",)
-_COST = ("memory", "speed", "tensor_cores")
+COST_CHECKS = _COST = ("memory", "speed", "tensor_cores")
 
 CODES = {
     "forward-overflow": Code(
@@ -106,3 +106,4 @@ CODES = {
     "speed-regression": Code(_COST, "The step is slower than in the baseline."),
     "memory-regression": Code(_COST, "The step needs more memory than in the baseline."),
 }
+COST_CODES = {name for name, code in CODES.items() if code.checks == COST_CHECKS}

@@ -1,8 +1,16 @@
 """Numbers and lists of names, written as every message writes them."""
 
+from decimal import Decimal
+
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
+
+
+def significant(value: float) -> str:
+    """To three significant digits, and never with an exponent: 12,300 or 0.450."""
+    rounded = Decimal(f"{value:.2e}")
+    return f"{rounded:,f}"
 
 
 def percent(share: float) -> str:

@@ -27,6 +27,13 @@ class Finding:
     """For a fault inside a library, its line. `file` and `line` then say what led there."""
     tried: bool = False
     """Whether the fix was applied and the case rerun. `fix` says what came of it."""
+    gain: float | None = None
+    """For advice on speed: the estimated factor by which the fix makes a step faster."""
+
+    @property
+    def gains_little(self) -> bool:
+        """Whether this is advice that gains under 2%, which is within any estimate's error."""
+        return self.gain is not None and self.gain < 1.02
 
 
 @dataclass(frozen=True, kw_only=True)

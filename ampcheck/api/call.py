@@ -21,6 +21,7 @@ from ampcheck.cases.requests import module_requests, script_request
 from ampcheck.cases.settings import SETTING_NAMES, read_layer
 from ampcheck.cases.source import LiveSource
 from ampcheck.errors import InputError, unknown
+from ampcheck.hooks.sites import user_site
 from ampcheck.interrupts import interruptible
 from ampcheck.report.progress import NOTEBOOK, Progress, status_for
 from ampcheck.report.result import Result
@@ -98,7 +99,8 @@ def _check_case(case: Case, layers: Layers, root: Path) -> Report:
 
 def _live_entry(case: Case, layers: Layers, root: Path) -> Entry:
     check_functions(case, f"the case {case.name}")
-    source = LiveSource(case=case, path=root / "case")
+    caller = user_site()
+    source = LiveSource(case=case, path=root / "case", location=(caller.file, caller.line))
     return requested(name_id(case.name), Found(source, case.AMPCHECK, [TestId(file="")]), layers)
 
 

@@ -31,6 +31,10 @@ class RequestedCase:
     """Each is a check's name and a target."""
 
     def result(self, check: str, target: Target, verdict: Verdict) -> Result:
+        file, line = self.source.location
+        findings = tuple(
+            each if each.file else replace(each, file=file, line=line) for each in verdict.findings
+        )
         return Result(
             id=f"{self.id}::{check}[{target.name}]",
             case=self.source.name,
@@ -39,7 +43,7 @@ class RequestedCase:
             mode=target.mode.name,
             device=target.profile.device_name,
             is_script=isinstance(self.source, ScriptSource),
-            verdict=verdict,
+            verdict=replace(verdict, findings=findings),
         )
 
 

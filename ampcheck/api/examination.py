@@ -13,7 +13,7 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
 from ampcheck.checks._shared import Blocked, explaining
-from ampcheck.diagnosis.repair import with_tried_fix
+from ampcheck.diagnosis.repair import with_pointer_to_fix, with_tried_fix
 from ampcheck.diagnosis.unused_precision import explain_emulation
 from ampcheck.drivers.runner import Runner
 from ampcheck.errors import InputError, NotTheCasesFault, full_temporary_folder, own_fault
@@ -26,6 +26,7 @@ from ampcheck.integrations.torchao import require_torchao
 from ampcheck.numerics.cost_limits import with_unchecked_limits
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.measurements import Measurements
+from ampcheck.report.text import first_line
 from ampcheck.run.plan import Plan
 from ampcheck.verdict import Finding, Verdict
 from ampcheck.virtual.limits import untested_torch
@@ -65,7 +66,7 @@ class Examination:
         A check that another's fault blocks is skipped if that one is selected, and else fails with
         it: no choice of checks may hide a fault.
         """
-        experiment = self._experiment(target)
+        experiment = self.experiment(target)
         for profile in self._profiles:
             self._runner.executor.prepare(profile)
         try:
@@ -73,6 +74,8 @@ class Examination:
             verdict = call_user(self._verdict, REGISTRY[name], experiment, selected)
         except Exception as error:
             return _without_a_verdict(experiment, error)
+        if verdict.outcome == "skipped":  # A traceback belongs to the test that failed.
+            verdict = replace(verdict, reason=first_line(verdict.reason))
         return with_unchecked_limits(name, experiment.settings, target, verdict)
 
     def close(self) -> None:
@@ -80,7 +83,7 @@ class Examination:
         self._experiments.clear()
         self._judged.clear()
 
-    def _experiment(self, target: Target) -> Experiment:
+    def experiment(self, target: Target) -> Experiment:
         fresh = Experiment(self._runner, self._measurements, target)
         return self._experiments.setdefault(target, fresh)
 
@@ -199,7 +202,7 @@ def _with_fix(check: Check, judged: Judged) -> Judged:
         return judged
     with explaining(judged.verdict.reason):
         verdict = with_tried_fix(judged.experiment, partial(_from_the_start, check), judged.verdict)
-    return replace(judged, verdict=verdict)
+    return replace(judged, verdict=with_pointer_to_fix(judged.experiment, verdict))
 
 
 def _from_the_start(check: Check, experiment: Experiment) -> Verdict:

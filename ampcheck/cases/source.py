@@ -1,5 +1,7 @@
 """Where a case comes from. Another process can load the same case from a module or a script."""
 
+import linecache
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -21,6 +23,14 @@ class ModuleSource:
     def name(self) -> str:
         return self.case_name or self.path.stem
 
+    @property
+    def location(self) -> tuple[str, int]:
+        """Where a finding about the whole step points: at `make_model`, or at the `Case`."""
+        word = re.escape(self.case_name or "make_model")
+        lines = enumerate(linecache.getlines(str(self.path)), 1)
+        named = (number for number, line in lines if re.search(rf"^[^#]*\b{word}\b", line))
+        return str(self.path), next(named, 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class ScriptSource:
@@ -36,6 +46,10 @@ class ScriptSource:
     def name(self) -> str:
         return self.path.stem
 
+    @property
+    def location(self) -> tuple[str, int]:
+        return str(self.path), 1
+
 
 @dataclass(frozen=True, kw_only=True)
 class LiveSource:
@@ -44,6 +58,8 @@ class LiveSource:
     case: Case
     path: Path
     """Where it would be if it were a file. The paths in its settings start from its folder."""
+    location: tuple[str | None, int | None] = (None, None)
+    """The line that called `ampcheck.check`."""
 
     @property
     def name(self) -> str:

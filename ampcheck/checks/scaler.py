@@ -1,4 +1,10 @@
-"""`scaler`: overflows are skipped cleanly, the scale adapts, and no update depends on it."""
+"""`scaler`: overflows are skipped cleanly, the scale adapts, and no update depends on it.
+
+These runs are in FP32 with the scaler on. Scaling by a power of two is exact there, so correct code
+gives equal results. Hypothesis chooses the planted overflows, the same ones every time. Each run
+starts from step 0, because a step may keep state of its own, which a copy of the model and its
+optimizers would miss.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

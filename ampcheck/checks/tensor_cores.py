@@ -23,6 +23,7 @@ from ampcheck.performance.kernels import MOST_UNRECOGNISED, Kernels, Unit
 from ampcheck.verdict import Evidence, Finding, Verdict
 
 _FIXABLE = (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)
+_ADVICE = ("full-precision-matmul", "unaligned-dimension")
 _NOTABLE = 0.05
 """A smaller share in full precision, such as a classifier's, is only noted."""
 
@@ -61,14 +62,21 @@ def tensor_cores(experiment: Experiment) -> Verdict:
         return verdict
     if estimate and (why := _beyond_the_user(experiment, estimate.work)):
         return replace(verdict, outcome="xfailed", reason=f"{verdict.reason} {why}")
+    is_users_limit = experiment.settings.is_set("min_tensor_core_share")
+    advice = [each for each in verdict.findings if each.code in _ADVICE]
+    worthwhile = [each for each in advice if not each.gains_little]
+    if advice and not worthwhile and not is_users_limit:
+        why = "No change that would raise this share gains 2% at this batch size."
+        return replace(verdict, reason=f"{verdict.reason} {why}")
+    cause = (worthwhile or verdict.findings)[0]
+    others = (each for each in verdict.findings if each is not cause)
     failed = replace(
         verdict,
         outcome="failed",
         reason=f"{verdict.reason} min_tensor_core_share is {wanted:.0%}.",
-        findings=(replace(verdict.findings[0], severity="error"), *verdict.findings[1:]),
+        findings=(replace(cause, severity="error"), *others),
     )
-    binding = target.profile_named or experiment.settings.is_set("min_tensor_core_share")
-    return failed if binding else as_warning(failed)
+    return failed if target.profile_named or is_users_limit else as_warning(failed)
 
 
 def _why_unknown(kernels: Kernels) -> str | None:
@@ -136,9 +144,9 @@ def _findings(estimate: Estimate, work: Shares) -> list[Finding]:
     fixable = [_full_precision(estimate, work), unaligned_sizes(estimate, work)]
     if work.of(Obstacle.UNALIGNED) > work.of(Obstacle.FULL_PRECISION):
         fixable.reverse()
+    advice = [*fixable[0], *fixable[1]]
     return [
-        *fixable[0],
-        *fixable[1],
+        *(replace(each, severity="info") if each.gains_little else each for each in advice),
         *_no_kernel(work, Obstacle.CONV3D, "Use cuDNN 8.0.3 or later."),
         *_no_kernel(work, Obstacle.DEPTHWISE, "Nothing is needed: no layout changes that."),
     ]
@@ -162,6 +170,7 @@ def _full_precision(estimate: Estimate, work: Shares) -> list[Finding]:
         severity="warning" if share >= _NOTABLE else "info",
         message=f"{layers} in {part.product.dtype}: {share:.1%} of the work.",
         fix=fix,
+        gain=gain if part.product.dtype == "float32" and not part.fallback else None,
         op=part.op,
         **part.place.as_fields(),
     )

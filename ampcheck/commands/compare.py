@@ -1,23 +1,18 @@
 """`ampcheck compare`: a model's or a script's estimated time and memory on every GPU."""
 
 import argparse
-from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ampcheck.api.collect import BrokenCase, RequestedCase, collect
-from ampcheck.cases.layers import Layers
-from ampcheck.cases.locate import mentions_a_model
-from ampcheck.cases.requests import Request, module_requests, script_request
-from ampcheck.cases.settings import read_layer
 from ampcheck.cases.source import ScriptSource, Source
+from ampcheck.commands.arguments import CASE_HELP, cases_of
 from ampcheck.commands.table import table
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, find_mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.support import unsupported, why_no_estimates
+from ampcheck.text import significant
 
 if TYPE_CHECKING:
     from ampcheck.drivers.base import Executor
@@ -34,10 +29,7 @@ _MIB = 2**20
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("compare", help="estimate a model's time and memory on each GPU")
-    parser.add_argument(
-        "model_module",
-        help='a dotted name, a file or a folder; or a script, such as "train.py --lr 3e-4"',
-    )
+    parser.add_argument("model_module", help=CASE_HELP)
     parser.add_argument("--profile", action="append", help="names or TOML files (default: all)")
     parser.add_argument("--mode", action="append", help="default: the module's, or fp16,bf16")
     parser.add_argument("--batch-size", help="default: the module's batch_size, or its data's")
@@ -53,29 +45,11 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"{reason} See `ampcheck profiles`.")
     from ampcheck.drivers.runner import Runner
 
-    for case in _cases(options):
+    modes = options.mode and ",".join(options.mode)
+    for case in cases_of(options.model_module, modes=modes, batch_size=options.batch_size):
         with closing(Runner(case.source, case.settings, progress=lambda text: None)) as runner:
             print(_comparison(case.source, runner.executor, gpus), *skipped, "", sep="\n")
     return 0
-
-
-def _cases(options: argparse.Namespace) -> Iterator[RequestedCase]:
-    typed = {"modes": options.mode and ",".join(options.mode), "batch_size": options.batch_size}
-    layers, root = Layers(command_line=read_layer(typed, "the command line")), Path.cwd()
-    for entries in collect(_requests(options.model_module, root), layers, root).values():
-        for entry in entries:
-            if isinstance(entry, BrokenCase):
-                raise InputError(entry.message)
-            yield entry
-
-
-def _requests(text: str, root: Path) -> list[Request]:
-    """It is a script if it runs as a command, and is not just the name of a model module."""
-    request = script_request(text, [root, root])
-    script = request.script
-    if script and (script.arguments or script.module or not mentions_a_model(script.path)):
-        return [request]
-    return list(module_requests(text, [root]))
 
 
 def _comparison(source: Source, executor: "Executor", gpus: list[Profile]) -> str:
@@ -116,7 +90,7 @@ def _row(estimate: "Estimate", baseline: "Estimate") -> list[str]:
 
     gpu, mode, step_ms = estimate.profile, estimate.mode, estimate.time.step_ms
     notes = {
-        "does not fit": not estimate.fits,
+        _lack_of_memory(estimate): not estimate.fits,
         "no Tensor Cores": mode.is_16_bit and not gpu.has_tensor_cores,
         "too small to keep it busy": estimate.time.too_small,
     }
@@ -134,9 +108,16 @@ def _row(estimate: "Estimate", baseline: "Estimate") -> list[str]:
     ]
 
 
+def _lack_of_memory(estimate: "Estimate") -> str:
+    from ampcheck.performance.savings import fewest_ranks
+
+    count = None if estimate.fits else fewest_ranks(estimate, estimate.ranks.count)
+    return f"does not fit; would fit sharded over {count} GPUs" if count else "does not fit"
+
+
 def _at_the_largest_batch(estimate: "Estimate") -> tuple[str, str]:
     """That batch, and the examples in a second."""
     batch = estimate.max_batch
     if not batch:
         return "unknown" if batch is None else "none fits", "-"
-    return f"{batch:,}", f"{batch / estimate.time_at(batch).step_ms * 1e3:,.0f}"
+    return f"{batch:,}", significant(batch / estimate.time_at(batch).step_ms * 1e3)

@@ -1,7 +1,7 @@
 """How close a passing run comes to float16's largest value."""
 
 from itertools import combinations
-from math import log
+from math import ceil, log
 from statistics import median
 from typing import Any
 
@@ -17,7 +17,7 @@ _WORTH_PROJECTING = 0.01
 """Below this share, growth in the first steps says nothing of where a value ends."""
 _SOON = 1000
 """In steps. A few dozen support no projection further than this."""
-_FEWEST_POINTS = 5
+_FEWEST_POINTS, _MOST_POINTS = 5, 8
 _STEADY = 0.9
 """Noise puts this share of seven points' pairs in rising order once in 190 times."""
 _MOST_WARNINGS = 3
@@ -29,8 +29,12 @@ def _peak(seen: Range) -> float:
 
 
 def _in_range(run: Run) -> list[Range]:
-    """Largest first. What is infinite is a mask, or else an event tells of it."""
-    finite = [seen for seen in run.ranges if 0 < _peak(seen) < float("inf")]
+    """The ops whose values can grow, largest first.
+
+    An infinity is a mask, or else an event tells of it. A cast only repeats another op's value.
+    """
+    growing = (seen for seen in run.ranges if seen.op not in ("_to_copy", "copy_"))
+    finite = [seen for seen in growing if 0 < _peak(seen) < float("inf")]
     return sorted(finite, key=_peak, reverse=True)
 
 
@@ -43,6 +47,7 @@ def headroom(run: Run) -> float | None:
 def _steps_left(seen: Range, limit: float) -> float | None:
     """At the median growth between any two of the watched steps, if nearly all show growth."""
     points = sorted(seen.largest.items())
+    points = points[:: ceil(len(points) / _MOST_POINTS)]
     if len(points) < _FEWEST_POINTS or min(seen.largest.values()) <= 0:
         return None
     rates = [log(b / a) / (later - step) for (step, a), (later, b) in combinations(points, 2)]
@@ -67,7 +72,7 @@ def headroom_warnings(run: Run) -> list[Finding]:
                 f"{op} reaches {number(_peak(seen))}, which is {percent(share)} of "
                 f"{run.plan.mode.dtype}'s largest value. {trend}"
             )
-            fix = "Normalise its inputs, keep it in float32 with ampcheck.keep_fp32, or use bf16."
+            fix = "Normalise its inputs, use bf16, or keep it in float32: `ampcheck fix` does that."
             warnings.append(finding(run, "low-headroom", seen.site, message, fix, op, "warning"))
     return warnings[:_MOST_WARNINGS]
 

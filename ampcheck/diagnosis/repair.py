@@ -1,9 +1,12 @@
 """Tries the fix: finds the fewest modules or lines that must stay in FP32 for the check to pass."""
 
+import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
+from ampcheck.cases.source import LiveSource, ScriptSource
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE
 from ampcheck.hooks.sites import Site
@@ -12,6 +15,7 @@ from ampcheck.numerics.fp32_search import ROUNDS, fewest_in_fp32
 from ampcheck.numerics.inspecting import analysis_of_step
 from ampcheck.performance.estimates import Estimator
 from ampcheck.performance.tracing import StepFailed
+from ampcheck.report.places import relative
 from ampcheck.run.distances import owner
 from ampcheck.run.plan import Fp32Region, Submodule
 from ampcheck.text import listed
@@ -19,6 +23,7 @@ from ampcheck.verdict import Finding, Verdict
 
 _ROUNDINGS = {"forward-overflow", "backward-overflow", "flushed-to-zero", "precision-loss"}
 _FIXABLE = _ROUNDINGS | {"constant-overflow", "missing-kernel", "dtype-mismatch", "banned-op"}
+_MAYBE_FIXABLE = {"lost-updates", "gradient-underflow", "not-finite", "differs-from-fp32"}
 
 Judge = Callable[[Experiment], Verdict]
 
@@ -32,6 +37,30 @@ def keeping(experiment: Experiment, regions: Iterable[Fp32Region]) -> Experiment
 def _is_inside(region: Fp32Region, others: Iterable[Fp32Region]) -> bool:
     outer = (each.name for each in others if isinstance(each, Submodule))
     return isinstance(region, Submodule) and any(region.name.startswith(f"{n}.") for n in outer)
+
+
+def outermost(modules: tuple[Submodule, ...]) -> list[str]:
+    """The names of the modules that lie inside none of the others, with layer 2 before layer 10."""
+    names = {each.name for each in modules if not _is_inside(each, modules)}
+    return sorted(
+        names,
+        key=lambda name: [part.rjust(9) if part.isdigit() else part for part in name.split(".")],
+    )
+
+
+def widen(module: Submodule, kept: tuple[Fp32Region, ...]) -> Submodule | None:
+    """The module or, if it is in FP32 already, the nearest around it that is not.
+
+    None where that would be the whole model.
+    """
+    while module.name and (module in kept or _is_inside(module, kept)):
+        module = Submodule(owner(module.name))
+    return module if module.name else None
+
+
+def can_be_cured_in_fp32(cause: Finding) -> bool:
+    """Whether the fault lies in the arithmetic of a module, or in how its weights are stored."""
+    return bool(cause.module) and cause.code in _FIXABLE | _MAYBE_FIXABLE
 
 
 def module_at_fault(experiment: Experiment, cause: Finding) -> Submodule | None:
@@ -72,10 +101,11 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
         return verdict
     trials = _Trials(experiment, judge, cause)
     if modules := fewest_in_fp32(trials.next_modules, trials.passes, trials.overflowing):
-        names = sorted(each.name for each in modules if not _is_inside(each, modules))
+        names = outermost(modules)
         call = ", ".join(["model", *(f'"{name}"' for name in names)])
+        cost = cost_of(experiment, tuple(map(Submodule, names)))
         fix = (
-            f"ampcheck.keep_fp32({call}) (tried: the check then passes{_cost(experiment, names)}). "
+            f"ampcheck.keep_fp32({call}) (tried: the check then passes{cost and f', and {cost}'}). "
             f"Or by hand: {cause.fix[0].lower()}{cause.fix[1:]}"
         )
     elif lines := fewest_in_fp32(trials.next_line, trials.passes):
@@ -93,7 +123,7 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
     return replace(verdict, findings=(replace(cause, fix=fix, tried=True), *verdict.findings[1:]))
 
 
-def _named(regions: Iterable[Fp32Region]) -> str:
+def _named(regions: Iterable[Submodule | Site]) -> str:
     names = (each.in_full if isinstance(each, Site) else each.name for each in regions)
     return listed(list(dict.fromkeys(names)), ROUNDS)
 
@@ -105,9 +135,9 @@ class _Trials:
         self._experiment, self._cause = experiment, cause
         self._verdict = cache(lambda kept: judge(keeping(experiment, kept)))
         self.overflowing: set[Submodule] = set()
-        self.first: tuple[Fp32Region, ...] = ()
+        self.first: tuple[Submodule | Site, ...] = ()
 
-    def passes(self, kept: tuple[Fp32Region, ...]) -> bool:
+    def passes(self, kept: tuple[Submodule | Site, ...]) -> bool:
         self.first = self.first or kept
         return bool(self._verdict(kept).outcome == "passed")
 
@@ -124,10 +154,8 @@ class _Trials:
         if overflowing := [each for each in overflowing_modules(trial, cause) if each not in kept]:
             self.overflowing.update(overflowing)
             return overflowing
-        # Where that module is in FP32 already, the one around it is next.
-        while module.name and (module in trial.in_fp32 or _is_inside(module, trial.in_fp32)):
-            module = Submodule(owner(module.name))
-        return [module] if module.name else []
+        wider = widen(module, trial.in_fp32)
+        return [wider] if wider else []
 
     def next_line(self, kept: tuple[Site, ...]) -> list[Site]:
         """For code outside a submodule, or with casts of its own."""
@@ -136,17 +164,45 @@ class _Trials:
         return [line] if line and line not in self._experiment.in_fp32 else []
 
 
-def _cost(experiment: Experiment, modules: list[str]) -> str:
+def cost_of(experiment: Experiment, regions: tuple[Fp32Region, ...]) -> str:
     """A clause on what the fix does to the step time, or nothing where that cannot be told."""
     profile, mode = experiment.target.profile, experiment.target.mode
     if profile.is_cpu:
         return ""
     # A step that raises has no time of its own to compare with.
     other, name = (BASELINE, "in FP32") if experiment.mixed.crash else (mode, "without it")
-    repaired = Estimator(partial(experiment.executor.trace, keep_fp32=tuple(modules)))
+    repaired = Estimator(partial(experiment.executor.trace, in_fp32=regions))
     try:
         after = repaired.estimate(profile, mode).time.step_ms
         before = experiment.estimator.estimate(profile, other).time.step_ms
     except (StepFailed, InputError):
         return ""
-    return f", and a step takes an estimated {after / before:.2f} times as long as {name}"
+    batch = f" at batch {experiment.executor.size:,}" if experiment.executor.size else ""
+    return f"a step takes an estimated {after / before:.2f} times as long as {name}{batch}"
+
+
+def with_pointer_to_fix(experiment: Experiment, verdict: Verdict) -> Verdict:
+    """The failed verdict, with the `ampcheck fix` command where that can be expected to help."""
+    cause, target, source = verdict.findings[0], experiment.target, experiment.runner.source
+    mode = target.mode
+    if mode.autocast:
+        can_help = "keep_fp32(model" in cause.fix and not mode.float8_layers
+    else:
+        # A weight that overflows as the model is cast belongs to no module's call.
+        is_curable = can_be_cured_in_fp32(cause) or cause.code == "forward-overflow"
+        can_help = mode.casts_model and not mode.master_weights and is_curable
+    if not can_help or isinstance(source, LiveSource):
+        return verdict
+    case = relative(str(source.path), Path.cwd())
+    if isinstance(source, ScriptSource):
+        case = shlex.join(
+            [*(["-m", source.module] if source.module else [case]), *source.arguments]
+        )
+    elif source.case_name:
+        case = f"{case}::{source.case_name}"
+    profile = (
+        "detected" if target.profile.real and not target.profile.is_cpu else target.profile.name
+    )
+    command = shlex.join(["ampcheck", "fix", case, "--profile", profile, "--mode", mode.name])
+    cause = replace(cause, fix=f"{cause.fix}\nTo get a fix that needs only torch, run: {command}")
+    return replace(verdict, findings=(cause, *verdict.findings[1:]))

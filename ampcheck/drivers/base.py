@@ -11,7 +11,7 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.performance.cost.ranks import Ranks
 from ampcheck.performance.probe import Figure, Probe
 from ampcheck.performance.tracing import Traced
-from ampcheck.run.plan import Plan
+from ampcheck.run.plan import Fp32Region, Plan
 from ampcheck.run.record import Run
 
 OnStep = Callable[[int], None]
@@ -56,7 +56,7 @@ class Executor(ABC):
         """Carries out a plan. `weights` is the snapshot that it starts from, if it asks for one."""
 
     @abstractmethod
-    def trace(self, profile: Profile, mode: Mode, keep_fp32: tuple[str, ...] = ()) -> Traced:
+    def trace(self, profile: Profile, mode: Mode, in_fp32: tuple[Fp32Region, ...] = ()) -> Traced:
         """The ops of a steady step at `size`."""
 
     def trace_as_given(self, profile: Profile, mode: Mode) -> Traced:

@@ -22,8 +22,9 @@ from ampcheck.hooks.isolation import isolated, seed_everything
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import call_user, site_of_function
 from ampcheck.run.batches import Batches, map_batch, tensors_of
+from ampcheck.run.keep import with_regions
 from ampcheck.run.loading import load_case
-from ampcheck.run.plan import Extreme, Plan
+from ampcheck.run.plan import Extreme, FixFile, Plan
 from ampcheck.run.record import Moment, Run
 from ampcheck.run.trainer import Trainer
 from ampcheck.run.watch.watcher import Watcher
@@ -97,6 +98,8 @@ class Loop:
         self.batches.prepare(case)
         seed_everything(self.settings.seed)
         state = watcher.state
+        # A fix must come before the model is cast, or its weights would be rounded already.
+        case = with_regions(case, tuple(r for r in state.plan.in_fp32 if isinstance(r, FixFile)))
         return Trainer(case, state.plan.mode, state.device, self.settings.loss_scale, self.wrap)
 
     def _resumed(self, old: Trainer, watcher: Watcher) -> Trainer:

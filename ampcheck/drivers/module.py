@@ -16,7 +16,7 @@ from ampcheck.hooks.patching import Patches
 from ampcheck.performance.probe import Figure, Probe
 from ampcheck.performance.tracing import StepFailed, Traced, Tracer, step_failures
 from ampcheck.performance.workload import Stepper, Workload
-from ampcheck.run.plan import Plan
+from ampcheck.run.plan import Fp32Region, Plan
 from ampcheck.run.precision import precision
 from ampcheck.run.record import Run
 
@@ -35,7 +35,7 @@ class Module(Executor):
         self.source = source
         self._loop = Loop(source, settings, folder)
         self._workload = Workload(source, settings)
-        self._tracers: dict[tuple[str, ...], Tracer] = {(): Tracer(self._workload, progress)}
+        self._tracers: dict[tuple[Fp32Region, ...], Tracer] = {(): Tracer(self._workload, progress)}
         self._device: torch.device | None = None
         self._steppers: dict[Mode, Stepper] = {}
         """The open device and each mode's model, inside `keeping_models`."""
@@ -43,15 +43,15 @@ class Module(Executor):
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         return self._loop.run(profile, plan, on_step, weights)
 
-    def trace(self, profile: Profile, mode: Mode, keep_fp32: tuple[str, ...] = ()) -> Traced:
-        if keep_fp32 not in self._tracers:
-            workload = Workload(self.source, self.settings, keep_fp32)
-            self._tracers[keep_fp32] = Tracer(workload, self.progress)
+    def trace(self, profile: Profile, mode: Mode, in_fp32: tuple[Fp32Region, ...] = ()) -> Traced:
+        if in_fp32 not in self._tracers:
+            workload = Workload(self.source, self.settings, in_fp32)
+            self._tracers[in_fp32] = Tracer(workload, self.progress)
         try:
             if self._will_be_weighed_by_a_trace(profile, mode):
                 with suppress(StepFailed):
-                    return self._tracers[keep_fp32].as_given(profile, mode)
-            return self._tracers[keep_fp32].traced(profile, mode)
+                    return self._tracers[in_fp32].as_given(profile, mode)
+            return self._tracers[in_fp32].traced(profile, mode)
         finally:
             self.is_meta, self.data_size = bool(self._tracers[()].is_meta), self._workload.data_size
 

@@ -39,6 +39,7 @@ class Runner:
             self.executor = _executor(source, settings, Path(folder), progress)
             stack.callback(self.executor.close)
             self._held = stack.pop_all()
+        self.source = source
         self.functions = source.functions
         """The names of the case's functions. A script has none."""
         self._made: dict[Plan, dict[Profile, Run]] = {}

@@ -1,7 +1,7 @@
 """The errors that pass without a control run. An error above its floor may still be allowed.
 
 A floor that is too low costs only time, since the controls then raise the limit. Each is a share
-of FP32's value.
+of FP32's value. Epsilon is 2**-10 for float16 and TF32, and 2**-7 for bfloat16.
 """
 
 from ampcheck.hardware.modes import Mode

@@ -19,6 +19,7 @@ def fewest_in_fp32(
     suspects: Callable[[tuple[Region, ...]], Iterable[Region]],
     cures: Callable[[tuple[Region, ...]], bool],
     needed: Container[Region] = (),
+    rounds: int = ROUNDS,
 ) -> tuple[Region, ...]:
     """Adds suspects until a run is cured, and then drops those that it can do without.
 
@@ -26,13 +27,13 @@ def fewest_in_fp32(
     `needed` are never dropped, which saves a run each. The result is empty if nothing cured it.
     """
     kept: tuple[Region, ...] = ()
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         if not (more := [each for each in dict.fromkeys(suspects(kept)) if each not in kept]):
             break
         kept = (*kept, *more)
         if cures(kept):
             # A deep model may have too many to try the run without each.
-            for spare in [each for each in kept if each not in needed][-2 * ROUNDS :]:
+            for spare in [each for each in kept if each not in needed][-2 * rounds :]:
                 fewer = tuple(each for each in kept if each != spare)
                 if fewer and cures(fewer):
                     kept = fewer

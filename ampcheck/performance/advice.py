@@ -82,6 +82,7 @@ def _unaligned(estimate: Estimate, size: int, parts: list[Part], share: float) -
         message=f"{layer} has {what}, which is no multiple of 8, so {share:.0%} of the matmul and "
         f"convolution work {effect}.",
         fix=f"Raise {size} to {padded(size)} ({gain_text(gain)}).",
+        gain=gain,
         op=part.op,
         **part.place.as_fields(),
     )
@@ -110,6 +111,7 @@ def channels_last(estimate: Estimate) -> list[Finding]:
         "BatchNorm and depthwise convolution get slower kernels.",
         fix=f"Call .to(memory_format=torch.{layout}) on the model and the images "
         f"({gain_text(gain)}).",
+        gain=gain,
         op=part.op,
         **part.place.as_fields(),
     )
@@ -134,6 +136,7 @@ def fp16_instead(estimate: Estimate, estimator: Estimator) -> list[Finding]:
         message="fp16 is faster than bf16 here: PyTorch uses cuDNN's kernels for BatchNorm, "
         "InstanceNorm and channels-first depthwise convolution only in fp16.",
         fix=f"If the numeric checks pass in fp16, use it ({gain_text(gain)}).",
+        gain=gain,
     )
     return [finding]
 
@@ -157,6 +160,7 @@ def attention_fallback(estimate: Estimate) -> list[Finding]:
         "The fallback computes in FP32, holds every score in memory, and takes an "
         f"estimated {1 - 1 / gain:.0%} of the step.",
         fix=remedy,
+        gain=gain,
         op="scaled_dot_product_attention",
         **part.place.as_fields(),
     )
@@ -242,6 +246,7 @@ def larger_batch(estimate: Estimate, size: int | None) -> list[Finding]:
         severity="info",
         message=f"At batch {size:,} the GPU spends part of the step waiting or on fixed costs.",
         fix=f"Use batch {batch:,}, which fits ({gain_text(gains[batch])} in examples a second).",
+        gain=gains[batch],
     )
     return [finding]
 

@@ -105,14 +105,19 @@ def _changes(estimate: Estimate) -> list[str]:
     return changes
 
 
-def _sharding(estimate: Estimate, world_size: int) -> str:
-    """A sentence on the fewest ranks over which the step would fit, if there are such."""
+def fewest_ranks(estimate: Estimate, world_size: int) -> int | None:
+    """The fewest GPUs over which the step would fit if FSDP sharded it, if any number would do."""
     if estimate.profile.is_cpu or estimate.trace.is_sharded:
-        return ""  # A script that shards is traced with its shards, which cannot be undone.
+        return None  # A script that shards is traced with its shards, which cannot be undone.
     count = max(world_size, 2)
     while count <= _MOST_RANKS and not estimate.sharded_over(count).fits:
         count *= 2
-    if count > _MOST_RANKS:
+    return count if count <= _MOST_RANKS else None
+
+
+def _sharding(estimate: Estimate, world_size: int) -> str:
+    """A sentence on the fewest ranks over which the step would fit, if there are such."""
+    if (count := fewest_ranks(estimate, world_size)) is None:
         return ""
     needed = estimate.sharded_over(count).memory.needed_mib * MIB / 2**30
     how = 'with sharding (FSDP; for a module, sharding = "fsdp") over'

@@ -34,8 +34,9 @@ from ampcheck.run.batches import (
     tensors_of,
     unclear_batch_message,
 )
-from ampcheck.run.keep import keep_fp32
+from ampcheck.run.keep import with_regions
 from ampcheck.run.loading import load_case
+from ampcheck.run.plan import Fp32Region
 from ampcheck.run.trainer import Trainer
 from ampcheck.virtual.gpu import active_gpu, open_device
 
@@ -48,7 +49,9 @@ _LOADER_SECONDS, _LOADER_PASSES = 2.0, 5
 class Workload:
     """Loads a model module for measuring, and keeps the batch that stands for its data."""
 
-    def __init__(self, source: CaseSource, settings: Settings, kept: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, source: CaseSource, settings: Settings, kept: tuple[Fp32Region, ...] = ()
+    ) -> None:
         """`kept` are the modules that stay in FP32."""
         self.source, self.settings, self._kept = source, settings, kept
         self.batch: Any = None
@@ -88,9 +91,7 @@ class Workload:
         if self.settings.batch_size and self.data_size is None:
             raise InputError(unclear_batch_message(self.batch))
         seed_everything(self.settings.seed)
-        if not self._kept:
-            return case
-        return replace(case, make_model=lambda: keep_fp32(case.make_model(), *self._kept))
+        return with_regions(case, self._kept)
 
     def stepper(self, mode: Mode, device: torch.device, size: int | None) -> "Stepper":
         """A new model, with a batch that stays on the device. Call it as you would `load`."""

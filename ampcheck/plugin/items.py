@@ -206,8 +206,9 @@ class Outcomes:
         is_last_word = report.when == "call" or (report.when == "setup" and not report.passed)
         if not isinstance(item, ResultItem) or not is_last_word:
             return report
-        result = item.result(_as_reported(item.verdict, report) if item.verdict else _cut_off(call))
-        if item.verdict and result.is_red and result.verdict is item.verdict:
+        verdict = _as_reported(item.verdict, report) if item.verdict else _cut_off(call)
+        result = item.result(verdict)
+        if result.is_red and verdict is item.verdict:
             report.longrepr = failure_text(result, item.config.invocation_params.dir)
         elif item.verdict and result.verdict.outcome == "skipped":
             report.longrepr = (str(item.path), 1, f"Skipped: {printable(result.verdict.reason)}")

@@ -1,7 +1,7 @@
 """Gathers the results, writes the reports and has the last word on the exit status."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,7 +24,7 @@ from ampcheck.report.files import (
     write_atomically,
 )
 from ampcheck.report.json_report import render_json
-from ampcheck.report.result import Result, unchecked_cases
+from ampcheck.report.result import Result, unchecked_cases, without_minor_advice
 from ampcheck.report.terminal import summary_lines
 from ampcheck.report.text import failure_text, first_line, headline, printable
 from ampcheck.verdict import Verdict
@@ -83,10 +83,19 @@ class Reporting:
         self._notices: list[str] = []
         self._written: list[Path] = []
         self._was_cut_short = False
+        self._is_complete = True
+        self._all_red: dict[str, list[pytest.TestReport]] = {}
+        """pytest's own lists of failures and errors, while it is shown only one for each cause."""
 
     @property
     def results(self) -> list[Result]:
         return sorted(self._results.values(), key=lambda result: result.position)
+
+    @property
+    def _shown(self) -> list[Result]:
+        """The results as people read them. The JSON report always has all."""
+        is_verbose = self.config.get_verbosity() > 0
+        return self.results if is_verbose else without_minor_advice(self.results)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "ampcheck"):
@@ -107,11 +116,11 @@ class Reporting:
             return
         results = self.results
         stopped = session.shouldfail or session.shouldstop or self._was_cut_short
-        complete = not stopped and session.exitstatus in _ORDERLY
+        self._is_complete = complete = not stopped and session.exitstatus in _ORDERLY
         if complete:
             self._problems += self._nothing_checked(results)
         else:
-            self._notices.append("The run was stopped early, so checks may be missing here.")
+            self._notices.append("The run was stopped early, so some checks did not run.")
         self._notices += self._baseline_notices(results)
         self._write_reports(results, complete)
         for cause in find_causes(results):
@@ -119,8 +128,22 @@ class Reporting:
         if self._problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_terminal_summary")
+    def pytest_terminal_summary_in_order(self, terminalreporter: Any) -> Generator[None]:
+        """Has pytest print one failure for each cause, in the order of the summary's list."""
+        causes = [each for each in find_causes(self.results) if each.kind in ("failed", "error")]
+        places = {result.id: n for n, cause in enumerate(causes) for result in cause.results}
+        repeats = {result.id for cause in causes for result in cause.results[1:]}
+        stats = terminalreporter.stats
+        for kind in {"failed", "error"} & stats.keys():
+            self._all_red[kind] = sorted(stats[kind], key=lambda red: places.get(red.nodeid, -1))
+            stats[kind] = [red for red in self._all_red[kind] if red.nodeid not in repeats]
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        results = self.results
+        terminalreporter.stats.update(self._all_red)  # The short summary lists every test.
+        results = self._shown
         if not (results or self._problems or self._written or self._notices):
             return
         writer = self.config.get_terminal_writer()
@@ -132,7 +155,7 @@ class Reporting:
         folder, verbose = self.config.invocation_params.dir, self.config.get_verbosity() > 0
         lines = [
             *(paint(printable(problem), "failed") for problem in self._problems),
-            *summary_lines(results, folder, writer.fullwidth, paint, verbose),
+            *summary_lines(results, folder, writer.fullwidth, paint, verbose, self._is_complete),
             *(paint(printable(notice), "warning") for notice in self._notices),
             *(f"Report: {path}" for path in self._written),
         ]
@@ -202,7 +225,7 @@ class Reporting:
             else:
                 from ampcheck.report.page import render_page  # Jinja takes time to import.
 
-                text = render_page(results, root, notices)
+                text = render_page(self._shown, root, notices)
             try:
                 write_atomically(path, text)
                 self._written.append(path)
@@ -211,7 +234,7 @@ class Reporting:
         if _on_github() and results and (summary := os.environ.get("GITHUB_STEP_SUMMARY")):
             try:
                 with open(summary, "a", encoding="utf-8") as file:
-                    file.write(github.job_summary(results, root, notices))
+                    file.write(github.job_summary(self._shown, root, notices))
             except OSError as error:
                 self._notices.append(f"Cannot write the job summary {summary}: {error.strerror}.")
 

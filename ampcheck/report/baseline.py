@@ -145,6 +145,8 @@ def _regressions(earlier: Result, result: Result) -> list[Finding]:
         then, now = earlier.metric(watched.metric), result.metric(watched.metric)
         if not then or not now:
             continue
+        if watched.metric == "speedup" and earlier.verdict.outcome == "xfailed":
+            continue  # No gain was expected, so the figure was only overhead and noise.
         margin = watched.estimated_margin
         if measured:
             margin = watched.measured_margin + NOISE_MULTIPLE * noise

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ampcheck.findings import COST_CHECKS, COST_CODES
 from ampcheck.report.result import Result, by_case
 from ampcheck.verdict import Finding
 
 Kind = Literal["error", "failed", "warning", "note"]
-_KINDS: tuple[Kind, ...] = ("error", "failed", "warning", "note")
+_GRAVITY = {"failed": 0, "error": 0, "warning": 1, "note": 2}
 
 
 @dataclass(kw_only=True)
@@ -25,6 +26,10 @@ class Cause:
     @property
     def first(self) -> Result:
         return self.results[0]
+
+    @property
+    def is_about_cost(self) -> bool:
+        return self.first.check in COST_CHECKS
 
     @property
     def message(self) -> str:
@@ -50,11 +55,11 @@ class Cause:
             checks_of.setdefault(", ".join(targets), []).append(check)
         return "; ".join(f"{', '.join(checks)} on {on}" for on, checks in checks_of.items())
 
-    @property
-    def scope(self) -> str:
-        """The sentence that ends the cause's account. Empty for a module that did not load."""
+    def scope(self, case: str = "") -> str:
+        """The sentence that says which tests the cause is behind. `case` names their case."""
         whose = f" The figures are those of {self.first.target}." if self.varies else ""
-        return self.affected and f"In {self.affected}.{whose}"
+        where = ": ".join(filter(None, [case, self.affected]))
+        return where and f"In {where}.{whose}"
 
     @property
     def elsewhere(self) -> str:
@@ -66,9 +71,12 @@ class Cause:
 
 
 def find_causes(results: list[Result]) -> list[Cause]:
-    """Every case's causes, the gravest first. Each red result is in exactly one red cause."""
+    """The causes of all cases in one list: failures, warnings and notes, each with cost last.
+
+    Each failed test is behind exactly one cause.
+    """
     causes = [cause for own in by_case(results).values() for cause in _of_one_case(own)]
-    return sorted(causes, key=lambda cause: _KINDS.index(cause.kind))
+    return sorted(causes, key=lambda c: (_GRAVITY[c.kind], c.is_about_cost, c.kind == "error"))
 
 
 def _of_one_case(results: list[Result]) -> list[Cause]:
@@ -111,4 +119,5 @@ def _is_alike(one: Finding | None, other: Finding | None) -> bool:
     if one is None or other is None:
         return False
     same_place = (one.file, one.line, one.module) == (other.file, other.line, other.module)
-    return same_place and (one.code == other.code or bool(one.line and one.fix == other.fix))
+    same_fix = bool(one.line) and one.fix == other.fix and one.code not in COST_CODES
+    return same_place and (one.code == other.code or same_fix)

@@ -7,7 +7,7 @@ from pathlib import Path
 from ampcheck.report.causes import Cause, find_causes
 from ampcheck.report.matrix import ESTIMATE_MARK, Matrix, matrix_of
 from ampcheck.report.places import place, relative
-from ampcheck.report.result import Result, by_case
+from ampcheck.report.result import Result, by_case, case_labels
 from ampcheck.report.text import first_line, printable
 
 MAX_ANNOTATIONS = 10
@@ -42,9 +42,12 @@ def _annotation(level: str, cause: Cause, root: Path, workspace: Path) -> str:
 
 def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:
     blocks = ["## ampcheck", *(f"**{_markdown(notice)}**" for notice in notices)]
+    labels = case_labels(results)
+    for cause in find_causes(results):
+        if cause.kind != "note":
+            blocks.append(_bullet(cause, root, labels[cause.first.case_id]))
     for case, own in by_case(results).items():
         blocks += [f"### {_markdown(case)}", "\n".join(_table(matrix_of(own)))]
-        blocks += [_bullet(cause, root) for cause in find_causes(own) if cause.kind != "note"]
     blocks.append(_markdown(f"{ESTIMATE_MARK} marks an estimate from the cost model."))
     text = "\n\n".join(filter(None, blocks)) + "\n"
     if len(text.encode()) > MAX_SUMMARY_BYTES:
@@ -68,15 +71,15 @@ def _table_line(texts: list[str]) -> str:
     return "| " + " | ".join(map(_markdown, texts)) + " |"
 
 
-def _bullet(cause: Cause, root: Path) -> str:
+def _bullet(cause: Cause, root: Path, case: str) -> str:
     title = f"{cause.finding.code} {place(cause.finding, root)}" if cause.finding else ""
-    lines = [f"**{cause.kind}** {_markdown(title)}", *map(_markdown, _sentences(cause))]
+    lines = [f"**{cause.kind}** {_markdown(title)}", *map(_markdown, _sentences(cause, case))]
     return "- " + "<br>".join(lines)
 
 
-def _sentences(cause: Cause) -> list[str]:
+def _sentences(cause: Cause, case: str = "") -> list[str]:
     fix = cause.finding.fix if cause.finding else ""
-    sentences = (*cause.account, fix and f"Fix: {fix}", cause.scope)
+    sentences = (*cause.account, fix and f"Fix: {fix}", cause.scope(case))
     return [sentence for sentence in sentences if sentence]
 
 

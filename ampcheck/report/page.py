@@ -13,7 +13,7 @@ from ampcheck.report import charts, places
 from ampcheck.report.causes import find_causes
 from ampcheck.report.json_report import versions
 from ampcheck.report.matrix import Cell, matrix_of, size_text
-from ampcheck.report.result import Result, by_case, plain
+from ampcheck.report.result import Result, by_case, case_labels, plain
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +50,8 @@ def render_page(
     )
     page = environment.get_template(template).render(
         cases=[_case(name, own) for name, own in by_case(results).items()],
+        causes=find_causes(results),
+        labels=case_labels(results),
         counts=Counter(result.verdict.outcome for result in results),
         notices=notices,
         versions=versions(),
@@ -62,7 +64,6 @@ def _case(name: str, results: list[Result]) -> dict[str, Any]:
         "name": name,
         "results": results,
         "matrix": matrix_of(results),
-        "causes": find_causes(results),
         "losses": _charts(results, charts.loss_plot),
         "scales": _charts(results, charts.scale_plot),
         "ranges": _charts(results, charts.range_chart),

@@ -15,9 +15,13 @@ def relative(file: str, root: Path) -> str:
 
 
 def place(finding: Finding, root: Path) -> str:
-    """Such as "model.py:41 in encoder.ff". Empty for a finding about the whole step."""
+    """Such as "model.py:41 in encoder.ff"."""
     line = _with_line(relative(finding.file, root), finding.line) if finding.file else ""
-    return f"{line} in {finding.module}".strip() if finding.module else line
+    if not finding.module:
+        return line
+    # The children of a Sequential are named by numbers, which mean nothing by themselves.
+    module = f"module `{finding.module}`" if finding.module[0].isdigit() else finding.module
+    return f"{line} in {module}".strip()
 
 
 def library_place(finding: Finding) -> str:

@@ -1,8 +1,9 @@
 """A verdict with the test that gave it: what every report reads."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from numbers import Integral
 from typing import Any, Self
 
@@ -76,6 +77,30 @@ def plain(value: Any) -> Any:
     if hasattr(value, "__float__"):
         return float(value) if math.isfinite(value) else None
     return str(value)
+
+
+def without_minor_advice(results: list[Result]) -> list[Result]:
+    """What a reader sees without -v. Advice that has failed a limit is always shown."""
+
+    def shortened(result: Result) -> Result:
+        findings = result.verdict.findings
+        shown = tuple(
+            each for each in findings if each.severity == "error" or not each.gains_little
+        )
+        return replace(result, verdict=replace(result.verdict, findings=shown))
+
+    return list(map(shortened, results))
+
+
+def case_labels(results: list[Result]) -> dict[str, str]:
+    """A short name for each case's id. It leaves out a script's arguments, which may be long."""
+    labels = {r.case_id: r.id.partition("::")[0] if r.is_script else r.case_id for r in results}
+    counts, seen = Counter(labels.values()), Counter[str]()
+    for case, label in labels.items():
+        seen[label] += 1
+        if counts[label] > 1:
+            labels[case] = f"{label} #{seen[label]}"
+    return labels
 
 
 def by_case(results: list[Result]) -> dict[str, list[Result]]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ampcheck.report.causes import find_causes
 from ampcheck.report.json_report import Record, record_of
-from ampcheck.report.result import Result, unchecked_cases
+from ampcheck.report.result import Result, unchecked_cases, without_minor_advice
 from ampcheck.report.terminal import summary_lines
 from ampcheck.report.text import failure_text
 from ampcheck.verdict import Finding
@@ -17,6 +17,7 @@ class Report:
 
     def __init__(self, results: list[Result], root: Path, notes: Sequence[str] = ()) -> None:
         self._results, self._root = results, root
+        self._shown = without_minor_advice(results)
         self.notes = list(notes)
         """What else the reader must know about how the case was checked."""
         self._causes = find_causes(results)
@@ -50,7 +51,7 @@ class Report:
     def __str__(self) -> str:
         width = shutil.get_terminal_size().columns
         lines = summary_lines(
-            self._results, self._root, width, lambda text, state: text, verbose=True
+            self._shown, self._root, width, lambda text, state: text, verbose=True
         )
         return "\n\n".join([*self._failures(), "\n".join(lines), *self.notes])
 
@@ -60,4 +61,4 @@ class Report:
         from ampcheck.report.page import render_page  # Jinja takes time to import.
 
         notices = [*unchecked_cases(self._results), *self.notes]
-        return render_page(self._results, self._root, notices, template="report.html")
+        return render_page(self._shown, self._root, notices, template="report.html")

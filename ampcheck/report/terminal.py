@@ -1,4 +1,4 @@
-"""The summary that ends a run: its verdict, each case's matrix, then each cause once."""
+"""The summary that ends a run: its verdict, one list of causes, and each case's table."""
 
 import textwrap
 from collections import Counter
@@ -9,41 +9,57 @@ from ampcheck.report.baseline import regression_of
 from ampcheck.report.causes import Cause, find_causes
 from ampcheck.report.matrix import ESTIMATE_MARK, Cell, Matrix, matrix_of
 from ampcheck.report.places import place
-from ampcheck.report.result import Result, by_case
+from ampcheck.report.result import Result, by_case, case_labels
 from ampcheck.report.text import first_line, printable
 
 Paint = Callable[[str, str], str]
 """Gives a text the colour of a state, such as "failed"."""
 
 _EVIDENCE = {
-    "measured": "measured: on the device at hand",
-    "simulated": "simulated: real arithmetic, rounded as the GPU would",
-    "estimated": f"{ESTIMATE_MARK} estimated: from the cost model",
+    "measured": "measured: on this machine's own device",
+    "simulated": "simulated: computed on the CPU, and rounded as that GPU would round",
+    "estimated": f"{ESTIMATE_MARK} estimated: from a model of that GPU's speed and memory",
 }
 
 
 def summary_lines(
-    results: list[Result], root: Path, width: int, paint: Paint, verbose: bool = False
+    results: list[Result],
+    root: Path,
+    width: int,
+    paint: Paint,
+    verbose: bool = False,
+    complete: bool = True,
 ) -> Iterator[str]:
     if results:
-        sentence, state = overall_verdict(results)
+        sentence, state = overall_verdict(results, complete)
         yield from (paint(line, state) for line in textwrap.wrap(sentence, width))
         yield ""
+    labels = case_labels(results)
+    if causes := find_causes(results):
+        for number, cause in enumerate(causes, 1):
+            case = labels[cause.first.case_id] if len(labels) > 1 else ""
+            yield f"{number}. {paint(cause.kind, cause.kind)}: {printable(_title(cause, root))}"
+            for paragraph in (*_details(cause), cause.scope(case)):
+                yield from _wrapped(paragraph, width)
+        yield ""
     for case, own in by_case(results).items():
-        yield paint(printable(case), "title")
+        _, is_numbered, number_among_scripts = labels[case].rpartition(" #")
+        title = f"{case} (#{number_among_scripts})" if is_numbered and own[0].is_script else case
+        yield paint(printable(title), "title")
         yield from _table(matrix_of(own), paint)
-        for cause in find_causes(own):
-            yield from _cause_lines(cause, root, width, paint)
         yield from _expected_failures(own, width, paint, verbose)
         yield ""
     seen = {result.evidence for result in results}
     yield from (meaning for kind, meaning in _EVIDENCE.items() if kind in seen)
 
 
-def overall_verdict(results: list[Result]) -> tuple[str, str]:
+def overall_verdict(results: list[Result], complete: bool = True) -> tuple[str, str]:
     """The run in one sentence, and the state that gives it its colour."""
     counts = Counter(Cell(result=result).word for result in results)
     total = len(results) - counts["skip"]
+    if not complete and not (counts["FAIL"] or counts["ERROR"]):
+        done = f"{total} check{'s' * (total != 1)}"
+        return f"No verdict: the run was stopped early, after {done} without a failure.", "warning"
     if not total:
         return "Nothing was checked: every check was skipped.", "skipped"
     of_all = f"of {total} check{'s' * (total > 1)}"
@@ -84,18 +100,20 @@ def _table(matrix: Matrix, paint: Paint) -> Iterator[str]:
         yield "  " + "  ".join(padded).rstrip()
 
 
-def _cause_lines(cause: Cause, root: Path, width: int, paint: Paint) -> Iterator[str]:
-    """A failure's text stands in pytest's own section above, so here it is only named."""
+def _title(cause: Cause, root: Path) -> str:
     finding = cause.finding
-    title = f"{finding.code} {place(finding, root)}" if finding else first_line(cause.message)
-    yield f"  {paint(cause.kind, cause.kind)}: {printable(title).strip()}"
+    return f"{finding.code} at {place(finding, root)}" if finding else first_line(cause.message)
+
+
+def _details(cause: Cause) -> Iterator[str]:
+    """pytest has printed each failure in full above, so only its fix is repeated here."""
     if regression_of(cause.first.verdict):
-        yield from _wrapped(cause.first.verdict.reason, width)
-    elif finding and cause.kind in ("warning", "note"):
-        yield from _wrapped(finding.message, width)
+        yield cause.first.verdict.reason
+    elif finding := cause.finding:
+        if cause.kind in ("warning", "note"):
+            yield finding.message
         if finding.fix:
-            yield from _wrapped(f"Fix: {finding.fix}", width)
-    yield from _wrapped(cause.scope, width)
+            yield f"Fix: {first_line(finding.fix)}"
 
 
 def _expected_failures(
@@ -117,7 +135,7 @@ def _expected_failures(
         yield f"  {paint('xfailed', 'xfailed')}: {printable(group.affected)}"
         yield from _wrapped(reason, width)
     if by_reason and not verbose:
-        yield "  -v gives the figures, and the batch from which AMP pays."
+        yield "  Run with -v to see the figures, and the batch size from which AMP is faster."
 
 
 def _wrapped(text: str, width: int) -> Iterator[str]:

@@ -1,21 +1,31 @@
-"""The fix that ampcheck tries, for users to apply."""
+"""Keeps modules in FP32: `ampcheck.keep_fp32`, and the files of `ampcheck fix`."""
 
+import sys
 import threading
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping
 from contextlib import ExitStack
+from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
+from ampcheck.cases.case import Case
 from ampcheck.errors import unknown
 from ampcheck.hooks.ops import HALF, widened
+from ampcheck.hooks.tags import Tag
+from ampcheck.integrations.fsdp import wrapped_names
 from ampcheck.run.batches import map_batch, tensors_of
+from ampcheck.run.plan import FixFile, Fp32Region, Submodule
 
 Model = TypeVar("Model", bound=nn.Module)
 _calls = threading.local()
+_APPLIED = Tag[FixFile]("fix_file")
 
 
 def keep_fp32(model: Model, *modules: str) -> Model:
@@ -33,6 +43,34 @@ def keep_fp32(model: Model, *modules: str) -> Model:
                 module.forward = _InFp32(module)
                 module.register_forward_pre_hook(_note_call)
     return model
+
+
+def keep_regions(model: Model, regions: Iterable[Fp32Region]) -> Model:
+    """Applies those of a plan's regions that are modules. A second call changes nothing."""
+    for region in regions:
+        if isinstance(region, Submodule):
+            keep_fp32(model, *wrapped_names(model, (region.name,)))
+        elif isinstance(region, FixFile) and _APPLIED.get(model) != region:
+            _imported(region).apply(model)
+            _APPLIED.set(model, region)
+    return model
+
+
+def with_regions(case: Case, regions: tuple[Fp32Region, ...]) -> Case:
+    """The case, with these regions applied in its `make_model`, as its user would apply them."""
+    if not regions:
+        return case
+    return replace(case, make_model=lambda: keep_regions(case.make_model(), regions))
+
+
+@cache
+def _imported(file: FixFile) -> ModuleType:
+    # It is in sys.modules so that the model can be pickled, and seems to be a file of ampcheck's
+    # so that no finding points into it.
+    module = ModuleType(f"_amp_fix_{abs(hash(file))}")
+    sys.modules[module.__name__] = module
+    exec(compile(file.text, Path(__file__).with_name("amp_fix.py"), "exec"), vars(module))
+    return module
 
 
 def _note_call(module: nn.Module, inputs: Any) -> None:

@@ -56,7 +56,14 @@ class PolicyCast:
     name: str
 
 
-Fp32Region = Submodule | Site | PolicyCast
+@dataclass(frozen=True)
+class FixFile:
+    """The modules that a file of `ampcheck fix` keeps in FP32, when that very file is applied."""
+
+    text: str
+
+
+Fp32Region = Submodule | FixFile | Site | PolicyCast
 """A part of the code that a plan can keep in FP32. A `Site` is one line or, if it has nothing but a
 module, all of that module's own lines."""
 
@@ -78,7 +85,7 @@ class Plan:
     """The run that is judged: it stops early if its first updates are skipped, to start again
     at a settled scale."""
     watch_ranges: bool = False
-    """Note the ranges of the 16-bit ops in a few steps, and float16's overflows in all."""
+    """Note the ranges of the 16-bit ops: float16's in every step, and bfloat16's in a few."""
     compiles: bool = False
     """Let `torch.compile` really compile, unless the plan needs to see or change single ops."""
     repeat: int = 0
@@ -117,10 +124,6 @@ class Plan:
     resume_after: int | None = None
 
     inspection: Inspection | None = None
-
-    @property
-    def modules_in_fp32(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self.in_fp32 if isinstance(each, Submodule))
 
     @property
     def lines_in_fp32(self) -> tuple[Site, ...]:

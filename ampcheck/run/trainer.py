@@ -88,7 +88,10 @@ class Trainer:
         elif self.mode.master_weights:
             use_master_weights(model, dtype_of(self.mode))
         elif self.mode.casts_model:
-            model.to(dtype_of(self.mode))
+            # Where the user has cast the model, a layer that is still in FP32 is so on purpose.
+            dtype = dtype_of(self.mode)
+            if not any(parameter.dtype == dtype for parameter in model.parameters()):
+                model.to(dtype)
         return model
 
     def _make_optimizer(self) -> Any:

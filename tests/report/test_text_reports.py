@@ -1,6 +1,8 @@
 import json
 import math
 import os
+import re
+from dataclasses import replace
 
 import pytest
 
@@ -9,8 +11,8 @@ from ampcheck.report import github
 from ampcheck.report.causes import find_causes
 from ampcheck.report.files import check_writable, is_json_report, write_atomically
 from ampcheck.report.json_report import render_json
-from ampcheck.report.result import Result
-from ampcheck.report.terminal import summary_lines
+from ampcheck.report.result import Result, without_minor_advice
+from ampcheck.report.terminal import overall_verdict, summary_lines
 from ampcheck.report.text import failure_text
 
 HOSTILE = "a|b <img src=x> [c](d) 100%\r\n::error::forged\x1b[2J ##[error]forged"
@@ -60,7 +62,7 @@ def test_one_faulty_line_is_one_cause_across_checks_and_profiles(result, finding
 def test_a_cause_with_other_figures_elsewhere_says_whose_it_shows(result, finding):
     results = [result("speed", name, finding(fix=f"{name}'s gain")) for name in ("t4", "a100")]
     (cause,) = find_causes(results)
-    assert cause.scope == "In speed on t4-fp16, a100-fp16. The figures are those of t4-fp16."
+    assert cause.scope() == "In speed on t4-fp16, a100-fp16. The figures are those of t4-fp16."
 
 
 def test_the_matrix_gives_each_row_its_evidence_and_marks_estimates(result, finding, tmp_path):
@@ -72,19 +74,60 @@ def test_the_matrix_gives_each_row_its_evidence_and_marks_estimates(result, find
         result("speed", "t4", warning, evidence="estimated", metrics={"speedup": 0.9}),
         result("runs", "k80", outcome="skipped", reason="It lacks the mode."),
     ]
-    assert summary(results, tmp_path).splitlines()[:11] == [
+    assert summary(results, tmp_path).splitlines()[:12] == [
         "No fault found: of 4 checks, 3 passed, 1 warned.",
+        "",
+        "1. warning: slow at model.py:2 in head",
+        "    exp gave 91,204.",
+        "    Fix: Use float32.",
+        "    In speed on t4-fp16.",
         "",
         "model.py",
         "  profile  mode  evidence   runs  speed",
         "  cpu      fp16  measured   ok    ok 1.50x",
         "  t4       fp16  simulated  ok    warn ~0.90x",
         "  k80      fp16  skipped: It lacks the mode.",
-        "  warning: slow model.py:2 in head",
-        "    exp gave 91,204.",
-        "    Fix: Use float32.",
-        "    In speed on t4-fp16.",
     ]
+
+
+def test_one_list_holds_all_models_causes_with_wrong_numbers_first(result, finding, tmp_path):
+    results = [
+        result("tensor_cores", "t4", finding("unaligned-dimension"), file="first.py"),
+        result("runs", "t4", finding("low-headroom", severity="warning", line=1), file="first.py"),
+        result("scaler", "t4", finding("direct-step", module="2"), file="second.py"),
+    ]
+    text = summary(results, tmp_path)
+    assert re.findall(r"^\d\. .*", text, re.M) == [
+        "1. failed: direct-step at model.py:2 in module `2`",
+        "2. failed: unaligned-dimension at model.py:2 in head",
+        "3. warning: low-headroom at model.py:1 in head",
+    ]
+    assert text.index("In second.py: scaler on t4-fp16.") < text.index("  profile")
+
+
+def test_a_scripts_arguments_appear_once(result, finding, tmp_path):
+    results = [
+        replace(result(check, "t4", finding(fix=check), file=f"train.py::{words}"), is_script=True)
+        for words in ("--lr 3e-4", "--lr 5e-5")
+        for check in ("runs", "parity")
+    ]
+    text = summary(results, tmp_path)
+    assert (text.count("--lr 3e-4"), text.count("--lr 5e-5")) == (1, 1)
+    assert "In train.py #2: runs" in text
+    assert "train.py::--lr 5e-5 (#2)" in text
+
+
+def test_a_run_that_was_stopped_has_no_clean_verdict(result):
+    sentence, _ = overall_verdict([result("runs", "t4")], complete=False)
+    assert sentence.startswith("No verdict: the run was stopped early")
+
+
+def test_advice_that_gains_little_is_hidden_unless_it_fails_a_limit(result, finding):
+    advice = [
+        finding(code, severity="info", gain=gain) for code, gain in [("a", 1.01), ("b", 1.03)]
+    ]
+    (shown,) = without_minor_advice([result("speed", "t4", finding("c", gain=1.0), *advice)])
+    assert [each.code for each in shown.verdict.findings] == ["c", "b"]
 
 
 def test_users_text_cannot_drive_the_terminal_or_the_runner(result, finding, tmp_path):

@@ -21,7 +21,7 @@ from ampcheck.performance.cost.scaling import ScalableTrace
 from ampcheck.performance.cost.trace import Trace
 from ampcheck.performance.probe import Figure, Probe
 from ampcheck.performance.tracing import SharedTraces, StepFailed, Traced, TraceProbe
-from ampcheck.run.plan import Plan
+from ampcheck.run.plan import Fp32Region, Plan
 from ampcheck.run.precision import WrittenForCuda
 from ampcheck.run.record import Crash, Run
 from ampcheck.virtual.limits import NotSimulated
@@ -51,8 +51,8 @@ class Script(Executor):
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         return self.trials.run(profile, plan, on_step, weights)
 
-    def trace(self, profile: Profile, mode: Mode, keep_fp32: tuple[str, ...] = ()) -> Traced:
-        if keep_fp32:
+    def trace(self, profile: Profile, mode: Mode, in_fp32: tuple[Fp32Region, ...] = ()) -> Traced:
+        if in_fp32:
             raise InputError("A script builds its own model, so it is traced only as written.")
         return self._traces.get(profile, mode)
 

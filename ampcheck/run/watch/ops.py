@@ -113,7 +113,7 @@ class OpRecorder(OpMode):
         return self.state.step in _watched_steps(self.state.plan.steps)
 
     def _note_range(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
-        """In most steps, it looks only for an overflow that later code may hide."""
+        """float16's largest values are noted in every step, and all else in a few."""
         is_charted = op in _GROWING and self._is_in_watched_step()
         is_a_weight = op is _CAST and args[0].is_leaf and args[0].requires_grad
         may_overflow = output.dtype == torch.float16 and self._reads and not is_a_weight
@@ -141,8 +141,7 @@ class OpRecorder(OpMode):
                 for (site, op, _), (smallest, largest) in zip(own, values, strict=True):
                     if largest == torch.inf and self._reads:
                         self.state.note_infinity("overflow", op, site)
-                    if op in _GROWING and self._is_in_watched_step():
-                        self._add_to_range(site, op, smallest, largest)
+                    self._add_to_range(site, op, smallest, largest)
 
     def _add_to_range(self, site: Site, op: Op, smallest: float, largest: float) -> None:
         step = self.state.step

@@ -23,7 +23,7 @@ from ampcheck.hooks.sketch import checksum, norms, total
 from ampcheck.integrations import fsdp
 from ampcheck.integrations.fsdp import BUFFERS
 from ampcheck.run import weights
-from ampcheck.run.keep import keep_fp32
+from ampcheck.run.keep import keep_regions
 from ampcheck.run.observations import Key, Kind, named_tensors, observe, observe_number
 from ampcheck.run.plan import Plan
 from ampcheck.run.precision import Regions, apply_tf32, precision
@@ -173,7 +173,7 @@ class Watcher:
         if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
             raise InputError("The model has lazy layers. Call it once before make_model() returns.")
         state = self.state
-        self._model = keep_fp32(model, *fsdp.wrapped_names(model, state.plan.modules_in_fp32))
+        self._model = keep_regions(model, state.plan.in_fp32)
         state.module_names = {k: fsdp.plain_name(name) for k, name in module_names(model).items()}
         state.shards = fsdp.find_shards(model)
         self.run.sharding.shards = {n for n, shard in state.shards.items() if not shard.is_whole}

@@ -1,0 +1,121 @@
+"""Finds the fewest modules that must stay in FP32, by trying the file that would be written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from math import inf
+
+from ampcheck.api.accepting import judge
+from ampcheck.checks import REGISTRY
+from ampcheck.diagnosis.fix_file import fix_text
+from ampcheck.diagnosis.repair import can_be_cured_in_fp32, outermost, widen
+from ampcheck.errors import InputError
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.fp32_search import fewest_in_fp32
+from ampcheck.run.plan import FixFile, Submodule
+from ampcheck.run.record import Range, Run
+from ampcheck.verdict import Verdict
+
+Modules = tuple[Submodule, ...]
+_ROUNDS = 100
+"""Most rounds cost one short run, and a deep model may need one for each of its layers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trial:
+    """The case with one set of modules in FP32."""
+
+    modules: list[str]
+    experiment: Experiment
+    text: str
+    """The file that keeps them there."""
+    too_large: list[Range]
+    """The 16-bit ops that lack the margin, in the order in which they first did."""
+    failure: tuple[str, Verdict] | None
+    """The first check that fails. The checks are run only once all ops have their margin."""
+
+    @property
+    def passes(self) -> bool:
+        return not self.too_large and self.failure is None
+
+
+class FixSearch:
+    """The search of `ampcheck fix`, for one case on one target.
+
+    search = FixSearch(experiment, margin=4)
+    if (trial := search.best()).passes:
+        path.write_text(trial.text)
+    """
+
+    def __init__(self, experiment: Experiment, margin: float) -> None:
+        self._experiment, self._margin = experiment, margin
+        self.trial = cache(self._trial)
+        self._latest: Modules = ()
+
+    def best(self) -> Trial:
+        """The smallest set that passes. If there is none, the trial at which the search ended."""
+        if self.trial(()).passes:
+            return self.trial(())
+        kept = fewest_in_fp32(self._suspects, lambda kept: self.trial(kept).passes, rounds=_ROUNDS)
+        return self.trial(kept or self._latest)
+
+    def with_modules(self, names: list[str]) -> Trial:
+        return self.trial(tuple(map(Submodule, names)))
+
+    def _trial(self, kept: Modules) -> Trial:
+        names = outermost(kept)
+        text = fix_text(names, self._experiment.target.mode, self._margin)
+        experiment = (
+            replace(self._experiment, in_fp32=(FixFile(text),)) if kept else self._experiment
+        )
+        too_large = list(self._too_large(experiment))
+        failure = None if too_large else first_failure(experiment)
+        return Trial(
+            modules=names, experiment=experiment, text=text, too_large=too_large, failure=failure
+        )
+
+    def _too_large(self, experiment: Experiment) -> Iterator[Range]:
+        limit = experiment.target.mode.compute.largest / self._margin
+
+        def first_step(seen: Range) -> float:
+            # Outside the submodules nothing can be kept in FP32, and an infinity there may be
+            # meant, as in a mask. The checks tell whether it does harm.
+            sizes = {s: size for s, size in seen.largest.items() if size < inf or seen.site.module}
+            return min((step for step, size in sizes.items() if size > limit), default=inf)
+
+        for run in _watched_runs(experiment):
+            yield from sorted(
+                (each for each in run.ranges if first_step(each) < inf), key=first_step
+            )
+
+    def _suspects(self, kept: Modules) -> list[Submodule]:
+        """One at a time, since a module's FP32 output often cures the ops that follow it."""
+        self._latest, trial = kept, self.trial(kept)
+        names = [each.site.module for each in trial.too_large]
+        if trial.failure:
+            names = [f.module for f in trial.failure[1].findings[:1] if can_be_cured_in_fp32(f)]
+        modules = (widen(Submodule(name), kept) for name in names if name)
+        return [module for module in modules if module][:1]
+
+
+def _watched_runs(experiment: Experiment) -> Iterator[Run]:
+    yield from experiment.mixed.ranks
+    has_outputs = "compute_outputs" in experiment.runner.functions
+    if has_outputs and experiment.trains and not experiment.mixed.is_broken:
+        yield from experiment.inference.mixed.ranks
+
+
+def first_failure(experiment: Experiment) -> tuple[str, Verdict] | None:
+    """The first of the case's numeric checks that is red. `runs` is always among them."""
+    for name, check in REGISTRY.items():
+        is_wanted = name == "runs" or name in experiment.settings.checks
+        if not (check.is_numeric and is_wanted) or check.why_not(experiment):
+            continue
+        judged = judge(check, experiment)
+        if judged.verdict.is_red:
+            return name, judged.verdict
+        if name == "runs":
+            if judged.beyond is None:
+                raise InputError(f"The case cannot be checked to its end. {judged.verdict.reason}")
+            experiment = judged.beyond
+    return None

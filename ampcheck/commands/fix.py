@@ -1,0 +1,154 @@
+"""`ampcheck fix`: writes a file that keeps the fewest modules in FP32 that cure a model."""
+
+import argparse
+import ast
+import math
+import re
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ampcheck.api.collect import RequestedCase
+from ampcheck.commands.arguments import CASE_HELP, cases_of
+from ampcheck.diagnosis.fix_file import is_unedited_fix
+from ampcheck.errors import InputError, NotTheCasesFault
+from ampcheck.hardware.support import unsupported
+from ampcheck.hardware.target import Target
+from ampcheck.report.files import write_atomically
+from ampcheck.report.text import failure_text, printable
+from ampcheck.text import listed, number
+
+if TYPE_CHECKING:
+    from ampcheck.api.fixing import FixSearch, Trial
+
+
+def add_parser(subparsers: Any) -> None:
+    parser = subparsers.add_parser("fix", help="write a file that keeps faulty modules in FP32")
+    parser.add_argument("model_module", help=CASE_HELP)
+    parser.add_argument("--profile", required=True, help="a GPU's name, or a TOML file")
+    parser.add_argument("--mode", required=True, help="fp16, bf16, fp16_true or bf16_true")
+    parser.add_argument(
+        "--margin",
+        type=float,
+        default=4,
+        help="the factor by which every 16-bit op must stay below overflow (default: 4)",
+    )
+    parser.add_argument("--out", type=Path, default="amp_fix.py", help="default: amp_fix.py")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    out: Path = options.out.expanduser()
+    if not 1 <= options.margin < math.inf:
+        raise InputError(f"--margin must be a number of at least 1, not {options.margin:g}.")
+    _require_replaceable(out)
+    case, target = _case_and_target(options)
+    from ampcheck.api.examination import Examination  # These import torch.
+    from ampcheck.api.fixing import FixSearch
+    from ampcheck.hooks.sites import call_user
+
+    with closing(Examination(case.source, case.settings, lambda text: None)) as examination:
+        experiment = examination.experiment(target)
+        if target.mode.casts_model and not experiment.executor.can_cast_model:
+            raise InputError(f"{target.mode.name} casts the model, and a script builds its own.")
+        try:
+            return int(call_user(_fix, FixSearch(experiment, options.margin), case, options, out))
+        except NotTheCasesFault as error:
+            raise InputError(str(error)) from None
+
+
+def _case_and_target(options: argparse.Namespace) -> tuple[RequestedCase, Target]:
+    cases = list(cases_of(options.model_module, profiles=options.profile, modes=options.mode))
+    if len(cases) != 1:
+        names = listed([case.id for case in cases])
+        raise InputError(f"ampcheck fix takes one case. Name one of these: {names}.")
+    target, *others = dict.fromkeys(target for _, target in cases[0].tests)
+    if others:
+        raise InputError("ampcheck fix takes one profile and one mode.")
+    mode = target.mode
+    if not mode.is_16_bit or mode.master_weights or mode.float8_layers:
+        raise InputError(f"--mode must be fp16, bf16, fp16_true or bf16_true, not {mode.name}.")
+    if reason := unsupported(target.profile, mode):
+        raise InputError(reason)
+    return cases[0], target
+
+
+def _require_replaceable(out: Path) -> None:
+    if not out.exists():
+        return
+    if not (out.is_file() and is_unedited_fix(out.read_text(encoding="utf-8", errors="replace"))):
+        raise InputError(
+            f"{out} exists, and ampcheck fix did not write it or it has been edited since. "
+            "Move it, or choose another file with --out."
+        )
+
+
+def _fix(search: "FixSearch", case: RequestedCase, options: argparse.Namespace, out: Path) -> int:
+    from ampcheck.diagnosis.repair import cost_of
+
+    trial = search.best()
+    if trial.passes and trial.modules and (earlier := _modules_in_use(case, out)):
+        trial = search.with_modules([*earlier, *trial.modules])
+    target = trial.experiment.target
+    where = f"{case.source.name} on {target.profile.name} in {target.mode.name}"
+    margin = f"every 16-bit op stays {options.margin:g} times below overflow"
+    if not trial.passes:
+        return _without_a_cure(search.trial(()), trial, case, where)
+    if not trial.modules:
+        print(printable(f"Nothing to fix: {where} passes its numeric checks, and {margin}."))
+        return 0
+    cost = cost_of(search.trial(()).experiment, trial.experiment.in_fp32)
+    _require_replaceable(out)  # The search may have taken minutes.
+    try:
+        write_atomically(out, trial.text)
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    lines = [
+        f"Wrote {out}. It keeps these modules in float32:",
+        *(f"    {name}" for name in trial.modules),
+        f"With this file, {where} passes its numeric checks, and {margin} "
+        f"({trial.experiment.evidence}).",
+        f"Cost: {cost or 'ampcheck has no estimate for this case'}.",
+        f"To use it: import {out.stem}, and call {out.stem}.apply(model).",
+    ]
+    print(printable("\n".join(lines)))
+    return 0
+
+
+def _modules_in_use(case: RequestedCase, out: Path) -> list[str]:
+    """The modules of an earlier fix that the case already applies. The new file must keep them."""
+    if not out.exists():
+        return []
+    is_named = re.search(rb"\b%b\b" % re.escape(out.stem.encode()), case.source.path.read_bytes())
+    if not (is_named or out.stem in sys.modules):
+        return []
+    names = re.findall(r"^MODULES = (\[.*?^\])", out.read_text(encoding="utf-8"), re.S | re.M)
+    return list(ast.literal_eval(names[0]))
+
+
+def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: str) -> int:
+    """Tells what is left, and returns the exit status."""
+    from ampcheck.api.fixing import first_failure
+    from ampcheck.numerics.shadows.names import usual_name
+
+    lines = [f"No set of modules in float32 cures {where}, so nothing was written."]
+    if last.modules:
+        lines.append(f"It was tried with {listed(last.modules)} in float32.")
+    failure = first.failure or first_failure(first.experiment)
+    if last.failure and last.failure[0] != "runs":  # A second fault, behind one that was cured.
+        failure = last.failure
+    if failure:
+        check, verdict = failure
+        text = failure_text(case.result(check, first.experiment.target, verdict), Path.cwd())
+        if verdict.outcome == "error":
+            raise InputError(text)
+        lines += ["", f"`{check}` fails: {text}"]
+    else:
+        worst = first.too_large[0]
+        lines.append(
+            f"The checks pass, but {usual_name(worst.op)} at {worst.site} reaches "
+            f"{number(max(worst.largest.values()))}. Compute it in float32, or lower --margin."
+        )
+    print(printable("\n".join(lines)))
+    return 1
