@@ -1,6 +1,7 @@
-"""Which backend `scaled_dot_product_attention` takes, by the rules in PyTorch's sdp_utils.cpp.
+"""Predicts which backend `scaled_dot_product_attention` uses on a given GPU.
 
-tests/cuda_build/test_attention.py holds these rules to the choices of torch's CUDA build.
+The rules follow PyTorch's sdp_utils.cpp. tests/cuda_build/test_attention.py compares them with the
+choices that torch's CUDA build makes.
 """
 
 from typing import NamedTuple
@@ -8,12 +9,17 @@ from typing import NamedTuple
 from ampcheck.hardware.profile import Profile
 
 ATTENTION_BACKENDS = ("cudnn", "flash", "efficient", "math")
-"""In the order in which PyTorch tries them on the cards where it prefers cuDNN."""
+"""The backends, in the order in which PyTorch tries them on cards where it prefers cuDNN."""
 _HALF = ("float16", "bfloat16")
 
 
 class Attention(NamedTuple):
-    """What decides the backend and the cost of one call of attention."""
+    """The properties of one attention call that decide its backend and its cost.
+
+    call = Attention(dtype="float16", head_size=64)
+    call.choice(find_profile("a100"))  # "flash"
+    call.choice(find_profile("t4"))  # "efficient"
+    """
 
     dtype: str
     head_size: int
@@ -21,14 +27,14 @@ class Attention(NamedTuple):
     enabled: frozenset[str] = frozenset(ATTENTION_BACKENDS)
     dimensions: int = 4
     value_size: int | None = None
-    """The values' head size, where it differs."""
+    """The head size of the values, if it differs from that of the queries and keys."""
     grouped: bool = False
-    """Whether there are fewer heads of keys than of queries."""
+    """Whether there are fewer key heads than query heads (grouped-query attention)."""
     needs_gradient: bool = False
     mask_needs_gradient: bool = False
     strided_inputs: bool = False
     strided_mask: bool = False
-    """Whether neighbours in the last dimension are not neighbours in memory."""
+    """Whether the mask's last dimension has a stride other than 1."""
     causal: bool = False
     is_square: bool = True
     """Whether there are as many keys as queries."""
@@ -49,7 +55,7 @@ class Attention(NamedTuple):
         return self.head_size, self.value_size or self.head_size
 
     def choice(self, profile: Profile) -> str | None:
-        """The first enabled backend that takes this call, or None if none does."""
+        """Returns the first enabled backend that supports this call, or None if none does."""
         able = {"math"}
         # From torch 2.14, inputs without a batch dimension are given one.
         is_batched = self.dimensions in ((3, 4) if profile.torch_release >= (2, 14) else (4,))
@@ -60,7 +66,7 @@ class Attention(NamedTuple):
         return next((name for name in order if name in self.enabled and name in able), None)
 
     def backend(self, profile: Profile) -> str:
-        """The backend to price. A call that no backend takes is priced as plain ops."""
+        """Returns the backend whose cost to estimate: "math" if no backend supports the call."""
         return self.choice(profile) or "math"
 
     def is_fused(self, profile: Profile) -> bool:
@@ -76,7 +82,7 @@ def _cudnn_fits(call: Attention, profile: Profile) -> bool:
     avoids_decoding = profile.capability[0] == 10 and profile.torch_release >= (2, 14)
     if call.single_query and (call.has_dropout or avoids_decoding):
         return False
-    # Some of its kernels round the probability of dropout to a multiple of 1/16.
+    # Some cuDNN kernels round the dropout probability to a multiple of 1/16.
     if profile.torch_release >= (2, 12) and call.dropout * 16 % 1:
         return False
     return _cudnn_takes_head_sizes(call, profile)

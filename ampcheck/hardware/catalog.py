@@ -16,19 +16,26 @@ MAX_EXTENDS = 8
 
 
 def find_profile(name: str | os.PathLike[str]) -> Profile:
-    """The profile of that name, also as people spell it ("RTX 3090"), or in that TOML file."""
+    """Returns the built-in profile with this name, or the profile in this TOML file.
+
+    Common spellings such as "RTX 3090" are accepted. An unknown name or an invalid file raises
+    `InputError`.
+    """
     path = _locate(os.fspath(name), folder=Path())
     return _built_in(path.stem) if path in _built_in_files().values() else _read_profile(path)
 
 
 def all_profiles() -> list[Profile]:
-    """The profiles that ship with ampcheck: `cpu`, then the GPUs from oldest to newest."""
+    """Returns the built-in profiles: `cpu` first, then the GPUs from oldest to newest."""
     profiles = map(_built_in, _built_in_files())
     return sorted(profiles, key=lambda p: (p.capability, p.fp32_tflops, p.name))
 
 
 def spelling(name: str) -> str:
-    """What is left of a GPU's name without brand, case and punctuation."""
+    """Normalizes a GPU's name by dropping its brand, case and punctuation.
+
+    For example, "NVIDIA GeForce RTX 3090" becomes "rtx3090".
+    """
     return re.sub(r"nvidia|geforce|tesla|[^a-z0-9]", "", name.lower())
 
 
@@ -105,7 +112,7 @@ def _read_table(path: Path, where: str) -> dict[str, Any]:
 
 
 def _host_memory() -> int:
-    """Zero where the system does not say."""
+    """Returns the host's RAM in bytes, or 0 if the operating system does not report it."""
     try:
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, ValueError, OSError):

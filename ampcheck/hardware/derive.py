@@ -1,4 +1,4 @@
-"""A profile for a card that has none, scaled from its nearest relative."""
+"""Derives a profile for an unknown GPU by scaling that of the most similar built-in one."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,7 +8,10 @@ from ampcheck.hardware.profile import Profile
 
 
 def derive_profile(card: Any, capability: tuple[int, int]) -> Profile:
-    """`card` is what `torch.cuda.get_device_properties` returns."""
+    """Returns a profile with the closest built-in GPU's rates, scaled by multiprocessor count.
+
+    `card` is the result of `torch.cuda.get_device_properties`.
+    """
     relative = min(
         (profile for profile in all_profiles() if not profile.is_cpu),
         key=lambda profile: _distance(profile, card, capability),
@@ -17,7 +20,7 @@ def derive_profile(card: Any, capability: tuple[int, int]) -> Profile:
     name = spelling(card.name) or "gpu"
     return replace(
         relative,
-        # A MIG slice or a variant must not pass for the profile whose name it shares.
+        # A MIG slice or a variant must not be mistaken for the built-in profile of the same name.
         name=f"{name}_detected" if name in (p.name for p in all_profiles()) else name,
         capability=capability,
         multiprocessors=card.multi_processor_count,
@@ -31,7 +34,10 @@ def derive_profile(card: Any, capability: tuple[int, int]) -> Profile:
 
 
 def _distance(profile: Profile, card: Any, capability: tuple[int, int]) -> tuple[int, ...]:
-    """The generation counts most, then the product line, which sets the Tensor Core rate."""
+    """Returns a sort key for how different the profile is from the card.
+
+    Compute capability matters most, then the product line, which sets the Tensor Core rate.
+    """
     return (
         abs(profile.capability[0] - capability[0]),
         abs(profile.capability[1] - capability[1]),
@@ -49,6 +55,9 @@ def _product_line(device_name: str) -> str:
 
 
 def _bandwidth(card: Any) -> float:
-    """Zero on a torch that does not report the memory clock (kHz) and bus width (bits)."""
+    """Returns the memory bandwidth in GB/s, from the memory clock (kHz) and bus width (bits).
+
+    It is 0 on versions of torch that do not report those two.
+    """
     clock, width = getattr(card, "memory_clock_rate", 0), getattr(card, "memory_bus_width", 0)
     return 2 * clock * 1e3 * width / 8 / 1e9

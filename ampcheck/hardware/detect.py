@@ -1,4 +1,4 @@
-"""Finds the GPU at hand, and describes it by the public queries of `torch.cuda`."""
+"""Detects this machine's GPU and builds its profile from the public queries of `torch.cuda`."""
 
 import re
 import warnings
@@ -12,7 +12,11 @@ from ampcheck.hardware.visibility import listed_cards, put_freest_first
 
 
 def detect_gpu(index: int | None = None) -> Profile | None:
-    """The GPU of this index if it is usable, and else the usable one with most free memory."""
+    """Returns the profile of a usable GPU in this machine, or None if there is none.
+
+    The GPU with the given index is chosen if it is usable, and otherwise the one with the most free
+    memory.
+    """
     usable, _ = _survey()
     if not usable:
         return None
@@ -20,16 +24,16 @@ def detect_gpu(index: int | None = None) -> Profile | None:
 
 
 def why_no_gpu() -> str:
-    """Why `detect_gpu` finds none; empty where it finds one."""
+    """Explains why `detect_gpu` finds no GPU. Returns an empty string if it finds one."""
     usable, problems = _survey()
     return "" if usable else " ".join(problems)
 
 
 def _survey() -> tuple[dict[Profile, int], list[str]]:
-    """Each usable GPU with its free bytes, and what is wrong with the others.
+    """Returns each usable GPU with its free bytes, and messages on why others are unusable.
 
-    A broken driver or card makes torch raise exceptions of many types, and warn. None of that may
-    stop a check that needs another card, or none.
+    With a broken driver or card, torch warns and raises exceptions of many types. All are caught,
+    so that they cannot stop a check that uses another card or needs no GPU.
     """
     import torch
 
@@ -75,7 +79,10 @@ def _profile_of(index: int) -> Profile:
 
 
 def _free_bytes(index: int) -> int:
-    """Asking torch makes a context on that GPU, so it is asked only if nvidia-smi cannot tell."""
+    """Returns the GPU's free memory in bytes.
+
+    nvidia-smi is preferred, because asking torch creates a CUDA context on that GPU.
+    """
     import torch
 
     uuid = f"GPU-{getattr(torch.cuda.get_device_properties(index), 'uuid', '')}"
@@ -97,7 +104,10 @@ def _require_kernels(index: int) -> None:
 
 
 def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
-    """Machine code runs within its major version; PTX compiles for any later card."""
+    """Whether code built for an architecture such as "sm_86" runs on this compute capability.
+
+    Machine code runs only within its major version, while PTX compiles for any later card.
+    """
     match = re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", architecture)
     if not match:
         return True
@@ -106,7 +116,11 @@ def _runs_on(architecture: str, capability: tuple[int, int]) -> bool:
 
 
 def _rocm_profile(card: Any, capability: tuple[int, int], index: int) -> Profile:
-    """It has no rates: torch gives an AMD card a capability, but not one of NVIDIA's."""
+    """Returns the profile of an AMD card.
+
+    It has no throughput figures. torch reports a compute capability for the card, but that number
+    does not correspond to an NVIDIA generation from which they could be derived.
+    """
     return Profile(
         name=spelling(card.name) or "rocm",
         device_name=card.name,
@@ -133,13 +147,16 @@ def _known_profile(card: Any, capability: tuple[int, int]) -> Profile | None:
 
 
 def _cudnn_version() -> tuple[int, int, int] | None:
-    """None where torch refuses to say, as it does if any visible card is too old for its cuDNN."""
+    """Returns the cuDNN version, or None if torch cannot report it.
+
+    torch raises an error here if any visible card is too old for its cuDNN.
+    """
     import torch
 
     try:
         number = torch.backends.cudnn.version() or 0
     except Exception:
         return None
-    # cuDNN 8.9.2 calls itself 8902, and 9.10.2 calls itself 91002.
+    # cuDNN reports version 8.9.2 as 8902, and 9.10.2 as 91002.
     major, rest = divmod(number, 10_000 if number >= 90_000 else 1000)
     return major, rest // 100, rest % 100

@@ -1,4 +1,4 @@
-"""The fields of a profile file, and what each accepts."""
+"""The fields of a profile's TOML file, and the values that each accepts."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -13,9 +13,11 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Field:
+    """One field of a profile file. `expected` describes its valid values for error messages."""
+
     expected: str
     parse: Callable[[Any], Any]
-    """Gives the value for `Profile`, or None for one that it refuses."""
+    """Converts a TOML value to the value for `Profile`, or returns None if it is invalid."""
 
 
 def _number(smallest: float, largest: float) -> Field:
@@ -80,6 +82,7 @@ REQUIRED = ("capability", "memory_gib", "multiprocessors", "bandwidth_gb_s", "fp
 
 
 def parse_fields(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Validates and converts the fields read from `path`. Raises `InputError` for a bad one."""
     values = {}
     for key, value in table.items():
         name = re.sub(r"[\s-]+", "_", key.strip().lower())
@@ -95,6 +98,7 @@ def parse_fields(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def check_complete(values: Mapping[str, Any], path: Path) -> None:
+    """Raises `InputError` if a GPU profile lacks a required field."""
     missing = [name for name in REQUIRED if name not in values]
     if missing and values.get("device") != "cpu":
         raise InputError(

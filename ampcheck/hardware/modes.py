@@ -1,4 +1,4 @@
-"""The number formats, and the precision modes that are made of them."""
+"""Floating-point formats, and the precision modes that are built from them."""
 
 import re
 from dataclasses import dataclass, replace
@@ -12,13 +12,13 @@ class Format:
     """A floating-point format, with the figures that `torch.finfo` gives for it."""
 
     dtype: str
-    """Its name in torch."""
+    """The name of the torch dtype, such as "float16"."""
     itemsize: int
     epsilon: float
-    """The spacing of its numbers at 1."""
+    """The gap between 1 and the next larger number."""
     largest: float
     smallest: float
-    """Above zero, subnormal numbers included."""
+    """The smallest positive number, counting subnormals."""
 
 
 def _format(dtype: str, itemsize: int, exponent_bits: int, mantissa_bits: int) -> Format:
@@ -37,7 +37,12 @@ BFLOAT16 = _format("bfloat16", 2, exponent_bits=8, mantissa_bits=7)
 
 @dataclass(frozen=True, kw_only=True)
 class Mode:
-    """One way to run a step: in which formats it computes and stores, and what it scales."""
+    """A precision recipe: the formats a step computes and stores in, and whether it scales its
+    loss.
+
+    For example, `MODES["fp16"]` is float16 autocast with FP32 weights and a GradScaler, while
+    `MODES["bf16_true"]` casts the model itself to bfloat16.
+    """
 
     name: str
     compute: Format = FLOAT32
@@ -48,9 +53,9 @@ class Mode:
     tf32_matmul: bool = False
     tf32_convolution: bool = True
     float8_layers: bool = False
-    """Linear layers multiply in FP8. All else is in `compute`."""
+    """Whether Linear layers multiply in FP8. Everything else runs in `compute`."""
     float8_rounding: float = 0.0
-    """In FP32, the share of its rounding that a cast to FP8 keeps. A reference keeps none."""
+    """The fraction of a cast to FP8's rounding error that an FP32 run keeps. A reference uses 0."""
 
     @property
     def dtype(self) -> str:
@@ -79,9 +84,12 @@ class Mode:
 
 FP32 = Mode(name="fp32", tf32_convolution=False)
 SCALED_FP32 = replace(FP32, scaling="loss")
-"""FP32 with the scaler on. Scaling by a power of two is exact there, and nothing overflows."""
+"""FP32 with the GradScaler enabled.
+
+Scaling by a power of two is exact in FP32, and nothing overflows.
+"""
 BASELINE = Mode(name="baseline")
-"""PyTorch's defaults with no AMP: what speed and memory are compared with."""
+"""PyTorch's default settings without AMP. Speed and memory are compared with this mode."""
 
 MODES = {
     mode.name: mode
@@ -105,7 +113,10 @@ MODES = {
 
 
 def find_mode(name: str) -> Mode:
-    """The mode of that name, also as people spell it: "FP16", "torch.float16", "bf16-true"."""
+    """Returns the mode with this name, or raises `InputError` if there is none.
+
+    Common spellings are accepted, such as "FP16", "torch.float16" and "bf16-true".
+    """
     spelling = re.sub(r"[\s-]+", "_", name.strip().lower()).removeprefix("torch.")
     spelling = spelling.replace("bfloat", "bf").replace("float", "fp").replace("half", "fp16")
     spelling = re.sub(r"^(fp|bf|tf)_", r"\1", spelling).removesuffix("_mixed")

@@ -1,4 +1,4 @@
-"""What ampcheck knows about one device."""
+"""`Profile`, the description of one device."""
 
 import re
 from dataclasses import dataclass, field
@@ -9,20 +9,26 @@ from typing import Literal
 
 @cache
 def installed_torch() -> tuple[int, ...]:
-    """The major and minor number of its release, read without importing it."""
+    """Returns the installed torch's (major, minor) version, without importing torch."""
     return tuple(int(part) for part in re.findall(r"\d+", version("torch"))[:2])
 
 
 def _bundled_cudnn() -> tuple[int, int, int]:
-    """The cuDNN that comes with the CUDA build of torch 2.14, or else with that of 2.13."""
+    """Returns the cuDNN version bundled with torch 2.14, or with 2.13 if torch is older."""
     return (9, 24, 0) if installed_torch() >= (2, 14) else (9, 20, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
+    """The properties of one GPU or of the CPU: its compute capability, memory and throughput.
+
+    The virtual GPU imitates a profile, and the cost model estimates step times from it. Profiles
+    come from TOML files, as with `find_profile("t4")`, or from `detect_gpu()`.
+    """
+
     name: str
     device_name: str
-    """As `torch.cuda.get_device_name` gives it."""
+    """The name that `torch.cuda.get_device_name` returns."""
     device: Literal["cuda", "cpu"] = "cuda"
     capability: tuple[int, int] = (0, 0)
     memory_bytes: int = 0
@@ -30,31 +36,36 @@ class Profile:
     cudnn: tuple[int, int, int] = field(default_factory=_bundled_cudnn)
     cublas: int = 12
     torch_release: tuple[int, ...] = field(default_factory=installed_torch)
-    """The release whose choice of kernels is simulated. Only a recording needs another."""
+    """The torch version whose choice of kernels is simulated.
+
+    It differs from the installed version only for a step that was recorded elsewhere.
+    """
 
     bandwidth_gb_s: float = 0.0
     fp32_tflops: float = 0.0
     tensor_tflops: float = 0.0
-    """Dense 16-bit inputs with FP32 accumulation. Zero on a card without Tensor Cores."""
+    """Throughput for dense 16-bit inputs with FP32 accumulation, or 0 without Tensor Cores."""
     tf32_tflops: float = 0.0
     fp8_tflops: float = 0.0
     sustained_clock: float = 1.0
-    """The share of the quoted boost clock that the power limit leaves under full load."""
+    """The fraction of the advertised boost clock that the power limit allows under full load."""
     bandwidth_efficiency: float = 0.85
-    """The share of the quoted bandwidth that a large copy reaches."""
+    """The fraction of the advertised bandwidth that a large copy reaches."""
     host_us_per_op: float | None = None
-    """What the host spends on one op: Python, dispatch, autograd and the launch. None leaves
-    it to the cost model, which assumes a typical server."""
+    """Host time per op in microseconds, for Python, dispatch, autograd and the kernel launch.
+
+    If it is None, the cost model assumes a typical server.
+    """
     usable_memory: float = 1.0
-    """The share of `memory_bytes` that ECC leaves."""
+    """The fraction of `memory_bytes` that remains after ECC."""
 
     sources: tuple[str, ...] = ()
     real: bool = False
-    """Whether this is the device at hand: `cpu`, or the detected GPU."""
+    """Whether the device is in this machine (`cpu` or the detected GPU) and not simulated."""
     device_index: int = 0
-    """The N of the `cuda:N` on which a case runs, on a real GPU or a virtual one."""
+    """The N in the `cuda:N` on which a case runs, whether the GPU is real or virtual."""
     rocm_architecture: str = ""
-    """Such as "gfx942"; empty for every card of NVIDIA's."""
+    """An AMD card's architecture, such as "gfx942". It is empty for NVIDIA cards."""
 
     @property
     def is_cpu(self) -> bool:
@@ -62,7 +73,7 @@ class Profile:
 
     @property
     def is_rocm(self) -> bool:
-        """An AMD card, which torch also calls `cuda`. Only a detected card can be one."""
+        """Whether this is an AMD card, which torch also calls `cuda`. It is never simulated."""
         return bool(self.rocm_architecture)
 
     @property

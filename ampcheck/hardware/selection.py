@@ -1,4 +1,4 @@
-"""From the names that the user gave to the profiles to check."""
+"""Turns the profile names that the user gave into the profiles to check."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,10 +14,13 @@ DEFAULT_SIMULATED = ("gtx1080ti", "t4", "a100")
 def select_profiles(
     names: Sequence[str] | None, require_gpu: bool = False, gpu_index: int | None = None
 ) -> list[tuple[Profile, bool]]:
-    """Each profile once, with False for a simulated GPU that the user never asked for.
+    """Returns the profiles to check, without duplicates, as (profile, named) pairs.
 
-    `gpu_index` is the card that the user's objects are on. The detected GPU is then that card, and
-    a simulated one takes its number, so that `cuda:2` in their code keeps its meaning.
+    `named` is False only for the simulated GPUs that are added by default when the user names no
+    profile and has no GPU.
+
+    `gpu_index` is the card that the user's objects are on. That card becomes the detected GPU, and
+    simulated GPUs take its index, so that `cuda:2` in the user's code keeps its meaning.
     """
     gpu = detect_gpu(gpu_index)
     if require_gpu and gpu is None:
@@ -32,7 +35,9 @@ def select_profiles(
             if gpu_index and not profile.real:
                 profile = replace(profile, device_index=gpu_index)
             if chosen.setdefault(profile.name, profile) != profile:
-                raise InputError(f"Two profiles are called {profile.name!r}. Rename one's file.")
+                raise InputError(
+                    f"Two profiles are called {profile.name!r}. Rename one of the files."
+                )
     return [(profile, True) for profile in chosen.values()]
 
 
@@ -43,7 +48,7 @@ def _expand(name: str, gpu: Profile | None) -> list[Profile]:
     found = built_in if name.lower() == "all" else [find_profile(name)]
     if gpu is None:
         return found
-    # The card at hand is measured, not simulated.
+    # A profile that names this machine's GPU runs on that GPU instead of being simulated.
     found = [
         gpu if profile.name == gpu.name and profile in built_in else profile for profile in found
     ]

@@ -1,14 +1,14 @@
-"""What each device can run."""
+"""Which modes a device supports, and whether the cost model covers it."""
 
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
 
 _ROCM_WITH_TF32 = ("gfx94", "gfx95")
-"""As `torch.cuda.is_tf32_supported` has it."""
+"""The AMD architectures that support TF32, according to `torch.cuda.is_tf32_supported`."""
 
 
 def unsupported(profile: Profile, mode: Mode) -> str | None:
-    """Why the device lacks the mode, or None where it has it."""
+    """Returns the reason why the device cannot run this mode, or None if it can."""
     if profile.is_cpu:
         if mode.dtype == "float16" or mode.float8_layers:
             return f"{mode.name} is a GPU mode: CPUs train in bf16."
@@ -16,7 +16,7 @@ def unsupported(profile: Profile, mode: Mode) -> str | None:
     if profile.is_rocm:
         is_new = mode.tf32_matmul or mode.float8_layers
         if is_new and not profile.rocm_architecture.startswith(_ROCM_WITH_TF32):
-            return f"{mode.name} needs an MI300 or later, and {profile.name} is none."
+            return f"{mode.name} needs an MI300 or later, and {profile.name} is not one."
         return None
     if mode.float8_layers:
         needed = (8, 9)
@@ -31,7 +31,7 @@ def unsupported(profile: Profile, mode: Mode) -> str | None:
 
 
 def why_no_estimates(profile: Profile) -> str | None:
-    """Why the cost model cannot price a step on this device, or None where it can."""
+    """Returns why step times cannot be estimated for this device, or None if they can."""
     if not profile.is_rocm:
         return None
     return (

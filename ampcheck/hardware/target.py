@@ -1,4 +1,4 @@
-"""One cell of the matrix: a profile and a mode."""
+"""`Target`, one cell in the matrix of profiles and modes."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,15 @@ from ampcheck.hardware.profile import Profile
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """A profile and a mode, and whether the user chose them or got them by default."""
+    """A profile and a mode to check, such as `t4-fp16`, and whether the user named each of them."""
 
     profile: Profile
     mode: Mode
     profile_named: bool = True
-    """False on the default simulated GPUs, where an estimate fails only a limit the user set."""
+    """False for the default simulated GPUs.
+
+    On those, an estimate can fail a check only against a limit that the user set.
+    """
     mode_named: bool = True
 
     @property

@@ -1,6 +1,6 @@
-"""Chooses among several GPUs without making a context on any of them.
+"""Chooses among several GPUs without creating a CUDA context on any of them.
 
-A context takes hundreds of MiB, and fails on a card that another job holds exclusively.
+A context takes hundreds of MiB, and cannot be created on a card that another job holds exclusively.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ _NOT_INITIALIZED = 3
 
 
 class Card(NamedTuple):
-    """A row of nvidia-smi."""
+    """One GPU as nvidia-smi lists it."""
 
     number: str
     uuid: str
@@ -26,7 +26,10 @@ class Card(NamedTuple):
 
 @cache
 def listed_cards() -> list[Card]:
-    """Empty where nvidia-smi cannot tell. It is asked once, since a check takes memory itself."""
+    """Returns the GPUs that nvidia-smi lists, or an empty list if the query fails.
+
+    The result is cached, because ampcheck's own runs would change the free memory.
+    """
     try:
         table = subprocess.run(_QUERY, capture_output=True, text=True, check=True, timeout=30)
         rows = [line.split(", ") for line in table.stdout.splitlines()]
@@ -36,9 +39,10 @@ def listed_cards() -> list[Card]:
 
 
 def put_freest_first() -> None:
-    """Makes the visible GPU with most free memory `cuda:0`, which is what users' code names.
+    """Reorders CUDA_VISIBLE_DEVICES so that the GPU with the most free memory becomes `cuda:0`.
 
-    The driver reads the order once, so after its start nothing is changed.
+    Users' code usually runs on `cuda:0`. The driver reads the order only once, so this does nothing
+    if the driver has already started.
     """
     cards = listed_cards()
     if len(cards) < 2 or _driver_has_started():
@@ -55,9 +59,11 @@ def put_freest_first() -> None:
 
 
 def _names_of(cards: list[Card]) -> list[str]:
-    """Indices where they are unambiguous, since scripts and libraries often parse them as integers.
+    """Returns the names by which to list these cards in CUDA_VISIBLE_DEVICES.
 
-    nvidia-smi numbers the cards by their bus, and CUDA does so only when told to.
+    Indices are preferred, because scripts and libraries often parse the variable as integers. But
+    nvidia-smi numbers cards in PCI bus order, and CUDA does so only if CUDA_DEVICE_ORDER says so.
+    If the user chose another order, UUIDs are used.
     """
     if os.environ.setdefault(ORDER, "PCI_BUS_ID") == "PCI_BUS_ID":
         return [card.number for card in cards]
@@ -65,7 +71,11 @@ def _names_of(cards: list[Card]) -> list[str]:
 
 
 def _driver_has_started() -> bool:
-    """`torch.cuda.is_available()` starts it too, and torch keeps no note of that."""
+    """Whether the CUDA driver is initialized in this process.
+
+    The driver is asked directly, because `torch.cuda.is_available()` also initializes it and torch
+    does not record that.
+    """
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:

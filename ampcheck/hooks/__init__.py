@@ -1,1 +1,1 @@
-"""Hooks into torch, on any device: patches, events, private names and source lines."""
+"""Hooks into torch that work on any device: patches, events, private APIs and source locations."""

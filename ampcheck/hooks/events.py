@@ -1,6 +1,6 @@
-"""The moments of a training step that several parts of ampcheck take part in.
+"""The torch calls in a training step that several parts of ampcheck need to intercept.
 
-Each is patched into torch once, for as long as it has a subscriber:
+Each call is patched once, for as long as it has a subscriber:
 
     events.BACKWARD.subscribe(patches, Turn.WATCHER, around)
 
@@ -23,18 +23,19 @@ Around = Callable[..., Any]
 
 
 class Turn(Enum):
-    """The order in which subscribers see a call, whatever the order in which they subscribed."""
+    """The order in which subscribers see a call, regardless of when they subscribed."""
 
     STEPS = auto()
-    """First, so that a script's step ends before anything else sees the next one's work."""
+    """Runs first, so that a script's step ends before others see work from the next step."""
     WATCHER = auto()
     MODE = auto()
-    """After the watcher, so that the watcher finds a new scaler as the mode has left it."""
+    """Runs inside the watcher's hook, so the watcher sees a new scaler after the mode changed it.
+    """
     DEVICE = auto()
 
 
 class Event:
-    """One function of torch's, and those who subscribe to its calls."""
+    """One torch function and the subscribers that wrap its calls."""
 
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
@@ -42,7 +43,7 @@ class Event:
         self._subscribers: list[tuple[Turn, Around]] = []
 
     def subscribe(self, patches: Patches, turn: Turn, around: Around) -> None:
-        """The subscription ends when `patches` is closed."""
+        """Wraps every call of the function in `around`, until `patches` is closed."""
         if not self._subscribers:
             self._patch.wrap(self._owner, self._name, self._call)
         self._subscribers.append((turn, around))
@@ -50,7 +51,7 @@ class Event:
         patches.callback(self._unsubscribe, (turn, around))
 
     def include(self, patches: Patches, subclass: type) -> None:
-        """For a subclass that replaces the method and never calls the one that it inherits."""
+        """Also patches a subclass that overrides the method without calling the inherited one."""
         patches.wrap(subclass, self._name, self._call)
 
     def _unsubscribe(self, subscriber: tuple[Turn, Around]) -> None:
@@ -78,7 +79,7 @@ SCALER_UPDATES = Event(GradScaler, "update")
 
 
 def include_sharded_scaler(patches: Patches) -> None:
-    """FSDP1's scaler has its own way to scale, unscale and update."""
+    """Extends the scaler events to FSDP1's ShardedGradScaler, which overrides those methods."""
     if torch.distributed.is_available():
         from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 

@@ -1,6 +1,6 @@
-"""The one switch for the shortcuts that save time and must not change any number.
+"""The switch for ampcheck's fast paths, which save time and must not change any result.
 
-They are `run/watch/plain_updates.py` and `drivers/processes/import_time_queries.py`.
+The fast paths are in `run/watch/plain_updates.py` and `drivers/processes/import_time_queries.py`.
 """
 
 import os
@@ -9,5 +9,5 @@ VARIABLE = "AMPCHECK_FAST_PATHS"
 
 
 def are_on() -> bool:
-    """Read from the environment, so that a script's processes get the same answer."""
+    """Whether fast paths are enabled. A script's processes inherit the environment variable."""
     return os.environ.get(VARIABLE) != "0"

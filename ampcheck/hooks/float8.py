@@ -1,4 +1,4 @@
-"""What a step's FP8 ops give without FP8: for references, controls and shadows."""
+"""Computes FP8 ops in FP32, for references, controls and shadows."""
 
 from typing import Any
 
@@ -11,11 +11,14 @@ FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.f
 PRODUCTS = overloads("_scaled_mm.default _scaled_mm_v2.default")
 _CLAMPS = overloads("clamp.default clamp_.default")
 BLOCK = 128
-"""The side of a block of values that share a scale."""
+"""The side length of a block of values that share one scale."""
 
 
 def saturated_format(op: Op, args: Any, kwargs: Any) -> torch.dtype | None:
-    """The FP8 format whose whole range this op clamps to. Such a clamp is part of the cast."""
+    """Returns the FP8 dtype whose full range this op clamps to, or None for any other op.
+
+    Such a clamp is part of a saturating cast to FP8.
+    """
     if op not in _CLAMPS:
         return None
     given = by_name(op, args, kwargs)
@@ -24,14 +27,14 @@ def saturated_format(op: Op, args: Any, kwargs: Any) -> torch.dtype | None:
 
 
 def rounding_error(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """What the format's few digits alone would add to each value, were its range endless."""
+    """Returns the error from rounding each value to the dtype's mantissa, ignoring its range."""
     fraction, exponent = torch.frexp(values.float())
-    steps = 2 / torch.finfo(dtype).eps  # A fraction lies between a half and one.
+    steps = 2 / torch.finfo(dtype).eps  # frexp returns a fraction between 0.5 and 1.
     return torch.ldexp((fraction * steps).round() / steps - fraction, exponent).nan_to_num(0.0)
 
 
 def wide_product(op: Op, args: Any, kwargs: Any) -> Tensor:
-    """One of `PRODUCTS` in FP32, on any device and for factors of any dtype."""
+    """Computes a scaled matmul from `PRODUCTS` in FP32, on any device and for any input dtype."""
     given = by_name(op, args, kwargs)
     left, right = args[:2]
     # The newer op takes a list of scales for each factor.
@@ -44,7 +47,7 @@ def wide_product(op: Op, args: Any, kwargs: Any) -> Tensor:
 
 
 def unscaled(rows: Tensor, scale: Tensor) -> Tensor:
-    """The values that `rows` stand for, with one scale for all, for each row or for each block."""
+    """Returns `rows` times their scale in FP32. The scale is per tensor, per row or per block."""
     scale = torch.atleast_2d(scale)
     for dim, size in enumerate(rows.shape):
         if scale.shape[dim] not in (1, size):

@@ -1,4 +1,4 @@
-"""Seeding, and putting back what a user's code may change in torch."""
+"""Seeds the random generators, and restores the global state that a user's code may change."""
 
 import multiprocessing
 import random
@@ -18,6 +18,7 @@ if find_spec("numpy"):
 
 
 def seed_everything(seed: int) -> None:
+    """Seeds the generators of Python, torch and NumPy, and those of CUDA if it is initialized."""
     random.seed(seed)
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
@@ -27,14 +28,16 @@ def seed_everything(seed: int) -> None:
 
 
 def derived_seed(seed: int, purpose: str, number: int = 0) -> int:
+    """Returns a reproducible 32-bit seed that differs for each purpose and number."""
     return random.Random(f"{seed} {purpose} {number}").getrandbits(32)
 
 
 def save_random_state() -> Callable[[], None]:
-    """Returns the function that restores it.
+    """Saves the state of every random generator, and returns a function that restores it.
 
-    Each state goes back to the generator that it came from. `torch.cuda.set_rng_state` would give a
-    virtual GPU's state, which is the CPU's, to whichever GPU is open by then.
+    Each state is restored to the generator object that it came from. `torch.cuda.set_rng_state`
+    would instead give a virtual GPU's state, which is really the CPU's, to whichever GPU is active
+    by then.
     """
     generators: list[tuple[Any, Any]] = [(random.getstate, random.setstate)]
     for generator in torch.default_generator, *torch.cuda.default_generators:
@@ -54,7 +57,7 @@ def save_random_state() -> Callable[[], None]:
 
 @contextmanager
 def isolated(seed: int) -> Iterator[None]:
-    """Seeds, and afterwards restores the random state and torch's global switches."""
+    """Seeds all generators. On exit, restores their state and torch's global settings."""
     with ExitStack() as stack:
         stack.callback(save_random_state())
         stack.enter_context(restoring_switches())

@@ -1,4 +1,4 @@
-"""Looking at aten ops as they run, on any device."""
+"""A dispatch mode that intercepts aten ops on any device, and functions to inspect those ops."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
@@ -15,16 +15,21 @@ Op = Any
 
 
 class OpMode(private.EagerDispatchMode):
-    """Sees each op below autocast and autograd. Subclasses write `run`.
+    """A dispatch mode that sees each op below autocast and autograd. Subclasses implement `run`.
 
-    It sees plain tensors only. An op on a DTensor or the like goes to that class first, and what
-    the class then does to the tensors inside it comes here.
+    `run` receives only plain tensors. An op on a wrapper subclass such as DTensor goes to that
+    class first, and `run` then sees the ops that the class runs on its inner tensors.
+
+        class Printing(OpMode):
+            def run(self, op, args, kwargs):
+                print(op_name(op))
+                return pass_on(op, args, kwargs)
     """
 
     supports_higher_order_operators = True
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if private.is_faking():  # DTensor, for one, tries each op on tensors that have no values.
+        if private.is_faking():  # DTensor, for example, first tries each op on fake tensors.
             return func(*args, **(kwargs or {}))
         if types and any(map(wraps_tensors, types)) and isinstance(func, private.OpOverload):
             return NotImplemented
@@ -34,7 +39,7 @@ class OpMode(private.EagerDispatchMode):
             return self.run(func, args, kwargs or {})
 
     def run_higher_order(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For an operator that takes functions, whose own ops no mode sees."""
+        """Runs a higher-order operator. No mode sees the ops inside the functions that it takes."""
         return op(*args, **kwargs)
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -42,16 +47,16 @@ class OpMode(private.EagerDispatchMode):
 
 
 def next_mode() -> OpMode | None:
-    """The mode that would see the next op, if it is one of ours."""
+    """Returns the mode that would see the next op if it is an `OpMode`, and None otherwise."""
     count = private.count_dispatch_modes()
     mode = private.dispatch_mode_at(count - 1) if count else None
     return mode if isinstance(mode, OpMode) else None
 
 
 def pass_on(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """`op(*args, **kwargs)` for a mode's `run`, at half the cost.
+    """Calls `op(*args, **kwargs)` from inside a mode's `run`, at half the usual overhead.
 
-    The next `OpMode` is called directly. torch would convert the arguments to C++ and back for it.
+    It calls the next `OpMode` directly, whereas torch would convert the arguments to C++ and back.
     """
     if (mode := next_mode()) is None:
         return op(*args, **kwargs)
@@ -63,7 +68,11 @@ def pass_on(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def overloads(names: str) -> frozenset[Op]:
-    """The aten ops of these names that the installed torch has. A bare name means all overloads."""
+    """Returns the aten overloads for space-separated names, such as "mm.default add".
+
+    A name without a dot means all of its overloads. Names that the installed torch lacks are
+    skipped.
+    """
     found = set()
     for full_name in names.split():
         name, _, overload = full_name.partition(".")
@@ -89,7 +98,7 @@ def mutates(op: Op) -> bool:
 
 @cache
 def makes_new_tensors(op: Op) -> bool:
-    """False for an op that returns what it wrote into."""
+    """Whether the op returns new tensors rather than the arguments that it wrote to."""
     return not any(
         value.alias_info and value.alias_info.is_write for value in private.schema_of(op).returns
     )
@@ -97,7 +106,10 @@ def makes_new_tensors(op: Op) -> bool:
 
 @cache
 def is_composite(op: Op) -> bool:
-    """Whether the op is only a recipe of others. Modes see these whole under inference_mode."""
+    """Whether the op has no kernel of its own and decomposes into other ops.
+
+    Dispatch modes see such ops undecomposed under `inference_mode`.
+    """
     has_kernel = private.has_kernel_for_key
     name = op.name()
     return (
@@ -108,7 +120,7 @@ def is_composite(op: Op) -> bool:
 
 
 def written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The tensors that the op changes in place."""
+    """Returns the tensors that the op modifies in place."""
     values = [
         args[index] if index < len(args) else kwargs.get(argument.name)
         for index, argument in enumerate(private.schema_of(op).arguments)
@@ -118,7 +130,7 @@ def written(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tenso
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among an op's arguments, which nest one level at most."""
+    """Returns the tensors among an op's arguments, which are nested at most one level deep."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -129,13 +141,14 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 
 
 def outputs_of(result: Any) -> list[Tensor]:
+    """Returns the tensors in an op's result."""
     if isinstance(result, Tensor):
         return [result]
     return tensors_in(result) if isinstance(result, (list, tuple)) else []
 
 
 def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
-    """An op's arguments or results with `change` applied to every tensor."""
+    """Returns an op's arguments or results with `change` applied to every tensor."""
     if isinstance(value, Tensor):
         return change(value)
     if type(value) in (list, tuple):
@@ -146,17 +159,18 @@ def mapped(change: Callable[[Tensor], Any], value: Any) -> Any:
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """Returns a 16-bit tensor as FP32, and any other tensor unchanged."""
     return tensor.float() if tensor.dtype in HALF else tensor
 
 
 @cache
 def wraps_tensors(kind: type) -> bool:
-    """Whether this subclass of Tensor, such as DTensor, has no memory but that of other tensors."""
+    """Whether this is a wrapper subclass such as DTensor, which keeps its data in inner tensors."""
     return hasattr(kind, "__tensor_flatten__")
 
 
 def parts_of(wrapper: Any) -> dict[str, Tensor]:
-    """The tensors directly inside such a subclass, by attribute. None while it is being built."""
+    """Returns a wrapper subclass's inner tensors by name, or {} while it is being built."""
     try:
         parts = {name: getattr(wrapper, name) for name in wrapper.__tensor_flatten__()[0]}
     except AttributeError:
@@ -165,14 +179,20 @@ def parts_of(wrapper: Any) -> dict[str, Tensor]:
 
 
 def plain_tensors(tensor: Tensor) -> list[Tensor]:
-    """The tensors that hold a subclass's values, the main one first. For any other, itself."""
+    """Returns the plain tensors that hold a wrapper subclass's values, with the main one first.
+
+    For any other tensor, the list holds just that tensor.
+    """
     if type(tensor) is Tensor or not wraps_tensors(type(tensor)):
         return [tensor]
     return [plain for part in parts_of(tensor).values() for plain in plain_tensors(part)]
 
 
 def storage_of(tensor: Tensor) -> Any:
-    """What a tensor shares with its views. A `Tag` on it lasts as long as the memory."""
+    """Returns the storage that a tensor shares with its views, or the tensor if it has none.
+
+    A `Tag` on the storage lives as long as the memory does.
+    """
     if (kind := type(tensor)) is not Tensor and wraps_tensors(kind):
         tensor = next(iter(plain_tensors(tensor)), tensor)
     try:
@@ -188,12 +208,12 @@ def in_backward() -> bool:
 
 
 def current_node() -> Any:
-    """The autograd node that is running, or None outside backward."""
+    """Returns the autograd node that is running, or None outside the backward pass."""
     return private.current_autograd_node()
 
 
 def last_node_number() -> int:
-    """Inside an op: the number of the autograd node that was just made for it."""
+    """Returns the sequence number of the newest autograd node: inside an op, that op's node."""
     return int(private.next_node_number()) - 1
 
 
@@ -205,19 +225,25 @@ PLAIN_VIEWS = overloads(
     "t.default transpose.int permute.default detach.default view.default _unsafe_view.default "
     "expand.default unsqueeze.default slice.Tensor select.int"
 )
-"""Half of a step's ops. They compute nothing, so modes that see every op pass them on at once."""
+"""Common view ops, which make up half of a step's ops.
+
+They compute nothing, so modes pass them on immediately.
+"""
 
 
 @cache
 def is_view(op: Op) -> bool:
-    """Whether the op touches only shapes and strides."""
+    """Whether the op changes only shapes and strides, and no values."""
     changes_view = torch.Tag.inplace_view in op.tags
     return op.is_view or changes_view or op_name(op) in _UNDECLARED_VIEWS
 
 
 @cache
 def is_pointwise(op: Op) -> bool:
-    """In-place variants often lack their op's tags, so the plain op's overloads are asked."""
+    """Whether the op is elementwise.
+
+    In-place variants often lack the pointwise tag, so this checks the out-of-place op's overloads.
+    """
     packet = getattr(torch.ops.aten, op_name(op).removesuffix("_"), op.overloadpacket)
     overloads = [getattr(packet, name) for name in packet.overloads()]
     return any(torch.Tag.pointwise in overload.tags for overload in overloads)
@@ -229,11 +255,13 @@ def argument_names(op: Op) -> tuple[str, ...]:
 
 
 def by_name(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments of a call by their names in the op's schema."""
     return dict(zip(argument_names(op), args, strict=False)) | dict(kwargs)
 
 
 @cache
 def returns_only_arguments(op: Op) -> bool:
+    """Whether the op mutates its arguments and returns no new tensor."""
     return private.schema_of(op).is_mutable and all(
         result.alias_info for result in private.schema_of(op).returns
     )

@@ -1,4 +1,4 @@
-"""Changes to torch that undo themselves."""
+"""Temporary patches to torch, which are undone on exit."""
 
 import threading
 import warnings
@@ -15,8 +15,15 @@ _ABSENT = object()
 
 
 class Patches(ExitStack):
+    """An ExitStack of monkey patches, which are undone in reverse order when it closes.
+
+    with Patches() as patches:
+        patches.set(torch.cuda, "is_available", lambda: True)
+    """
+
     def set(self, owner: Any, name: str, value: Any) -> None:
-        # Through __dict__, because torch.backends' modules forward attribute writes elsewhere.
+        """Sets an attribute of a class, module or object until the patches are closed."""
+        # This uses __dict__ because the torch.backends modules forward attribute writes elsewhere.
         before = vars(owner).get(name, _ABSENT)
         if isinstance(owner, type):
             write, erase = setattr, delattr
@@ -43,7 +50,7 @@ class Patches(ExitStack):
     ) -> None:
         """Registers Python kernels for aten ops on one dispatch key.
 
-        `with_keyset` gives each the call's keys as its first argument.
+        With `with_keyset`, each kernel receives the call's dispatch key set as its first argument.
         """
         library = self.enter_context(private.scoped_library("aten", "IMPL"))
         with warnings.catch_warnings(action="ignore"):
@@ -51,7 +58,10 @@ class Patches(ExitStack):
                 library.impl(op, kernel, key, with_keyset=with_keyset, allow_override=True)
 
     def in_new_threads(self, enter: Callable[[], AbstractContextManager[Any]]) -> None:
-        """torch keeps its modes for each thread, so a new thread must enter them for itself."""
+        """Runs every thread that starts from now on inside the context that `enter` returns.
+
+        torch's modes are thread-local, so each new thread must enter them itself.
+        """
 
         def start(original: Callable[..., None], thread: threading.Thread) -> None:
             run = thread.run
@@ -76,8 +86,8 @@ def _erase_entry(owner: Any, name: str) -> None:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Plain torch for ampcheck's own arithmetic: no mode, no autocast, no autograd."""
-    # The modes are lifted off, not the dispatch that calls them: a DTensor would crash without it.
+    """Disables torch modes, autocast and autograd, for ampcheck's own tensor arithmetic."""
+    # Pop the modes rather than disable Python dispatch, because a DTensor crashes without it.
     modes = [private.pop_dispatch_mode() for _ in range(private.count_dispatch_modes())]
     try:
         with private.no_function_modes(), private.no_autocast(), torch.no_grad():

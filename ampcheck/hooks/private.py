@@ -1,9 +1,10 @@
-"""Everything private to torch that ampcheck relies on. No other file names any of it.
+"""All the private torch APIs that ampcheck relies on. No other file names any of them.
 
-Importing this module is the start-up check: on a torch that lacks one of these names it raises an
-`InputError` that says which, before any of the user's code has run.
+Importing this module is the start-up check. If the installed torch lacks one of these names, it
+raises an `InputError` that says which, before any of the user's code has run.
 
-Names in capitals are places to patch, as in `patches.wrap(*RUN_BACKWARD, around)`.
+Names in capitals are (owner, attribute) pairs to patch, as in `patches.wrap(*RUN_BACKWARD,
+around)`.
 """
 
 import re
@@ -36,7 +37,7 @@ def _lacking(name: str) -> InputError:
 
 
 def _find(path: str) -> Any:
-    """The object at `torch.<path>`. A colon ends the module's name where that needs importing."""
+    """Returns the object at `torch.<path>`. A colon follows a module that must be imported."""
     try:
         return resolve_name(f"torch.{path}" if ":" in path else f"torch:{path}")
     except (ImportError, AttributeError):
@@ -44,14 +45,14 @@ def _find(path: str) -> Any:
 
 
 def _place(path: str) -> tuple[Any, str]:
-    """The owner and the name of the object at `torch.<path>`."""
+    """Returns the owner and attribute name of the object at `torch.<path>`, for patching."""
     _find(path)
     owner, name = re.split(r"[.:](?=\w+$)", path)
     return _find(f"{owner}:" if path.endswith(f":{name}") else owner), name
 
 
 def _require(sample: object, attributes: str) -> None:
-    """For attributes that only an instance has."""
+    """Checks that `sample` has these attributes. Use it for those that only an instance has."""
     for name in attributes.split():
         if not hasattr(sample, name):
             raise _lacking(f"{type(sample).__name__}.{name}")
@@ -84,14 +85,14 @@ _require(torch.ops.aten.add.Tensor, "_schema _op_dk")
 
 
 class EagerDispatchMode(TorchDispatchMode):
-    """A mode without the guard against torch.compile, which would cost time on every op."""
+    """A dispatch mode without torch's guard against torch.compile, which slows down every op."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    # torch also notes each mode in flags that all threads share. A thread that ends late would
-    # leave them set, and torch 2.9 would then never compile anything again.
+    # torch also records each mode in flags that all threads share. A thread that ends late would
+    # leave them set, and torch 2.9 would then never compile again. So other threads bypass them.
     def __enter__(self) -> Self:
         if current_thread() is main_thread():
             return super().__enter__()
@@ -106,7 +107,7 @@ class EagerDispatchMode(TorchDispatchMode):
 
 
 def is_faking() -> bool:
-    """Whether ops now make fake tensors."""
+    """Whether a FakeTensorMode is active."""
     return _get_dispatch_mode(_FAKE_MODE) is not None
 
 
@@ -115,12 +116,12 @@ def schema_of(op: Any) -> Any:
 
 
 def decomposed(op: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs torch's own recipe for a composite op."""
+    """Runs a composite op through torch's own decomposition."""
     return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
 def run_shared_kernel(op: Any, *args: Any) -> Any:
-    """Runs a kernel that all devices share, so that the modes now active see the ops inside it."""
+    """Runs an op's device-independent kernel, so that the active modes see the ops inside it."""
     return op._op_dk(DispatchKey.CompositeExplicitAutograd, *args)
 
 
@@ -147,7 +148,7 @@ _require(_find("autograd.Function._backward_cls"), "_forward_cls _sequence_nr")
 
 
 def version_of(tensor: Tensor) -> int:
-    """A count that rises whenever the tensor is changed in place."""
+    """Returns the tensor's version counter, which increases with every in-place change."""
     return tensor._version
 
 
@@ -156,7 +157,7 @@ def node_number(node: Any) -> int:
 
 
 def function_of(node: Any) -> Any:
-    """The `torch.autograd.Function` that made an autograd node."""
+    """Returns the `torch.autograd.Function` that created an autograd node."""
     return node._forward_cls
 
 
@@ -178,7 +179,7 @@ _require(
 
 
 def tensor_tables(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The dicts in which a module keeps its own parameters and its own buffers."""
+    """Returns the dicts in which a module keeps its own parameters and its own buffers."""
     return module._parameters, module._buffers
 
 
@@ -187,12 +188,12 @@ def set_children(module: nn.Module, children: dict[str, Any]) -> None:
 
 
 def inside_compiled(module: nn.Module) -> nn.Module | None:
-    """The module that `torch.compile` wrapped, or None for any other."""
+    """Returns the module that `torch.compile` wrapped, or None if this is not such a wrapper."""
     return module._modules.get("_orig_mod")
 
 
 def new_iterator(loader: DataLoader[Any]) -> Any:
-    """An iterator that the loader does not keep, even if its workers are persistent."""
+    """Returns a new iterator that the loader does not keep, even with persistent workers."""
     return loader._get_iterator()
 
 
@@ -229,24 +230,27 @@ def set_initial_scale(scaler: GradScaler, scale: float) -> None:
 
 
 def restart(scaler: GradScaler) -> None:
-    """Makes a scaler start from its initial scale when it is next used."""
+    """Resets a scaler, so that its next use starts from the initial scale."""
     scaler._scale = scaler._growth_tracker = None
     scaler._per_optimizer_states = scaler._per_optimizer_states.copy()
 
 
 def overflow_flags(scaler: GradScaler, optimizer: Any) -> list[Tensor]:
-    """After `scaler.step`: one flag for each device, non-zero where a gradient overflowed."""
+    """Returns one flag per device, non-zero if a gradient overflowed.
+
+    Call it after `scaler.step`.
+    """
     return list(scaler._found_inf_per_device(optimizer).values())
 
 
-# FSDP. Its names are looked up late, because importing it takes a second.
+# FSDP. Its names are looked up lazily, because importing it takes a second.
 
 FSDP_WRAPPERS = re.compile(r"(^|\.)_(fsdp|checkpoint)_wrapped_module(?=\.|$)")
-"""What FSDP1 and its activation checkpointing put into the names of modules."""
+"""Matches the parts that FSDP1 and its activation checkpointing add to module names."""
 
 
 def fsdp_policy_takers() -> list[tuple[Any, str]]:
-    """The functions that are given a mixed-precision policy: two of FSDP2's, and one of FSDP1's."""
+    """Returns the patch points that take a mixed-precision policy: two in FSDP2, one in FSDP1."""
     return [
         _place("distributed.fsdp._fully_shard._fsdp_state:FSDPState.init"),
         _place("distributed.fsdp._fully_shard._fsdp_param_group:FSDPParamGroup.__init__"),
@@ -255,18 +259,24 @@ def fsdp_policy_takers() -> list[tuple[Any, str]]:
 
 
 def fsdp_gathering() -> tuple[Any, str]:
-    """Where FSDP2 puts a whole weight into its module, in place of the shard."""
+    """Returns the patch point where FSDP2 replaces a module's shard with the unsharded weight."""
     return _place("distributed.fsdp._fully_shard._fsdp_param:FSDPParam.to_unsharded")
 
 
 def fsdp_alignment() -> tuple[Any, str]:
-    """The number of elements to which FSDP1 pads each weight in a flat parameter, by dtype."""
+    """Returns the patch point that sets FSDP1's alignment of weights in a flat parameter.
+
+    The function there maps a dtype to the number of elements to which each weight is padded.
+    """
     return _place("distributed.fsdp._flat_param:_get_aligned_numel")
 
 
 def dtensor_stand_ins() -> tuple[tuple[Any, str], tuple[Any, str]]:
-    """Where DTensor makes the fake tensors on which it tries an op, and where it gives each shard
-    its own stretch of CUDA's random stream."""
+    """Returns two patch points in DTensor.
+
+    The first creates the fake tensors on which DTensor tries an op. The second gives each shard its
+    own range of CUDA's random stream.
+    """
     return (
         _place("distributed.tensor._op_schema:_rebuild_tensor_from_dtensor_meta"),
         _place("distributed.tensor._random:OffsetBasedRNGTracker._distribute_region"),
@@ -274,23 +284,26 @@ def dtensor_stand_ins() -> tuple[tuple[Any, str], tuple[Any, str]]:
 
 
 def flat_parameter_of(wrapper: Any) -> Any:
-    """The one tensor in which an FSDP1 wrapper keeps its weights, or None if it has none."""
+    """Returns the flat parameter that holds an FSDP1 wrapper's weights, or None if it has none."""
     _require(wrapper, "_flat_param")
     return wrapper._flat_param
 
 
 def flat_layout(flat: Any) -> list[tuple[str, Any, Any]]:
-    """For each weight in a flat parameter: its name, its place in this rank's shard, and its own
-    parameter, which only `use_orig_params` keeps."""
+    """Returns (name, position in this rank's shard, parameter) for each weight in a flat parameter.
+
+    The original parameter is None unless `use_orig_params` is set.
+    """
     _require(flat, "_fqns _shard_param_infos _params")
     originals = flat._params or [None] * len(flat._fqns)
     return list(zip(flat._fqns, flat._shard_param_infos, originals, strict=True))
 
 
 def flat_shard(flat: Any) -> Tensor:
-    """This rank's part of a flat parameter, also while that is gathered.
+    """Returns this rank's shard of a flat parameter, even while the parameter is unsharded.
 
-    FSDP1 names it only in the first forward pass, and until then nothing is gathered.
+    FSDP1 sets `_local_shard` only in the first forward pass. Before that nothing has been gathered,
+    so the flat parameter is itself the shard.
     """
     return vars(flat).get("_local_shard", flat)
 
@@ -321,7 +334,7 @@ _bf16_instructions = _find("cpu._is_avx512_bf16_supported"), _find("cpu._is_amx_
 
 
 def default_device() -> torch.device | None:
-    """What `torch.set_default_device` was last given."""
+    """Returns the device that was last passed to `torch.set_default_device`."""
     return getattr(*_DEFAULT_DEVICE)
 
 
@@ -329,17 +342,23 @@ _BUILT_WITH_CUDA = _find("_C._has_cuda")
 
 
 def clear_cublas_workspaces() -> None:
-    """Looked up only here, since a torch that is built without CUDA has no such function."""
+    """Frees cuBLAS's workspaces.
+
+    The function is looked up here because only CUDA builds have it.
+    """
     if _BUILT_WITH_CUDA:
         _find("_C._cuda_clearCublasWorkspaces")()
 
 
 def cpu_has_bf16() -> bool:
-    """Without these instructions, bfloat16 matmuls are many times slower than FP32."""
+    """Whether the CPU has bfloat16 instructions.
+
+    Without them, bfloat16 matmuls are many times slower than FP32.
+    """
     return any(is_supported() for is_supported in _bf16_instructions)
 
 
-# What the virtual GPU stands in for
+# What the virtual GPU replaces
 
 COMPILER_MODULE = "torch._dynamo"
 tensor_constructors = _find("utils._device:_device_constructors")
@@ -376,25 +395,30 @@ SCATTER_STREAM = _place("nn.parallel._functions._get_stream")
 
 
 def compiler_switches() -> list[tuple[Any, str]]:
-    """Where Dynamo switches itself off, switches to a compiler, and chooses that compiler.
+    """Returns the patch points where Dynamo turns off, turns a compiler on, and chooses it.
 
-    They are looked up late, because importing Dynamo takes a second.
+    They are looked up lazily, because importing Dynamo takes a second.
     """
     names = "set_eval_frame", "_maybe_set_eval_frame", "_callback_from_stance"
     return [_place(f"_dynamo.eval_frame:{name}") for name in names]
 
 
 def inductor_cache() -> str:
-    """Inductor's cache folder. The first call makes it, and names it in TORCHINDUCTOR_CACHE_DIR."""
+    """Returns Inductor's cache folder.
+
+    The first call creates it and sets TORCHINDUCTOR_CACHE_DIR.
+    """
     return str(_find("_inductor.runtime.cache_dir_utils:cache_dir")())
 
 
 def known_devices() -> tuple[Any, str]:
-    """Where Dynamo keeps the properties of the first GPUs that it has met."""
+    """Returns the patch point where Dynamo caches the properties of the first GPUs that it sees."""
     return _place("_dynamo.device_interface:caching_worker_device_properties")
 
 
 class CompilerParts(NamedTuple):
+    """The functions and settings of torch.compile that ampcheck uses."""
+
     reset: Callable[[], None]
     skip_package: Callable[[str], None]
     always_traced: Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -417,8 +441,11 @@ def compiler_parts() -> CompilerParts:
 
 
 def flex_attention_parts() -> tuple[Any, Any, tuple[Any, str], tuple[Any, str]]:
-    """Its operator, that operator in plain torch, the switch that stops it from compiling, and
-    the function with which it indexes what a `score_mod` has captured."""
+    """Returns the private parts of FlexAttention.
+
+    They are its operator, that operator's plain torch implementation, the flag that stops it from
+    compiling, and the function with which it indexes tensors that a `score_mod` captured.
+    """
     return (
         _find("_higher_order_ops.flex_attention:flex_attention"),
         _find("_higher_order_ops.flex_attention:math_attention"),

@@ -1,4 +1,4 @@
-"""Where in the user's code something happens."""
+"""Finds the line of the user's code, and the module, in which something happens."""
 
 import inspect
 import sys
@@ -20,13 +20,16 @@ _OURS = (Path(__file__).parents[1], Path(torch.__file__).parent)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _MODULE_CALL = getattr(*private.MODULE_CALL).__code__
 _TYPED = ("<stdin>", "<python-input", "<ipython-input")
-"""How Python and IPython name code that was typed at their prompts."""
+"""The file names that Python and IPython give to code typed at their prompts."""
 _RUNNERS = {"_pytest", "pluggy", "pytest", "xdist", "execnet", "hypothesis", "pytest_benchmark"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Site:
-    """A place in the user's code: their line, the library line it led to, and the module."""
+    """A location in the user's code: their line, the library line it called, and the module.
+
+    Any field may be unknown. `str(site)` gives the user's line, such as "model.py:41".
+    """
 
     file: str | None = None
     line: int | None = None
@@ -36,19 +39,22 @@ class Site:
 
     @property
     def plain(self) -> "Site":
-        """The model itself, whose name is "", is no module to name."""
+        """This site with the root module, whose name is "", replaced by None."""
         return replace(self, module=self.module or None)
 
     @property
     def in_full(self) -> str:
-        """Inside a library, every op has the same line of the user's, so the library's is named."""
+        """The library line and module if there is a library line, and otherwise the user's line.
+
+        All ops inside one library call share the same user line, which cannot tell them apart.
+        """
         if self.library_file is None:
             return str(self)
         module = f" of {self.module}" if self.module else ""
         return f"{Path(self.library_file).name}:{self.library_line}{module}"
 
     def as_fields(self) -> dict[str, Any]:
-        """As a `Finding` takes them."""
+        """Returns the fields as keyword arguments for a `Finding`."""
         return asdict(self.plain)
 
     def __str__(self) -> str:
@@ -72,21 +78,24 @@ def is_users(filename: str) -> bool:
 
 
 def is_machinery(filename: str) -> bool:
-    """Whether the file is torch's, ampcheck's or Python's own."""
+    """Whether the file belongs to torch, ampcheck or Python's standard library."""
     return _owner(filename) == "machinery"
 
 
 def call_user(function: Any, *args: Any) -> Any:
-    """Marks where a case's code begins, so that no site is sought among its callers."""
+    """Calls the user's function.
+
+    The search for a site stops at this frame and ignores its callers.
+    """
     return function(*args)
 
 
 class ExitCalled(Exception):
-    """A case's function called `sys.exit`, which must not end the checks."""
+    """Replaces the SystemExit from a case's function, so that `sys.exit` cannot end the checks."""
 
 
 def call_case(function: Any, *args: Any) -> Any:
-    """Calls one of a model module's functions."""
+    """Calls one of a case's functions, and turns `sys.exit` into an `ExitCalled` error."""
     try:
         return call_user(function, *args)
     except SystemExit as stop:
@@ -95,7 +104,7 @@ def call_case(function: Any, *args: Any) -> Any:
 
 
 def _site(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> Site:
-    """The innermost user's line, library line and module among frames given from the inside out."""
+    """Returns the innermost user line, library line and module. `frames` go from inner to outer."""
     found: dict[str, Any] = {}
     for frame, line in frames:
         code = frame.f_code
@@ -119,32 +128,37 @@ def _stack() -> Iterator[tuple[FrameType, int]]:
 
 
 def module_names(model: nn.Module) -> dict[int, str]:
+    """Maps the `id` of each module in the model to its qualified name."""
     return {id(module): name for name, module in model.named_modules()}
 
 
 def user_site(names: Mapping[int, str] | None = None) -> Site:
-    """The site of what is running now. `names` comes from `module_names`."""
+    """Returns the site of the code that is running now. `names` comes from `module_names`."""
     return _site(_stack(), names or {})
 
 
 def site_of_error(error: BaseException, names: Mapping[int, str] | None = None) -> Site:
+    """Returns the site at which the error was raised. `names` comes from `module_names`."""
     return _site(reversed(list(traceback.walk_tb(error.__traceback__))), names or {})
 
 
 def users_traceback(error: BaseException, with_machinery: bool = False) -> str:
-    """The traceback as the user would see it without ampcheck and torch's own frames."""
+    """Formats the error's traceback, by default with only the user's and libraries' frames.
+
+    `with_machinery` keeps the others too, such as those of ampcheck and torch.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     shown = [f for f in frames if with_machinery or _owner(f.filename) in ("user", "library")]
     return "".join(traceback.format_list(shown)).rstrip()
 
 
 def site_among(lines: Iterable[tuple[str, int]]) -> Site:
-    """The first of these files and lines that is the user's."""
+    """Returns the first of these (file, line) pairs that is in the user's code."""
     return next((Site(file=f, line=line) for f, line in lines if _owner(f) == "user"), Site())
 
 
 def site_of_function(function: Any) -> Site:
-    """Where a function is defined."""
+    """Returns where a user's function is defined, or an empty site for any other function."""
     code = getattr(getattr(function, "func", function), "__code__", None)
     if code is None or _owner(code.co_filename) != "user":
         return Site()
@@ -152,7 +166,7 @@ def site_of_function(function: Any) -> Site:
 
 
 def last_line_of(function: Any) -> Site:
-    """Where a function returns, in the user's code or in a library."""
+    """Returns the site of a function's last line, in the user's code or in a library."""
     code = inspect.unwrap(function).__code__
     line = max(line for _, _, line in code.co_lines() if line is not None)
     if _owner(code.co_filename) == "user":

@@ -1,8 +1,10 @@
-"""A few thousand numbers that stand in for a tensor of any size.
+"""Sketches: a few thousand numbers that summarize a tensor of any size.
 
-A sketch is a count sketch: each element is added to one of its numbers, with a fixed random sign.
-It is linear, so the difference of two sketches is the sketch of the difference, and its norm is the
-tensor's within a few percent. A tensor that is small enough is its own sketch.
+A count sketch adds each element, with a fixed random sign, to one of its buckets. It is linear, so
+the difference of two sketches is the sketch of the difference, and its norm is within a few percent
+of the tensor's. A small enough tensor is its own sketch.
+
+The functions that take several tensors synchronize only once with each device.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,7 +20,7 @@ from ampcheck.hooks.patching import unobserved
 WIDTH = 2039  # A prime, so that no layer's rows line up with it.
 LARGEST_EXACT = 8 * WIDTH
 _BLOCK_ROWS = 128
-"""A block of signs is then 1 MB, which stays in the cache."""
+"""With this many rows a block of signs takes 1 MB, which fits in the CPU's cache."""
 Sketches = dict[str, Tensor]
 
 
@@ -38,15 +40,20 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def sketch(tensor: Tensor, largest_exact: int = LARGEST_EXACT) -> Tensor:
+    """Returns the tensor's sketch on the CPU.
+
+    Up to `largest_exact` elements are kept as they are.
+    """
     with unobserved():
         return _sketch_on_device(tensor, largest_exact).to("cpu", copy=True)
 
 
 def _sketch_on_device(tensor: Tensor, largest_exact: int) -> Tensor:
-    """Every element needs a sign of its own: with one a row, a low-rank tensor's rows cancel.
+    """Computes the sketch on the tensor's own device.
 
-    A table of them all would be as large as the tensor. So each block of rows takes its signs from
-    one small table, and the block's sum is then given further signs.
+    Every element needs its own sign: with one sign per row, a low-rank tensor's rows would cancel.
+    A table of all signs would be as large as the tensor. So each block of rows takes its signs from
+    one small table, and each block's sum is then multiplied by further signs.
     """
     flat = _flat(tensor)
     if flat.numel() <= largest_exact:
@@ -60,19 +67,19 @@ def _sketch_on_device(tensor: Tensor, largest_exact: int) -> Tensor:
 
 
 def sketches_of(tensors: Mapping[str, Tensor]) -> Sketches:
-    """The sketch of each, for one wait on each device."""
+    """Returns the sketch of each tensor, on the CPU."""
     with unobserved():
         found = {name: _sketch_on_device(tensor, LARGEST_EXACT) for name, tensor in tensors.items()}
         for device in {values.device for values in found.values()}:
             own = {name: values for name, values in found.items() if values.device == device}
             parts = torch.cat(list(own.values())).cpu().split([len(v) for v in own.values()])
-            # Copies, since a view would be pickled with all the rest.
+            # Clone the parts, because pickling a view would save its whole storage.
             found |= {name: part.clone() for name, part in zip(own, parts, strict=True)}
         return found
 
 
 def norms(tensors: Iterable[Tensor]) -> list[float]:
-    """The exact norm of each, for one wait on each device. Finite where every element is."""
+    """Returns the exact L2 norm of each tensor, which is finite if all its elements are."""
     with unobserved():
         flats = [tensor if _is_plain(tensor) else _flat(tensor).float() for tensor in tensors]
         found = [0.0] * len(flats)
@@ -90,18 +97,18 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 def norm(values: Tensor) -> float:
-    """Of a sketch, once its run is over. `norms` is for tensors that a run still watches."""
+    """Returns the L2 norm of a sketch from a finished run. During a run, use `norms` instead."""
     return float(torch.linalg.vector_norm(values, dtype=torch.float64))
 
 
 def total(tensor: Tensor) -> float:
-    """Finite where every element is."""
+    """Returns the sum of the tensor in FP32, which is finite if all its elements are."""
     with unobserved():
         return float(_flat(tensor).sum(dtype=torch.float32))
 
 
 def zero_shares(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    """The share of zeros in a sample of each, for one wait on each device."""
+    """Returns the fraction of zeros in each tensor, estimated from a strided sample."""
     with unobserved():
         flats = {name: _flat(tensor) for name, tensor in tensors.items()}
         samples = {name: flat[:: len(flat) // 65536 * 2 + 1] for name, flat in flats.items()}
@@ -110,12 +117,12 @@ def zero_shares(tensors: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 def checksum(tensor: Tensor) -> int:
-    """Changes when any bit does, short of a coincidence."""
+    """Returns a checksum that changes when any bit of the tensor does, barring a collision."""
     return checksums({"": tensor})[""]
 
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    """That of each, for one wait on each device."""
+    """Returns the checksum of each tensor."""
     sums = {}
     with unobserved():
         for name, tensor in tensors.items():

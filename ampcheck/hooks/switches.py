@@ -1,4 +1,4 @@
-"""torch's global switches."""
+"""Reads, sets and restores torch's global settings, such as TF32 and the default dtype."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -38,7 +38,11 @@ def _restore(read: Callable[[], Any], write: Callable[[Any], Any], value: Any) -
 
 @contextmanager
 def restoring_tf32() -> Iterator[None]:
-    """torch has an old and a new set of TF32 switches. Writing an old one also writes the new."""
+    """Restores the TF32 settings on exit.
+
+    torch has a legacy and a new set of them. Writing a legacy one also changes the new ones, so the
+    new ones are restored last.
+    """
     with ExitStack() as stack:
         for key in reversed(_PRECISIONS):
             read = partial(private.get_fp32_precision, *key)
@@ -50,18 +54,19 @@ def restoring_tf32() -> Iterator[None]:
             try:
                 stack.callback(write_old, read_old())
             except RuntimeError:
-                continue  # torch refuses to read an old switch that disagrees with the new one.
+                continue  # torch refuses to read a legacy setting that contradicts the new one.
         yield
 
 
 def set_tf32(matmul: bool, convolution: bool) -> None:
+    """Allows or forbids TF32 in cuBLAS matmuls and in cuDNN convolutions."""
     torch.set_float32_matmul_precision("highest")
     private.set_cublas_tf32(matmul)
     private.set_cudnn_tf32(convolution)
 
 
 def tf32_switches() -> tuple[bool, bool]:
-    """Whether matmul and convolution may use TF32 now, as `set_tf32` takes them."""
+    """Returns whether matmuls and convolutions may use TF32 now, in the order of `set_tf32`."""
     backends: Any = torch.backends
     libraries = backends.cuda.matmul, backends.cudnn.conv
     return libraries[0].fp32_precision == "tf32", libraries[1].fp32_precision == "tf32"
@@ -69,6 +74,7 @@ def tf32_switches() -> tuple[bool, bool]:
 
 @contextmanager
 def restoring_switches() -> Iterator[None]:
+    """Restores torch's global settings on exit."""
     with restoring_tf32(), ExitStack() as stack:
         for read, write in _switches():
             stack.callback(_restore, read, write, read())

@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class Tag(Generic[T]):
-    """One kind of note. The module that gives it its meaning defines it."""
+    """A typed attribute that can be set on any storage or parameter, and is None until then.
+
+    Each tag is defined in the module that gives it its meaning.
+    """
 
     def __init__(self, name: str) -> None:
         self._attribute = f"_ampcheck_{name}"

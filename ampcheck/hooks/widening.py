@@ -1,4 +1,4 @@
-"""Keeps a reference in FP32 even where the code calls `.half()` or casts to FP8."""
+"""Keeps a reference run in FP32, even where the code calls `.half()` or casts to FP8."""
 
 from functools import partial
 from typing import Any
@@ -24,10 +24,12 @@ from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.tags import Tag
 
 _STANDS_FOR = Tag[torch.dtype]("float8")
-"""On the storage of an FP32 tensor that the code made as an FP8 one: that dtype."""
+"""Marks the storage of an FP32 tensor with the FP8 dtype that the code asked for."""
 
 
 class _Widening(OpMode):
+    """Runs in FP32 every op that would create or read a 16-bit or FP8 tensor."""
+
     def __init__(self, float8_rounding: float) -> None:
         super().__init__()
         self._float8_rounding = float8_rounding
@@ -64,13 +66,16 @@ def _is_16_bit_dtype(value: Any) -> bool:
 
 
 def _will_get_a_storage(op: Op, args: tuple[Any, ...]) -> bool:
-    """torch.load makes an empty tensor and then points it at the bytes in the file."""
+    """Whether this creates the empty tensor that torch.load then points at a file's bytes."""
     return op is aten.empty.memory_format and list(args[0]) == [0]
 
 
 def keep_everything_fp32(patches: Patches, float8_rounding: float = 0.0) -> None:
-    """Each cast to FP8 keeps the share `float8_rounding` of its rounding, and all of its range."""
+    """Makes all ops run in FP32, in this thread and in new ones, until `patches` is closed.
+
+    A cast to FP8 keeps FP32's range, and the fraction `float8_rounding` of its rounding error.
+    """
     patches.enter_context(_Widening(float8_rounding))
     patches.in_new_threads(partial(_Widening, float8_rounding))
-    # Code that allows only the flash backend could not run in FP32 otherwise.
+    # Keep math attention enabled, or code that allows only the flash backend could not run in FP32.
     patches.wrap(*private.SET_MATH_ATTENTION, lambda original, enabled: original(True))

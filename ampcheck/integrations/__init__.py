@@ -1,1 +1,1 @@
-"""One file for each other library that ampcheck must know about."""
+"""Support for libraries that need special handling, with one file for each."""

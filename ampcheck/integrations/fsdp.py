@@ -1,8 +1,8 @@
-"""FSDP: a rank's part of a sharded model, and mixed-precision policies that follow the mode.
+"""FSDP support: finds each rank's shards, and makes mixed-precision policies follow the mode.
 
-FSDP2 makes each weight a DTensor, and swaps in a whole one while its layer runs. FSDP1 joins a
-layer's weights into one flat parameter, and cuts that wherever the ranks' shares end. Nothing here
-talks to another rank, so ranks that have fallen out of step cannot hang in it.
+FSDP2 makes each weight a DTensor, and swaps in the unsharded weight while its layer runs. FSDP1
+joins a layer's weights into one flat parameter and splits that evenly among the ranks. Nothing here
+communicates with another rank, so it cannot hang when ranks are out of step.
 """
 
 import sys
@@ -22,7 +22,7 @@ from ampcheck.hooks.sites import Site, user_site
 from ampcheck.hooks.tags import Tag
 
 INPUTS, BUFFERS, REDUCTION, ACCUMULATION = "inputs", "buffers", "reduction", "accumulation"
-"""What a mixed-precision policy may round beside the weights. A plan can leave each in FP32."""
+"""What a mixed-precision policy may round besides the weights. A plan can keep each in FP32."""
 
 _SHARD = Tag[Tensor]("shard")
 _PIECES = Tag[dict[str, Tensor]]("pieces")
@@ -30,28 +30,37 @@ _DTYPES = ("param_dtype", "reduce_dtype", "buffer_dtype", "output_dtype")
 _INPUT_SWITCHES = ("cast_forward_inputs", "cast_root_forward_inputs")
 
 _ALIGNMENT = 8
-"""FSDP1 pads each weight to 16 bytes, which is this many 16-bit elements. FP32 gets the same
-padding here, or the ranks' shares would end at other elements and could not be compared."""
+"""The number of elements to which FSDP1 pads each weight: 16 bytes of a 16-bit dtype.
+
+FP32 runs get the same padding, or their shards would cover other elements and could not be
+compared.
+"""
 
 
 @dataclass(kw_only=True)
 class Sharding:
-    """How the model was spread over the ranks. It stays empty without FSDP."""
+    """A record of how FSDP sharded the model and what its policies round.
+
+    It is empty without FSDP.
+    """
 
     shards: set[str] = field(default_factory=set)
-    """The weights of which a rank holds only a part."""
+    """The names of the weights of which a rank holds only a part."""
     is_fsdp1: bool = False
     policy: Site | None = None
-    """Where a policy was applied that makes the model compute in 16 bits."""
+    """The site that applied a policy with a 16-bit `param_dtype`, if any."""
     casts: dict[str, Site] = field(default_factory=dict)
-    """What else the policies round, and where that was first asked for."""
+    """What else the policies round, such as `REDUCTION`, with the first site that asked for it."""
     has_local_scaler: bool = False
-    """Whether a scaler looked for overflows in this rank's shards alone."""
+    """Whether a GradScaler checked only this rank's shards for overflow."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Shard:
-    """What a rank holds of one weight. FSDP, and not autograd, sets its gradient."""
+    """The part of one weight that a rank holds.
+
+    Its gradient is set by FSDP rather than autograd.
+    """
 
     is_whole: bool
     has_first_element: bool
@@ -59,18 +68,18 @@ class Shard:
 
 @cache
 def plain_name(name: str) -> str:
-    """A module's or a weight's name as it was before the model was wrapped."""
+    """Returns the name that a module or weight had before FSDP wrapped the model."""
     return private.FSDP_WRAPPERS.sub("", name).removeprefix(".")
 
 
 def wrapped_names(model: nn.Module, names: tuple[str, ...]) -> list[str]:
-    """The names that these modules have now. A pattern stays as it is."""
+    """Returns these modules' names in the wrapped model. Patterns are returned unchanged."""
     known = {plain_name(name): name for name, _ in model.named_modules()}
     return [known.get(name, name) for name in names]
 
 
 def link_gathered_weights(patches: Patches) -> None:
-    """Lets `parameters_of` find the shards while FSDP2 has their whole weights in their place."""
+    """Links each weight that FSDP2 gathers to its shard, so that `parameters_of` can find it."""
 
     def gather(original: Any, weight: Any) -> None:
         original(weight)
@@ -80,26 +89,27 @@ def link_gathered_weights(patches: Patches) -> None:
 
 
 def as_trained(parameter: Tensor) -> Tensor:
-    """The parameter that the optimizer holds for this one."""
+    """Returns the parameter that the optimizer updates: for a gathered weight, its shard."""
     shard = _SHARD.get(parameter)
     return parameter if shard is None else shard
 
 
 def parameters_of(module: nn.Module) -> list[Tensor]:
+    """Returns the module's parameters, with each gathered weight replaced by its shard."""
     return [as_trained(parameter) for parameter in module.parameters()]
 
 
 def pieces_of(parameter: Tensor) -> dict[str, Tensor]:
-    """The weights inside a flat parameter, by name. Any other parameter has none.
+    """Returns the weights inside an FSDP1 flat parameter by name, or {} for any other parameter.
 
-    They are views of this rank's shard, and their gradients are views of its gradient as it is now.
+    They are views of this rank's shard, and their gradients are views of its current gradient.
     """
     pieces = _PIECES.get(parameter) or {}
     if not pieces:
         return pieces
     with unobserved():
         values, gradient = private.flat_shard(parameter).detach(), parameter.grad
-        # Inside no_sync(), the gradient is whole and not yet reduced.
+        # Inside no_sync(), the gradient is unsharded and not yet reduced.
         is_reduced = gradient is not None and gradient.shape == values.shape
         for piece, (_, place, _) in zip(
             pieces.values(), private.flat_layout(parameter), strict=True
@@ -109,12 +119,15 @@ def pieces_of(parameter: Tensor) -> dict[str, Tensor]:
             piece.grad, piece.data = None, values[span]
             if gradient is not None and is_reduced:
                 piece.grad = torch.empty_like(piece)
-                piece.grad.data = gradient[span]  # This way it may have another dtype.
+                piece.grad.data = gradient[span]  # Setting `.data` allows another dtype.
     return pieces
 
 
 def find_shards(model: nn.Module) -> dict[str, Shard]:
-    """By the weights' names. It also names the pieces of the model's flat parameters."""
+    """Returns this rank's shard of each weight, by the weight's name.
+
+    It also tags each flat parameter with the weights inside it, for `pieces_of`.
+    """
     found = {}
     for name, parameter in model.named_parameters():
         if placements := getattr(weight := as_trained(parameter), "placements", None):
@@ -140,6 +153,7 @@ def find_shards(model: nn.Module) -> dict[str, Shard]:
 
 
 def fsdp1_wrappers(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    """Yields the name and module of each FSDP1 wrapper in the model."""
     if fsdp := sys.modules.get("torch.distributed.fsdp"):
         for name, module in model.named_modules():
             if isinstance(module, fsdp.FullyShardedDataParallel):
@@ -147,7 +161,7 @@ def fsdp1_wrappers(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether FSDP, of either kind, manages any part of the model."""
+    """Whether FSDP1 or FSDP2 manages any part of the model."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     kinds = (fsdp.FSDPModule, fsdp.FullyShardedDataParallel) if fsdp else ()
     return any(isinstance(module, kinds) for module in model.modules())
@@ -155,22 +169,22 @@ def is_sharded(model: nn.Module) -> bool:
 
 @dataclass
 class Policies:
-    """Changes each policy as FSDP receives it, and records what it rounds.
+    """Rewrites each mixed-precision policy as FSDP receives it, and records what it rounds.
 
-    The user's own policy objects stay as they are, and one that is never applied is not seen.
+    The user's policy objects are copied, not modified. A policy that is never applied is not seen.
     """
 
     dtype: torch.dtype | None
-    """What each 16-bit dtype becomes. None leaves it as written."""
+    """The dtype that replaces every 16-bit dtype in a policy, or None to keep them."""
     on_compute: Callable[[torch.dtype], None]
-    """Told of each 16-bit `param_dtype`, as it was written."""
+    """Called with each 16-bit `param_dtype`, as the user wrote it."""
     without_casts: tuple[str, ...] = ()
     seen: Sharding = field(default_factory=Sharding)
 
     def install(self, patches: Patches) -> None:
         if not torch.distributed.is_available():
             return
-        # Late, since it takes a second. A run has paid that already, for torch.compile's switch.
+        # This import takes a second, but a run has already triggered it by patching torch.compile.
         from torch.distributed import fsdp
 
         def take(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -215,7 +229,10 @@ class Policies:
             self.seen.casts.setdefault(cast, user_site())
 
     def _no_sync(self, original: Any, model: Any) -> Any:
-        """FSDP1 adds up gradients in `param_dtype` there, whatever `reduce_dtype` is."""
+        """Records or disables FSDP1's `no_sync`.
+
+        Inside it, FSDP1 accumulates gradients in `param_dtype`, regardless of `reduce_dtype`.
+        """
         if ACCUMULATION in self.without_casts:
             return nullcontext()
         if self.seen.policy:
@@ -224,7 +241,11 @@ class Policies:
 
 
 def _reduce_dtype(policy: Any) -> torch.dtype | None:
-    """Where none is given, FSDP2 reduces in the weights' own dtype from torch 2.15 on."""
+    """Returns the dtype in which the policy reduces gradients.
+
+    It defaults to `param_dtype`, except that from torch 2.15 FSDP2 defaults to the weights' own
+    dtype, for which this returns None.
+    """
     is_fsdp2 = not hasattr(policy, "buffer_dtype")
     if is_fsdp2 and private.torch_release() >= (2, 15):
         return policy.reduce_dtype

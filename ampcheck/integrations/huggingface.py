@@ -1,4 +1,4 @@
-"""Hugging Face's libraries: makes them use their plain torch layers on a virtual GPU."""
+"""Makes Hugging Face's libraries use their plain torch layers on a virtual GPU."""
 
 import importlib.util
 import os
@@ -18,8 +18,11 @@ def install(patches: Patches) -> None:
 
 
 def _find_spec(original: Any, name: str, package: str | None = None) -> Any:
-    """Hugging Face's libraries have a plain torch form of their Triton kernels, and use it if
-    transformers finds no Triton. Interpreted, TRL's loss takes seconds for one short sentence."""
+    """Replaces `importlib.util.find_spec`, to hide Triton from transformers.
+
+    Hugging Face's libraries then use the plain torch versions of their Triton kernels. In Triton's
+    interpreter, TRL's loss would take seconds for one short sentence.
+    """
     caller = sys._getframe(1).f_globals.get("__name__", "")
     if name == "triton" and caller.startswith("transformers."):
         return None

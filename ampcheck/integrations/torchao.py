@@ -1,4 +1,4 @@
-"""The mode `fp8`: each Linear layer that allows it computes as torchao's FP8 layer does."""
+"""Implements the mode `fp8`: every eligible Linear layer computes like torchao's FP8 layer."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,16 +14,22 @@ from ampcheck.hooks import private
 from ampcheck.hooks.patching import Patches
 
 ALIGNMENT = 16
-"""cuBLAS multiplies FP8 matrices only in multiples of this."""
+"""cuBLAS multiplies FP8 matrices only if their dimensions are multiples of this."""
 
 
 def use_float8_layers(patches: Patches, mode: Mode) -> None:
-    """Changes the class and not the model, since a script builds its model where it likes."""
+    """Makes Linear layers multiply in FP8.
+
+    It patches the class rather than a model, because a script can build its model anywhere.
+    """
     patches.set(nn.Linear, "forward", _float8_forward(nn.Linear.forward, mode.autocast))
 
 
 class _Weights:
-    """Takes a layer's place in torchao's `forward`. Dynamo can trace a plain class like this."""
+    """Stands in for the layer in torchao's `forward`.
+
+    It is a plain class so Dynamo can trace it.
+    """
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, bias
@@ -31,7 +37,10 @@ class _Weights:
 
 @cache
 def _float8_forward(original: Callable[..., Any], needs_autocast: bool) -> Callable[..., Any]:
-    """Cached, because Dynamo would compile again for each new function and configuration."""
+    """Returns the replacement for `nn.Linear.forward`.
+
+    It is cached, because Dynamo would recompile for each new function and configuration.
+    """
     converted = _converted_layer()
     forward_in_float8 = type(converted).forward
     settings = {name: value for name, value in vars(converted).items() if name[0] != "_"}
@@ -45,7 +54,7 @@ def _float8_forward(original: Callable[..., Any], needs_autocast: bool) -> Calla
             return original(layer, input)
         return forward_in_float8(stand_in(weight, layer.bias), input)
 
-    # Dynamo is told to skip ampcheck's code, and would break the graph at every layer.
+    # Dynamo skips ampcheck's code, so without this it would break the graph at every layer.
     return private.compiler_parts().always_traced(forward)
 
 
@@ -55,7 +64,7 @@ def require_torchao() -> None:
 
 
 def _converted_layer() -> nn.Module:
-    """A layer with torchao's default recipe: one dynamic scale for each tensor."""
+    """Returns an FP8 layer with torchao's default recipe, which is one dynamic scale per tensor."""
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
     except ImportError as error:
@@ -63,7 +72,7 @@ def _converted_layer() -> nn.Module:
             f"The mode fp8 needs a torchao that works with torch {torch.__version__}: {error}"
         ) from error
 
-    # Padding lets the number of examples be anything.
+    # Padding allows any batch size.
     config = Float8LinearConfig(pad_inner_dim=True)
     layer = nn.Linear(ALIGNMENT, ALIGNMENT, device="meta")
     converted: nn.Module = convert_to_float8_training(layer, config=config)

@@ -1,4 +1,4 @@
-"""Experiment trackers: the environment variables that keep a trial run from reporting to them."""
+"""Environment variables that stop a trial run from reporting to experiment trackers."""
 
 from pathlib import Path
 
@@ -16,5 +16,8 @@ _TRACKERS_OFF = {
 
 
 def trackers_off(folder: Path) -> dict[str, str]:
-    """The variables. Some libraries read them as they are imported, so set them before that."""
+    """Returns the environment variables that disable trackers, or send MLflow's logs to `folder`.
+
+    Set them before the user's imports, because some libraries read them at import time.
+    """
     return {**_TRACKERS_OFF, "MLFLOW_TRACKING_URI": f"sqlite:///{folder / 'mlflow.db'}"}

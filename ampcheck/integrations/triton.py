@@ -1,7 +1,7 @@
 """Runs Triton kernels through Triton's own interpreter, which needs no GPU.
 
-Each launch becomes one op, `ampcheck::triton_kernel`. Whatever watches the step then sees that
-something wrote to those tensors, and the cost model that there is work which it cannot price.
+Each launch becomes one op, `ampcheck::triton_kernel`. Dispatch modes then see that its tensors were
+written to, and the cost model sees that there is work whose time it cannot estimate.
 """
 
 import sys
@@ -19,19 +19,21 @@ from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.placement import CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
 
-# CUDA's maths library, which the interpreter lacks. torch has these under the same names.
+# The functions of CUDA's libdevice that torch has under the same names. The interpreter lacks them.
 _LIBDEVICE = """
     exp exp2 expm1 log log2 log10 log1p pow sqrt rsqrt erf erfc erfinv lgamma floor ceil trunc
     sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh
 """
 _launching = threading.local()
-_interpreter_lock = threading.Lock()  # It keeps the running program's index in a global.
+# The interpreter keeps the running program's index in a global.
+_interpreter_lock = threading.Lock()
 torch.library.define("ampcheck::triton_kernel", "(Tensor(a!)[] tensors) -> ()")
 torch.library.impl("ampcheck::triton_kernel", "CPU", lambda tensors: _launching.interpret())
 
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
-    if "triton.runtime.jit" not in sys.modules:  # Where it is installed, Dynamo has imported it.
+    # If Triton is installed, Dynamo has already imported it.
+    if "triton.runtime.jit" not in sys.modules:
         return
     from triton.runtime import Autotuner, JITFunction
 
@@ -46,7 +48,7 @@ def _interpreted(kernel: Any) -> Any:
 
 
 def _with_first_config(original: Any, tuner: Any, *args: Any, **kwargs: Any) -> Any:
-    """All configurations compute the same, and timing them needs a GPU."""
+    """Skips autotuning, since all configurations give the same result and timing needs a GPU."""
     with Patches() as patches:
         patches.set(tuner, "configs", tuner.configs[:1])
         return original(tuner, *args, **kwargs)
@@ -66,8 +68,11 @@ def _launch(gpu: VirtualGpu, kernel: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _interpret(kernel: Any, args: Any, kwargs: Any) -> None:
-    """The interpreter would take bfloat16's bits for integers, so such memory goes in as FP32 and
-    is rounded when the kernel ends."""
+    """Runs the kernel in Triton's interpreter.
+
+    The interpreter would read bfloat16 values as integers. So bfloat16 storages are passed as FP32
+    copies, which are rounded and copied back when the kernel ends.
+    """
     from triton.language.extra import libdevice
     from triton.runtime import JITFunction
     from triton.runtime.interpreter import InterpreterBuilder
@@ -86,7 +91,7 @@ def _interpret(kernel: Any, args: Any, kwargs: Any) -> None:
 
     with _interpreter_lock, unobserved(), Patches() as patches:
         patches.set(InterpreterBuilder, "get_bf16_ty", _refuse_bfloat16)
-        # A kernel calls others, some of them as methods: `row.sum()`.
+        # A kernel can call other kernels, some of them as methods, as in `row.sum()`.
         patches.set(JITFunction, "__call__", lambda self, *a, **k: _interpreted(self)(*a, **k))
         patches.set(JITFunction, "__get__", _as_method)
         for name in _LIBDEVICE.split():
