@@ -5,13 +5,22 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ampcheck.api.call import check
+    from ampcheck.api.function import assert_matches_fp32
     from ampcheck.cases.case import Case
     from ampcheck.errors import InputError
     from ampcheck.report.summary import Report
     from ampcheck.run.keep import keep_fp32
     from ampcheck.virtual.gpu import virtual_gpu
 
-__all__ = ["Case", "InputError", "Report", "check", "keep_fp32", "virtual_gpu"]
+__all__ = [
+    "Case",
+    "InputError",
+    "Report",
+    "assert_matches_fp32",
+    "check",
+    "keep_fp32",
+    "virtual_gpu",
+]
 __version__ = "0.3.0"
 
 # pytest imports this package in every run, so torch waits until one of these is used.
@@ -19,6 +28,7 @@ _HOMES = {
     "Case": "cases.case",
     "InputError": "errors",
     "Report": "report.summary",
+    "assert_matches_fp32": "api.function",
     "check": "api.call",
     "keep_fp32": "run.keep",
     "virtual_gpu": "virtual.gpu",

@@ -93,6 +93,7 @@ def private_names(path):
 def test_one_file_names_what_is_private_to_torch_and_checks_it_all():
     not_torchs = (
         r"_ampcheck\w+|_(asdict|replace|make|getframe|exit|callback|target|fixtureinfo|make_stats)"
+        r"|_hypothesis_internal_use_settings"
     )
     private = MODULES["ampcheck.hooks.private"]
     for path in set(MODULES.values()) - {private}:

@@ -19,9 +19,11 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ampcheck.hardware.modes import Mode
 from ampcheck.hooks import private
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import is_users
+from ampcheck.run.precision import precision
 
 Restore = Callable[[], None]
 _AUTOCAST_DEFAULTS = {"cuda": torch.float16, "cpu": torch.bfloat16}
@@ -30,10 +32,43 @@ _MOST_ITEMS, _MOST_OBJECTS = 1000, 100_000
 """Bounds on the search for generators. A longer container holds a dataset's examples."""
 
 
+class CallersMode:
+    """The precision mode that the `ampcheck` marker imposes on a test.
+
+    A check that the test starts has modes of its own, so this one is lifted while it runs.
+    """
+
+    def __init__(self) -> None:
+        self._stack = ExitStack()
+        self._current: tuple[Mode, str] | None = None
+
+    @contextmanager
+    def imposed(self, mode: Mode, device_type: str) -> Iterator[None]:
+        self._change_to((mode, device_type))
+        try:
+            yield
+        finally:
+            self._change_to(None)
+
+    def lift(self, until_closed: ExitStack) -> None:
+        until_closed.callback(self._change_to, self._current)
+        self._change_to(None)
+
+    def _change_to(self, wanted: tuple[Mode, str] | None) -> None:
+        self._stack.close()
+        self._current = wanted
+        if wanted:
+            self._stack.enter_context(precision(*wanted))
+
+
+CALLERS_MODE = CallersMode()
+
+
 @contextmanager
 def as_at_top_level() -> Iterator[None]:
     """Gradients on and autocast off, as at the start of a training script."""
     with ExitStack() as stack:
+        CALLERS_MODE.lift(stack)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         # An inner `torch.autocast("cuda")` takes its dtype from the region around it.
@@ -75,7 +110,7 @@ def loaders_with_own_workers() -> Iterator[None]:
 
 def save_generators(*roots: Any) -> Restore:
     """Returns the function that rewinds every random generator that these objects can reach."""
-    return _all_of(map(_saved_generator, _reachable(roots)))
+    return _all_of(map(_saved_generator, reachable(roots)))
 
 
 def save_attributes(data: Any) -> Restore:
@@ -89,7 +124,7 @@ def save_attributes(data: Any) -> Restore:
         lists = [(each, list(each)) for each in vars(owner).values() if type(each) is list]
         return partial(_put_back, vars(owner), dict(vars(owner)), lists)
 
-    return _all_of(map(saved, _reachable([data])))
+    return _all_of(map(saved, reachable([data])))
 
 
 def _put_back(attributes: dict[str, Any], before: dict[str, Any], lists: list[Any]) -> None:
@@ -127,16 +162,25 @@ def _saved_generator(value: Any) -> Restore | None:
     return None
 
 
-def _reachable(roots: Iterable[Any]) -> Iterator[Any]:
-    """The objects that these hold, nearest first."""
+def reachable(
+    roots: Iterable[Any], is_leaf: Callable[[Any], bool] = lambda value: False
+) -> Iterator[Any]:
+    """The objects that these hold, nearest first. A leaf is yielded, but not looked into."""
     pending = deque(roots)
     seen: dict[int, Any] = {}  # It holds them, so that no id is used twice.
     while pending and len(seen) < _MOST_OBJECTS:
         value = pending.popleft()
-        if id(value) not in seen and not issubclass(type(value), _OPAQUE):
+        if id(value) not in seen and (is_leaf(value) or not issubclass(type(value), _OPAQUE)):
             seen[id(value)] = value
             yield value
-            pending += _held_by(value)
+            if not is_leaf(value):
+                pending += _held_by(value)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """Including those of the lambdas and comprehensions inside it."""
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
 
 def _held_by(value: Any) -> list[Any]:
@@ -144,7 +188,7 @@ def _held_by(value: Any) -> list[Any]:
         code = value.__code__
         if not is_users(code.co_filename):
             return list(value.__closure__ or ())
-        used = [value.__globals__.get(name) for name in code.co_names]
+        used = [value.__globals__.get(name) for name in _names_in(code)]
         return [*used, value.__closure__, value.__defaults__, value.__kwdefaults__]
     if type(value) in (list, tuple, dict, set) and len(value) > _MOST_ITEMS:
         return []

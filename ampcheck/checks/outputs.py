@@ -46,7 +46,7 @@ def outputs(experiment: Experiment) -> Iterator[Verdict]:
     metrics: dict[str, float | None] = {"output_error": max(errors.values()), "batches": run.steps}
     judgement = Judgement(experiment, metrics=metrics)
     for subject in sorted(errors, key=lambda subject: -errors[subject]):
-        yield from _failures_of(judgement, subject)
+        yield from failures_of_output(judgement, subject)
     yield from judgement.failures([lost_variation(experiment)])
     if experiment.trains:  # Otherwise this is the run that `runs` has judged.
         yield from judgement.failures(event_measures(experiment, comparison))
@@ -55,7 +55,7 @@ def outputs(experiment: Experiment) -> Iterator[Verdict]:
     yield judgement.passed()
 
 
-def _failures_of(judgement: Judgement, subject: Subject) -> Iterator[Verdict]:
+def failures_of_output(judgement: Judgement, subject: Subject) -> Iterator[Verdict]:
     experiment, mode = judgement.experiment, judgement.experiment.target.mode
     run, reference = experiment.inference.mixed, experiment.inference.reference
     floor = floors.of_the_worst(mode)

@@ -62,7 +62,9 @@ def _written_for_something_else(experiment: Experiment) -> str | None:
 def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdict]:
     mode, threads = experiment.target.mode, explain_threads(mixed, "warning")
     is_lost_in_thread = threads is not None and threads.severity == "error"
-    if mode.is_16_bit and (mode.dtype not in mixed.dtypes or is_lost_in_thread):
+    # A model with no matmul or convolution rightly stays in FP32 under autocast.
+    has_work = Moment.WIDE_PRODUCT in mixed.sites or bool(mixed.dtypes)
+    if mode.autocast and ((has_work and mode.dtype not in mixed.dtypes) or is_lost_in_thread):
         cause = explain_unused_precision(mixed, experiment.target.profile.device)
         yield verdict(experiment, "failed", f"The model did not run in {mode.dtype}.", cause)
     if mode.float8_layers and Moment.CAST_TO_FLOAT8 not in mixed.sites:

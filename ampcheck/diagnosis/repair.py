@@ -167,7 +167,7 @@ class _Trials:
 def cost_of(experiment: Experiment, regions: tuple[Fp32Region, ...]) -> str:
     """A clause on what the fix does to the step time, or nothing where that cannot be told."""
     profile, mode = experiment.target.profile, experiment.target.mode
-    if profile.is_cpu:
+    if profile.is_cpu or not experiment.has_costs:
         return ""
     # A step that raises has no time of its own to compare with.
     other, name = (BASELINE, "in FP32") if experiment.mixed.crash else (mode, "without it")

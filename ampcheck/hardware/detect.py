@@ -47,6 +47,8 @@ def _survey() -> tuple[dict[Profile, int], list[str]]:
             problems.append(str(error))
         for index in range(count):
             try:
+                if getattr(torch.cuda.get_device_properties(index), "is_virtual", False):
+                    return {}, ["This code is running on a virtual GPU, which hides the real ones."]
                 _require_kernels(index)
                 usable[_profile_of(index)] = _free_bytes(index)
             except Exception as error:

@@ -249,8 +249,7 @@ class Comparison:
             apart = noise(self.repeat())
             seen = {each: error for each, error in seen.items() if apart.get(each, 0) <= REPEATABLE}
         controls = self.controls(steps, rounds_outputs=noise is not None)
-        # A served model has only its own weights, so what they show is no bad luck.
-        retries = self.retries(steps) if may_be_luck and not self.mixed.plan.infers else iter(())
+        retries = self.retries(steps) if may_be_luck else iter(())
         while worst_of(seen, allowed).fails and (control := next(controls, None)):
             for each, error in errors(control).items():
                 allowed[each] = max(allowed.get(each, 0.0), CONTROL_MULTIPLE * error)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 from ampcheck.cases.settings import Settings
 from ampcheck.drivers.base import Executor
@@ -33,6 +34,8 @@ class Experiment:
     target: Target
     in_fp32: tuple[Fp32Region, ...] = ()
     """What stays in FP32, because a fix is being tried or its fault was accepted."""
+    has_costs: ClassVar[bool] = True
+    """Whether there is a step whose time and memory can be estimated."""
 
     @property
     def executor(self) -> Executor:

@@ -52,6 +52,8 @@ class Measure:
             return worst_of(self.errors(self.comparison.mixed), limits)
         # One overflow is a fault, even if slightly different weights happen to avoid it.
         may_be_luck = self.aspect != "not finite"
+        if self.comparison.mixed.plan.infers and self.kind != Kind.GRADIENT:
+            may_be_luck = False  # A served model has only its own weights.
         return self.comparison.deviation(
             self.errors, self.floors, self.steps, self.noise, may_be_luck
         )

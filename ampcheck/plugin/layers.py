@@ -11,10 +11,10 @@ import pytest
 from iniconfig import IniConfig
 
 from ampcheck.cases.layers import Layers
-from ampcheck.cases.settings import read_layer
+from ampcheck.cases.settings import combine, read_layer
 from ampcheck.cases.values import spelling, trimmed
 from ampcheck.errors import InputError
-from ampcheck.plugin.options import INI_PREFIX, given
+from ampcheck.plugin.options import INI_PREFIX, VIRTUAL_GPU, given
 
 _FILES = ("pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _FLAGS = {
@@ -27,10 +27,15 @@ _FLAGS = {
 
 def layers_of(config: pytest.Config) -> Layers:
     return Layers(
-        ini=_ini_layer(config),
+        ini=_ini_layer(config, config.getoption("override_ini")),
         command_line=_command_line_layer(config),
         require_gpu=config.getoption("--ampcheck-require-gpu"),
     )
+
+
+def session_gpu_count(config: pytest.Config) -> int:
+    """The `ampcheck_gpus` setting. It can be read before conftest.py is imported."""
+    return combine(_ini_layer(config, config.known_args_namespace.override_ini)).gpus
 
 
 def _command_line_layer(config: pytest.Config) -> dict[str, Any]:
@@ -42,10 +47,10 @@ def _command_line_layer(config: pytest.Config) -> dict[str, Any]:
     return layer
 
 
-def _ini_layer(config: pytest.Config) -> dict[str, Any]:
+def _ini_layer(config: pytest.Config, override_ini: list[str] | None) -> dict[str, Any]:
     path = config.inipath
     _refuse_own_section([config.rootpath, config.invocation_params.dir], path)
-    overrides = dict(text.partition("=")[::2] for text in config.getoption("override_ini") or ())
+    overrides = dict(text.partition("=")[::2] for text in override_ini or ())
     from_file = _our_layer(_ini_file(path), path.name, path.parent) if path else {}
     return from_file | _our_layer(overrides, "-o", config.invocation_params.dir)
 
@@ -63,6 +68,7 @@ def _refuse_own_section(folders: list[Path], chosen: Path | None) -> None:
 
 def _our_layer(options: Mapping[str, Any], where: str, folder: Path) -> dict[str, Any]:
     ours = {k: _value(k, v) for k, v in options.items() if spelling(k).startswith("ampcheck")}
+    ours.pop(VIRTUAL_GPU, None)  # It belongs to the session, and is no setting of a case.
     return read_layer(ours, where, folder, INI_PREFIX)
 
 

@@ -1,5 +1,8 @@
 """The command line's options and the ini file's."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 _OPTIONS = (
@@ -24,6 +27,7 @@ _OPTIONS = (
 )
 
 INI_PREFIX = "ampcheck_"
+VIRTUAL_GPU = f"{INI_PREFIX}virtual_gpu"
 INI_HELP = {
     "steps": "Steps compared with FP32",
     "seed": "The seed",
@@ -60,6 +64,12 @@ def add_options(parser: pytest.Parser) -> None:
         action="store_true",
         help="With no usable GPU, fail instead of falling back to the CPU and simulated GPUs.",
     )
+    group.addoption(
+        "--ampcheck-virtual-gpu",
+        metavar="PROFILE",
+        help="Run the whole session on a virtual GPU, such as t4, so that CUDA tests need no GPU.",
+    )
+    parser.addini(VIRTUAL_GPU, "ampcheck: The virtual GPU on which the whole session runs.")
     for name, text in INI_HELP.items():
         parser.addini(INI_PREFIX + name, f"ampcheck: {text}.")
 
@@ -71,6 +81,21 @@ def asks_for_checks(config: pytest.Config) -> bool:
         if typed(config, flag):
             raise pytest.UsageError(f"{flag} needs --ampcheck or --ampcheck-script beside it.")
     return False
+
+
+def session_profile(config: pytest.Config) -> str | None:
+    """The profile of the session's virtual GPU. It can be read before conftest.py is imported."""
+    early = config.known_args_namespace
+    if early.help or early.version:
+        return None
+    name, folder = early.ampcheck_virtual_gpu, config.invocation_params.dir
+    if name is None:
+        name = re.sub(r"(^|\s)[#;].*", "", config.getini(VIRTUAL_GPU))
+        folder = config.inipath.parent if config.inipath else folder
+    name = name.strip().strip("\"'")
+    if name.lower().endswith(".toml"):  # Child processes may have another working folder.
+        return str(folder / Path(name).expanduser())
+    return name or None
 
 
 def given(config: pytest.Config, flag: str) -> list[str]:

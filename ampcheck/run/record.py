@@ -27,6 +27,8 @@ class Moment(Enum):
     DISABLED_SCALER_MADE = auto()
     CAST_TO_16_BITS = auto()
     CAST_TO_FLOAT8 = auto()
+    WIDE_PRODUCT = auto()
+    """An op of the kind that autocast lowers, such as a matmul, ran in more than 16 bits."""
     COMPILE = auto()
     """Compiled code ran, and its fusion was simulated."""
     SAVE_STATE = auto()

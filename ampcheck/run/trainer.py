@@ -78,10 +78,13 @@ class Trainer:
         model = call_case(self.case.make_model)
         if not isinstance(model, nn.Module):
             raise InputError(f"make_model() returned {type(model).__name__}, not an nn.Module.")
-        if next(model.parameters(), None) is None:
-            raise InputError("make_model() returned a model with no parameters to train.")
+        if self.case.trains and next(model.parameters(), None) is None:
+            raise InputError(
+                "make_model() returned a model with no parameters to train. To check only its "
+                "outputs, define compute_outputs and no compute_loss."
+            )
         places = {tensor.device for tensor in model.parameters()}
-        if len(places) == 1 or any(place.type != self.device.type for place in places):
+        if len(places) <= 1 or any(place.type != self.device.type for place in places):
             model.to(self.device)  # A model that is spread over several GPUs stays so.
         if self._is_reference:
             private.convert_tensors(model, widened)

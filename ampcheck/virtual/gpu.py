@@ -85,13 +85,13 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
 @contextmanager
 def _replacing(gpu: VirtualGpu, profile: Profile, count: int) -> Iterator[VirtualGpu]:
     """A virtual GPU inside another takes its place for the time being."""
-    before = gpu.profile, gpu.count, gpu.consulted
-    gpu.profile, gpu.consulted = profile, set()
+    before = gpu.profile, gpu.count, gpu.consulted, gpu.limits_memory
+    gpu.profile, gpu.consulted, gpu.limits_memory = profile, set(), True
     gpu.resize(count)
     try:
         yield gpu
     finally:
-        gpu.profile, gpu.count, gpu.consulted = before
+        gpu.profile, gpu.count, gpu.consulted, gpu.limits_memory = before
 
 
 @contextmanager
@@ -101,7 +101,9 @@ def open_device(profile: Profile, count: int = 1) -> Iterator[torch.device]:
     if profile.is_cpu:
         yield torch.device("cpu")
     elif not profile.real:
-        with virtual_gpu(profile, max(count, index + 1)), torch.cuda.device(index):
+        with virtual_gpu(profile, max(count, index + 1)) as gpu, torch.cuda.device(index):
+            # An FP32 reference need not fit on the card. The `memory` check judges what must.
+            gpu.limits_memory = False
             yield torch.device("cuda", index)
     elif index == 0 and not torch.cuda.is_initialized():
         # It is current already. CUDA is left for a script to start: until then the script may

@@ -22,6 +22,7 @@ from ampcheck.hooks.ops import (
 from ampcheck.virtual import compiled, fused, rules
 from ampcheck.virtual.autocast import ENDS_IN_A_MATMUL
 from ampcheck.virtual.limits import NotSimulated, refuse_nested
+from ampcheck.virtual.memory import bytes_refused_by_host, bytes_requested
 from ampcheck.virtual.placement import CPU, check_mix, place_of
 from ampcheck.virtual.state import VirtualGpu
 
@@ -62,7 +63,10 @@ class Kernels(OpMode):
             place, kwargs = gpu.place_named(device) or 0, {**kwargs, "device": _CPU_DEVICE}
         if place == CPU:
             return op(*args, **kwargs)
-        result = self._compute(op, args, kwargs, tensors)
+        if gpu.limits_memory:
+            result = self._compute_if_it_fits(op, args, kwargs, tensors, place)
+        else:
+            result = self._compute(op, args, kwargs, tensors)
         if op in ENDS_IN_A_MATMUL and gpu.context.matmul_dtype is not None:
             result = result.to(gpu.context.matmul_dtype)
         if makes_new_tensors(op):
@@ -85,6 +89,21 @@ class Kernels(OpMode):
         if len(places) > 1 and context.checked:
             check_mix(op, args, tensors, place)
         return place
+
+    def _compute_if_it_fits(
+        self, op: Op, args: Any, kwargs: Any, tensors: list[Tensor], place: int
+    ) -> Any:
+        # Results are counted once they exist. A factory is refused beforehand, because tests ask
+        # one for more than the card has on purpose, and filling that could exhaust the host.
+        if size := bytes_requested(op, args, kwargs):
+            self.gpu.require_room(size, place)
+        try:
+            return self._compute(op, args, kwargs, tensors)
+        except RuntimeError as error:
+            if (refused := bytes_refused_by_host(error)) is None:
+                raise
+            self.gpu.require_room(refused, place)
+            raise NotSimulated("a tensor that is too large for this machine's memory") from error
 
     def _compute(self, op: Op, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if not self.gpu.rounds:

@@ -1,5 +1,6 @@
 """What the virtual GPU cannot run, told apart from faults in the code that it runs."""
 
+import dis
 import re
 import traceback
 from pathlib import Path
@@ -8,9 +9,10 @@ import torch
 
 from ampcheck.hooks.private import NEWEST_TORCH, OLDEST_TORCH, torch_release
 
+_WANTS_A_CUDA_TENSOR = r"must be (?:a|on) CUDA|Expected \S+is_cuda\(\)"
 _NEEDS_A_DRIVER = {
     r"Could not run '([\w:.]+)' with arguments from the 'CPU' backend": "the CUDA-only op {}",
-    r"must be (?:a|on) CUDA|Expected \S+is_cuda\(\)": "a CUDA extension",
+    _WANTS_A_CUDA_TENSOR: "a CUDA extension",
     r"not compiled with CUDA|no NVIDIA driver|CUDA driver|libcuda\.so": "a call to the CUDA driver",
     r"no attribute '_cuda_|dummy base class|Cannot access accelerator": "a call to the CUDA driver",
     r"not linked with support for cuda|doesn't support events": "torch.Stream or torch.Event",
@@ -22,23 +24,29 @@ _NEEDS_A_DRIVER = {
     r"No module named 'flash_attn|FlashAttention\d has been toggled on": "the flash-attn package",
     r"No module named 'transformer_engine": "Transformer Engine",
 }
-# By their path in site-packages. An error that passes through one of these is the simulator's.
+_SPAWN = "torch/multiprocessing/spawn"
+# An error that passes through one of these paths in site-packages is a limit of the simulator.
 _PACKAGES = {
     "triton": "a Triton kernel",
     "cupy": "CuPy",
     "deepspeed": "DeepSpeed",
     "transformer_engine": "Transformer Engine",
     "flash_attn": "the flash-attn package",
-    "torch/multiprocessing/spawn": "a spawned process, only the ranks that `world_size` starts",
+    _SPAWN: "a spawned process, only the ranks that `world_size` starts",
     "torch/utils/cpp_extension": "a CUDA extension",
     "torch/_higher_order_ops/(?!flex_attention)\\w+": "a compiled operator such as torch.cond",
 }
 
 
 class NotSimulated(RuntimeError):
+    """Raised when code uses a CUDA feature that the virtual GPU does not have."""
+
     def __init__(self, feature: str) -> None:
-        super().__init__(f"The virtual GPU cannot simulate {feature}.")
+        super().__init__(feature)  # Only the feature, so that the error survives pickling.
         self.feature = feature
+
+    def __str__(self) -> str:
+        return f"The virtual GPU cannot simulate {self.feature}."
 
 
 def refuse_nested(tensors: list[torch.Tensor]) -> None:
@@ -49,15 +57,64 @@ def refuse_nested(tensors: list[torch.Tensor]) -> None:
 
 
 def unsimulated_feature(error: BaseException) -> str | None:
-    """What the error shows to be missing from the virtual GPU, if that is its cause."""
+    """The feature that the virtual GPU lacks, if that is what caused this error."""
     if isinstance(error, NotSimulated):
         return error.feature
+    return _by_traceback(error, _PACKAGES) or _by_message(str(error), _NEEDS_A_DRIVER)
+
+
+def feature_that_stopped_a_test(error: BaseException) -> str | None:
+    """Like `unsimulated_feature`, for an error that ended one of the user's own tests.
+
+    Such a test is then skipped, so this is stricter: the test's own assertions, and the device
+    checks in its Python code, are real failures whatever their text says.
+    """
+    if isinstance(error, BaseExceptionGroup):
+        features = [feature_that_stopped_a_test(each) for each in error.exceptions]
+        return features[0] if all(features) else None
+    if isinstance(error, NotSimulated):
+        return error.feature
+    # Child processes inherit the session's GPU, so an error that passes through spawn is real.
+    packages = {path: feature for path, feature in _PACKAGES.items() if path != _SPAWN}
+    messages = dict(_NEEDS_A_DRIVER)
+    if _was_raised_by_python_outside_torch(error):
+        del messages[_WANTS_A_CUDA_TENSOR]
+        if isinstance(error, AssertionError):
+            messages.clear()
+    feature = _by_traceback(error, packages) or _by_message(str(error), messages)
+    if feature := feature or feature_named_in(str(error)):
+        return feature
+    return feature_that_stopped_a_test(error.__cause__) if error.__cause__ else None
+
+
+def feature_named_in(text: str) -> str | None:
+    """Finds `NotSimulated` in the traceback that a child process printed or passed on."""
+    found = re.search(r"NotSimulated: The virtual GPU cannot simulate (.+?)\.(?!\w)", text)
+    return found[1] if found else None
+
+
+def _was_raised_by_python_outside_torch(error: BaseException) -> bool:
+    last = error.__traceback__
+    if last is None:
+        return False
+    while last.tb_next is not None:
+        last = last.tb_next
+    code = last.tb_frame.f_code
+    is_in_torch = Path(code.co_filename).is_relative_to(Path(torch.__file__).parent)
+    return not is_in_torch and dis.opname[code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+
+
+def _by_traceback(error: BaseException, packages: dict[str, str]) -> str | None:
     for frame in traceback.extract_tb(error.__traceback__):
-        for package, feature in _PACKAGES.items():
+        for package, feature in packages.items():
             if re.search(rf"/(site|dist)-packages/{package}[/.]", Path(frame.filename).as_posix()):
                 return feature
-    for pattern, feature in _NEEDS_A_DRIVER.items():
-        if match := re.search(pattern, str(error)):
+    return None
+
+
+def _by_message(message: str, patterns: dict[str, str]) -> str | None:
+    for pattern, feature in patterns.items():
+        if match := re.search(pattern, message):
             return feature.format(*match.groups())
     return None
 

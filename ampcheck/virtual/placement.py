@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ampcheck.hooks.ops import Op, mutates, overloads, storage_of
 from ampcheck.hooks.tags import Tag
+from ampcheck.virtual.memory import Memory
 
 CPU = -1
 """A place is CPU or a GPU's index, as `Tensor.get_device` has it."""
@@ -21,30 +22,23 @@ _INDEXING = overloads("index.Tensor index_put index_put_ _index_put_impl_ _unsaf
 _WITHOUT_CPU_SCALARS = overloads("cat stack")
 
 
-class Memory:
-    """The bytes that live on one virtual GPU."""
-
-    def __init__(self) -> None:
-        self.current = 0
-        self.peak = 0
-
-
 class Allocation:
-    """Kept on a storage, so views share it and it ends with the memory."""
+    """Marks a storage as being on a virtual GPU, and counts its bytes until it is freed."""
 
     __slots__ = ("memory", "place", "size")
     alive: ClassVar[int] = 0
-    """How many there are, on virtual GPUs that are open or closed."""
+    """The number of allocations in this process, including those of virtual GPUs now closed."""
 
     def __init__(self, place: int, memory: Memory, size: int) -> None:
         self.place, self.memory, self.size = place, memory, size
         Allocation.alive += 1
-        memory.current += size
-        memory.peak = max(memory.peak, memory.current)
+        memory.bytes.add(size)
+        memory.blocks.add(1)
 
     def __del__(self) -> None:
         type(self).alive -= 1
-        self.memory.current -= self.size
+        self.memory.bytes.remove(self.size)
+        self.memory.blocks.remove(1)
 
 
 ALLOCATION = Tag[Allocation]("allocation")
@@ -73,14 +67,6 @@ def place_of(tensor: Tensor) -> int:
         return int(allocation.place)
     device = storage.device
     return CPU if device == _CPU_DEVICE or device.type != "cuda" else int(device.index)
-
-
-def put(storage: Any, place: int, memories: list[Memory]) -> None:
-    before = ALLOCATION.get(storage)
-    if place == (CPU if before is None else before.place):
-        return
-    size = 0 if isinstance(storage, Tensor) else storage.nbytes()
-    ALLOCATION.set(storage, None if place == CPU else Allocation(place, memories[place], size))
 
 
 def device_at(place: int) -> torch.device:

@@ -1,7 +1,6 @@
 """`torch.cuda` and `torch.accelerator`, answered from the profile."""
 
 import warnings
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
@@ -14,7 +13,7 @@ from ampcheck.hooks import private
 from ampcheck.hooks.patching import Patches
 from ampcheck.virtual import streams
 from ampcheck.virtual.limits import NotSimulated
-from ampcheck.virtual.placement import Memory
+from ampcheck.virtual.memory import Memory
 from ampcheck.virtual.stand_ins import replace_function
 from ampcheck.virtual.state import VirtualGpu
 
@@ -33,6 +32,8 @@ def _always(value: Any) -> Callable[..., Any]:
 class Properties:
     """As `torch.cuda.get_device_properties`. Facts are consulted only when they are read."""
 
+    is_virtual = True
+    """Keeps ampcheck's own detection from taking this for a real GPU."""
     warp_size = 32
     max_threads_per_multi_processor = 2048
     # Typical of recent cards: the profiles do not give these.
@@ -86,6 +87,7 @@ class Queries:
             ([torch.cuda, torch.cuda.graphs], {"is_current_stream_capturing": lambda: False}),
             ([torch.accelerator], self._accelerator() | self._streams()),
             ([torch.accelerator, torch.accelerator.memory], self._memory()),
+            ([torch.accelerator, torch.accelerator.memory], _accelerator_statistics()),
             ([torch.cuda.nvtx], dict.fromkeys(_MARKERS.split(), lambda: None)),
             ([torch.cuda.profiler], dict.fromkeys(["start", "stop"], lambda: None)),
             ([torch.cuda.amp.common], {"amp_definitely_not_available": lambda: False}),
@@ -159,34 +161,24 @@ class Queries:
         return self.gpu.memories[self.index(device)]
 
     def _memory(self) -> dict[str, Any]:
-        """Live tensors' bytes. The `memory` check adds what CUDA's kernels and allocator need."""
+        memory_of = self._memory_of
 
-        def statistics(device: Any = None) -> dict[str, int]:
-            memory = self._memory_of(device)
-            figures = {
-                f"{kind}_bytes.all.{when}": getattr(memory, when)
-                for kind in ("allocated", "reserved", "active", "requested")
-                for when in ("current", "peak")
-            }
-            return defaultdict(int, figures)
-
-        def reset_peak(device: Any = None) -> None:
-            self._memory_of(device).peak = self._memory_of(device).current
-
-        def free_and_total(device: Any = None) -> tuple[int, int]:
+        def free_and_total(device: Any) -> tuple[int, int]:
             total = self.gpu.consult("memory_bytes")
-            return max(0, total - self._memory_of(device).current), total
+            return max(0, total - memory_of(device).bytes.current), total
+
+        def set_fraction(fraction: float, device: Any) -> None:
+            memory_of(device).fraction = fraction
 
         return {
-            "memory_stats": statistics,
-            "memory_summary": lambda device: str(dict(statistics(device))),
-            "reset_peak_memory_stats": reset_peak,
+            "memory_stats_as_nested_dict": lambda device: memory_of(device).statistics(),
+            "reset_peak_memory_stats": lambda device: memory_of(device).reset_peaks(),
+            "reset_accumulated_memory_stats": lambda device: memory_of(device).reset_totals(),
             "mem_get_info": free_and_total,
             "get_memory_info": free_and_total,
             "get_allocator_backend": lambda: "native",
-            "reset_accumulated_memory_stats": lambda: None,
-            "set_per_process_memory_fraction": lambda: None,
-            "get_per_process_memory_fraction": lambda: 1.0,
+            "set_per_process_memory_fraction": set_fraction,
+            "get_per_process_memory_fraction": lambda device: memory_of(device).fraction,
             "empty_cache": lambda: None,
             "empty_host_cache": lambda: None,
         }
@@ -215,6 +207,10 @@ class Queries:
 
         # RNNs ask is_acceptable before they hand their weights to cuDNN for flattening.
         return {"version": version, "is_available": lambda: True, "is_acceptable": lambda: False}
+
+
+def _accelerator_statistics() -> dict[str, Any]:
+    return {"memory_stats": lambda device: torch.cuda.memory_stats(device)}
 
 
 def _legacy_types() -> dict[str, Any]:

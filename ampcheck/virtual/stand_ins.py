@@ -10,6 +10,13 @@ from ampcheck.hooks.patching import Patches
 _signature_of_torchs = cache(inspect.signature)
 
 
+def _count_parameters(function: Callable[..., Any]) -> int:
+    """`inspect.signature` is slow, and opening a virtual GPU asks this of a hundred functions."""
+    if inspect.isfunction(function):
+        return function.__code__.co_argcount
+    return len(inspect.signature(function).parameters)
+
+
 def replace_function(patches: Patches, owner: Any, name: str, answer: Callable[..., Any]) -> None:
     """Makes `owner.name` call `answer`, if the installed torch has such a function.
 
@@ -21,7 +28,7 @@ def replace_function(patches: Patches, owner: Any, name: str, answer: Callable[.
     """
     if (original := getattr(owner, name, None)) is None:
         return
-    signature, count = _signature_of_torchs(original), len(inspect.signature(answer).parameters)
+    signature, count = _signature_of_torchs(original), _count_parameters(answer)
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)

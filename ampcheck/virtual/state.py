@@ -11,7 +11,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import private
 from ampcheck.hooks.ops import Op, parts_of, plain_tensors, storage_of, wraps_tensors
-from ampcheck.virtual.placement import CPU, Context, Memory, place_of, put
+from ampcheck.virtual.memory import Memory
+from ampcheck.virtual.placement import ALLOCATION, CPU, Allocation, Context, place_of
 
 
 def fact_of(profile: Profile, name: str) -> Any:
@@ -42,6 +43,8 @@ class VirtualGpu:
         self.copies_of_generators: dict[Any, Any] = {}
         self.context = Context()
         self.memories: list[Memory] = []
+        self.limits_memory = True
+        """Whether an allocation that does not fit on the card raises an out-of-memory error."""
         self.resize(count)
         self.consulted: set[str] = set()
         self.fused: dict[Op, Callable[..., Any]] = {}
@@ -60,7 +63,24 @@ class VirtualGpu:
 
     def put(self, tensor: Tensor, place: int) -> None:
         for plain in plain_tensors(tensor):
-            put(storage_of(plain), place, self.memories)
+            self.put_storage(storage_of(plain), place)
+
+    def put_storage(self, storage: Any, place: int) -> None:
+        before = ALLOCATION.get(storage)
+        if place == (CPU if before is None else before.place):
+            return
+        if place == CPU:
+            ALLOCATION.set(storage, None)
+            return
+        size = 0 if isinstance(storage, Tensor) else storage.nbytes()
+        self.require_room(size, place)
+        ALLOCATION.set(storage, Allocation(place, self.memories[place], size))
+
+    def require_room(self, size: int, place: int) -> None:
+        """Raises `torch.OutOfMemoryError` if `size` more bytes do not fit on that GPU."""
+        memory, capacity = self.memories[place], self.profile.memory_bytes
+        if self.limits_memory and memory.bytes.current + size > capacity * memory.fraction:
+            memory.refuse(size, place, capacity)
 
     def place_named(self, device: Any) -> int | None:
         """The place that a `device` argument means, or None for a device such as meta."""
@@ -75,8 +95,8 @@ class VirtualGpu:
             return self.context.current
         if not 0 <= index < self.count:
             raise RuntimeError(
-                f"CUDA error: invalid device ordinal: cuda:{index}, with {self.count} virtual "
-                "GPU(s). The `gpus` setting gives more."
+                f"CUDA error: invalid device ordinal. The code asks for cuda:{index}, and the "
+                f"number of virtual GPUs is {self.count}. Raise the `gpus` setting for more."
             )
         return index
 

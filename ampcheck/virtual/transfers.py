@@ -4,17 +4,19 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import reduce_storage
 from torch.nn.parallel import comm
 
 from ampcheck.hooks import private
 from ampcheck.hooks.isolation import derived_seed
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.virtual import streams
-from ampcheck.virtual.placement import ALLOCATION, CPU, device_at, place_of, put
+from ampcheck.virtual.placement import ALLOCATION, CPU, device_at, place_of
 from ampcheck.virtual.stand_ins import replace_function
 from ampcheck.virtual.state import VirtualGpu
 
@@ -23,6 +25,8 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     entry = (0, _saved_location, partial(_restored, gpu))
     patches.set(*private.STORAGE_LOCATIONS, [entry, *getattr(*private.STORAGE_LOCATIONS)])
     patches.wrap(torch.UntypedStorage, "cuda", lambda _, *a, **k: _storage_cuda(gpu, *a, **k))
+    ForkingPickler.register(torch.UntypedStorage, _shared_with_its_place)
+    patches.callback(ForkingPickler.register, torch.UntypedStorage, reduce_storage)
     if _collector_strips_storages():
         patches.wrap(*private.SAVE, _save_keeping_places)
     make_wrapper = partial(_wrapper_on_the_cpu, getattr(*private.MAKE_WRAPPER))
@@ -71,6 +75,20 @@ def _saved_location(storage: Any) -> str | None:
     return None if allocation is None else f"cuda:{allocation.place}"
 
 
+def _shared_with_its_place(storage: Any) -> Any:
+    """A tensor that is sent to another process arrives there on the same GPU, as with CUDA IPC."""
+    reduced, location = reduce_storage(storage), _saved_location(storage)
+    return reduced if location is None else (_received, (*reduced, location))
+
+
+def _received(rebuild: Any, arguments: Any, location: str) -> Any:
+    storage = rebuild(*arguments)
+    for _, describe, restore in getattr(*private.STORAGE_LOCATIONS):
+        if describe is _saved_location:  # The receiver has a virtual GPU too.
+            restore(storage, location)
+    return storage
+
+
 @cache
 def _collector_strips_storages() -> bool:
     """In torch 2.9, a storage that was last held by a garbage cycle loses its attributes."""
@@ -100,7 +118,7 @@ def _save_keeping_places(original: Any, *args: Any, **kwargs: Any) -> None:
 def _restored(gpu: VirtualGpu, storage: Any, location: str) -> Any:
     if not location.startswith("cuda"):
         return None
-    put(storage, gpu.place_named(location) or 0, gpu.memories)
+    gpu.put_storage(storage, gpu.place_named(location) or 0)
     return storage
 
 
@@ -157,7 +175,7 @@ def _reduce_add(inputs: Sequence[Sequence[Tensor]], destination: Any) -> Any:
 
 def _make_mesh(gpu: VirtualGpu, original: Any, *args: Any, **kwargs: Any) -> None:
     """A device mesh picks the rank's GPU itself, in a process that has not used CUDA yet."""
-    has_used_cuda = gpu.context.current != 0 or any(memory.peak for memory in gpu.memories)
+    has_used_cuda = gpu.context.current != 0 or any(each.bytes.peak for each in gpu.memories)
     with Patches() as patches:
         patches.set(torch.cuda, "is_initialized", lambda: has_used_cuda)
         original(*args, **kwargs)

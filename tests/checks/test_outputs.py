@@ -179,3 +179,23 @@ def test_a_mask_in_floats_may_differ_at_a_near_tie(tmp_path):
     """
     verdict = examine(write_model(tmp_path, masking), checks=["outputs"])["outputs"]
     assert (verdict.outcome, [f.code for f in verdict.findings]) == ("passed", ["near-ties"])
+
+
+@pytest.mark.parametrize("layer", ["nn.Softmax(1)", "nn.LayerNorm(16)"])
+def test_a_layer_with_nothing_to_cast_has_its_outputs_checked(tmp_path, layer):
+    path = write_model(tmp_path, f"{SERVED}\n    make_model = lambda: {layer}")
+    report = ampcheck.check(path, profiles="t4", modes="fp16,fp16_true", checks="runs,outputs")
+    assert [result.outcome for result in report.results] == ["passed"] * 4
+
+
+def test_a_model_without_parameters_can_fail_outputs(tmp_path):
+    changes = """
+    make_model = nn.Identity
+
+    def compute_outputs(model, batch):
+        return (4 * batch).exp()  # fault
+    """
+    path = write_model(tmp_path, SERVED + changes)
+    verdict = examine(path, "fp16_true", checks="outputs")["outputs"]
+    assert (verdict.outcome, verdict.findings[0].code) == ("failed", "forward-overflow")
+    assert verdict.findings[0].line in marked_lines(path)

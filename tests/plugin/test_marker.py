@@ -75,3 +75,72 @@ def test_a_wrong_marker_is_one_clear_error(project, arguments, message):
     run.assert_outcomes(errors=1)
     assert message in run.stdout.str()
     assert "Traceback" not in run.stdout.str()
+
+
+OTHER_STYLES = """
+import unittest
+import pytest, torch
+from hypothesis import given, settings, strategies
+
+marked = pytest.mark.ampcheck(profiles=["t4", "a100"], modes=["fp16", "bf16"])
+few = settings(max_examples=3)
+
+def dtype_of_a_product(size=2):
+    with torch.autocast("cuda"):
+        return (torch.ones(size, device="cuda") @ torch.ones(size, 2, device="cuda")).dtype
+
+class Classic(unittest.TestCase):
+    def setUp(self):
+        self.is_on_a_gpu = torch.cuda.is_available()
+
+    @marked
+    def test_marked(self):
+        self.assertTrue(self.is_on_a_gpu)
+        self.assertEqual(dtype_of_a_product(), self.ampcheck_target.dtype)
+
+    @marked
+    def test_fails_in_one_mode(self):
+        self.assertEqual(dtype_of_a_product(), torch.float16)
+
+    @marked
+    @few
+    @given(strategies.integers(1, 4))
+    def test_given(self, size):
+        self.assertEqual(dtype_of_a_product(size), self.ampcheck_target.dtype)
+
+    def test_plain(self):
+        self.assertFalse(hasattr(self, "ampcheck_target"))
+
+@marked
+@few
+@given(size=strategies.integers(1, 4))
+def test_given(ampcheck_target, size):
+    assert dtype_of_a_product(size) == ampcheck_target.dtype
+
+@marked
+@few
+@given(size=strategies.integers(1, 4))
+def test_given_with_another_fixture(ampcheck_target, tmp_path, size): ...
+"""
+
+
+def test_the_marker_works_on_unittest_classes_and_with_hypothesis(project):
+    project.write("test_it.py", OTHER_STYLES)
+    run = project.run("-k", "not another_fixture")
+    run.assert_outcomes(passed=12, failed=1, skipped=4)
+    run.stdout.fnmatch_lines(["FAILED test_it.py::Classic::test_fails_in_one_mode?a100-bf16?*"])
+    project.run("test_it.py::Classic::test_marked[t4-fp16]").assert_outcomes(passed=1)
+
+
+def test_hypothesis_still_objects_to_the_users_own_fixtures(project):
+    project.write("test_it.py", OTHER_STYLES)
+    run = project.run("-k", "another_fixture and t4-fp16")
+    run.assert_outcomes(failed=1)
+    assert "function-scoped fixture" in run.stdout.str()
+
+
+def test_a_wrong_marker_on_a_unittest_class_is_one_clear_error(project):
+    project.write("test_it.py", OTHER_STYLES.replace("profiles=", "profile=").split("\n@marked")[0])
+    run = project.run()
+    run.assert_outcomes(errors=1)
+    assert "Did you mean 'profiles'" in run.stdout.str()

@@ -36,6 +36,12 @@ from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.virtual.compiled import compiled_region, unrounded
 
 _PRODUCTS = MATMULS | CONVOLUTIONS
+_LOWERED = _PRODUCTS | overloads(
+    "_prelu_kernel _trilinear mkldnn_rnn_layer _cudnn_rnn miopen_rnn _native_multi_head_attention "
+    "_transformer_encoder_layer_fwd _scaled_dot_product_flash_attention_for_cpu "
+    "_scaled_dot_product_efficient_attention"
+)
+"""The kernels behind the functions that autocast runs in 16 bits."""
 _GROWING = _PRODUCTS | overloads("add add_ sub mul mul_ div sum pow exp")
 _MAY_OVERFLOW = _GROWING | overloads("_to_copy copy_ sub_ div_ cumsum prod linalg_vector_norm")
 _NEVER_MASKS = _PRODUCTS | overloads("sum cumsum")
@@ -91,6 +97,8 @@ class OpRecorder(OpMode):
                 state.note(Moment.CAST_TO_FLOAT8)
             elif dtype in HALF and not op.is_view and not (is_backward and state.has_begun):
                 self._note_half(op, args, output)
+            elif op in _LOWERED and state.has_begun and not (is_backward or state.is_stepping):
+                state.note(Moment.WIDE_PRODUCT)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
         if op in lineage.FOLLOWED and self._follows_state and state.has_begun and not is_backward:

@@ -112,7 +112,7 @@ class Watcher:
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
         self._scalers.install(patches)
         self._updates.install(patches)
-        if state.device.type == "cuda":
+        if state.device.type == "cuda" and not active_gpu():
             randomness.unfuse_dropout(patches)
         events.BACKWARD.subscribe(patches, Turn.WATCHER, self._backward)
         if compiles:

@@ -1,0 +1,173 @@
+"""`ampcheck.assert_matches_fp32`: checks one call of a function or a layer."""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ampcheck.api.arguments import describe_call
+from ampcheck.api.caller import as_at_top_level
+from ampcheck.api.function_check import IN_FP32, CallExperiment, judge_call
+from ampcheck.cases.layers import Layers
+from ampcheck.cases.settings import read_layer
+from ampcheck.diagnosis.repair import with_tried_fix
+from ampcheck.drivers.function import Call, CallRunner, OpenDevice
+from ampcheck.errors import InputError
+from ampcheck.hardware.detect import detect_gpu
+from ampcheck.hardware.profile import Profile
+from ampcheck.hardware.support import unsupported
+from ampcheck.hardware.target import Target
+from ampcheck.hooks.isolation import isolated
+from ampcheck.hooks.sites import call_user
+from ampcheck.report.text import finding_text, printable
+from ampcheck.run.precision import dtype_of
+from ampcheck.run.record import Run
+from ampcheck.verdict import Verdict
+
+DEFAULT_MODES = ("fp16", "bf16", "fp16_true", "bf16_true")
+
+
+def assert_matches_fp32(
+    function: Callable[..., Any],
+    *args: Any,
+    kwargs: Mapping[str, Any] | None = None,
+    profiles: str | Iterable[str] | None = None,
+    modes: str | Iterable[str] | None = None,
+    gradients: bool = True,
+) -> None:
+    """Asserts that `function(*args, **kwargs)` computes in half precision what it does in FP32.
+
+        ampcheck.assert_matches_fp32(F.cross_entropy, logits, labels, kwargs={"ignore_index": 0})
+
+    `function` is any callable, or an `nn.Module`. Its outputs are compared, and unless `gradients`
+    is false, so are its gradients with respect to floating-point inputs and parameters. There is
+    no tolerance to choose: the limits are calibrated on the function itself.
+
+    By default it runs in fp16, bf16, fp16_true and bf16_true, on the detected GPU or else on a
+    virtual A100. It works on copies, and leaves the arguments and the random state as they were.
+
+    A fault raises an `AssertionError` that names the line. If nothing can be compared, as when the
+    function fails in FP32 too or returns no numbers, it raises `ampcheck.InputError`.
+    """
+    __tracebackhide__ = True
+    if not callable(function):
+        raise InputError(f"assert_matches_fp32 needs a function or a module, not {function!r:.80}.")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise InputError(f"kwargs must be a dict of keyword arguments, not {kwargs!r:.80}.")
+    targets = _targets(profiles, modes)
+    call = replace(describe_call(function, args, dict(kwargs or {})), has_gradients=gradients)
+    notes: dict[str, None] = {}
+    try:
+        with as_at_top_level(), isolated(0):
+            # `call_user` keeps the test's own lines from being blamed for an op of torch's.
+            failure = call_user(_first_failure, call, targets, notes)
+    except InputError as error:
+        raise error.with_traceback(None) from error.__cause__  # Our own frames explain nothing.
+    finally:
+        call.rewind()
+    if failure:
+        raise AssertionError(failure)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+
+
+def _targets(profiles: Any, modes: Any) -> dict[Profile, list[Target]]:
+    """The targets that their devices support, by profile."""
+    if profiles is None:
+        profiles = "detected" if detect_gpu() else "a100"
+    given = {"profiles": profiles, "modes": DEFAULT_MODES if modes is None else modes}
+    layers = Layers(command_line=read_layer(given, "the call of assert_matches_fp32", Path.cwd()))
+    found: dict[Profile, list[Target]] = {}
+    reasons = []
+    for target in layers.targets(layers.settings({})):
+        if target.mode.master_weights or target.mode.float8_layers:
+            raise InputError(f"{target.mode.name} is a way to train. Use ampcheck.check for it.")
+        if reason := unsupported(target.profile, target.mode):
+            reasons.append(reason)
+        else:
+            found.setdefault(target.profile, []).append(target)
+    if not found:
+        raise InputError(f"Nothing can be checked. {' '.join(reasons)}")
+    return found
+
+
+def _first_failure(
+    call: Call, targets: dict[Profile, list[Target]], notes: dict[str, None]
+) -> str | None:
+    """Returns the message for the first target that fails. Adds to `notes` what went unchecked."""
+    for profile, own in targets.items():
+        with OpenDevice(profile) as device:
+            runners: dict[torch.dtype, CallRunner] = {}
+            for target in own:
+                dtype = dtype_of(target.mode) if target.mode.casts_model else torch.float32
+                if dtype not in runners:
+                    rounded = call.with_inputs_rounded_to(dtype)
+                    runners[dtype] = _runner_for(rounded, profile, device, notes)
+                experiment = CallExperiment.of(runners[dtype], target)
+                verdict = judge_call(experiment)
+                if verdict.outcome == "failed":
+                    return _message(target, with_tried_fix(experiment, judge_call, verdict))
+                if verdict.outcome == "error":
+                    raise InputError(_message(target, verdict))
+                if any(finding.code == "inconclusive" for finding in verdict.findings):
+                    notes[_inconclusive(target)] = None
+    return None
+
+
+def _runner_for(
+    call: Call, profile: Profile, device: OpenDevice, notes: dict[str, None]
+) -> CallRunner:
+    """Leaves out the gradients that do not exist in FP32 either, such as that of class weights.
+
+    An input that the user has marked with `requires_grad` is never left out.
+    """
+
+    def reference(runner: CallRunner) -> Run:
+        return runner.run(profile, IN_FP32, "FP32 reference")
+
+    def works(run: Run) -> bool:
+        return not (run.is_broken or run.overflowed_steps)
+
+    def without(names: Iterable[str]) -> CallRunner:
+        return CallRunner(replace(call, constants=frozenset(names)), device)
+
+    runner = without([])
+    if works(reference(runner)) or not call.has_gradients:
+        return runner
+    optional = {name for name in call.inputs if not call.tensors[name].requires_grad}
+    if not works(reference(without(optional))):
+        return runner  # The inputs' gradients are not the cause.
+    trials = {name: reference(without(optional - {name})) for name in sorted(optional)}
+    for name, trial in trials.items():
+        if trial.overflowed_steps:
+            notes[f"The gradient of {name} was not checked: it is not finite in FP32 either."] = (
+                None
+            )
+        elif trial.crash and trial.crash.in_backward:
+            reason = f"backward raises in FP32 too. {trial.crash.headline}"
+            notes[f"The gradient of {name} was not checked: {reason}"] = None
+    return without(name for name, trial in trials.items() if not works(trial))
+
+
+def _inconclusive(target: Target) -> str:
+    return (
+        f"The check in {target.mode.name} is inconclusive. At these inputs the function magnifies "
+        "any rounding so much that a fault could pass unseen."
+    )
+
+
+def _message(target: Target, verdict: Verdict) -> str:
+    problem = "does not match FP32" if verdict.outcome == "failed" else "cannot be checked"
+    where = f"in {target.mode.name} on {target.profile.name} ({verdict.evidence})"
+    # The checks word their reasons for a training run, of which a call is the only step.
+    reason = re.sub(r" (at step|of batch) 0\b|^In batch 0, ", "", verdict.reason)
+    reason = re.sub(r"^The (step|case)\b", "It", reason)
+    blocks = [f"The function {problem} {where}.\n{reason[:1].upper()}{reason[1:]}"]
+    for cause in verdict.findings[:1]:
+        blocks.append(finding_text(cause, Path.cwd(), told=verdict.reason))
+        blocks.append(f"Fix: {cause.fix}\nFinding: {cause.code}")
+    return printable("\n\n".join(blocks))
