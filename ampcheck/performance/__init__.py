@@ -1,1 +1,1 @@
-"""Time and memory: traces, the cost model, measurements and advice."""
+"""Step time and memory: tracing, the cost model, measurements on real devices, and advice."""

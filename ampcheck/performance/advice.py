@@ -1,4 +1,4 @@
-"""Changes that would make the step faster, each with its estimated gain."""
+"""Suggests changes that would make the step faster, each with its estimated gain."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -30,17 +30,25 @@ LARGEST_BATCH_TRIED = 2**20
 _SIZES_NAMED = 3
 _NOTABLE_SHARE = 0.02
 _CLEARLY_SLOWER = 1.2
-"""A loader is timed on this machine under its load, and held against a step that is estimated."""
+"""How much slower than the step a loader must be before it is reported.
+
+The margin is needed because the loader is timed on a machine under load, while the step time is
+only estimated.
+"""
 
 
 def gain_text(gain: float) -> str:
+    """Formats a speed-up factor for a message. For example, 1.25 gives "estimated gain: 25%"."""
     if gain < 1.005:
         return "estimated gain: under 1% at this batch size"
     return f"estimated gain: {gain - 1:.0%}" if gain < 2 else f"estimated gain: {gain:.1f} times"
 
 
 def unaligned_sizes(estimate: Estimate, work: Shares) -> list[Finding]:
-    """The sizes that hold back the most work, first those that the libraries refuse."""
+    """Reports layer sizes that are not multiples of 8, and so slow down matmuls or convolutions.
+
+    Sizes that rule out Tensor Cores entirely come first, then those that affect the most work.
+    """
     by_size: dict[int, list[Part]] = defaultdict(list)
     for part in work.parts:
         for size in _awkward_sizes(part, estimate):
@@ -60,7 +68,8 @@ def _awkward_sizes(part: Part, estimate: Estimate) -> set[int]:
         return set(required_multiples(part.product, estimate.profile))
     if part.obstacle:
         return set()
-    # Nobody can widen an image's channels or a single output, and the libraries expect those.
+    # Users cannot widen an image's channels or a single output, and the libraries expect such
+    # sizes.
     return {size for size in part.product.unaligned_sizes if size > IMAGE_CHANNELS}
 
 
@@ -79,8 +88,8 @@ def _unaligned(estimate: Estimate, size: int, parts: list[Part], share: float) -
     return Finding(
         code="unaligned-dimension",
         severity="warning",
-        message=f"{layer} has {what}, which is no multiple of 8, so {share:.0%} of the matmul and "
-        f"convolution work {effect}.",
+        message=f"{layer} has {what}, which is not a multiple of 8, so {share:.0%} of the matmul "
+        f"and convolution work {effect}.",
         fix=f"Raise {size} to {padded(size)} ({gain_text(gain)}).",
         gain=gain,
         op=part.op,
@@ -89,10 +98,12 @@ def _unaligned(estimate: Estimate, size: int, parts: list[Part], share: float) -
 
 
 def layer_name(part: Part) -> str:
+    """Returns the subject for a message about this work: its module if known, or else its op."""
     return f"Layer {part.place.module}" if part.place.module else f"One {part.op}"
 
 
 def channels_last(estimate: Estimate) -> list[Finding]:
+    """Suggests the channels-last memory format if it would speed up the convolutions."""
     transposing = [
         (part, convolution)
         for part in estimate.work.parts
@@ -107,8 +118,9 @@ def channels_last(estimate: Estimate) -> list[Finding]:
     finding = Finding(
         code="channels-first",
         severity="info",
-        message="With channels first, cuDNN transposes around each Tensor Core convolution, and "
-        "BatchNorm and depthwise convolution get slower kernels.",
+        message="The images are in channels-first format, so cuDNN transposes them before and "
+        "after each Tensor Core convolution, and BatchNorm and depthwise convolutions use slower "
+        "kernels.",
         fix=f"Call .to(memory_format=torch.{layout}) on the model and the images "
         f"({gain_text(gain)}).",
         gain=gain,
@@ -119,7 +131,11 @@ def channels_last(estimate: Estimate) -> list[Finding]:
 
 
 def fp16_instead(estimate: Estimate, estimator: Estimator) -> list[Finding]:
-    """The step is traced in fp16, with its scaler, only if its kernels alone would gain."""
+    """Suggests fp16 in place of bf16 where cuDNN has faster kernels for it.
+
+    Tracing is costly, so the step is traced in fp16, with its scaler, only if changing the dtype of
+    its kernels already shows a gain.
+    """
     if estimate.mode.name != "bf16" or not estimate.trace.runs("batch_norm", "convolution"):
         return []
     if estimate.gain_from(with_fp16) < WORTHWHILE:
@@ -142,6 +158,7 @@ def fp16_instead(estimate: Estimate, estimator: Estimator) -> list[Finding]:
 
 
 def attention_fallback(estimate: Estimate) -> list[Finding]:
+    """Reports attention that falls back to the math backend, if that noticeably slows the step."""
     parts = [part for part in estimate.work.parts if part.fallback]
     if not parts:
         return []
@@ -168,13 +185,13 @@ def attention_fallback(estimate: Estimate) -> list[Finding]:
 
 
 def for_fused_attention(call: Attention, profile: Profile) -> tuple[str, str]:
-    """Why a call falls back, and the changes after which this GPU has a fused kernel for it."""
+    """Returns why attention is not fused on this GPU, and the fewest changes that fix it."""
     size, value_size = call.head_size, call.value_size or call.head_size
     causes: list[tuple[dict[str, Any], str, str]] = [
         (
             {"dimensions": 4},
             "its inputs are not 4-D",
-            "Give the inputs the dimensions batch, head, position and feature.",
+            "Reshape the inputs to (batch, heads, sequence length, head size).",
         ),
         (
             {"strided_mask": False},
@@ -188,12 +205,12 @@ def for_fused_attention(call: Attention, profile: Profile) -> tuple[str, str]:
         ),
         (
             {"grouped": False},
-            "it has grouped queries, which the memory-efficient kernel does not take",
-            "Repeat the keys and values for each head of queries, and leave enable_gqa off.",
+            "it has grouped queries, which the memory-efficient kernel does not support",
+            "Repeat the keys and values for each query head, and leave enable_gqa off.",
         ),
         (
             {"head_size": padded(size), "value_size": padded(value_size)},
-            "its head size is no multiple of 8",
+            "its head size is not a multiple of 8",
             f"Use a head size of {padded(size)}.",
         ),
         (
@@ -207,11 +224,14 @@ def for_fused_attention(call: Attention, profile: Profile) -> tuple[str, str]:
             changes = {k: v for change, _, _ in chosen for k, v in change.items()}
             if call._replace(**changes).is_fused(profile):
                 return " and ".join(c[1] for c in chosen), " ".join(c[2] for c in chosen)
-    return f"it has none for {call.dtype}", "Use another dtype, or a newer GPU."
+    return (
+        f"none of its fused kernels supports this call in {call.dtype}",
+        "Use another dtype, or a newer GPU.",
+    )
 
 
 def for_more_speedup(estimate: Estimate | None) -> str:
-    """What to try where a mode gains too little, without what the step does already."""
+    """Suggests what to try when the speed-up is too low, omitting what the step already does."""
     changes = ["a larger batch", "wider layers"]
     if estimate and not estimate.profile.is_cpu:
         work = estimate.work
@@ -223,17 +243,21 @@ def for_more_speedup(estimate: Estimate | None) -> str:
         if not estimate.trace.runs("compiled"):
             changes.append("torch.compile")
     return (
-        "Matmul and convolution are too small a part of the step to pay for the casts. Try "
-        f"{one_of(changes)}, or lower min_speedup."
+        "Matmuls and convolutions take too little of the step for their speed-up to outweigh the "
+        f"cost of the casts. Try {one_of(changes)}, or lower min_speedup."
     )
 
 
 def one_of(choices: list[str]) -> str:
+    """Joins choices for a message, as in "a, b or c"."""
     return " or ".join(filter(None, [", ".join(choices[:-1]), choices[-1]]))
 
 
 def larger_batch(estimate: Estimate, size: int | None) -> list[Finding]:
-    """The first doubling that brings nearly all that a larger batch can bring."""
+    """Suggests a larger batch if one fits and would train more examples per second.
+
+    It tries up to three doublings, and picks the first that gives nearly all of the gain.
+    """
     gains = {
         batch: estimate.time.step_ms / estimate.time_at(batch).step_ms * batch / (size or 1)
         for batch, _ in zip(_doublings(estimate, size), range(3), strict=False)
@@ -244,8 +268,9 @@ def larger_batch(estimate: Estimate, size: int | None) -> list[Finding]:
     finding = Finding(
         code="small-batch",
         severity="info",
-        message=f"At batch {size:,} the GPU spends part of the step waiting or on fixed costs.",
-        fix=f"Use batch {batch:,}, which fits ({gain_text(gains[batch])} in examples a second).",
+        message=f"At batch size {size:,}, the GPU spends part of each step idle or on overhead "
+        "that does not grow with the batch.",
+        fix=f"Use batch {batch:,}, which fits ({gain_text(gains[batch])} in examples per second).",
         gain=gains[batch],
     )
     return [finding]
@@ -254,7 +279,10 @@ def larger_batch(estimate: Estimate, size: int | None) -> list[Finding]:
 def paying_batch(
     estimate: Estimate, baseline: Estimate, size: int | None, wanted: float
 ) -> tuple[int, float] | None:
-    """About the smallest batch that fits and has the wanted speed-up, and that speed-up."""
+    """Returns roughly the smallest batch that fits and reaches the `wanted` speed-up.
+
+    The result is (batch size, its speed-up), or None if there is no such batch.
+    """
 
     @cache
     def speedup(batch: int) -> float:
@@ -274,6 +302,7 @@ def _doublings(estimate: Estimate, size: int | None) -> Iterator[int]:
 
 
 def slow_loader(loader_ms: float | None, step_ms: float, baseline_ms: float) -> list[Finding]:
+    """Warns if loading a batch takes clearly longer than the step, so that the GPU would idle."""
     if loader_ms is None or loader_ms <= _CLEARLY_SLOWER * step_ms:
         return []
     speedup = max(baseline_ms, loader_ms) / loader_ms
@@ -281,8 +310,8 @@ def slow_loader(loader_ms: float | None, step_ms: float, baseline_ms: float) -> 
     finding = Finding(
         code="slow-data-loader",
         severity="warning",
-        message=f"The data takes {loader_ms:,.1f} ms a batch (measured on this machine) and the "
-        f"step {step_ms:,.1f} ms, so the GPU would idle {1 - step_ms / loader_ms:.0%} of the "
+        message=f"Loading a batch takes {loader_ms:,.1f} ms (measured on this machine) and a step "
+        f"takes {step_ms:,.1f} ms, so the GPU would idle {1 - step_ms / loader_ms:.0%} of the "
         f"time and {result}.",
         fix="Give the DataLoader more workers, or decode and augment ahead of time "
         f"({gain_text(loader_ms / step_ms)}).",

@@ -1,6 +1,6 @@
-"""Estimates what bfloat16 adds to a step on a processor that has no instructions for it.
+"""Estimates the extra time that bfloat16 takes on a CPU without bfloat16 instructions.
 
-Its products are then many times slower than FP32's, so timing a large step would take minutes.
+Its products are then many times slower than in FP32, so timing a large step would take minutes.
 """
 
 from collections.abc import Callable
@@ -14,13 +14,16 @@ from ampcheck.hooks.patching import unobserved
 from ampcheck.performance.estimates import Estimate
 
 ERROR = 0.5
-"""Of the step's time. The emulation's pace depends on the sizes and on the operands' layout."""
+"""The relative error of the step time.
+
+Emulation speed varies with the operands' sizes and layout.
+"""
 LONGEST_TIMED_MS = 2000.0
-"""A step whose emulated products would take longer is estimated."""
+"""A step whose emulated products would take longer than this is estimated instead of timed."""
 
 
 def emulation_ms(estimate: Estimate) -> float:
-    """The step's bfloat16 arithmetic, at the pace of a small sample of its kind."""
+    """Returns the time that emulating bfloat16 adds to a step, extrapolated from small samples."""
     parts = (part for part in estimate.work.parts if part.product.dtype == "bfloat16")
     total = sum(part.flops * _extra_ms_a_flop(bool(part.product.convolution)) for part in parts)
     return total / estimate.trace.steps
@@ -41,7 +44,7 @@ def _ms_a_flop(
     weight_shape: tuple[int, ...],
     dtype: torch.dtype,
 ) -> float:
-    """Of a forward and a backward pass, which are three products. The faster of two tries."""
+    """Times a layer's forward and backward pass (three products), and returns the best of two."""
     with unobserved(), torch.inference_mode(False), torch.enable_grad():
         ones = partial(torch.ones, dtype=dtype, device="cpu", requires_grad=True)
         inputs, weight, seconds = ones(input_shape), ones(weight_shape), []

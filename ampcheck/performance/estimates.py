@@ -1,4 +1,4 @@
-"""What the cost model says of one case on one GPU in one mode, and how far that can be trusted."""
+"""The cost model's estimates for one case, GPU and mode, with their errors and caveats."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -22,18 +22,27 @@ from ampcheck.verdict import Finding, Verdict
 
 
 class NoEstimate(StepFailed):
-    """The cost model does not know the device. The step itself may be fine."""
+    """Raised when the cost model does not support the device. The step itself may be fine."""
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """The time and memory of one traced step on one GPU, each with its own error."""
+    """The estimated time and memory of one traced step on one GPU, each with its own error.
+
+    Figures are computed when they are first read:
+
+        estimate = estimator.estimate(find_profile("t4"), MODES["fp16"])
+        estimate.time.step_ms, estimate.memory.peak_mib, estimate.max_batch
+    """
 
     traced: Traced
     profile: Profile
     mode: Mode
     ranks: Ranks = ALONE
-    """The ranks of which the memory is that of one. The time is of a rank that waits for none."""
+    """How the model is distributed.
+
+    Memory is per rank, and time excludes waiting for other ranks.
+    """
 
     @property
     def trace(self) -> Trace:
@@ -87,16 +96,17 @@ class Estimate:
         return step_time(self.traced.scalable.ops_at(batch), self.profile, self.mode)
 
     def gain_from(self, changed: Callable[[Call], Work]) -> float:
-        """How many times faster the step would be if its ops asked for this work instead."""
+        """Returns the speed-up factor if each op did the work that `changed` returns for it."""
         return (
             self.time.step_ms / step_time(self.trace, self.profile, self.mode, work=changed).step_ms
         )
 
     def caveats(self) -> list[Finding]:
-        """Where the estimate is weaker than its usual error."""
+        """Returns findings for whatever makes this estimate less reliable than usual."""
         return [*self.unpriced_ops(), *self._method()]
 
     def unpriced_ops(self) -> list[Finding]:
+        """Returns a warning that names the ops for which the cost model has no rule, if any."""
         trace = self.trace
         unpriced = {n for n in set(trace.steady_ops) if work_of(trace.calls[n]).guessed}
         pairs = zip(trace.steady_ops, trace.steady_places, strict=True)
@@ -107,8 +117,9 @@ class Estimate:
         finding = Finding(
             code="unpriced-op",
             severity="warning",
-            message=f"The cost model has no rule for {', '.join(names)}. Each is priced as one "
-            "pass over its inputs and results, which is too little if it does much arithmetic.",
+            message=f"The cost model has no rule for {', '.join(names)}. The estimate counts only "
+            "the time to read their inputs and write their results, which is too low for an op "
+            "that does much arithmetic.",
             fix="If these ops matter to the step, measure it on a real GPU.",
             op=names[0],
             **places[names[0]].as_fields(),
@@ -123,23 +134,30 @@ class Estimate:
             code="data-dependent-step",
             severity="info" if method is Method.REAL else "warning",
             message=f"The step depends on its tensors' values, so it was traced on {method.value}.",
-            fix="Data that sends the step down other paths will cost differently."
+            fix="If other data takes other branches, expect its time and memory to differ."
             if method is Method.REAL
-            else "Masks count as selecting everything. Build the model off the meta device for a "
-            "trace that follows real values.",
+            else "The estimate assumes that every mask selects all elements. To trace real values, "
+            "build the model on a device other than meta.",
         )
         return [finding]
 
 
 class Estimator:
-    """Prices a case's traces. All its targets share one, since most have the same baseline."""
+    """Makes and caches the estimates for one case.
+
+    All of the case's targets share one estimator, since most of them have the same baseline.
+    """
 
     def __init__(self, trace: Callable[[Profile, Mode], Traced], ranks: Ranks = ALONE) -> None:
         self._trace, self._ranks = trace, ranks
         self._made: dict[tuple[Profile, Mode], Estimate] = {}
 
     def estimate(self, profile: Profile, mode: Mode) -> Estimate:
-        """Raises `StepFailed` if the step cannot be traced, or the device cannot be priced."""
+        """Returns the estimate for this profile and mode.
+
+        Raises `StepFailed` if the step cannot be traced, or if the cost model does not support the
+        device.
+        """
         if reason := why_no_estimates(profile):
             raise NoEstimate(NotImplementedError(reason))
         if (profile, mode) not in self._made:
@@ -150,14 +168,17 @@ class Estimator:
 
 
 def baseline_name(baseline: Estimate | None) -> str:
-    """What a mode is compared with. A model that is built in 16 bits stays so without AMP."""
+    """Names the baseline in a message. A model that is built in 16 bits stays so without AMP."""
     if baseline and baseline.half_dtype:
         return f"in plain {baseline.half_dtype}"
     return "without AMP"
 
 
 def as_warning(verdict: Verdict) -> Verdict:
-    """For a GPU that the user never named: its estimate fails only a limit that they set."""
+    """Turns a failed verdict into a pass with a warning, for a GPU that the user did not name.
+
+    On such a GPU, an estimate can fail a check only against a limit that the user set.
+    """
     findings = (replace(verdict.findings[0], severity="warning"), *verdict.findings[1:])
-    reason = f"{verdict.reason} Only a warning, since this device was not chosen for it."
+    reason = f"{verdict.reason} This is only a warning, because you did not ask for this device."
     return replace(verdict, outcome="passed", reason=reason, findings=findings)

@@ -1,4 +1,4 @@
-"""A step's memory on a real GPU, as its allocator reports it."""
+"""Measures a step's memory on a real GPU, as its allocator reports it."""
 
 import gc
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ from ampcheck.run.record import Region
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """The peak bytes of a step, as a process that runs nothing else would report them."""
+    """A step's peak allocated and reserved bytes, as if the process ran nothing else."""
 
     allocated: int
     reserved: int
 
 
 class MemoryGauge(Probe[Footprint]):
-    """Reads the allocator's peak, less what the process held before the model was built."""
+    """Measures the allocator's peak, minus what the process held before the model was built."""
 
     def open(self, device: torch.device, regions: Mapping[Region, Site]) -> Self:
         release_memory()
@@ -43,10 +43,10 @@ class MemoryGauge(Probe[Footprint]):
 
 
 def release_memory() -> None:
-    """Frees what earlier steps left on the GPU.
+    """Frees the GPU memory that earlier steps left behind.
 
-    That includes cuBLAS's workspaces, which outlive a step. The next step makes them again, so they
-    count in every peak and not only in the first.
+    That includes cuBLAS's workspaces, which outlive a step. The next step allocates them again, so
+    they count in every measured peak and not only in the first.
     """
     gc.collect()
     if torch.cuda.is_initialized():

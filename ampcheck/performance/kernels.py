@@ -1,7 +1,8 @@
-"""The kernels that a step ran on a real GPU, from torch's profiler.
+"""Uses torch's profiler to find which kernels a step runs on a real GPU.
 
-The profiler sees every kernel, also those of Triton and of extensions, which no trace can follow.
-Their names say which unit they use: cuBLAS, cuDNN and CUTLASS put the instruction into the name.
+The profiler sees every kernel, including those of Triton and of extensions, which a trace cannot
+follow. A kernel's name shows whether it uses Tensor Cores, because cuBLAS, cuDNN and CUTLASS put
+the instruction into the name.
 """
 
 import re
@@ -22,7 +23,7 @@ from ampcheck.performance.probe import Probe
 
 
 class Unit(Enum):
-    """Where a matmul, a convolution or attention runs, with what its kernels' names contain."""
+    """The hardware that a matmul, convolution or attention kernel uses, as a regex for its name."""
 
     DEPTHWISE = r"depthwise|_c1_k1_|grouped_direct"
     PLAIN = r"simt|[sd]gemm|scudnn|f32f32_f32f32|gemv|gemmSN|gemmk1|[wd]grad_(alg\d_)?engine"
@@ -38,20 +39,23 @@ _WITHOUT_PRODUCTS = re.compile(
     r"|cudnn::(bn_|batchnorm)|n[chw]{3}ToN[chw]{3}|[Pp]addingKernel|region_transform|splitKreduce"
     r"|(LSTM|GRU|RNN)_elementWise|^triton_(poi|red|per|for)_|^nccl|^Mem(cpy|set)"
 )
-"""The kernels of torch, Inductor and NVIDIA's libraries that multiply no matrices."""
+"""Matches the kernels of torch, Inductor and NVIDIA's libraries that multiply no matrices."""
 MOST_UNRECOGNISED = 0.2
-"""The share of the time in unrecognised kernels above which the Tensor Core share is unknown."""
+"""If unrecognised kernels take more than this fraction of the time, the Tensor Core share is
+unknown.
+"""
 
 
 def unit_of(kernel: str) -> Unit | None:
-    """None for a kernel that multiplies no matrices, or whose name does not tell."""
+    """Returns the unit that a kernel's name indicates, or None if it shows no matrix product."""
     return next((unit for unit in Unit if re.search(unit.value, kernel)), None)
 
 
 def _unit_on(profile: Profile, kernel: str) -> Unit | None:
-    """A card runs a kernel on its plain cores if it lacks the unit that the name stands for.
+    """Returns the unit that the kernel uses on this GPU: the plain cores if it lacks the named one.
 
-    The memory-efficient attention in FP32 has one name, and uses TF32 only from Ampere on.
+    For example, FP32 memory-efficient attention has one name everywhere, but uses TF32 only from
+    Ampere on.
     """
     unit = unit_of(kernel)
     return Unit.PLAIN if unit and _peak_rates(profile).get(unit) == 0 else unit
@@ -67,7 +71,7 @@ def _peak_rates(profile: Profile) -> dict[Unit, float]:
 
 @dataclass(frozen=True)
 class Kernels:
-    """How long each kernel ran in one step, in milliseconds by its name."""
+    """The milliseconds that each kernel ran in one step, by the kernel's name."""
 
     ms: dict[str, float]
 
@@ -77,7 +81,7 @@ class Kernels:
 
     @property
     def unrecognised(self) -> dict[str, float]:
-        """The kernels whose names do not tell what they do, such as the user's own in Triton."""
+        """The kernels whose names do not show what they do, such as the user's Triton kernels."""
         return {
             name: ms
             for name, ms in self.ms.items()
@@ -93,10 +97,11 @@ class Kernels:
         return max(names, key=self.ms.__getitem__, default=None)
 
     def tensor_core_share(self, profile: Profile) -> float | None:
-        """The share of the arithmetic, taken as each kernel's time at the peak rate of its unit.
+        """Returns the fraction of the arithmetic that ran on Tensor Cores.
 
-        Depthwise convolutions count for nothing: they reach a small part of that rate. The result
-        is None if no kernel is known to multiply matrices, or if too many are unrecognised.
+        A kernel's arithmetic is taken to be its time multiplied by its unit's peak rate. Depthwise
+        convolutions are left out, because they reach only a small part of that rate. The result is
+        None if no kernel is known to multiply matrices, or if too many are unrecognised.
         """
         if self.unrecognised_share > MOST_UNRECOGNISED:
             return None
@@ -110,7 +115,7 @@ class Kernels:
 
 
 def can_profile() -> bool:
-    """Not on a build of torch without CUPTI."""
+    """Whether torch can profile CUDA kernels, which needs a build with CUPTI."""
     return ProfilerActivity.CUDA in supported_activities()
 
 
@@ -119,7 +124,10 @@ def new_profiler() -> torch.profiler.profile:
 
 
 def kernels_in(events: Iterable[Any], steps: int = 1) -> Kernels:
-    """From a profiler's events. A labelled range, such as the optimizer's, spans other kernels."""
+    """Sums the kernel times per step from a profiler's events.
+
+    Annotated ranges, such as the optimizer's, are skipped because they span other kernels.
+    """
     ms = defaultdict[str, float](float)
     for event in events:
         if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
@@ -128,7 +136,7 @@ def kernels_in(events: Iterable[Any], steps: int = 1) -> Kernels:
 
 
 class KernelProbe(Probe[Kernels]):
-    """Profiles one update. A second warm-up keeps cuDNN's search for kernels out of it."""
+    """Profiles one update. A second warm-up keeps cuDNN's kernel search out of the profile."""
 
     def __init__(self) -> None:
         super().__init__(warm_ups=2)

@@ -1,4 +1,4 @@
-"""The interface between what measures a step and what runs it."""
+"""`Probe`, the interface between code that measures a step and code that runs it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -15,14 +15,14 @@ Figure = TypeVar("Figure")
 
 
 class Probe(ABC, Generic[Figure]):
-    """Takes one figure, such as the time or the peak memory, from the steps after a warm-up.
+    """Measures one figure, such as the time or the peak memory, on the steps after a warm-up.
 
     An executor runs the user's steps until the probe has its figure:
 
         footprint = executor.drive(profile, mode, MemoryGauge(), batch_size)
 
-    So each figure has one definition, for modules and for scripts. A probe may be pickled and sent
-    to a script's process, and must not touch the device before `open`.
+    This way each figure is defined once for both modules and scripts. A probe may be pickled and
+    sent to a script's process, so it must not touch the device before `open`.
     """
 
     is_passive = True
@@ -33,7 +33,7 @@ class Probe(ABC, Generic[Figure]):
 
     def __init__(self, warm_ups: int = 1) -> None:
         self.warm_ups = warm_ups
-        """The updates still to come before measuring. The first creates the optimizer's state."""
+        """The warm-up updates that remain. The first one creates the optimizer's state."""
 
     def open(self, device: torch.device, regions: Mapping[Region, Site]) -> Self:
         """Called before the model is built."""
@@ -41,7 +41,7 @@ class Probe(ABC, Generic[Figure]):
         return self
 
     def begin(self, model: nn.Module, patches: Patches) -> None:
-        """Called before the first step. `patches` lasts until there is a figure."""
+        """Called before the first step. `patches` stays open until the figure is ready."""
 
     @abstractmethod
     def start(self) -> None:
@@ -49,7 +49,10 @@ class Probe(ABC, Generic[Figure]):
 
     @abstractmethod
     def stop(self, steps: int) -> Figure | None:
-        """Called after an update that took `steps` batches. None asks for another update."""
+        """Called after an update of `steps` batches.
+
+        Returns the figure, or None for another update.
+        """
 
     def before_step(self) -> None:
         if self.warm_ups <= 0:

@@ -1,4 +1,4 @@
-"""Explains a step's memory, and names ways to save some that it does not use already."""
+"""Explains a step's memory use, and suggests savings that the step does not already make."""
 
 from dataclasses import replace
 
@@ -12,11 +12,11 @@ from ampcheck.verdict import Finding
 
 _MOST_RANKS = 64
 _WORTH_NAMING = 0.1
-"""A change is named only if what it shrinks is at least this share of the step's memory."""
+"""A change is suggested only if what it shrinks is at least this fraction of the step's memory."""
 
 
 def to_save_memory(estimate: Estimate | None, batch: int | None) -> str:
-    """For a step that is over a limit."""
+    """Returns advice for a step that exceeds a memory limit."""
     changes = _changes(estimate) if estimate else []
     if batch != 1:
         changes.insert(0, _smaller_batch("a smaller batch", estimate))
@@ -24,24 +24,25 @@ def to_save_memory(estimate: Estimate | None, batch: int | None) -> str:
 
 
 def to_fit(estimate: Estimate, largest_batch: int | None, world_size: int) -> str:
-    """For a step that is too large for its GPU."""
+    """Returns advice for a step that does not fit on its GPU."""
     if largest_batch:
         fix = f"Use {_smaller_batch(f'a batch of at most {largest_batch:,}', estimate)}."
     else:
         fix = f"Use {one_of(['a larger GPU', *_changes(estimate)])}."
-    # Several GPUs are no advice for someone who has one, and whom a smaller batch would serve.
+    # Do not suggest several GPUs to someone who has one and can just use a smaller batch.
     if (largest_batch and world_size == 1) or not estimate.trace.trains:
         return fix
     return f"{fix}{_sharding(estimate, world_size)}"
 
 
 def more_memory(message: str, estimate: Estimate | None, baseline: Estimate | None) -> Finding:
-    """The warning for a peak above the baseline's, with the largest cause that the traces show."""
+    """Returns the warning for a peak above the baseline's, with the largest cause in the traces."""
     finding = Finding(
         code="more-memory",
         severity="warning",
-        message=f"{message} No trace of the step shows the cause.",
-        fix="Compare the two with torch.cuda.memory._record_memory_history().",
+        message=f"{message} ampcheck could not find the cause by tracing the step.",
+        fix="Record the step with and without AMP using "
+        "torch.cuda.memory._record_memory_history(), and compare the snapshots.",
     )
     growth = largest_growth(estimate.trace, baseline.trace) if estimate and baseline else None
     if estimate is None or growth is None:
@@ -54,7 +55,7 @@ def more_memory(message: str, estimate: Estimate | None, baseline: Estimate | No
 
 
 def _described(growth: Growth, trains: bool) -> tuple[str, str]:
-    """What the tensors are, and how to do without them."""
+    """Returns a description of the tensors that grew, and advice on how to avoid them."""
     if growth.repeats_casts:
         return (
             f"that weights are cast again at each use, and {growth.tensors:,} copies are kept",
@@ -85,7 +86,7 @@ def _smaller_batch(which: str, estimate: Estimate | None) -> str:
     if estimate and not estimate.trace.trains:
         return which
     if estimate and estimate.trace.steps > 1:
-        return f"{which} and more steps for each update"
+        return f"{which} and more accumulation steps"
     return f"{which} and accumulate gradients"
 
 
@@ -106,9 +107,12 @@ def _changes(estimate: Estimate) -> list[str]:
 
 
 def fewest_ranks(estimate: Estimate, world_size: int) -> int | None:
-    """The fewest GPUs over which the step would fit if FSDP sharded it, if any number would do."""
+    """Returns the fewest GPUs on which the step would fit under FSDP, or None if none would do.
+
+    The count starts at `world_size`, or at 2, and is doubled up to `_MOST_RANKS`.
+    """
     if estimate.profile.is_cpu or estimate.trace.is_sharded:
-        return None  # A script that shards is traced with its shards, which cannot be undone.
+        return None  # A sharded script's trace already holds shards, which cannot be resharded.
     count = max(world_size, 2)
     while count <= _MOST_RANKS and not estimate.sharded_over(count).fits:
         count *= 2
@@ -116,11 +120,11 @@ def fewest_ranks(estimate: Estimate, world_size: int) -> int | None:
 
 
 def _sharding(estimate: Estimate, world_size: int) -> str:
-    """A sentence on the fewest ranks over which the step would fit, if there are such."""
+    """Returns a sentence on how many GPUs the step would fit on, or "" if no number would do."""
     if (count := fewest_ranks(estimate, world_size)) is None:
         return ""
     needed = estimate.sharded_over(count).memory.needed_mib * MIB / 2**30
     how = 'with sharding (FSDP; for a module, sharding = "fsdp") over'
     if estimate.ranks.sharded and world_size > 1:
         how = "on"
-    return f" As it is, it would fit {how} {count} GPUs, at about {needed:,.0f} GiB each."
+    return f" At this batch size, it would fit {how} {count} GPUs, at about {needed:,.0f} GiB each."

@@ -11,19 +11,28 @@ from ampcheck.performance.probe import Probe
 
 FEWEST_ROUNDS, MOST_ROUNDS = 9, 101
 FEW_ROUNDS = 5
-"""Rounds after which timing may stop early. If five of nine pass, the median will."""
+"""Rounds after which timing may stop early.
+
+Five are a majority of nine, so if all five pass, the median will.
+"""
 SECONDS = 2.0
 _LATER_TURN = 2
-"""The rounds in each further process. A failure then rests on three processes, and not on one."""
+"""The rounds in each process after the first.
+
+This way a failure rests on three processes, not one.
+"""
 BIAS = 0.05
-"""What alternating cannot cancel: where each model landed in memory, and the caches."""
+"""The relative bias that alternating cannot cancel, from memory placement and caches."""
 _CHANCE = 0.002
-"""How often noise alone may fail a step. Nine rounds that all agree just reach it: 1 in 512."""
+"""The accepted probability that noise alone fails a step.
+
+Nine rounds that all agree just meet it, at 1 in 512.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Timing:
-    """The time of a step in each round, in the mode and without AMP."""
+    """The step time in each round, both in the mode and without AMP."""
 
     step_ms: list[float]
     baseline_ms: list[float]
@@ -39,13 +48,13 @@ class Timing:
 
     @property
     def noise(self) -> float:
-        """How far the median round's speed-up is from `speedup`, as a share of it."""
+        """The median absolute deviation of the rounds' speed-ups, relative to `speedup`."""
         middle = self.speedup
         return median(abs(each - middle) for each in self.speedups) / middle
 
     @property
     def highest_plausible(self) -> float:
-        """By the sign test, which assumes nothing of the noise, the true speed-up is below this."""
+        """An upper bound on the true speed-up, by the sign test, which assumes no distribution."""
         speedups, chance, beyond = self.speedups, 0.0, 0
         rounds = len(speedups)
         while (chance := chance + comb(rounds, beyond) / 2**rounds) <= _CHANCE:
@@ -55,11 +64,11 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Rounds:
-    """How many rounds a verdict needs."""
+    """Decides when enough rounds have been timed for a verdict."""
 
     most: int
     decisive: float
-    """The speed-up from which more rounds could not change the verdict."""
+    """The speed-up that allows an early stop if every round reaches it."""
 
     def suffice(self, timing: Timing) -> bool:
         count = len(timing.step_ms)
@@ -68,9 +77,9 @@ class Rounds:
 
 
 class Stopwatch(Probe[list[float]]):
-    """Times some updates, and gives the milliseconds of a step in each.
+    """Times `rounds` updates, and returns the milliseconds per step in each.
 
-    The second warm-up is for cuDNN's search for kernels, and for the allocator.
+    The second warm-up lets cuDNN finish its kernel search and the allocator fill its cache.
     """
 
     def __init__(self, rounds: int, warm_ups: int = 2) -> None:
@@ -91,15 +100,16 @@ class Stopwatch(Probe[list[float]]):
 def time_in_turns(
     drive: Callable[[Mode, Stopwatch], list[float]], mode: Mode, rounds: Rounds, keeps_models: bool
 ) -> Timing:
-    """Lets the baseline and the mode take turns, so that other load slows both alike.
+    """Times the baseline and the mode alternately, so that other load slows both alike.
 
-    With `keeps_models` a turn costs nothing to start. It is then one round, and a quick step gets
-    more rounds than its verdict needs, for a steadier figure. Otherwise each turn is a new process.
+    With `keeps_models`, switching between them is free. Each turn is then one round, and a fast
+    step gets more rounds than its verdict needs, for a steadier figure. Otherwise each turn starts
+    a new process and times several rounds.
     """
     timing, affordable = Timing(step_ms=[], baseline_ms=[]), 0
     turn = 1 if keeps_models else min(rounds.most, FEW_ROUNDS)
     warm_ups = 1 if rounds.most == 1 else 2
-    if keeps_models and rounds.most > 1:  # Both are warm before either is timed.
+    if keeps_models and rounds.most > 1:  # Warm up both before timing either.
         round_ms = sum(drive(each, Stopwatch(1, warm_ups=1))[0] for each in (BASELINE, mode))
         affordable = min(rounds.most, int(SECONDS * 1e3 / round_ms))
     while len(timing.step_ms) < affordable or not rounds.suffice(timing):

@@ -1,4 +1,4 @@
-"""Traces a case's step, once for each mode and for all the GPUs that would run the same ops."""
+"""Traces a case's step once per mode, and shares the trace among GPUs that run the same ops."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -38,13 +38,16 @@ LARGEST_REAL_BATCH = 16
 
 
 class Method(Enum):
-    """How a step is traced. Up to `SCRIPT`, each is tried where the one before it fails."""
+    """A way to trace a step. The values are quoted in messages.
 
-    UNINITIALISED = "hollow tensors, with the weights not even drawn"
-    HOLLOW = "hollow tensors"
+    The methods before `SCRIPT` are tried in order, until one succeeds.
+    """
+
+    UNINITIALISED = "tensors without values, skipping weight initialization"
+    HOLLOW = "tensors without values"
     REAL = "small real batches"
-    GUESS_NO = "hollow tensors, where every test of a value comes out false"
-    GUESS_YES = "hollow tensors, where every test of a value comes out true"
+    GUESS_NO = "tensors without values, assuming that every condition on a value is false"
+    GUESS_YES = "tensors without values, assuming that every condition on a value is true"
     SCRIPT = "a script's own steps"
     AS_GIVEN = "real steps on the data as given"
 
@@ -54,7 +57,7 @@ class Method(Enum):
 
 
 class StepFailed(Exception):
-    """The step raised `error` while it was traced, timed or weighed."""
+    """Raised when the step raises `error` while it is traced, or its time or memory is measured."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(f"{type(error).__name__}: {error}")
@@ -63,7 +66,7 @@ class StepFailed(Exception):
 
 @contextmanager
 def step_failures() -> Iterator[None]:
-    """Turns what the user's code raises into `StepFailed`."""
+    """Wraps any exception from the user's code in `StepFailed`."""
     try:
         yield
     except (InputError, StepFailed):
@@ -74,22 +77,23 @@ def step_failures() -> Iterator[None]:
 
 @dataclass(frozen=True, kw_only=True)
 class Traced:
-    """A step's trace, with what is needed to price it and to share it between GPUs."""
+    """A step's trace, with what is needed to estimate its cost and to share it between GPUs."""
 
     trace: Trace
-    """At the workload's batch size."""
+    """The trace at the workload's batch size."""
     scalable: ScalableTrace | None
     method: Method
     tf32: tuple[bool, bool]
-    """The TF32 switches as the user's code left them."""
+    """The TF32 settings for matmul and convolution, as the user's code left them."""
     written_for_bf16: bool
-    """Whether the step asks for bfloat16 alone and uses no scaler."""
+    """Whether the step asks only for bfloat16 and uses no scaler."""
     made_on: Profile
     profile_facts_read: frozenset[str]
     attention: dict[Attention, bool]
     layers: Layers
 
     def serves(self, profile: Profile) -> bool:
+        """Whether the step would run the same ops on this profile, so the trace can be reused."""
         same_backends = all(k.is_fused(profile) == fused for k, fused in self.attention.items())
         same_device = profile.is_cpu == self.made_on.is_cpu
         return (
@@ -100,7 +104,7 @@ class Traced:
 
 
 class TraceProbe(Probe[Traced]):
-    """Records the ops of one update. It can be driven again, as at another batch size."""
+    """Records the ops of one update. It can be driven repeatedly, such as at another batch size."""
 
     is_passive = False
 
@@ -120,7 +124,7 @@ class TraceProbe(Probe[Traced]):
         return user_site(self._names)
 
     def install(self, patches: Patches) -> None:
-        """Starts to record. For a model of hollow tensors, call it before the model is built."""
+        """Starts recording. With hollow tensors, call this before the model is built."""
         if self.device.type == "cpu" and not self.hollow:
             replace_emulated_products(patches)
         self._capture = patches.enter_context(capture(self.device, self.site, self.hollow))
@@ -160,7 +164,7 @@ class TraceProbe(Probe[Traced]):
 
 
 class SharedTraces:
-    """Makes each trace once, for all the GPUs that would run the same ops."""
+    """Caches traces, so that all the GPUs that would run the same ops share one."""
 
     def __init__(
         self, make: Callable[[Profile, Mode], Traced], progress: Callable[[str], None]
@@ -170,8 +174,8 @@ class SharedTraces:
         self._failed: dict[tuple[Mode, Profile], StepFailed] = {}
 
     def get(self, profile: Profile, mode: Mode) -> Traced:
-        """Raises `StepFailed` if the step cannot be traced in any way."""
-        mode = FP32 if mode.tf32_matmul else mode  # The same ops, at other prices.
+        """Returns the trace for this profile and mode. Raises `StepFailed` if tracing fails."""
+        mode = FP32 if mode.tf32_matmul else mode  # TF32 runs the same ops as FP32.
         made = self._traced.setdefault(mode, [])
         if found := next((traced for traced in made if traced.serves(profile)), None):
             return found
@@ -183,12 +187,15 @@ class SharedTraces:
             except StepFailed as failure:
                 self._failed[mode, profile] = failure
             finally:
-                gc.collect()  # Optimizers and hooks form cycles, which would hold the model.
+                gc.collect()  # Optimizers and hooks form cycles that would keep the model alive.
         raise self._failed[mode, profile]
 
 
 class Tracer:
-    """Traces a model module's step, by the cheapest method that can follow it."""
+    """Traces a model module's step by the cheapest `Method` that works for it.
+
+    `tracer.traced(profile, mode)` returns a cached `Traced`, or raises `StepFailed`.
+    """
 
     def __init__(self, workload: Workload, progress: Callable[[str], None]) -> None:
         self.workload = workload
@@ -196,7 +203,7 @@ class Tracer:
         """Whether the model is built on the meta device; None until it has been built."""
         self.traced = SharedTraces(self._by_any_method, progress).get
         self.as_given = SharedTraces(self._as_given, progress).get
-        """The trace of steps that really run. It cannot be scaled to other batch sizes."""
+        """Like `traced`, but really runs the steps. The trace cannot be scaled to other batches."""
         self._useless: set[Method] = set()
 
     def _as_given(self, profile: Profile, mode: Mode) -> Traced:
@@ -223,7 +230,8 @@ class Tracer:
         if method in self._useless or method in (Method.SCRIPT, Method.AS_GIVEN):
             return False
         if method is Method.UNINITIALISED:
-            # The first build is a full one, so that whatever `make_model` caches has true values.
+            # Initialize fully in the first build, so that anything `make_model` caches has real
+            # values.
             return self.is_meta is False
         return method is Method.HOLLOW or bool(self.is_meta) == (method is not Method.REAL)
 
@@ -235,9 +243,9 @@ class Tracer:
             traced, scalable = trace_at(first), None
             trace = traced.trace
             if first:
-                # A step may be written for its own batch size and no other.
+                # A step may work only at its own batch size, and is then not scalable.
                 with suppress(Exception):
-                    # With one example, reshapes that otherwise copy are views.
+                    # Avoid extrapolating from batch 1, where reshapes that normally copy are views.
                     small, at_small = (2, trace_at(2).trace) if first == 1 else (first, trace)
                     # Doubling repeats each example, so sizes that depend on the data double too.
                     traced = trace_at(2 * small)
@@ -250,7 +258,7 @@ class Tracer:
     def _session(
         self, profile: Profile, mode: Mode, method: Method
     ) -> Iterator[Callable[[int | None], Traced]]:
-        """Builds the model under the recorder, and gives a function that traces a batch size."""
+        """Builds the model under the recorder, and yields a function that traces a batch size."""
         workload, probe = self.workload, TraceProbe(method)
         if method not in (Method.REAL, Method.AS_GIVEN):
             probe.hollow = HollowTensors(lambda: probe.site().module is not None, method.guess)
@@ -258,7 +266,7 @@ class Tracer:
         sizes: list[int | None] = []
 
         def next_batch() -> Any:
-            """Loading is no part of the step's time, but the batch is part of its memory."""
+            """Loads a batch, which counts towards the step's memory but not its time."""
             with probe.recorder.paused():
                 batch = workload.batch_on(device, sizes[-1])
             probe.recorder.record("empty", [], tensors_of(batch), {}, with_line=False)
@@ -297,7 +305,7 @@ def uses_scaler(trace: Trace) -> bool:
 
 
 def priced_as(mode: Mode, traced: Traced) -> Mode:
-    """The mode with the TF32 switches that the step really ran under."""
+    """Returns the mode with the TF32 settings that the step really ran under."""
     if not mode.is_16_bit and mode != BASELINE:
         return mode
     return replace(mode, tf32_matmul=traced.tf32[0], tf32_convolution=traced.tf32[1])

@@ -1,4 +1,4 @@
-"""A case as the memory and speed checks need it: one typical batch, and steady steps on it."""
+"""Prepares a case for the memory and speed checks, which repeat steps on one typical batch."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -47,17 +47,25 @@ _LOADER_SECONDS, _LOADER_PASSES = 2.0, 5
 
 
 class Workload:
-    """Loads a model module for measuring, and keeps the batch that stands for its data."""
+    """Loads a model module for measuring, and keeps one batch that represents its data.
+
+    with workload.on(profile) as device, precision(mode, device.type):
+        stepper = workload.stepper(mode, device, workload.size)
+        times = stepper.drive(Stopwatch(rounds=5))
+    """
 
     def __init__(
         self, source: CaseSource, settings: Settings, kept: tuple[Fp32Region, ...] = ()
     ) -> None:
-        """`kept` are the modules that stay in FP32."""
+        """`kept` lists the modules that stay in FP32."""
         self.source, self.settings, self._kept = source, settings, kept
         self.batch: Any = None
-        """On the CPU: the largest of the first few, since lengths may vary."""
+        """The typical batch, on the CPU.
+
+        It is the largest of the first few, as lengths may vary.
+        """
         self.data_size: int | None = None
-        """The batch size of the data as given; None where it is unclear."""
+        """The batch size of the user's data, or None if it is unclear."""
         self._batches: Batches | None = None
         self._loader_size: int | None = None
 
@@ -68,6 +76,7 @@ class Workload:
 
     @contextmanager
     def on(self, profile: Profile) -> Iterator[torch.device]:
+        """Opens the profile's device with seeded generators, and yields it."""
         with (
             warnings.catch_warnings(action="ignore"),
             open_device(profile, self.settings.gpus) as device,
@@ -81,7 +90,7 @@ class Workload:
             yield device
 
     def load(self) -> Case:
-        """The module afresh, seeded for `make_model`. Call it inside `on` and `precision`."""
+        """Reloads the module and seeds for `make_model`. Call it inside `on` and `precision`."""
         seed_everything(self.settings.seed)
         case = load_case(self.source)
         if self._batches is None:
@@ -94,13 +103,13 @@ class Workload:
         return with_regions(case, self._kept)
 
     def stepper(self, mode: Mode, device: torch.device, size: int | None) -> "Stepper":
-        """A new model, with a batch that stays on the device. Call it as you would `load`."""
+        """Builds a model and keeps one batch on the device. Call it inside `on` and `precision`."""
         trainer = Trainer(self.load(), mode, device, self.settings.loss_scale)
         batch = self.batch_on(device, size)
         return Stepper(trainer, lambda: batch)
 
     def batch_on(self, device: torch.device, size: int | None) -> Any:
-        """A copy of the typical batch, since a step is free to change it."""
+        """Returns the typical batch at this size. It is a copy, since a step may modify it."""
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             return tensor.detach().to(device, copy=True).requires_grad_(tensor.requires_grad)
@@ -125,16 +134,17 @@ class Workload:
         self._loader_size = size if isinstance(size, int) else None
 
     def loader_ms(self) -> float | None:
-        """What `make_data()` takes for each batch once it has started; None if it has only one.
+        """Returns the milliseconds per batch that `make_data()` takes once it has started.
 
-        Other work on the machine only ever adds time, so this is the fastest of several passes.
+        The result is None if there is only one batch, or if the loader cannot be timed here. Other
+        load on the machine only ever adds time, so the fastest of several passes counts.
         """
         data = call_user(self.load().make_data)
         if isinstance(data, (list, tuple)):
-            return 0.0 if len(data) > 1 else None  # The batches are there already.
+            return 0.0 if len(data) > 1 else None  # The batches are already in memory.
         if active_gpu() is None:
             return _fastest_pass_ms(data)
-        # The virtual GPU makes each small op many times slower, so it is lifted for this.
+        # The virtual GPU makes each small op many times slower, so time the loader without it.
         with unobserved(), Patches() as patches:
             patches.set(torch.Tensor, "pin_memory", lambda tensor, *args, **kwargs: tensor)
             try:
@@ -153,8 +163,8 @@ def _fastest_pass_ms(data: Any) -> float | None:
 
 
 def _seconds_a_batch(data: Any, deadline: float) -> list[float]:
-    """The mean of one pass over a few batches; nothing if there are not two."""
-    # Workers deliver in bursts, so there must be several batches for each.
+    """Times one short pass. Returns [mean seconds per batch], or [] with under two batches."""
+    # Workers deliver in bursts, so draw several batches per worker.
     wanted = _BATCHES_COMPARED * max(1, getattr(data, "num_workers", 0))
     arrivals = []
     for _ in data:
@@ -166,7 +176,7 @@ def _seconds_a_batch(data: Any, deadline: float) -> list[float]:
 
 
 class _Spied:
-    """`make_data`, with its result shown to `see`. `Batches` still finds its globals."""
+    """Wraps `make_data` and passes its result to `see`. It keeps `__globals__` for `Batches`."""
 
     def __init__(self, make_data: Callable[[], Any], see: Callable[[Any], None]) -> None:
         self._make_data, self._see = make_data, see
@@ -182,7 +192,7 @@ def _bytes(batch: Any) -> int:
 
 
 class Stepper:
-    """Runs a model module's steps for one probe after another. The model stays warm in between."""
+    """Runs a model module's steps for a series of probes, keeping the model warm between them."""
 
     def __init__(self, trainer: Trainer, next_batch: Callable[[], Any]) -> None:
         self.model = trainer.model
@@ -192,9 +202,10 @@ class Stepper:
         self._tf32 = tf32_switches()
 
     def drive(self, probe: Probe[Figure]) -> Figure:
-        """Steps until the probe has its figure. Call it inside `on` and `precision`."""
+        """Runs steps until the probe returns its figure. Call it inside `on` and `precision`."""
         probe.warm_ups -= self._updates
-        if self._tf32 != tf32_switches():  # As the user's code left them in this model's last turn.
+        # Restore what the user's code set in this model's last turn.
+        if self._tf32 != tf32_switches():
             set_tf32(*self._tf32)
         while True:
             probe.before_step()
@@ -204,7 +215,7 @@ class Stepper:
                 return figure
 
     def _update(self) -> int:
-        """Steps until the weights are updated, and says how many steps that took."""
+        """Runs steps until the weights are updated, and returns how many steps that took."""
         is_first, self._updates = self._updates == 0, self._updates + 1
         updates = []
         weights = list(self.model.parameters())
@@ -215,5 +226,5 @@ class Stepper:
                 if updates or versions != [private.version_of(weight) for weight in weights]:
                     return steps
         if is_first:
-            self._most_steps = 1  # It never updates, so each step is measured on its own.
+            self._most_steps = 1  # The step never updates, so measure each step on its own.
         return steps

@@ -1,4 +1,4 @@
-"""A model of PyTorch's CUDA caching allocator, with the sizes of its AllocatorConfig.h."""
+"""A model of PyTorch's CUDA caching allocator, with the sizes from its AllocatorConfig.h."""
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ def round_up(size: int, grain: int = GRAIN) -> int:
 
 @dataclass(slots=True, eq=False)
 class Piece:
-    """A run of one segment, linked to its neighbours."""
+    """A contiguous block within a segment, linked to the blocks before and after it."""
 
     address: int
     size: int
@@ -27,7 +27,15 @@ class Piece:
 
 
 class Allocator:
-    """Best fit from a cache of segments, which go back to the driver only when memory is short."""
+    """Tracks allocated and reserved bytes the way the CUDA caching allocator would.
+
+    It serves each request by best fit from cached segments, and returns free segments to the driver
+    only when `capacity` would be exceeded.
+
+        allocator = Allocator()
+        allocator.allocate(1000)
+        allocator.allocated, allocator.reserved  # 1024 bytes and 2 MiB
+    """
 
     def __init__(self, capacity: float = float("inf")) -> None:
         self.capacity = capacity
@@ -37,7 +45,7 @@ class Allocator:
         self._next_address = 0
 
     def allocate(self, size: int) -> Piece:
-        """Goes past `capacity` where a GPU would raise, so that the shortfall can be told."""
+        """Allocates a block. It exceeds `capacity` rather than fail, so the shortfall is known."""
         size = round_up(max(size, 1))
         small = size <= SMALL_REQUEST
         pool = self._pools[small]

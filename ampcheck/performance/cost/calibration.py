@@ -1,4 +1,4 @@
-"""Measures a device, and finds the rates at which the cost model gives the same times."""
+"""Benchmarks a device, and finds the rates at which the cost model predicts the same times."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +19,10 @@ from ampcheck.performance.cost.timeline import host_ops
 from ampcheck.performance.cost.work import Product
 
 SECONDS = 1.0
-"""For each figure: long enough for the clocks to settle under the power limit."""
+"""How long each benchmark runs.
+
+It is long enough for the clocks to settle under the power limit.
+"""
 _LONG_ENOUGH = 0.01
 _LARGEST_MATRIX = 8192
 _COPIED_BYTES = 256 * 2**20
@@ -27,6 +30,7 @@ _FURTHEST_RISE = 4.0
 
 
 def calibrated(profile: Profile) -> Profile:
+    """Returns the profile with bandwidth, matmul rates and host overhead measured on the device."""
     device = torch.device("cpu") if profile.is_cpu else torch.device("cuda", profile.device_index)
     profile = replace(
         profile,
@@ -40,13 +44,13 @@ def calibrated(profile: Profile) -> Profile:
         profile = _with_rate(profile, "tensor_tflops", MODES["fp16"], device)
     if profile.tf32_tflops:
         profile = _with_rate(profile, "tf32_tflops", MODES["tf32"], device)
-    if profile.fp8_tflops:  # It is not timed, but keeps its ratio to the 16-bit rate.
+    if profile.fp8_tflops:  # FP8 is not measured. It stays at twice the 16-bit rate.
         profile = replace(profile, fp8_tflops=2 * profile.tensor_tflops)
     return replace(profile, host_us_per_op=_host_us_per_op(device))
 
 
 def _seconds(work: Callable[[], Any], device: torch.device, duration: float) -> float:
-    """The median time, after one call to warm up."""
+    """Returns the median time of `work` in seconds, after one warm-up call."""
     times: list[float] = []
     while len(times) < 4 or sum(times[1:]) < duration:
         start = perf_counter()
@@ -60,7 +64,7 @@ def _seconds(work: Callable[[], Any], device: torch.device, duration: float) -> 
 def _bandwidth(device: torch.device) -> float:
     source = torch.zeros(_COPIED_BYTES // 4, device=device)
     target = torch.empty_like(source)
-    # A GPU copies this in 0.1 ms, so several go between two waits, which take a fifth of that.
+    # A GPU copies this in 0.1 ms and synchronizing takes a fifth of that, so time several at once.
     copies = 16 if device.type == "cuda" else 1
 
     def copy() -> None:
@@ -80,7 +84,8 @@ def _with_rate(profile: Profile, field: str, mode: Mode, device: torch.device) -
 
     if profile.is_cpu:
         return at(reached)
-    # A profile holds peaks, from which the model takes its own losses.
+    # A profile holds peak rates, and the model applies its own inefficiencies to them. So search
+    # for the peak at which the model predicts the measured time.
     low, high = reached, reached * _FURTHEST_RISE
     while high > low * 1.001:
         middle = (low + high) / 2
@@ -95,7 +100,7 @@ def _timed_matmul(mode: Mode, device: torch.device) -> tuple[Product, float]:
     with restoring_tf32():
         set_tf32(mode.tf32_matmul, mode.tf32_convolution)
         while True:
-            # Not zeros, which draw less power and so run at a higher clock.
+            # Use random values, because zeros draw less power and so run at a higher clock.
             matrix = torch.randn(size, size, generator=generator).to(device, dtype)
             multiply = partial(matrix.mm, matrix)
             if size >= _LARGEST_MATRIX or _seconds(multiply, device, 0) > _LONG_ENOUGH:
@@ -107,7 +112,7 @@ def _timed_matmul(mode: Mode, device: torch.device) -> tuple[Product, float]:
 
 
 def _host_us_per_op(device: torch.device) -> float:
-    """From a model so narrow that its step is all overhead."""
+    """Measures the host's time per op, with a model so narrow that its step is all overhead."""
     with torch.random.fork_rng(devices=[]):
         layers = [
             layer for _ in range(20) for layer in (nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8))

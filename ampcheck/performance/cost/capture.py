@@ -1,4 +1,4 @@
-"""Sets up the recorder on the device that is open, with or without hollow tensors."""
+"""Sets up a `Recorder` on the current device, with either real or hollow tensors."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -30,9 +30,11 @@ from ampcheck.virtual.placement import CPU, place_of
 
 @dataclass(frozen=True)
 class Capture:
+    """A recording in progress."""
+
     recorder: Recorder
     attention: dict[Attention, bool]
-    """Each kind of attention that ran, and whether it was fused."""
+    """Maps each kind of attention call that ran to whether it was fused."""
 
 
 @contextmanager
@@ -41,7 +43,10 @@ def capture(
     locate: Callable[[], Site] = Site,
     hollow: HollowTensors | None = None,
 ) -> Iterator[Capture]:
-    """Records what runs on `device`: the CPU, or the virtual GPU that is open."""
+    """Records the ops that run on `device`, which is the CPU or the active virtual GPU.
+
+    `locate` returns the site of the running op. With `hollow`, large ops are not computed.
+    """
     gpu = active_gpu() if device.type == "cuda" else None
     recorder = Recorder(locate=locate)
     if gpu:
@@ -63,15 +68,18 @@ def capture(
 
 
 def _is_compiling(original: Callable[[], bool]) -> bool:
-    """Libraries run other ops when compiled: transformers then always builds an attention mask.
+    """Makes `torch.compiler.is_compiling` true inside regions that would be compiled.
 
-    torch's own code asks in order to call into the compiler, which is not running.
+    Libraries run different ops when compiled: transformers, for example, then always builds an
+    attention mask. torch's own code still gets the real answer, because it asks in order to call
+    into the compiler, which is not running.
     """
     caller = sys._getframe(2).f_globals.get("__name__", "")
     return original() or (compiled_region() is not None and caller.partition(".")[0] != "torch")
 
 
 def state_of(model: nn.Module) -> list[Tensor]:
+    """Returns the model's parameters and buffers."""
     return [*model.parameters(), *model.buffers()]
 
 
@@ -92,7 +100,9 @@ def hollow_out_meta(model: nn.Module, hollow: HollowTensors) -> nn.Module:
 
 @contextmanager
 def _beneath_other_modes(mode: HollowTensors) -> Iterator[None]:
-    """The virtual GPU must still see each op, to say where its results are."""
+    """Enters `mode` below the active modes, since the virtual GPU must still track each op's
+    device.
+    """
     with private.dispatch_modes_set_aside() as others, mode:
         for other in reversed(others):
             private.push_dispatch_mode(other)
@@ -104,7 +114,7 @@ def _beneath_other_modes(mode: HollowTensors) -> Iterator[None]:
 
 
 def _watch_reads(hollow: HollowTensors, patches: Patches) -> None:
-    """These read memory without an op."""
+    """Intercepts `tolist` and `numpy`, which read a tensor's values without dispatching an op."""
 
     def around(original: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         if hollow.is_unknown(tensor):

@@ -1,4 +1,4 @@
-"""The work that an op would ask for after a change to the model, so that advice has a price."""
+"""Computes an op's work after a hypothetical change to the model, to estimate its gain."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,15 +9,16 @@ from ampcheck.performance.cost.work import Product, Work
 
 
 def padded(size: int) -> int:
+    """Rounds a size up to a multiple of 8."""
     return -(-size // 8) * 8
 
 
 def with_size_padded(size: int, call: Call) -> Work:
-    """As if every layer of this width were widened to the next multiple of 8."""
+    """Returns the op's work if every layer of width `size` were widened to a multiple of 8."""
     work = work_of(call)
     if not any(isinstance(k, Product) and size in (*k.sizes, k.m, k.k) for k in work.kernels):
         return work
-    # A convolution's channels are its first two dimensions; the rest only happen to be equal.
+    # A convolution's channels are in its first two dimensions. Others match `size` only by chance.
     dims = 2 if "convolution" in call.name else 3
 
     def widen(operand: Operand) -> Operand:
@@ -28,13 +29,17 @@ def with_size_padded(size: int, call: Call) -> Work:
 
 
 def with_channels_last(call: Call) -> Work:
+    """Returns the op's work if convolutions and BatchNorm had channels-last inputs."""
     if "convolution" not in call.name and "batch_norm" not in call.name:
         return work_of(call)
     return _with_operands(call, lambda o: o._replace(inner=1) if len(o.shape) >= 4 else o)
 
 
 def with_fp16(call: Call) -> Work:
-    """As if float16 stood in for bfloat16. Some of cuDNN's kernels are only there for it."""
+    """Returns the op's work with float16 for bfloat16.
+
+    Some cuDNN kernels exist only for float16.
+    """
     if "batch_norm" not in call.name and "convolution" not in call.name:
         return work_of(call)
     return _with_operands(call, lambda o: o._replace(dtype=o.dtype.replace("bfloat", "float")))
@@ -46,7 +51,7 @@ def _with_operands(call: Call, change: Callable[[Operand], Operand]) -> Work:
 
 
 def with_products_in(dtype: str, call: Call) -> Work:
-    """As if every FP32 product ran in this dtype."""
+    """Returns the op's work if its FP32 matrix products ran in this 16-bit dtype."""
     work = work_of(call)
     kernels = (
         replace(k, dtype=dtype, bytes=k.bytes / 2)

@@ -1,4 +1,8 @@
-"""Makes the ops that CUDA runs as one kernel appear as one in a trace, saving what CUDA saves."""
+"""Records each op that CUDA runs as one fused kernel as a single op in the trace.
+
+The CPU would decompose attention, RNNs and RMSNorm. Here they also save for the backward pass just
+the tensors that CUDA's kernels save.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -25,19 +29,23 @@ _GATES = {"lstm": 4, "gru": 3, "rnn_tanh": 1, "rnn_relu": 1}
 
 @dataclass(frozen=True, kw_only=True)
 class _Kernel:
+    """Describes one fused kernel: what it computes, returns, saves and uses as scratch space."""
+
     name: str
     options: dict[str, Any]
     recorder: Recorder
     compute: Callable[..., Sequence[Tensor]] | None
-    """None on hollow tensors, where `results` is all that is needed."""
+    """Computes the real results. It is None on hollow tensors, which need only `results`."""
     results: Callable[[], list[Tensor]]
-    """Empty tensors, laid out as CUDA lays out the results."""
+    """Returns empty result tensors with the shapes and strides that CUDA gives them."""
     saved: Callable[[], Tensor]
     scratch: Callable[[], Tensor]
     saves_result: bool = True
 
 
 class _AsOneOp(torch.autograd.Function):
+    """Runs a `_Kernel`, and records one op for its forward pass and one for its backward pass."""
+
     @staticmethod
     def forward(ctx: Any, kernel: _Kernel, *inputs: Tensor) -> Any:
         with kernel.recorder.paused():
@@ -79,7 +87,10 @@ def _recomputed_gradients(ctx: Any, inputs: Sequence[Tensor], incoming: Any) -> 
 def fused_kernels(
     gpu: VirtualGpu, recorder: Recorder, hollow: bool
 ) -> Iterator[dict[Attention, bool]]:
-    """Yields each kind of attention that was asked for, and whether this GPU has it fused."""
+    """Replaces the virtual GPU's fused kernels with versions that are recorded as single ops.
+
+    Yields a dict that maps each kind of attention call that runs to whether this GPU fuses it.
+    """
     before, asked = dict(gpu.fused), dict[Attention, bool]()
     originals = {op: None if hollow else kernel for op, kernel in before.items()}
     gpu.fused[ATTENTION] = partial(_attention, gpu, recorder, originals[ATTENTION], asked)
@@ -98,7 +109,10 @@ def fused_kernels(
 
 
 def _softmax(op: Op, kernel: Any, tensor: Tensor, dim: int, dtype: Any = None) -> Any:
-    """CUDA widens float16 inside the kernel, where the CPU makes a copy first."""
+    """Runs softmax as CUDA does, which upcasts float16 in the kernel.
+
+    The CPU makes a copy first.
+    """
     with private.no_function_modes():
         if tensor.dtype == torch.float16 and dtype == torch.float32:
             return kernel(tensor, dim, True)
@@ -135,7 +149,7 @@ def _attention(
 def _flex_attention(
     recorder: Recorder, original: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A kernel like flash attention's. Blocks that its mask leaves out are priced all the same."""
+    """Records FlexAttention as a kernel like flash attention. Masked-out blocks are counted too."""
     dtype, backends = dtype_name(query.dtype), frozenset({"flash", "efficient"})
     kind = Attention(dtype, query.shape[-1], has_mask=False, enabled=backends, is_flex=True)
     compute = original and (lambda *tensors: original(*tensors, *rest)[:1])
@@ -146,7 +160,8 @@ def _flex_attention(
 
 def _fused_attention(recorder: Recorder, kind: Attention, compute: Any, *inputs: Tensor) -> Tensor:
     (batch, heads, length, _), size = inputs[0].shape, inputs[2].shape[-1]
-    like = inputs[0].new_empty(0)  # Not the query itself, which checkpointing must be free to drop.
+    # Do not capture the query, which checkpointing must be able to free.
+    like = inputs[0].new_empty(0)
     kernel = _Kernel(
         name="attention",
         options={"kind": kind},
@@ -162,7 +177,7 @@ def _fused_attention(recorder: Recorder, kind: Attention, compute: Any, *inputs:
 def _rms_norm(
     recorder: Recorder, tensor: Tensor, shape: list[int], weight: Any = None, eps: Any = None
 ) -> Tensor:
-    """CUDA has one kernel where the weight has the input's dtype. The CPU has a chain of ops."""
+    """Records RMSNorm as the one kernel that CUDA has if the weight and input share a dtype."""
     with private.no_function_modes():
         if weight is not None and weight.dtype != tensor.dtype:
             return decomposed(aten.rms_norm.default, tensor, shape, weight, eps)
@@ -186,8 +201,8 @@ def _recurrent(op: Op, recorder: Recorder, original: Any, *args: Any) -> Any:
     packed, directions = "batch_sizes" in named, 1 + named["bidirectional"]
     tokens, like = tuple(args[0].shape[:-1]), args[0].new_empty(0)
     shapes = [(*tokens, directions * states[0].shape[-1]), *(state.shape for state in states)]
-    # For each unit and time step cuDNN reserves the gates, the cell of an LSTM or a GRU, and the
-    # result of every layer but the last. Only the LSTM's figure is held to a recording.
+    # For each unit and time step, cuDNN reserves the gates, the cell of an LSTM or a GRU, and the
+    # output of every layer but the last. Only the LSTM's size is checked against a recording.
     gates, layers, units = _GATES[op_name(op)], len(states[0]), states[-1].shape[-1]
     reserve = (*tokens, (layers * (gates + (gates > 1) + 1) - directions) * units)
     skeleton = mapped(lambda tensor: like, args)
@@ -197,7 +212,7 @@ def _recurrent(op: Op, recorder: Recorder, original: Any, *args: Any) -> Any:
         return original(*mapped(lambda _: next(remaining), skeleton))
 
     def results() -> list[Tensor]:
-        """cuDNN writes one time step after another, also where the batch comes first."""
+        """Returns the empty outputs. cuDNN stores them time-major, even with `batch_first`."""
         if packed or not named["batch_first"]:
             return [like.new_empty(shape) for shape in shapes]
         batch, length, width = shapes[0]

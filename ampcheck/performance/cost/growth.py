@@ -9,27 +9,30 @@ from ampcheck.hooks.sites import Site
 from ampcheck.performance.cost.trace import Block, Role, Trace
 
 _Origin = tuple[Role, Site]
-"""What a block is for, and the line that made it, in whichever module."""
+"""A block's role and the line that allocated it, regardless of the module."""
 
 
 class Growth(NamedTuple):
-    """The tensors of one role that one line made, and that are alive at the peak."""
+    """The tensors with one role that one line allocated, and that are alive at the memory peak."""
 
     role: Role
     site: Site
     op: str | None
-    """The op that made most of them."""
+    """The op that allocated most of their bytes."""
     tensors: int
     bytes: int
     baseline_bytes: int
-    """The most that this line's tensors hold at any moment of the baseline's step."""
+    """The most bytes that this line's tensors hold at any point in the baseline's step."""
     repeats_casts: bool
-    """Whether they are more copies than the model has weights of their size."""
+    """Whether there are more 16-bit copies than the model has weights of that size."""
 
 
 def largest_growth(trace: Trace, baseline: Trace) -> Growth | None:
-    """Each line is compared with its own highest use in the baseline, not with its use at the
-    baseline's peak. That peak may come in the update, when no activation is alive."""
+    """Returns the group of tensors that grew most over the baseline, or None if none grew.
+
+    Each line is compared with its own highest use in the baseline, not with its use at the
+    baseline's peak. That peak may come during the optimizer's update, when no activation is alive.
+    """
     alive = _alive_at_peak(trace)
     groups: dict[_Origin, list[Block]] = defaultdict(list)
     for block in alive:

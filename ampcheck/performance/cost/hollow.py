@@ -35,17 +35,22 @@ _INITIALISERS = (aten.normal_.default, aten.uniform_.default)
 _LOSSES = (aten.mse_loss.default, aten.smooth_l1_loss.default)
 _FEW = 2**16
 MOST_READS = 20_000
-"""Past this many placeholder values, a loop is probably waiting for one of them to change."""
+"""The most placeholder values to return.
+
+A step that reads more is probably in a loop that waits for one of them to change.
+"""
 
 
 class DataDependent(Exception):
-    """The step's path or shapes depend on values that a hollow tensor does not have."""
+    """Raised when the step's control flow or shapes depend on the values of a hollow tensor."""
 
 
 class HollowTensors(OpMode):
-    """Enter it before the virtual GPU, so that it stands in for the kernels.
+    """A dispatch mode that skips ops on hollow tensors, and returns hollow results of the right
+    shape.
 
-    With `guess`, a test of an unknown value gives that answer instead of raising.
+    Enter it before the virtual GPU, so that it takes the place of the kernels. If `guess` is given,
+    a test of an unknown value returns that answer instead of raising `DataDependent`.
     """
 
     def __init__(self, in_forward: Callable[[], bool], guess: bool | None = None) -> None:
@@ -56,10 +61,10 @@ class HollowTensors(OpMode):
         self._mapping = mmap.mmap(-1, 1)
         self._made = self._reads = 0
         self.skips_initialisation = False
-        """Drawing a large model's weights takes longer than tracing it."""
+        """Whether to skip random initialization, which takes longer than tracing a large model."""
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
-        """From here on these are neither read nor written, and large results are hollow."""
+        """Treats these tensors' values as unknown from now on, and makes large results hollow."""
         self._unknown.update(map(storage_of, tensors))
         self._largest_computed = LARGEST_COMPUTED
         self.skips_initialisation = False
@@ -68,6 +73,7 @@ class HollowTensors(OpMode):
         return storage_of(tensor) in self._unknown
 
     def empty(self, layout: Layout) -> Tensor:
+        """Returns a new hollow tensor with this layout."""
         size = layout.storage_bytes
         # Each gets its own address, since libraries compare addresses to find tied weights.
         self._made += 1
@@ -83,7 +89,11 @@ class HollowTensors(OpMode):
         return tensor
 
     def read(self, tensor: Tensor) -> float:
-        """A placeholder where the value can only be for a log; the model must not act on one."""
+        """Returns a placeholder for a hollow tensor's value, as long as it can only be for logging.
+
+        An integer, a bool or a read in the forward pass may steer the model, so it raises
+        `DataDependent` unless there is a `guess`.
+        """
         self._reads += 1
         decides = not tensor.is_floating_point() or self._in_forward()
         if self._reads > MOST_READS or (decides and self._guess is None):
@@ -96,7 +106,7 @@ class HollowTensors(OpMode):
         if is_view(op) or op.namespace == "profiler":
             return op(*args, **kwargs)
         if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
-            return None  # The step to price is one that does not overflow.
+            return None  # Estimate a step that does not overflow.
         if self.skips_initialisation and op in _INITIALISERS and args[0].numel() > _FEW:
             return self._skip(op, args, kwargs)
         unknown = any(map(self.is_unknown, tensors_in((*args, *kwargs.values()))))
@@ -110,7 +120,7 @@ class HollowTensors(OpMode):
         try:
             layouts = result_layouts(op, args, kwargs)
         except Exception:
-            return False  # Its shapes depend on values, and those are known here.
+            return False  # Its result's shape depends on its inputs' values, which are known here.
         sizes: list[int] = []
         map_layouts(lambda layout: sizes.append(layout.storage_bytes), layouts)
         return sum(sizes) > self._largest_computed
@@ -138,13 +148,13 @@ class HollowTensors(OpMode):
             raise DataDependent(f"the result of {op} has no shape without values") from error
 
     def _first_of(self, layout: Layout) -> Tensor:
-        """One number that holds on to the storage of a tensor with this layout."""
+        """Returns a scalar that keeps alive the storage of a whole tensor with this layout."""
         tensor = self.empty(layout)
         with private.no_function_modes(), private.no_dispatch_modes():
             return tensor.set_(tensor.untyped_storage(), 0, (), ())
 
     def _positions(self, indices: list[Tensor | None]) -> list[Tensor | None]:
-        """Masks as the positions that they select, which fixes the shape of the result."""
+        """Converts boolean masks to integer indices, which determine the shape of the result."""
         positions: list[Tensor | None] = []
         for index in indices:
             if index is None or index.dtype != torch.bool:
@@ -158,9 +168,10 @@ class HollowTensors(OpMode):
 
 @cache
 def _reduces_in_place(op: Op) -> bool:
-    """Whether the mean is written over the elements' losses, so that all of those stay allocated.
+    """Whether this loss writes its mean over the per-element losses, which then stay allocated.
 
-    Releases of torch differ. The CPU shares that code with CUDA (Loss.cpp), so it can be asked.
+    This varies between torch releases. The CPU shares that code with CUDA (Loss.cpp), so running
+    the op on the CPU gives the answer.
     """
     with private.no_function_modes(), private.no_dispatch_modes():
         values = torch.zeros(8, device="cpu")
@@ -168,7 +179,7 @@ def _reduces_in_place(op: Op) -> bool:
 
 
 def _reserve(size: int) -> mmap.mmap:
-    """Address space that costs no memory until it is written to."""
+    """Reserves address space, which takes no memory until it is written to."""
     if sys.platform == "win32":
         return mmap.mmap(-1, size)
     no_reserve = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)

@@ -1,4 +1,4 @@
-"""A step's memory: its tensors' lives, played through the allocator."""
+"""Estimates a step's memory by replaying its allocations and frees in the allocator model."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -14,41 +14,52 @@ from ampcheck.performance.cost.trace import Role, Trace
 
 LARGEST_BATCH = 2**30
 FRAGMENTATION = 0.05
-"""The share of a full GPU that is lost in the gaps of segments that the allocator cannot return."""
+"""The fraction of a full GPU lost to gaps in segments that the allocator cannot release."""
 _LEAST_ERROR = 0.03
-"""Every recorded peak is within 2%. A model with other ops may hide a copy or a workspace."""
+"""The smallest relative error to report.
+
+Every recorded peak is within 2%, but a model with other ops may have a copy or workspace that the
+trace lacks.
+"""
 _COMPILED_ERROR = 0.10
-"""The five recorded peaks are within 6%, and the rules of `compiled/` were written from them."""
+"""The relative error for compiled steps.
+
+The five recorded peaks are within 6%, but the rules in `compiled/` were written from them.
+"""
 _DOUBTFUL = 0.3
-"""The error of what a library sets aside: cuDNN's workspace, an RNN's reserve, a rank's buffers."""
+"""The relative error of memory that a library reserves: cuDNN's workspace, an RNN's reserve space
+and a rank's communication buffers.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepMemory:
+    """The estimated memory use of one step."""
+
     peak_mib: float
-    """As `torch.cuda.max_memory_allocated`."""
+    """The peak that `torch.cuda.max_memory_allocated` would report."""
     device_mib: float
-    """With the allocator's cache and the CUDA context, as nvidia-smi shows."""
+    """The peak that nvidia-smi would show, including the allocator's cache and the CUDA context."""
     needed_mib: float
-    """The least that it can run in: no cache, and cuDNN's algorithms without workspace."""
+    """The least memory in which the step can run, with no cache and no cuDNN workspace."""
     error: float = _LEAST_ERROR
-    """As a share of `peak_mib`: the range that nine in ten real peaks should lie in."""
+    """The relative error of `peak_mib`. Nine in ten real peaks should lie within it."""
 
 
 class Split(NamedTuple):
-    """Where a step's memory goes, in bytes. Each is at its largest, and they are not so at once."""
+    """A step's memory by purpose, in bytes. The parts peak at different times in the step."""
 
     weights: int
-    """With autocast's 16-bit copies, or the layers that FSDP gathers."""
+    """Includes autocast's 16-bit copies, or the layers that FSDP gathers."""
     gradients: int
-    """With DDP's buckets."""
+    """Includes DDP's buckets."""
     optimizer: int
-    """Its state, without what an update takes for a moment."""
+    """The optimizer's state, without the temporary tensors of an update."""
     activations: int
 
 
 def step_memory(trace: Trace, profile: Profile, mode: Mode, ranks: Ranks = ALONE) -> StepMemory:
-    """Of one rank, where there are several."""
+    """Estimates the step's memory on this device. With several ranks, it is that of one rank."""
     sizes = ranks.own_sizes(trace, [block.bytes for block in trace.blocks])
     buffers = ranks.buffer_bytes(trace, mode)
     live = live_peak(trace, sizes) + buffers
@@ -58,7 +69,7 @@ def step_memory(trace: Trace, profile: Profile, mode: Mode, ranks: Ranks = ALONE
     allocator = Allocator(capacity_bytes(profile) - context)
     if buffers:
         allocator.allocate(buffers)
-    for _ in "forward", "backward":  # Each thread has its own handle.
+    for _ in "forward", "backward":  # Each pass has a thread, and so a cuBLAS handle, of its own.
         allocator.allocate(_cublas_workspace(profile))
     pieces: dict[int, Piece] = {}
     for position, event in enumerate(trace.events):
@@ -93,11 +104,12 @@ def _doubtful_bytes(trace: Trace, workspaces: dict[int, int]) -> int:
 
 
 def live_peak(trace: Trace, sizes: list[int] | None = None) -> int:
-    """The most bytes that tensors hold at one time, after the warm-up."""
+    """Returns the most bytes that tensors hold at one time, after the warm-up."""
     return max(trace.held([block.bytes for block in trace.blocks] if sizes is None else sizes))
 
 
 def memory_split(trace: Trace, mode: Mode, ranks: Ranks = ALONE) -> Split:
+    """Splits the step's memory into weights, gradients, optimizer state and activations."""
     sizes = ranks.own_sizes(trace, [block.bytes for block in trace.blocks])
 
     def held(*roles: Role) -> list[int]:
@@ -117,7 +129,7 @@ def memory_split(trace: Trace, mode: Mode, ranks: Ranks = ALONE) -> Split:
 def max_batch(
     scalable: ScalableTrace, profile: Profile, mode: Mode = BASELINE, ranks: Ranks = ALONE
 ) -> int | None:
-    """The largest batch that fits: 0 if none does, None where it cannot be told."""
+    """Returns the largest batch size that fits: 0 if none does, and None if it is unknown."""
     if not scalable.scalable or not profile.memory_bytes:
         return None
     room = capacity_bytes(profile) * (1 - FRAGMENTATION) - fixed_bytes(profile)
@@ -132,7 +144,8 @@ def max_batch(
         return 0 if low_peak > room else None
     halve = False
     while high - low > 1:
-        # The peak is nearly a straight line. Halving in between covers the steps where it is not.
+        # The peak is nearly linear in the batch size, so interpolate. Bisecting on alternate rounds
+        # handles the steps for which it is not.
         line = low + int((high - low) * (room - low_peak) / (high_peak - low_peak))
         middle = min(2 * low, (low + high) // 2) if halve else max(line, low + 1)
         if (found := peak(middle)) <= room:
@@ -147,9 +160,9 @@ def capacity_bytes(profile: Profile) -> float:
 
 
 def context_bytes(profile: Profile) -> int:
-    """What is in use before the first tensor: the context, and the driver's own reservation."""
+    """Returns the bytes in use before the first tensor: the CUDA context and the driver's."""
     context = 800 if profile.capability[0] in (9, 10) else 400
-    # A real card reports its memory without the part that the driver's firmware keeps.
+    # A real card already reports its memory without the part that the driver's firmware keeps.
     driver = 450 if profile.capability >= (7, 5) and not profile.real else 0
     return (context + driver) * MIB
 
@@ -159,12 +172,12 @@ def _cublas_workspace(profile: Profile) -> int:
 
 
 def fixed_bytes(profile: Profile) -> int:
-    """What any step holds beside its tensors: the context, and cuBLAS's two workspaces."""
+    """Returns what every step needs besides tensors: the context and cuBLAS's two workspaces."""
     return 0 if profile.is_cpu else context_bytes(profile) + 2 * _cublas_workspace(profile)
 
 
 def _workspaces(trace: Trace, profile: Profile, mode: Mode) -> dict[int, int]:
-    """For each op that takes memory only while it runs, the bytes that it takes."""
+    """Maps each op that needs temporary memory while it runs to the bytes that it needs."""
     pricer = Pricer(profile, mode)
     by_call = [
         round(work.scratch + max(map(pricer.workspace, work.kernels), default=0))

@@ -1,4 +1,4 @@
-"""Writes down each op that a step runs, and when each tensor's storage comes and goes."""
+"""Records each op that a step runs, and when each storage is allocated and freed."""
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -48,10 +48,15 @@ _VIEW, _COMPILED_VIEW = Call("view"), Call("compiled")
 
 
 class Recorder(OpMode):
-    """Works on real and on hollow tensors. Enter it after the virtual GPU.
+    """A dispatch mode that records a `Trace`, on real or hollow tensors.
 
-    `on_device` tells the device's tensors from the host's; `locate` gives the running module and
-    the user's line, which costs a walk up the stack; `take_apart` runs a composite op's recipe.
+        with Recorder() as recorder:
+            model(batch).sum().backward()
+        trace = recorder.trace()
+
+    Enter it after the virtual GPU. `on_device` says whether a tensor is on the device or the host.
+    `locate` returns the running module and the user's line, which costs a stack walk. `take_apart`
+    runs a composite op's decomposition.
     """
 
     def __init__(
@@ -72,7 +77,8 @@ class Recorder(OpMode):
         self._live: dict[int, tuple[int, weakref.ref[Any]]] = {}
         self._accesses: list[Access] = []
         self._freed: dict[int, int] = {}
-        # Not a method: each storage's callback would then keep the recorder in a reference cycle.
+        # If this were a method, each storage's callback would put the recorder in a reference
+        # cycle.
         self._free = partial(_note_freed, self._live, self._events, self._freed, self._ops)
         self._steady = (0, 0)
         self._role = Role.ACTIVATIONS
@@ -81,14 +87,14 @@ class Recorder(OpMode):
         self._node_labels: dict[int, dict[str, Any]] = {}
 
     def adopt(self, tensors: Iterable[Tensor], role: Role = Role.WEIGHTS) -> None:
-        """Says what these tensors are for, and counts those that were there before."""
+        """Assigns a role to these tensors, and starts to track any that predate the recording."""
         with private.no_function_modes():
             for number in self._numbers(tensors, op=-1):
                 if self._blocks[number].role is not role:
                     self._blocks[number] = self._blocks[number]._replace(role=role)
 
     def resize(self, original: Any, storage: torch.UntypedStorage, size: int) -> Any:
-        """Stands in for a storage's `resize_`, with which FSDP frees and refills a layer."""
+        """Wraps a storage's `resize_`, which FSDP uses to free and refill a layer."""
         result, key = original(storage, size), id(storage)
         if key in self._live:
             self._free(key)
@@ -101,10 +107,11 @@ class Recorder(OpMode):
         return result
 
     def mark_steady(self) -> None:
+        """Marks the end of the warm-up. Only later ops count towards the step's time and peak."""
         self._steady = (len(self._ops), len(self._events))
 
     def trace(self, steps: int = 1) -> Trace:
-        """All that was recorded so far; `steps` says how many followed `mark_steady`."""
+        """Returns the trace so far. `steps` is the number of steps since `mark_steady`."""
         trace = Trace(
             calls=tuple(self._calls),
             ops=tuple(self._ops),
@@ -121,7 +128,7 @@ class Recorder(OpMode):
         return as_compiled(trace, self._accesses, self._freed) if is_compiled else trace
 
     def before_update(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        """Tells the gradients from the activations. What the update allocates is its own."""
+        """Labels the weights and gradients, and counts later allocations as the optimizer's."""
         weights = [weight for group in optimizer.param_groups for weight in group["params"]]
         self.adopt(weights)
         self.adopt((weight.grad for weight in weights if weight.grad is not None), Role.GRADIENTS)
@@ -140,7 +147,7 @@ class Recorder(OpMode):
 
     @contextmanager
     def labelled(self, name: str, value: Any) -> Iterator[None]:
-        """Gives this option to each op that runs inside, and later to its backward ops."""
+        """Adds an option to each op that runs in this context, and later to its backward ops."""
         before, first = self._labels, last_node_number() + 1
         self._labels = {**before, name: value}
         try:
@@ -158,6 +165,7 @@ class Recorder(OpMode):
         options: Mapping[str, Any],
         with_line: bool = True,
     ) -> None:
+        """Appends one op to the trace, unless the recorder is paused."""
         if self._paused:
             return
         with private.no_function_modes():
@@ -178,7 +186,7 @@ class Recorder(OpMode):
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         refuse_nested(tensors_in(args))
-        if not self._paused and is_composite(op):  # Only where autograd has not taken it apart.
+        if not self._paused and is_composite(op):  # Autograd has usually decomposed these already.
             with self:
                 return self._take_apart(op, *args, **kwargs)
         result = pass_on(op, args, kwargs)
@@ -203,7 +211,7 @@ class Recorder(OpMode):
 
     def _current_labels(self) -> dict[str, Any]:
         node = current_node() if self._node_labels else None
-        if node is None or torch.is_grad_enabled():  # A checkpoint runs forward ops in backward.
+        if node is None or torch.is_grad_enabled():  # Checkpointing reruns forward ops in backward.
             return self._labels
         return self._node_labels.get(node_number(node), {})
 
@@ -223,7 +231,10 @@ class Recorder(OpMode):
         return self._blocks[number].role is Role.WEIGHTS
 
     def _numbers(self, tensors: Iterable[Tensor], op: int) -> tuple[int, ...]:
-        """The blocks of those that have one on the device. A new block is put down to `op`."""
+        """Returns the block numbers of the tensors on the device.
+
+        New blocks are credited to `op`.
+        """
         found = [self._track(tensor, op, slot) for slot, tensor in enumerate(tensors)]
         return tuple([number for number in found if number is not None])
 

@@ -1,4 +1,4 @@
-"""From traces at two batch sizes to the trace at any other: each dimension is a straight line."""
+"""Extrapolates traces at two batch sizes to any other, taking each dimension to be linear."""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator
@@ -12,7 +12,11 @@ Shape = tuple[int, ...]
 
 
 class ScalableTrace:
-    """A trace, and with a second one at another batch size, how it grows."""
+    """A trace that can be scaled to other batch sizes, given a second trace to compare it with.
+
+    scalable = ScalableTrace(8, trace_at_8, 16, trace_at_16)
+    scalable.at(512)  # A dimension that went from 24 to 48 is now 1536.
+    """
 
     def __init__(
         self, batch: int, trace: Trace, other_batch: int = 0, other: Trace | None = None
@@ -25,6 +29,7 @@ class ScalableTrace:
         return self._other is not None
 
     def at(self, batch: int) -> Trace:
+        """Returns the trace at this batch size."""
         if batch == self.batch:
             return self.trace
         shapes = self._shapes_at(self._position(batch))
@@ -35,7 +40,7 @@ class ScalableTrace:
         return replace(self.ops_at(batch), blocks=blocks, events=self.trace.events)
 
     def ops_at(self, batch: int) -> Trace:
-        """The trace without its memory: all that the time of a step needs."""
+        """Returns the trace at this batch size for timing, which needs no allocations."""
         if batch == self.batch:
             return self.trace
         position = self._position(batch)
@@ -44,7 +49,7 @@ class ScalableTrace:
         return replace(self.trace, calls=calls, ops=ops, blocks=(), events=())
 
     def sizes_at(self, batch: int) -> list[int]:
-        """The bytes of each block: all that a search for the largest batch needs."""
+        """Returns each block's bytes at this batch size, for the search for the largest batch."""
         kinds, blocks = self._block_kinds
         shapes = self._shapes_at(self._position(batch))
         sizes = [prod(shape) * kind[2] for shape, kind in zip(shapes, kinds, strict=True)]
@@ -58,7 +63,11 @@ class ScalableTrace:
 
     @cached_property
     def _partners(self) -> list[int | None]:
-        """For each op, the same op in the other trace. Data can send a step down other paths."""
+        """For each op, the index of the same op in the other trace, or None if it did not run
+        there.
+
+        Different data can send a step down different code paths.
+        """
         assert self._other is not None
         others = {key: index for index, key in enumerate(_op_keys(self._other))}
         return [others.get(key) for key in _op_keys(self.trace)]
@@ -77,7 +86,7 @@ class ScalableTrace:
 
     @cached_property
     def _block_kinds(self) -> tuple[list[tuple[Shape, Shape, int]], list[int]]:
-        """Each distinct pair of shapes with its item size, and which of them each block has."""
+        """The distinct (shape, other shape, item size) triples, and each block's index in them."""
         assert self._other is not None
         shapes = {(block.op, block.slot): block.shape for block in self._other.blocks}
         kinds: dict[tuple[Shape, Shape, int], int] = {}

@@ -1,4 +1,4 @@
-"""The shapes and strides of an op's results, from its meta kernel, asked once for each input."""
+"""Finds the shapes and strides of an op's results from its meta kernel, and caches them."""
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
@@ -11,11 +11,13 @@ from torch import Tensor
 from ampcheck.hooks import private
 from ampcheck.hooks.ops import Op, op_name
 
-# Their kernels keep channels_last, and their meta kernels do not always say so.
+# These ops' real kernels preserve channels_last, but their meta kernels do not always.
 _KEEP_CHANNELS_LAST = ("convolution", "batch_norm", "pool", "upsample")
 
 
 class Layout(NamedTuple):
+    """A tensor's shape, strides and dtype."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
@@ -57,13 +59,13 @@ def map_layouts(function: Callable[[Layout], Any], value: Any) -> Any:
 
 
 def result_layouts(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """The op's result, with a `Layout` in place of each tensor."""
+    """Returns the op's result with a `Layout` in place of each tensor, without computing it."""
     name = op_name(op)
     if name.startswith("_foreach_") and name not in ("_foreach_norm", "_foreach_max"):
         return [Layout.of(tensor) for tensor in next(a for a in args if isinstance(a, list))]
     if name == "mkldnn_rnn_layer":
         raise NotImplementedError("Only oneDNN itself knows the size of its workspace.")
-    if name == "_grouped_mm":  # Its meta kernel knows only bfloat16.
+    if name == "_grouped_mm":  # Its meta kernel supports only bfloat16.
         return _grouped_product(args[0], args[1], args[2] if len(args) > 2 else kwargs.get("offs"))
     if name == "_ctc_loss":  # It has no meta kernel.
         return _alignment_table(args[0], args[1])
@@ -78,7 +80,10 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Any) -> Layout:
 
 
 def _alignment_table(scores: Tensor, targets: Tensor) -> tuple[Layout, Layout]:
-    """CTC's losses and its table. Targets that come in one row are taken to be equally long."""
+    """Returns the layouts of CTC's losses and alignment table.
+
+    Targets that are concatenated in one row are assumed to be equally long.
+    """
     steps, batch = scores.shape[:2]
     labels = targets.numel() // max(batch, 1)
     table = Layout.contiguous((batch, steps, 2 * labels + 1), scores.dtype)
@@ -86,7 +91,7 @@ def _alignment_table(scores: Tensor, targets: Tensor) -> tuple[Layout, Layout]:
 
 
 def described(value: Any) -> Hashable:
-    """An op's arguments without their tensors' values."""
+    """Returns an op's arguments as a cache key, with a `Layout` in place of each tensor."""
     if isinstance(value, Tensor):
         return Layout.of(value)
     if isinstance(value, (list, tuple)):
@@ -97,7 +102,7 @@ def described(value: Any) -> Hashable:
 
 
 class _Scalar(NamedTuple):
-    """Keeps 1, 1.0 and True apart: they are equal as keys, and promote differently."""
+    """A scalar with its type. 1, 1.0 and True are equal as cache keys, but promote differently."""
 
     kind: type
     value: Any

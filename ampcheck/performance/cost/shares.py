@@ -1,4 +1,4 @@
-"""How a step's matmul and convolution work divides between the Tensor Cores and the rest."""
+"""Finds how much of a step's matmul and convolution work runs on Tensor Cores."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -15,30 +15,39 @@ from ampcheck.performance.cost.work import Product
 
 
 class Part(NamedTuple):
+    """One matrix product at one site, with its FLOPs summed over all the times that it ran."""
+
     op: str
     place: Site
     product: Product
     obstacle: Obstacle | None
     flops: float
     fallback: Attention | None
-    """The call of attention that it is a part of, where no fused kernel took that."""
+    """The attention call that this product belongs to, if that call fell back to the math backend.
+    """
 
 
 @dataclass(frozen=True)
 class Shares:
+    """A step's matrix products, each with what keeps it off the Tensor Cores, if anything."""
+
     parts: list[Part]
-    """In the order in which they first ran."""
+    """The products, in the order in which they first ran."""
 
     @property
     def flops(self) -> float:
         return sum(part.flops for part in self.parts)
 
     def of(self, *obstacles: Obstacle | None) -> float:
-        """The share of the work with one of these obstacles; None stands for having none."""
+        """Returns the fraction of FLOPs with one of these obstacles.
+
+        `of(None)` is the Tensor Core share.
+        """
         return sum(p.flops for p in self.parts if p.obstacle in obstacles) / (self.flops or 1)
 
 
 def shares(trace: Trace, profile: Profile, mode: Mode) -> Shares:
+    """Collects the trace's matrix products after the warm-up, and classifies them for this GPU."""
     counts = Counter(zip(trace.steady_ops, trace.steady_places, strict=True))
     return Shares(
         [

@@ -1,4 +1,8 @@
-"""A step's time: the host queues kernels, the GPU works through them, and either may wait."""
+"""Estimates a step's time by simulating the host, which queues kernels, and the GPU, which runs
+them.
+
+Either may have to wait for the other.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -16,16 +20,18 @@ from ampcheck.performance.cost.work import Kind, Product, Work
 
 @dataclass(frozen=True, kw_only=True)
 class StepTime:
+    """The estimated time of one step, and how much of it the GPU and the host are busy."""
+
     step_ms: float
     gpu_ms: float
-    """How long the GPU is at work, without the least time that each kernel takes."""
+    """The GPU's busy time, not counting each kernel's fixed minimum time."""
     host_ms: float
     kinds_ms: dict[Kind, float]
-    """How long each kind of kernel runs."""
+    """The time spent in each kind of kernel."""
 
     @property
     def too_small(self) -> bool:
-        """Whether launching takes so much of the step that faster kernels cannot show."""
+        """Whether the step is so bound by launch overhead that faster kernels would not help."""
         return self.gpu_ms < 0.5 * self.step_ms or self.host_ms > self.gpu_ms
 
 
@@ -37,10 +43,14 @@ def step_time(
     work: Callable[[Call], Work] = work_of,
     constants: Constants = CONSTANTS,
 ) -> StepTime:
+    """Estimates the time of one step after the warm-up.
+
+    Pass another `work` function to estimate the effect of a change, such as those in `changes.py`.
+    """
     pricer, ops = Pricer(profile, mode, constants), trace.steady_ops
     prices = {number: _price(work(trace.calls[number]), pricer) for number in set(ops)}
     costs = [prices[number] for number in ops]
-    # The first round fills the queue as the step before would have.
+    # The first pass only fills the GPU's queue, as the previous step would have.
     host, gpu = _run(costs, 0.0, 0.0)
     _, later = _run(costs, host, gpu)
     per_step = 1e3 / trace.steps
@@ -58,18 +68,18 @@ def step_time(
 
 
 def host_ops(trace: Trace) -> float:
-    """The host's work for the steady steps, in units of one plain op."""
+    """Returns the host's work after the warm-up, in units of one plain op."""
     return sum(_host_ops(work_of(trace.calls[number]), CONSTANTS) for number in trace.steady_ops)
 
 
 class _Cost(NamedTuple):
-    """Of one op, in seconds."""
+    """The cost of one op, in seconds."""
 
     host: float
     gpu: float
     waits: bool
     useful: float
-    """The GPU's time without the least that each kernel takes."""
+    """The GPU's time, not counting each kernel's fixed minimum time."""
     kinds: dict[Kind, float]
 
 
@@ -84,12 +94,12 @@ def _price(work: Work, pricer: Pricer) -> _Cost:
 
 
 def _host_ops(work: Work, constants: Constants) -> float:
-    """The host's work, in units of one plain op."""
+    """Returns the host's work for one op, in units of one plain op."""
     if work.host == "nothing":
         return 0.0
     if work.host == "bookkeeping":
         return constants.bookkeeping_share * max(work.tensors, 1)
-    # A library's further kernels skip Python, the dispatcher and autograd.
+    # An op's additional kernels are cheaper to launch: they skip Python, dispatch and autograd.
     further = max(sum(kernel.launches for kernel in work.kernels) - 1, 0)
     convolutions = sum(isinstance(k, Product) and bool(k.convolution) for k in work.kernels)
     small_jobs = constants.bookkeeping_share * (work.tensors + further)

@@ -1,4 +1,4 @@
-"""A training step as plain data: the ops that it ran, and the life of each tensor's storage."""
+"""A training step as plain data: the ops that it ran, and the lifetime of each storage."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ HALF = ("float16", "bfloat16")
 
 
 class Operand(NamedTuple):
+    """The shape, dtype and memory layout of one of an op's tensors."""
+
     shape: tuple[int, ...]
     dtype: str
     itemsize: int
     inner: int = -1
-    """The dimension whose elements are neighbours in memory; -1 for the last."""
+    """The dimension with the smallest stride, or -1 if that is the last one."""
     dense: bool = True
-    """Whether it fills its memory without gaps or repeats, in any order."""
+    """Whether the tensor fills its memory without gaps or repeats, in any order of dimensions."""
     broadcast: tuple[int, ...] = ()
     on_host: bool = False
 
@@ -38,7 +40,7 @@ class Operand(NamedTuple):
 
 
 class Call(NamedTuple):
-    """All that decides an op's cost. Equal calls are priced once."""
+    """One op with everything that determines its cost. Equal calls are estimated only once."""
 
     name: str
     inputs: tuple[Operand, ...] = ()
@@ -65,9 +67,9 @@ class Block(NamedTuple):
     shape: tuple[int, ...]
     itemsize: int
     op: int
-    """The op that made it; -1 for what was there before."""
+    """The index of the op that allocated it, or -1 if it existed before the recording."""
     slot: int
-    """Which of that op's results it is."""
+    """The index of the block among that op's results."""
     role: Role = Role.ACTIVATIONS
 
     @property
@@ -77,37 +79,45 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Trace:
+    """The ops and allocations of a recorded step, from which its time and memory are estimated.
+
+    It starts with a warm-up, which creates the optimizer's state. The part after that is called
+    steady. For example, this lists the names of the steady ops:
+
+        [trace.calls[number].name for number in trace.steady_ops]
+    """
+
     calls: tuple[Call, ...]
-    """Each distinct call, once."""
+    """The distinct calls."""
     ops: tuple[int, ...]
-    """The calls in the order in which they ran."""
+    """The ops in execution order, as indices into `calls`."""
     places: tuple[Site, ...]
-    """Where each op came from. A backward op has the place of its forward op."""
+    """The site of each op. A backward op has the site of its forward op."""
     blocks: tuple[Block, ...]
     events: tuple[int, ...]
-    """`n` allocates block n, and `~n` frees it."""
+    """The allocations and frees in order: `n` allocates block n, and `~n` frees it."""
     steady_op: int = 0
     steady_event: int = 0
-    """Where the warm-up, which creates the optimizer's state, ends."""
+    """`steady_op` and `steady_event` are the indices at which the warm-up ends."""
     steps: int = 1
-    """How many steps follow the warm-up: more than one where gradients accumulate."""
+    """The number of steps after the warm-up. It is above 1 with gradient accumulation."""
     trains: bool = True
-    """Whether it has a backward pass."""
+    """Whether the step has a backward pass."""
     recomputes: bool = False
     """Whether forward ops run again during the backward pass, as under checkpointing."""
 
     def held(self, sizes: Sequence[int]) -> list[int]:
-        """The bytes in use at each moment after the warm-up, if the blocks have these sizes."""
+        """Returns the bytes in use at each event after the warm-up, given each block's size."""
         changes = (sizes[event] if event >= 0 else -sizes[~event] for event in self.events)
         return list(accumulate(changes, initial=0))[self.steady_event :]
 
     def runs(self, *parts: str) -> bool:
-        """Whether it has an op with one of these in its name."""
+        """Whether any op's name contains one of these strings."""
         return any(part in call.name for call in self.calls for part in parts)
 
     @property
     def is_sharded(self) -> bool:
-        """Whether it is of a real rank under FSDP, and so shows its shards as they are."""
+        """Whether this was traced on a rank under FSDP, so that its tensors are already sharded."""
         return self.runs("reduce_scatter")
 
     def most_bytes(self, role: Role) -> int:

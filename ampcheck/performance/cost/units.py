@@ -1,4 +1,4 @@
-"""Whether a product can run on Tensor Cores, by NVIDIA's guides and cuDNN's release notes."""
+"""Decides whether a product can use Tensor Cores, by NVIDIA's guides and cuDNN's release notes."""
 
 from enum import Enum
 
@@ -9,15 +9,20 @@ from ampcheck.performance.cost.work import Convolution, Product
 
 
 class Obstacle(Enum):
+    """A reason why a product cannot use Tensor Cores. The values are quoted in messages."""
+
     NO_TENSOR_CORES = "the GPU has none"
     FULL_PRECISION = "it runs in full precision"
-    UNALIGNED = "a size is no multiple of 8"
-    CONV3D = "this cuDNN has no such kernel for Conv3d"
-    DEPTHWISE = "a depthwise convolution is no matrix product"
+    UNALIGNED = "a size is not a multiple of 8"
+    CONV3D = "this cuDNN version has no Tensor Core kernel for Conv3d"
+    DEPTHWISE = "a depthwise convolution is not a matrix product"
 
 
 def obstacle(product: Product, profile: Profile, mode: Mode) -> Obstacle | None:
-    """What keeps the product off the Tensor Cores. What the user cannot change comes first."""
+    """Returns what keeps the product off the Tensor Cores, or None if nothing does.
+
+    If there are several obstacles, one that the user cannot remove is returned first.
+    """
     if not profile.has_tensor_cores:
         return Obstacle.NO_TENSOR_CORES
     convolution = product.convolution
@@ -33,7 +38,10 @@ def obstacle(product: Product, profile: Profile, mode: Mode) -> Obstacle | None:
 
 
 def required_multiples(product: Product, profile: Profile) -> tuple[int, ...]:
-    """The sizes that this GPU's libraries refuse. Later ones pad them or take a slower kernel."""
+    """Returns the sizes that rule out Tensor Cores because they are not multiples of 8.
+
+    Only old versions of cuBLAS and cuDNN require that. Newer ones pad or use a slower kernel.
+    """
     if product.attention:
         return ()
     if product.convolution:
@@ -56,6 +64,6 @@ def _has_conv3d(profile: Profile) -> bool:
 
 
 def _uses_tf32(product: Product, profile: Profile, mode: Mode) -> bool:
-    in_cudnn = product.convolution or product.recurrent  # One switch covers both.
+    in_cudnn = product.convolution or product.recurrent  # cuDNN's one TF32 setting covers both.
     allowed = mode.tf32_convolution if in_cudnn else mode.tf32_matmul
     return product.dtype == "float32" and profile.tf32_tflops > 0 and allowed

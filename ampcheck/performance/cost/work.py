@@ -1,7 +1,7 @@
-"""What an op asks of a GPU, whichever GPU it is.
+"""Describes the work that an op gives a GPU, independently of which GPU it is.
 
-A rule in `rules/` turns an op into a `Work`: a list of kernels, each a `Stream`, a `ColumnSum`
-or a `Product`. `pricing/` then says how long each takes on one GPU.
+A rule in `rules/` turns an op into a `Work`: a list of kernels, each a `Stream`, a `ColumnSum` or a
+`Product`. `pricing/` then estimates how long each takes on a particular GPU.
 """
 
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ from ampcheck.hardware.attention import Attention
 from ampcheck.performance.cost.trace import Operand
 
 VECTOR_BYTES = 16
-"""The widest load of one thread. Fast kernels need rows that start on such a boundary."""
+"""The widest load that one thread can make. Fast kernels need rows aligned to this many bytes."""
 
 
 class Kind(Enum):
-    """Kernels that are priced alike, and so share an error."""
+    """A family of kernels that are estimated in the same way, and so share an error bar."""
 
     MATMUL = "matmul"
     UNALIGNED_MATMUL = "unaligned matmul"
@@ -35,22 +35,25 @@ class Kind(Enum):
     LISTS = "ops on lists"
     COMPILED = "compiled"
     UNRECORDED = "unrecorded"
-    """Priced from the kernel's source or by analogy, with no recording to hold it to."""
+    """Estimated from the kernel's source or by analogy, with no recording to check it against."""
 
 
 class Loop(NamedTuple):
-    """Work in a kernel that memory traffic does not account for."""
+    """A kernel's work beyond its memory traffic, as a number of steps of fixed cost.
+
+    For example, `Loop("random", 1000)` is the cost of generating 1000 random numbers.
+    """
 
     pace: str
-    """The field of `Constants` that gives the cycles of one step."""
+    """The name of the field in `Constants` that gives the cycles per step."""
     steps: float
     serial: bool = False
-    """Whether one thread block takes all these steps. Otherwise the multiprocessors share them."""
+    """Whether one thread block runs all the steps. Otherwise all multiprocessors share them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stream:
-    """A kernel that does little arithmetic on each element that it moves."""
+    """A kernel that mostly moves data, and does little arithmetic per element."""
 
     bytes: float = 0
     loops: tuple[Loop, ...] = ()
@@ -60,7 +63,10 @@ class Stream:
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnSum:
-    """A reduction across rows, such as a bias's gradient. Its plan depends on the GPU's size."""
+    """A reduction across rows, such as a bias gradient.
+
+    How it is split depends on the GPU's size.
+    """
 
     rows: int
     columns: int
@@ -71,10 +77,13 @@ class ColumnSum:
 
 @dataclass(frozen=True, kw_only=True)
 class Convolution:
-    """What a convolution's product does not say of it."""
+    """The details of a convolution that its `Product` does not capture."""
 
     computes: Literal["result", "image", "weight"]
-    """The forward pass, or one of the two gradients. A transposed one swaps the first two."""
+    """The forward result, or the gradient of the input image or of the weight.
+
+    A transposed convolution swaps the first two.
+    """
     image: Operand
     result: Operand
     filter: tuple[int, ...]
@@ -83,7 +92,7 @@ class Convolution:
     depthwise: bool
     channels_last: bool
     is_matmul: bool
-    """Whether cuDNN hands it to cuBLAS as it lies in memory, which it can for a 1 x 1 filter."""
+    """Whether cuDNN passes it to cuBLAS without a copy, which is possible for a 1 x 1 filter."""
 
     @property
     def batch(self) -> int:
@@ -96,7 +105,7 @@ class Convolution:
 
 @dataclass(frozen=True, kw_only=True)
 class Scores:
-    """What attention's product does not say of it."""
+    """The details of an attention kernel that its `Product` does not capture."""
 
     call: Attention
     backward: bool
@@ -104,7 +113,10 @@ class Scores:
 
 @dataclass(frozen=True, kw_only=True)
 class Product:
-    """`count` products of an m x k and a k x n matrix. Convolution and attention are such, too."""
+    """A kernel that computes `count` products of an m x k matrix and a k x n matrix.
+
+    Convolutions and attention are also described as products.
+    """
 
     m: int
     n: int
@@ -113,18 +125,18 @@ class Product:
     dtype: str
     bytes: float
     sizes: tuple[int, ...]
-    """The sizes that Tensor Core kernels want in multiples of 16 bytes."""
+    """The sizes that must span a multiple of 16 bytes for the fastest Tensor Core kernels."""
     across: int = 0
-    """How many of the two matrices are not stored along k."""
+    """How many of the two matrices are not contiguous along k."""
     can_split: bool = True
-    """Whether the library splits k, where there are too few tiles to fill the GPU."""
+    """Whether the library may split k when there are too few tiles to fill the GPU."""
     convolution: Convolution | None = None
     attention: Scores | None = None
     recurrent: bool = False
     share: float = 1.0
-    """The part that is computed: half, under a causal mask."""
+    """The fraction of the product that is computed, which is half under a causal mask."""
     launches: int = 1
-    """How many kernels in a row, each of this size: an RNN's time steps."""
+    """How many times the kernel runs in a row, such as once per time step of an RNN."""
 
     @property
     def flops(self) -> float:
@@ -146,7 +158,7 @@ class Product:
 
     @property
     def alignment(self) -> int:
-        """The most bytes that one load can fetch from any row."""
+        """The largest number of bytes, up to 16, to which every row is aligned."""
         return gcd(VECTOR_BYTES, *(size * self.itemsize for size in self.sizes))
 
     @property
@@ -170,17 +182,17 @@ Kernel = Stream | ColumnSum | Product
 
 @dataclass(frozen=True, kw_only=True)
 class Work:
-    """All that one op costs: its kernels, and what the host does for it."""
+    """Everything that one op costs: its kernels, and the host's work to launch them."""
 
     kernels: tuple[Kernel, ...] = ()
     host: Literal["launch", "bookkeeping", "nothing"] = "launch"
     tensors: int = 0
-    """For an op on lists: each tensor costs the host a little more."""
+    """The number of tensors in a foreach op. Each adds a little host time."""
     waits: bool = False
     """Whether the host waits for the GPU to finish."""
     transferred: float = 0
-    """Bytes between host and device."""
+    """The bytes copied between host and device."""
     scratch: float = 0
-    """Bytes of the temporary tensors that it makes on the way."""
+    """The bytes of temporary tensors that the op allocates internally."""
     guessed: bool = False
-    """No rule knows this op, so it is priced as reading its inputs and writing its results."""
+    """Whether the op has no rule, and is assumed just to read its inputs and write its results."""

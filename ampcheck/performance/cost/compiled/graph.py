@@ -1,4 +1,4 @@
-"""A trace as a graph: each op with the values that it reads and makes."""
+"""Turns a trace into a dataflow graph, which links each op to the values it reads and writes."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,13 +17,13 @@ _NEVER_FUSED = (
     "embedding_dense",
     "_embedding",
 )
-"""The starts of the names of ops that Inductor leaves to ATen, or gives a kernel of their own."""
+"""Name prefixes of the ops that Inductor leaves to ATen or gives a kernel of their own."""
 _REDUCTION = 4
-"""A result this many times smaller than an input is never computed twice (partitioners.py)."""
+"""A result this many times smaller than its input is never recomputed (torch's partitioners.py)."""
 
 
 class Access(NamedTuple):
-    """The blocks that one op touches, by their numbers."""
+    """The numbers of the blocks that one op reads and writes."""
 
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()
@@ -32,18 +32,18 @@ class Access(NamedTuple):
 
 @dataclass(eq=False)
 class Value:
-    """What a block holds from one write to the next."""
+    """The contents of a block between one write and the next."""
 
     number: int
-    """The block's."""
+    """The block's index in the trace."""
     block: Block
     maker: "Node | None" = None
-    """None for what was made outside compiled code."""
+    """The op that computed the value, or None if that happened outside compiled code."""
     readers: list["Node"] = field(default_factory=list)
     stored: bool = True
-    """Whether it reaches memory. If not, each kernel that needs it computes it."""
+    """Whether the value is written to memory. If not, each kernel that needs it recomputes it."""
     saved: bool = False
-    """Whether it is kept from the forward pass for the backward pass."""
+    """Whether the value is saved in the forward pass for the backward pass."""
 
     @property
     def elements(self) -> int:
@@ -52,17 +52,21 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
-    """One op. Those that are fused into one kernel have the same `kernel`."""
+    """One op in the graph. Ops that are fused together have the same `kernel`."""
 
     index: int
     call: Call
     backward: bool
     reads: list[Value]
     kernel: tuple[int, int] | None
-    """The stretch between two ops that are not fused, and the number of elements."""
+    """Identifies the op's fused kernel, or is None if the op is not fused.
+
+    It pairs the run of ops between two unfused ones with the number of elements.
+    """
     makes: list[Value] = field(default_factory=list)
     drops: tuple[int, ...] = ()
-    """The blocks that it no longer makes, since an earlier op made the same."""
+    """The blocks that this op no longer allocates, because an earlier op computed the same value.
+    """
 
     @property
     def is_compiled(self) -> bool:
@@ -70,7 +74,7 @@ class Node:
 
 
 def nodes_of(trace: Trace, accesses: list[Access]) -> list[Node]:
-    """The ops that touch memory, in order."""
+    """Returns a node for each op that reads or writes memory, in execution order."""
     current: dict[int, Value] = {}
     casts: dict[tuple[Value, str], Value] = {}
     nodes, stretch = [], 0
@@ -82,7 +86,7 @@ def nodes_of(trace: Trace, accesses: list[Access]) -> list[Node]:
         size = max(operand.elements for operand in _iterated(call))
         reads = [current.setdefault(n, Value(n, trace.blocks[n])) for n in access.reads]
         cast = _whole_cast(call, reads)
-        if cast and cast in casts:  # Autocast casts an input anew for each layer that reads it.
+        if cast and cast in casts:  # Autocast casts an input again for each layer that reads it.
             current[access.writes[0]] = casts[cast]
             nodes.append(Node(index, call, access.backward, [], (-1, 0), drops=access.writes))
             continue
@@ -100,7 +104,10 @@ def nodes_of(trace: Trace, accesses: list[Access]) -> list[Node]:
 
 
 def _whole_cast(call: Call, reads: list[Value]) -> tuple[Value, str] | None:
-    """What tells one compiled cast of a whole value from another. Inductor makes each once."""
+    """Returns (source, dtype) if the op is a compiled cast of a whole value, and otherwise None.
+
+    Inductor computes casts with the same source and dtype only once.
+    """
     if call.name != "_to_copy" or not call.option("compiled") or len(reads) != 1:
         return None
     result, source = call.outputs[0], reads[0]
@@ -116,7 +123,10 @@ def _is_fused(call: Call) -> bool:
 
 
 def _iterated(call: Call) -> tuple[Operand, ...]:
-    """The operands that a kernel walks through. Of a table it reads only some rows."""
+    """Returns the operands that a kernel iterates over.
+
+    A lookup reads only some rows of its table.
+    """
     looks_up = call.name.startswith(("embedding", "index", "gather"))
     return (call.outputs if looks_up else ()) or call.inputs + call.outputs
 
@@ -125,10 +135,11 @@ def _made(node: Node, slot: int, number: int, trace: Trace, before: Value | None
     block = trace.blocks[number]
     is_new = block.op == node.index
     if not node.is_compiled or not (is_new or (before and before.maker)):
-        return Value(number, block)  # Outside, or a change to a buffer: that keeps its place.
+        # Uncompiled results and in-place updates of a buffer keep their allocation.
+        return Value(number, block)
     block = block._replace(op=node.index, slot=slot)
     if "max_pool" in node.call.name and slot == 1:
-        block = block._replace(itemsize=1)  # An offset in the window, in place of an index.
+        block = block._replace(itemsize=1)  # Inductor stores an offset in the window, not an index.
     value = Value(number, block, node)
     is_random = "dropout" in node.call.name and slot == 1
     is_reduced = node.kernel is not None and value.elements * _REDUCTION <= node.kernel[1]

@@ -1,7 +1,7 @@
-"""Which values of a compiled step reach memory, and which are kept for the backward pass.
+"""Decides which values of a compiled step are written to memory, and which are saved for backward.
 
-Inductor finds the second with a minimum cut. This takes each value in turn, and keeps either it or
-what it can be computed from, whichever adds fewer bytes.
+Inductor chooses what to save with a minimum cut. This module approximates that greedily: for each
+value it keeps either the value or the inputs it can be recomputed from, whichever adds fewer bytes.
 """
 
 from collections.abc import Callable, Iterable
@@ -9,11 +9,14 @@ from collections.abc import Callable, Iterable
 from ampcheck.performance.cost.compiled.graph import Node, Value
 
 _DEEPEST = 12
-"""Ops that are computed again for one value. An activation written out by hand has about eight."""
+"""The longest chain of ops that is recomputed for one value.
+
+An activation function that is written out by hand has about eight.
+"""
 
 
 def plan(nodes: list[Node]) -> None:
-    """Sets `stored` and `saved` of each value."""
+    """Sets `stored` and `saved` on every value in the graph."""
     made = [(node, value) for node in nodes for value in node.makes if value.maker]
     for node, value in made:
         unfused = [reader for reader in value.readers if reader.kernel is None]
@@ -31,7 +34,7 @@ def plan(nodes: list[Node]) -> None:
 
 
 def _cheapest(value: Value, is_free: Callable[[Value], bool]) -> set[Value]:
-    """The fewest bytes from which the value can be had: its own, or those of values before it."""
+    """Returns the cheapest values to keep for `value`: itself, or ones it is computed from."""
     found: dict[Value, set[Value]] = {}
 
     def cost(values: Iterable[Value]) -> int:
@@ -49,7 +52,7 @@ def _cheapest(value: Value, is_free: Callable[[Value], bool]) -> set[Value]:
 
 
 def sources_of(node: Node) -> list[Value]:
-    """The stored values from which a fused op's inputs are computed."""
+    """Returns the stored values from which a fused op's inputs are computed."""
     seen: dict[Value, None] = {}
     waiting = list(node.reads)
     while waiting:

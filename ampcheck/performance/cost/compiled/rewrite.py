@@ -1,6 +1,6 @@
-"""The trace of a compiled step: its fused kernels, and the lives of the values that are stored.
+"""Rewrites an eager trace as a compiled one, with fused kernels and the lifetimes of stored values.
 
-Every op keeps its position, so that traces at two batch sizes can still be paired.
+Every op keeps its position, so that traces at two batch sizes can still be paired op by op.
 """
 
 from collections import defaultdict
@@ -15,13 +15,18 @@ from ampcheck.performance.cost.work import ColumnSum
 
 _FUSED_AWAY = Call("compiled")
 _TWO_PASSES = ("batch_norm", "group_norm")
-"""Parts of the names of ops whose sums are complete only when their kernel ends."""
+"""Name fragments of ops that need a second pass, since their sums are complete only after the
+first.
+"""
 _LONGEST_HELD = 1024 * 16
-"""A softmax over a longer row reads it twice."""
+"""The longest row that a softmax reads only once. A longer row is read twice."""
 
 
 def as_compiled(trace: Trace, accesses: list[Access], freed: dict[int, int]) -> Trace:
-    """`freed` gives for each block the op after which it was freed in the eager step."""
+    """Returns the trace as `torch.compile` would run it.
+
+    `freed` maps each block to the op after which the eager step freed it.
+    """
     nodes = nodes_of(trace, accesses)
     _narrow_backward_products(nodes)
     plan(nodes)
@@ -46,14 +51,15 @@ def as_compiled(trace: Trace, accesses: list[Access], freed: dict[int, int]) -> 
 
 
 def _narrow_backward_products(nodes: list[Node]) -> None:
-    """The backward pass is compiled under the forward pass's autocast (`backward_pass_autocast`).
+    """Switches compiled FP32 matmuls in the backward pass to 16 bits, as torch.compile does.
 
-    So a matmul that ran in FP32, as in attention's fallback, has gradients in 16 bits, and what is
-    kept only for those is kept in 16 bits.
+    The backward pass is compiled under the forward pass's autocast (`backward_pass_autocast`). So a
+    matmul that ran in FP32, as in attention's fallback, has 16-bit gradients, and a tensor that is
+    saved only for those gradients is saved in 16 bits.
     """
     made = (value for node in nodes for value in node.makes if value.maker)
     if not any(value.block.role is Role.WEIGHT_COPIES for value in made):
-        return  # No autocast.
+        return  # The step does not use autocast.
 
     def narrow(operand: Operand) -> Operand:
         return operand._replace(dtype="bfloat16", itemsize=2)
@@ -83,7 +89,7 @@ def _results(members: list[Node]) -> list[Value]:
 
 
 def _kernel(members: list[Node]) -> Call:
-    """It reads each source once, and writes each stored result."""
+    """Returns these ops' fused kernel, which reads each source and writes each stored result."""
     assert members[0].kernel is not None
     size = members[0].kernel[1]
 
@@ -106,7 +112,10 @@ def _needs_another_pass(node: Node) -> bool:
 
 
 def _last_uses(members: list[Node]) -> dict[Value, float]:
-    """Each source lasts to the kernel's end, unless a result of its size is written over it."""
+    """Returns the op at which the kernel last uses each value.
+
+    A source lives until the kernel ends, unless a result of the same size reuses its memory.
+    """
     end = members[-1].index
     uses: dict[Value, float] = dict.fromkeys(_outer_sources(members) + _results(members), end)
     results = [value for value in _results(members) if value.maker]
@@ -131,9 +140,9 @@ def _with_lives(
     for value in (value for value in inside if value.stored):
         end = max(last_use.get(value, 0), value.block.op)
         if any(not reader.is_compiled for reader in value.readers):
-            end = max(end, freed.get(value.number, inf))  # The user's code holds it.
+            end = max(end, freed.get(value.number, inf))  # The user's code holds a reference.
         lives.append((value.block, end))
-    # At one op, its results are allocated before anything is freed.
+    # Within one op, results are allocated before anything is freed.
     moments = [(block.op, 0, number) for number, (block, _) in enumerate(lives)]
     moments += [(int(end), 1, ~number) for number, (_, end) in enumerate(lives) if end < inf]
     moments.sort()

@@ -1,4 +1,4 @@
-"""How long one kernel occupies one GPU."""
+"""Estimates how long one kernel takes on one GPU."""
 
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
@@ -10,13 +10,19 @@ from ampcheck.performance.cost.work import ColumnSum, Kernel, Product, Stream
 
 
 class Pricer:
-    """Prices kernels on one GPU. The mode matters only for its TF32 switches."""
+    """Estimates the time and workspace of kernels on one GPU.
+
+    Only the TF32 settings of `mode` matter, since each kernel carries its own dtype.
+
+        Pricer(find_profile("t4"), FP32).seconds(Stream(bytes=2**30))
+    """
 
     def __init__(self, profile: Profile, mode: Mode, constants: Constants = CONSTANTS) -> None:
         self.profile, self.mode, self.constants = profile, mode, constants
         self._rates = Rates(profile, constants)
 
     def seconds(self, kernel: Kernel) -> float:
+        """Returns how long the kernel occupies the GPU."""
         if isinstance(kernel, Stream):
             return self._rates.stream(kernel)
         if isinstance(kernel, ColumnSum):
@@ -25,7 +31,7 @@ class Pricer:
         return kernel.launches * (least + self._product(kernel))
 
     def workspace(self, kernel: Kernel) -> float:
-        """The bytes that the kernel takes from the allocator while it runs."""
+        """Returns the bytes that the kernel takes from the allocator while it runs."""
         if isinstance(kernel, ColumnSum):
             return self._rates.column_sum_workspace(kernel)
         if isinstance(kernel, Product) and kernel.convolution and self._on_tensor_cores(kernel):

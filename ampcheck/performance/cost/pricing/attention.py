@@ -1,4 +1,4 @@
-"""Fused attention's time: its products on the Tensor Cores, and the softmax between them."""
+"""Estimates the time of fused attention: its matrix products, and the softmax between them."""
 
 from math import ceil
 
@@ -6,17 +6,18 @@ from ampcheck.performance.cost.pricing.rates import Rates, overlapped
 from ampcheck.performance.cost.work import Loop, Product, Scores
 
 _TILES = {"cudnn": 128, "flash": 128, "efficient": 64}
-"""Queries and keys are taken this many at a time, so a short sequence pays for a whole tile."""
+"""How many queries and keys each backend processes at once. A short sequence costs a whole tile."""
 
 
 def seconds(rates: Rates, product: Product, scores: Scores, on_tensor_cores: bool) -> float:
+    """Returns the time of one fused attention kernel, for the backend that this GPU would use."""
     backend = scores.call.backend(rates.profile)
     tile = _TILES.get(backend, 1)
     queries, keys = (tile * ceil(size / tile) for size in (product.m, product.n))
     processors = rates.profile.multiprocessors
     waves = ceil(product.count * queries / tile / processors) + rates.constants.attention_ramp
     count = waves * processors * tile * keys
-    if scores.call.causal:  # The tiles on the diagonal are computed whole.
+    if scores.call.causal:  # Tiles on the diagonal are computed in full.
         count *= min(1.0, (1 + tile / max(keys, 1)) / 2)
     paces = ["score_backward" if scores.backward else "score"]
     if scores.call.has_mask:
@@ -36,7 +37,7 @@ def _flops(rates: Rates, product: Product, backend: str, on_tensor_cores: bool) 
         return rates.older_kernel_flops(product) * constants.flash_efficiency
     efficiency = constants.efficient_attention_efficiency
     if product.dtype == "float32" and rates.profile.tf32_tflops:
-        # It splits each FP32 product into three in TF32, whatever the TF32 switch says.
+        # This kernel splits each FP32 product into three TF32 ones, regardless of the TF32 setting.
         return rates.older_kernel_flops(product) / 3 * efficiency
     if on_tensor_cores:
         return rates.older_kernel_flops(product) * efficiency
@@ -44,4 +45,7 @@ def _flops(rates: Rates, product: Product, backend: str, on_tensor_cores: bool) 
 
 
 _PLAIN_EFFICIENCY = 0.6
-"""Of the memory-efficient kernel without Tensor Cores, against a matmul. By judgement."""
+"""The speed of the memory-efficient kernel without Tensor Cores, relative to a matmul.
+
+It is set by judgement.
+"""

@@ -1,4 +1,4 @@
-"""A convolution's time, by the kernel that PyTorch (Convolution.cpp) and cuDNN pick for it."""
+"""Estimates a convolution's time, for the kernel that PyTorch (Convolution.cpp) and cuDNN pick."""
 
 from dataclasses import replace
 from math import ceil
@@ -9,14 +9,16 @@ from ampcheck.performance.cost.trace import HALF
 from ampcheck.performance.cost.work import Convolution, Loop, Product, Stream
 
 IMAGE_CHANNELS = 4
-"""A layer with no more input channels than this gets the kernels that are meant for images."""
+"""A layer with at most this many input channels uses the kernels that are meant for raw images."""
 _CHANNEL_TILE_BYTES = 64
-"""A Tensor Core kernel takes this much of one tap's channels at a time, and pads the last part."""
+"""A Tensor Core kernel loads one filter tap's channels in chunks of this size, and pads the last.
+"""
 _THIN_SETUP, _DEPTHWISE_SETUP = 32, 4
-"""Finding one result's window and writing the result, in multiplications."""
+"""The cost of locating one result's window and writing the result, in multiplications."""
 
 
 def seconds(rates: Rates, product: Product, layer: Convolution, on_tensor_cores: bool) -> float:
+    """Returns the time of a convolution's forward pass, or of one of its two gradients."""
     if layer.depthwise:
         return _depthwise(rates, product, layer)
     plain = _plain(rates, product, layer)
@@ -29,7 +31,7 @@ def seconds(rates: Rates, product: Product, layer: Convolution, on_tensor_cores:
 
 
 def transposes(layer: Convolution) -> bool:
-    """Whether cuDNN copies the operands to channels last, the only layout of Tensor Cores."""
+    """Whether cuDNN copies the operands to channels last, the only layout that Tensor Cores use."""
     return not (layer.channels_last or layer.is_matmul)
 
 
@@ -38,14 +40,17 @@ def _is_thin(layer: Convolution) -> bool:
 
 
 def _copies(rates: Rates, product: Product, share: float = 1.0) -> float:
-    """One pass over this share of the three operands, into another layout."""
+    """Returns the time to copy this fraction of the three operands into another layout."""
     moved = share * product.bytes
     loop = Loop("transposed", moved / product.itemsize)
     return rates.stream(Stream(bytes=2 * moved, loops=(loop,), launches=ceil(3 * share)))
 
 
 def _plain(rates: Rates, product: Product, layer: Convolution) -> float:
-    """These kernels work with channels first, so here it is channels last that is copied."""
+    """Returns the time without Tensor Cores.
+
+    These kernels need channels first, so channels-last operands are copied.
+    """
     constants = rates.constants
     efficiency = constants.plain_convolution_efficiency
     if layer.filter == (3, 3) and layer.stride == 1:
@@ -77,7 +82,7 @@ def _on_tensor_cores(rates: Rates, product: Product, layer: Convolution) -> floa
 
 
 def _depthwise(rates: Rates, product: Product, layer: Convolution) -> float:
-    # The image's gradient visits every tap of every pixel, also those that a stride skips.
+    # The input's gradient visits every tap of every pixel, including those that a stride skips.
     pixels = layer.image.elements if layer.computes == "image" else layer.result.elements
     steps = pixels * (layer.taps + _DEPTHWISE_SETUP)
     if not layer.channels_last and not _cudnn_takes_channels_first(rates, product, layer):
@@ -94,7 +99,10 @@ def _depthwise(rates: Rates, product: Product, layer: Convolution) -> float:
 
 
 def _cudnn_takes_channels_first(rates: Rates, product: Product, layer: Convolution) -> bool:
-    """PyTorch keeps its own depthwise kernel except in float16, for the shapes that it lists."""
+    """Whether cuDNN runs a channels-first depthwise convolution, instead of PyTorch's own kernel.
+
+    PyTorch uses cuDNN only in float16, and only for certain shapes.
+    """
     channels, width = layer.image.shape[1], layer.image.shape[-1]
     if product.dtype != "float16" or rates.profile.capability < (7, 0):
         return False

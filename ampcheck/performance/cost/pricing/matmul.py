@@ -1,4 +1,4 @@
-"""A matrix product's time, from the tile that suits it best."""
+"""Estimates a matrix product's time, using the tile size that suits it best."""
 
 from math import ceil
 from typing import NamedTuple
@@ -8,26 +8,26 @@ from ampcheck.performance.cost.work import VECTOR_BYTES, Product
 
 TILES = ((256, 128), (128, 128), (256, 64), (128, 64), (64, 64), (256, 32), (128, 32), (64, 16))
 _FURTHER_TILES = ((192, 192), (192, 128), (96, 64))
-"""cuBLAS has these only for 16-bit matrices, and only with Hopper's instructions."""
+"""cuBLAS has these tile sizes only for 16-bit matrices, and only with Hopper's instructions."""
 _SHARED_LOADS = {9: 2, 10: 4}
-"""Hopper and Blackwell send one load to a cluster of this many multiprocessors."""
+"""By major compute capability: how many multiprocessors share a load on Hopper and Blackwell."""
 _MOST_WAVES_SPLIT = 4
 """A product with too few tiles is split along k, to fill up to this many whole waves."""
 _SHORTEST_PLAIN_SPLIT = 512
-"""cuBLAS was recorded to split FP32 products only where k is long."""
+"""The shortest part into which k is split in FP32. In the recordings, cuBLAS split only long k."""
 
 
 class Pipeline(NamedTuple):
-    """How fast a family of kernels works through its tiles."""
+    """How fast a family of matmul kernels processes its tiles."""
 
     flops: float
-    """Of the whole GPU."""
+    """The arithmetic rate of the whole GPU, in FLOP/s."""
     feed: float
     """The bytes that one multiprocessor loads in a cycle."""
     depth: float
-    """Steps along k that a tile spends filling the pipeline and writing its result."""
+    """A tile's cost of filling the pipeline and writing its result, as extra steps along k."""
     ramp: float = 0.0
-    """Further waves of 128 x 128 tiles, for when too few threads run to hide each other's waits."""
+    """Extra waves of 128 x 128 tiles, for the time when too few threads run to hide latency."""
     tiles: tuple[tuple[int, int], ...] = TILES
     shortest_split: int = 256
 
@@ -36,6 +36,7 @@ class Pipeline(NamedTuple):
 
 
 def seconds(rates: Rates, product: Product, on_tensor_cores: bool) -> float:
+    """Returns the time of a matmul, without the fixed cost of starting its kernel."""
     plain = tiled(rates, product, plain_pipeline(rates, product))
     if not on_tensor_cores:
         return plain
@@ -47,12 +48,16 @@ def seconds(rates: Rates, product: Product, on_tensor_cores: bool) -> float:
         pipeline = pipeline._replace(tiles=TILES + _FURTHER_TILES)
     else:
         pipeline = pipeline.times(tf32_efficiency(rates, product))
-    # The libraries keep a plain kernel where that is the faster one.
+    # The libraries skip the Tensor Cores when a kernel without them is faster.
     return min(tiled(rates, product, pipeline), plain)
 
 
 def plain_pipeline(rates: Rates, product: Product) -> Pipeline:
-    """Its feed is that of the registers, so it follows the lanes and ignores the dtype."""
+    """Returns the pipeline of kernels without Tensor Cores.
+
+    Registers limit its load rate, so the elements per cycle depend on the FP32 lanes and not on the
+    dtype.
+    """
     constants = rates.constants
     elements = constants.plain_elements_per_cycle * fp32_lanes(rates.profile.capability) / 128
     feed = elements * product.itemsize
@@ -66,12 +71,13 @@ def plain_pipeline(rates: Rates, product: Product) -> Pipeline:
 
 
 def tensor_pipeline(rates: Rates, product: Product) -> Pipeline:
+    """Returns the pipeline of Tensor Core kernels."""
     feed = rates.constants.tile_bytes_per_cycle * _SHARED_LOADS.get(rates.profile.capability[0], 1)
     return Pipeline(rates.tensor_flops(product), feed, rates.constants.pipeline_depth)
 
 
 def tf32_efficiency(rates: Rates, product: Product) -> float:
-    """What is left of the Tensor Cores' rate where Hopper must first turn the matrices."""
+    """Returns the fraction of the TF32 rate that remains when Hopper must transpose an operand."""
     if product.dtype != "float32" or rates.profile.capability[0] != 9:
         return 1.0
     constants = rates.constants
@@ -83,7 +89,10 @@ def tf32_efficiency(rates: Rates, product: Product) -> float:
 
 
 def tiled(rates: Rates, product: Product, pipeline: Pipeline) -> float:
-    """With the best tile: large ones reuse what they load, small ones waste less at the edges."""
+    """Returns the product's time with the best tile size and split along k.
+
+    Large tiles reuse more of what they load, while small ones waste less at the edges.
+    """
     processors, constants = rates.profile.multiprocessors, rates.constants
     element_seconds = product.itemsize / (rates.cycles * pipeline.feed)
     long, short = max(product.m, product.n), min(product.m, product.n)
@@ -105,6 +114,6 @@ def tiled(rates: Rates, product: Product, pipeline: Pipeline) -> float:
 
 
 def _splits(tiles: int, processors: int, most: int) -> set[int]:
-    """The numbers of parts that are worth trying."""
+    """Returns the numbers of splits along k that are worth trying."""
     filling = (waves * processors // tiles for waves in range(1, _MOST_WAVES_SPLIT + 1))
     return {1, *(max(1, min(splits, most)) for splits in filling)}

@@ -1,4 +1,4 @@
-"""What one GPU gets through in a second, and the time of kernels that only move data."""
+"""A GPU's achievable throughput, and the time of kernels that mostly move data."""
 
 from math import ceil
 
@@ -10,29 +10,29 @@ from ampcheck.performance.cost.work import ColumnSum, Loop, Product, Stream
 # A column sum's thread block is 4 rows of 32 threads, each with 4 columns (Reduce.cuh).
 _BLOCK_COLUMNS, _BLOCK_ROWS = 128, 4
 _FEWEST_VALUES, _MOST_VALUES = 16, 256
-"""How many values each of its threads adds up."""
+"""The range of how many values each thread of that block adds up."""
 
 
 def fp32_lanes(capability: tuple[int, int]) -> int:
-    """In one multiprocessor, from the CUDA programming guide's throughput table."""
+    """Returns the FP32 lanes per multiprocessor, from the CUDA programming guide."""
     if capability < (5, 0):
         return 192
     return 64 if capability == (6, 0) or (7, 0) <= capability <= (8, 0) else 128
 
 
 def overlapped(norm: float, *seconds: float) -> float:
-    """The time of a kernel with several limits: a little more than the longest of them."""
+    """Combines overlapping times with a p-norm, which gives a little more than the longest one."""
     return float(sum(part**norm for part in seconds) ** (1 / norm))
 
 
 class Rates:
-    """A profile's peaks, turned into what kernels reach."""
+    """Converts a profile's peak rates into the rates that kernels really reach."""
 
     def __init__(self, profile: Profile, constants: Constants) -> None:
         self.profile, self.constants = profile, constants
         self.bandwidth = profile.bandwidth_gb_s * 1e9 * profile.bandwidth_efficiency
         self._fp32 = profile.fp32_tflops * 1e12 * profile.sustained_clock
-        # Cycles in a second, summed over the multiprocessors.
+        # Cycles per second, summed over all multiprocessors.
         self.cycles = self._fp32 / (2 * fp32_lanes(profile.capability))
         # Hopper and the large Blackwell chips have Tensor Core instructions of their own.
         self.has_new_instructions = profile.capability[0] in (9, 10)
@@ -40,7 +40,7 @@ class Rates:
     def tensor_flops(self, product: Product) -> float:
         profile = self.profile
         if product.is_fp8:
-            # Every card with FP8 has twice its 16-bit rate, should the profile not say so.
+            # If the profile has no FP8 rate, use twice the 16-bit rate, as every FP8 card has.
             tflops = profile.fp8_tflops or 2 * profile.tensor_tflops
         elif product.dtype in HALF:
             tflops = profile.tensor_tflops
@@ -49,14 +49,14 @@ class Rates:
         return tflops * 1e12 * profile.sustained_clock
 
     def older_kernel_flops(self, product: Product) -> float:
-        """The Tensor Cores' rate in a kernel that was written for Ampere or before."""
+        """Returns the Tensor Core rate of a kernel that was written for Ampere or earlier."""
         share = self.constants.older_kernel_efficiency if self.has_new_instructions else 1.0
         return share * self.tensor_flops(product)
 
     def plain_flops(self, product: Product) -> float:
-        """Without Tensor Cores PyTorch computes 16-bit products in FP32 as well."""
+        """Returns the rate without Tensor Cores, where PyTorch computes 16-bit products in FP32."""
         capability, constants = self.profile.capability, self.constants
-        # Kepler cannot feed a third of its lanes either.
+        # Kepler has a similar loss, because it cannot keep a third of its lanes busy.
         shares_pipe = (capability >= (8, 6) and not self.has_new_instructions) or capability < (
             5,
             0,
@@ -72,7 +72,7 @@ class Rates:
         return seconds * self.profile.multiprocessors if loop.serial else seconds
 
     def moving(self, moved: float, *loops: Loop) -> float:
-        """The time to move these bytes while these loops run."""
+        """Returns the time to move `moved` bytes while these loops run."""
         shared = sum(self.loop(loop) for loop in loops if not loop.serial)
         serial = sum(self.loop(loop) for loop in loops if loop.serial)
         return overlapped(self.constants.overlap, moved / self.bandwidth, shared, serial)
@@ -88,11 +88,11 @@ class Rates:
         return self.stream(Stream(bytes=kernel.bytes, loops=(walk,))) + last_block
 
     def column_sum_workspace(self, kernel: ColumnSum) -> int:
-        """PyTorch reserves an FP32 value for each partial sum and each column of a block."""
+        """Returns the scratch bytes: one FP32 value per partial sum and per column of a block."""
         return 4 * kernel.columns * self._partial_sums(kernel) * _BLOCK_COLUMNS
 
     def _partial_sums(self, kernel: ColumnSum) -> int:
-        """How many thread blocks share a column, so that they fill the GPU; 0 if one has it all."""
+        """Returns how many thread blocks share a column to fill the GPU, or 0 if none do."""
         values, side_by_side = kernel.rows // _BLOCK_ROWS, ceil(kernel.columns / _BLOCK_COLUMNS)
         room = self.profile.multiprocessors * self._threads() // (32 * _BLOCK_ROWS)
         if values < _MOST_VALUES or side_by_side > room:
@@ -101,7 +101,7 @@ class Rates:
         return max(filling, ceil(values / _MOST_VALUES))
 
     def _threads(self) -> int:
-        """That one multiprocessor holds, from the CUDA programming guide."""
+        """Returns the most threads per multiprocessor, from the CUDA programming guide."""
         capability = self.profile.capability
         if capability == (7, 5):
             return 1024

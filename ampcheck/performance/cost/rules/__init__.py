@@ -1,7 +1,7 @@
-"""From each op of a trace to the work that CUDA's kernels do for it.
+"""Rules that translate each op of a trace into the kernels that CUDA runs for it.
 
-Each module here adds its ops to the table in `table.py`. To give a new op a price, write a rule
-that returns its kernels, and compare it with a recording (`recordings/steps/`).
+Each module here adds its ops to the table in `table.py`. To support a new op, write a rule that
+returns its kernels, and compare the estimate with a recording (`recordings/steps/`).
 """
 
 from functools import lru_cache
@@ -20,7 +20,7 @@ from ampcheck.performance.cost.trace import Call
 from ampcheck.performance.cost.work import Kernel, Work
 
 _WITH_RULES = (indexing, normalization, pointwise, products, quantized, reductions)
-"""Importing these fills the table."""
+"""Importing these modules registers their rules."""
 
 _NO_KERNEL = (
     "view empty empty_like empty_strided new_empty new_empty_strided resize "
@@ -33,12 +33,13 @@ _ON_LISTS = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_
 
 @lru_cache(maxsize=50_000)
 def work_of(call: Call) -> Work:
+    """Returns everything that one op costs: its kernels, its host work and any synchronization."""
     name = call.name.removesuffix("_")
     operands = call.inputs + call.outputs
     if name == "compiled" and not operands:
         return Work(host="nothing")
     if call.option("collective"):
-        return Work()  # Communication is left out, and overlaps with other work where it can.
+        return Work()  # Communication is not modelled. It overlaps with other work where it can.
     if name in _NO_KERNEL.split() or all(operand.on_host for operand in operands):
         return Work(host="bookkeeping", tensors=len(call.outputs))
     if name in ("_to_copy", "copy") and _crosses_the_bus(call):
@@ -53,7 +54,7 @@ def work_of(call: Call) -> Work:
 
 
 def kernels_of(call: Call) -> list[Kernel]:
-    """The op's own kernels, without those of the ops that it calls."""
+    """Returns the op's own kernels, without those of the ops that it calls."""
     return (_rule_for(call) or indexing.one_by_one)(call)
 
 

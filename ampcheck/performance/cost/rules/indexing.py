@@ -1,4 +1,4 @@
-"""Ops that work out where each element comes from or goes: gathers, scatters and windows."""
+"""Rules for ops that compute an address for each element: gathers, scatters and pooling."""
 
 from math import prod
 
@@ -9,9 +9,9 @@ from ampcheck.performance.cost.work import Kernel, Kind, Loop, Stream
 _MOST_UNSORTED = 3072
 """An embedding's backward sorts its indices only if there are more than this (Embedding.cu)."""
 _SORTING_LAUNCHES = 29
-"""As recorded for an embedding's backward."""
+"""The kernel launches that were recorded for an embedding's backward pass when it sorts."""
 _CORNERS = {"nearest": 1, "trilinear": 8, "bilinear": 4, "bicubic": 16, "linear": 2, "_2d": 4}
-"""How many inputs make one result, by a part of the op's name."""
+"""How many input elements contribute to one result, keyed by a fragment of the op's name."""
 
 
 @rule("""tril triu flip roll repeat repeat_interleave nonzero masked_select masked_scatter bincount
@@ -22,6 +22,7 @@ _CORNERS = {"nearest": 1, "trilinear": 8, "bilinear": 4, "bicubic": 16, "linear"
     replication_pad2d replication_pad3d replication_pad1d_backward replication_pad2d_backward
     replication_pad3d_backward""")
 def one_by_one(call: Call) -> list[Kernel]:
+    """One pass that computes each element's address. This is also the rule for unknown ops."""
     return [Stream(bytes=all_bytes(call), loops=(Loop("strided", 3 * largest(call).elements),))]
 
 
@@ -43,7 +44,7 @@ def _pool(call: Call) -> list[Kernel]:
 
 @rule(" ".join(f"{name}_backward" for name in _POOLS.split()))
 def _pool_backward(call: Call) -> list[Kernel]:
-    """The image itself is not read."""
+    """Pooling's backward pass, which does not read the input image itself."""
     moved = all_bytes(call) - call.outputs[0].bytes
     loop = Loop("window_backward", call.outputs[0].elements)
     return [Stream(bytes=moved, loops=(loop,), kind=Kind.POOLING)]
@@ -56,21 +57,21 @@ _RESAMPLING = """upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsam
 
 @rule(" ".join(f"{name} {name}_backward" for name in _RESAMPLING.split()))
 def _resample(call: Call) -> list[Kernel]:
-    """Each result reads its neighbours. Backward adds to them, one atomic add for each."""
+    """Interpolation reads each result's neighbours. Backward does one atomic add per neighbour."""
     corners = next((count for part, count in _CORNERS.items() if part in call.name), 8)
     elements, result = largest(call).elements, call.outputs[0]
     if call.name.endswith("backward"):
         return [Stream(bytes=all_bytes(call), loops=(Loop("window", (corners + 1) * elements),))]
     loops = [Loop("strided", (2 + corners / 2) * elements)]
     if call.name.startswith("upsample") and corners > 1 and not result.channels_last:
-        # One thread for each pixel goes through all images and channels (UpSampleBilinear2d.cu).
+        # One thread per pixel loops over all images and channels (UpSampleBilinear2d.cu).
         loops.append(Loop("column_walk", prod(result.shape[:2]), serial=True))
     return [Stream(bytes=all_bytes(call), loops=tuple(loops))]
 
 
 @rule("embedding index index_select _unsafe_index")
 def _gather_rows(call: Call) -> list[Kernel]:
-    """Reads only what it selects."""
+    """A row lookup, which reads only the rows that it selects."""
     moved = device_bytes(call.inputs[1:]) + 2 * device_bytes(call.outputs)
     loop = Loop("strided", 2 * call.outputs[0].elements)
     return [Stream(bytes=moved, loops=(loop,), kind=Kind.INDEXING)]
@@ -106,7 +107,7 @@ def _scatter(call: Call) -> list[Kernel]:
 
 @rule("embedding_dense_backward _embedding_bag_backward")
 def _embedding_backward(call: Call) -> list[Kernel]:
-    """Sorts the indices, sums the rows of each run of equal ones, and writes those to the table."""
+    """The kernel sorts the indices, sums the rows of equal ones, and writes out the sums."""
     rows = call.inputs[1].elements
     elements = rows * call.outputs[0].shape[-1]
     launches = _SORTING_LAUNCHES if rows > _MOST_UNSORTED else 1
@@ -119,14 +120,14 @@ def _embedding_backward(call: Call) -> list[Kernel]:
 
 @rule("nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward")
 def _nll_loss(call: Call) -> list[Kernel]:
-    """Touches one score for each target, and so a whole sector of 32 bytes."""
+    """The loss touches one score per target, which costs a whole 32-byte memory sector."""
     targets = sum(operand.elements for operand in call.inputs if operand.dtype == "int64")
     return [Stream(bytes=(8 + 32) * targets, kind=Kind.INDEXING)]
 
 
 @rule("_ctc_loss _ctc_loss_backward")
 def _ctc_loss(call: Call) -> list[Kernel]:
-    """A thread block for each example takes the time steps in turn, each after the one before."""
+    """CTC loss uses one thread block per example, which processes the time steps serially."""
     scores = next(operand for operand in call.inputs if len(operand.shape) == 3)
     walk = Loop("column_walk", 2 * scores.shape[0], serial=True)
     return [Stream(bytes=all_bytes(call), loops=(walk,), launches=2)]

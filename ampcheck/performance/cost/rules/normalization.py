@@ -1,4 +1,4 @@
-"""BatchNorm, InstanceNorm (which PyTorch runs as BatchNorm), GroupNorm, LayerNorm and RMSNorm."""
+"""Rules for BatchNorm, InstanceNorm (which runs as BatchNorm), GroupNorm, LayerNorm and RMSNorm."""
 
 from math import prod
 
@@ -7,13 +7,18 @@ from ampcheck.performance.cost.trace import Call, Operand
 from ampcheck.performance.cost.work import Kernel, Kind, Loop, Stream
 
 _HELD_BYTES = 100 * 1024
-"""The most of one channel that cuDNN was recorded to keep in shared memory."""
+"""The largest channel that cuDNN kept in shared memory in the recordings."""
 _MOST_ROWS_WALKED = 64 * 1024
-"""With more rows, LayerNorm shares the weight's gradient out (layer_norm_kernel.cu)."""
+"""With more rows than this, LayerNorm computes the weight's gradient in parallel
+(layer_norm_kernel.cu).
+"""
 
 
 def _uses_cudnn(data: Operand, weights: tuple[Operand, ...]) -> bool:
-    """As Normalization.cpp decides: never in bfloat16, and only with weights in FP32."""
+    """Whether BatchNorm uses cuDNN.
+
+    It does only with FP32 weights, and never in bfloat16 (Normalization.cpp).
+    """
     has_fp32_weights = bool(weights) and weights[0].dtype == "float32"
     return data.dtype != "bfloat16" and len(data.shape) >= 3 and has_fp32_weights
 
@@ -23,7 +28,7 @@ def _is_channels_last(data: Operand) -> bool:
 
 
 def _by_channel(data: Operand, pace: str) -> tuple[Loop, ...]:
-    """One thread block walks each channel, so few channels leave most of the GPU idle."""
+    """One thread block loops over each channel, so few channels leave most of the GPU idle."""
     walk = Loop(f"{pace}_walk", data.elements / max(data.shape[1], 1), serial=True)
     return Loop(pace, data.elements), walk
 
@@ -33,7 +38,7 @@ def _stream(moved: float, *loops: Loop, launches: int = 1) -> Stream:
 
 
 def _cudnn(data: Operand, pace: str, reads: int) -> list[Kernel]:
-    """`reads` tensors are read once for the sums, and again for the result."""
+    """cuDNN's BatchNorm reads `reads` tensors once for the sums, and again for the result."""
     twice = (2 * reads + 1) * data.bytes
     if _is_channels_last(data):
         return [_stream(twice, Loop("cudnn_norm_channels_last", data.elements), launches=2)]
@@ -63,7 +68,7 @@ def _batch_norm(call: Call) -> list[Kernel]:
 @rule("native_batch_norm_backward batch_norm_backward")
 def _batch_norm_backward(call: Call) -> list[Kernel]:
     data = call.inputs[1]
-    # Without a weight, the statistics come next, and the weight's gradient is not asked for.
+    # Without a weight, the next inputs are the statistics, and no weight gradient is requested.
     weights = call.inputs[2:] if len(call.outputs) > 1 else ()
     if call.option("train") is not False and _uses_cudnn(data, weights):
         return _cudnn(data, "cudnn_norm_backward", reads=2)
@@ -75,7 +80,7 @@ def _batch_norm_backward(call: Call) -> list[Kernel]:
 
 @rule("native_group_norm")
 def _group_norm(call: Call) -> list[Kernel]:
-    """One thread block walks each group of each example, as BatchNorm's own kernel a channel."""
+    """GroupNorm uses one thread block per group of each example, like BatchNorm's per channel."""
     data, groups = call.inputs[0], call.outputs[1].elements
     walk = Loop("native_norm_walk", data.elements / max(groups, 1), serial=True)
     return [
@@ -86,7 +91,7 @@ def _group_norm(call: Call) -> list[Kernel]:
 
 @rule("native_group_norm_backward")
 def _group_norm_backward(call: Call) -> list[Kernel]:
-    """Sums over each image of each channel, then a pointwise kernel (group_norm_kernel.cu)."""
+    """Sums over each channel of each image, then runs a pointwise kernel (group_norm_kernel.cu)."""
     data = call.inputs[1]
     planes = prod(data.shape[:2])
     sums = Loop("reduced_element", data.elements), Loop("layer_norm_backward_row", planes)
@@ -102,7 +107,7 @@ def _rows(call: Call, data: Operand) -> int:
 
 @rule("native_layer_norm _fused_rms_norm")
 def _layer_norm(call: Call) -> list[Kernel]:
-    """A thread block for each row, however short."""
+    """LayerNorm uses one thread block per row, however short the row is."""
     data = call.inputs[0]
     loops = Loop("layer_norm_row", _rows(call, data)), Loop("layer_norm", data.elements)
     return [Stream(bytes=all_bytes(call), loops=loops, kind=Kind.LAYER_NORM)]

@@ -1,4 +1,4 @@
-"""The further ops that an op's CUDA implementation calls, which a trace on the CPU cannot see."""
+"""Adds the ops that an op's CUDA implementation calls internally, which a CPU trace cannot see."""
 
 from math import prod
 
@@ -16,19 +16,21 @@ _WANT_CONTIGUOUS = {
     **dict.fromkeys(["_softmax_backward_data", "_log_softmax_backward_data"], 1),
     **dict.fromkeys(["native_layer_norm_backward", "native_group_norm_backward"], 2),
 }
-"""How many of the op's first inputs it copies, unless they are contiguous."""
+"""For each op, how many of its first inputs it copies if they are not contiguous."""
 _CONVOLVED = {"convolution": 2, "_convolution": 2, "convolution_backward": 3}
 
 
 def parts_of(call: Call) -> list[Call]:
-    """The call itself, with the others. A profile of the GPU lists each of them as an op."""
+    """Returns the call together with its internal ops, as a GPU profiler would list them."""
     if call.option("compiled"):
         return _with_helpers(_as_inductor_calls_it(call))
     return [*_copies(call), *_with_helpers(call)]
 
 
 def _as_inductor_calls_it(call: Call) -> Call:
-    """Inductor gives a Conv2d channels last, and pads a large matmul's rows to 16 bytes."""
+    """Returns the call as Inductor makes it: Conv2d in channels last, matmul rows padded to 16
+    bytes.
+    """
 
     def changed(operand: Operand) -> Operand:
         if call.name in _CONVOLVED and len(operand.shape) == 4:
@@ -43,7 +45,7 @@ def _as_inductor_calls_it(call: Call) -> Call:
 
 
 def scratch_of(parts: list[Call]) -> int:
-    """The bytes of what the parts hand to each other."""
+    """Returns the bytes of the temporary tensors that the parts pass to each other."""
     return sum(part.outputs[0].bytes for part in parts if part.option("temporary"))
 
 
@@ -52,7 +54,7 @@ def _temporary(name: str, inputs: tuple[Operand, ...], result: Operand) -> Call:
 
 
 def _copies(call: Call) -> list[Call]:
-    """Of the inputs that do not lie in memory as the kernel needs them."""
+    """Returns a copy op for each input that does not have the memory layout the kernel needs."""
     inputs, inner = list(call.inputs[: _WANT_CONTIGUOUS.get(call.name, 0)]), -1
     if call.name in _CONVOLVED:
         *inputs, weight = call.inputs[: _CONVOLVED[call.name]]
@@ -65,7 +67,7 @@ def _copies(call: Call) -> list[Call]:
 
 
 def _has_two_orders(operand: Operand) -> bool:
-    """With one channel or one pixel, channels first and channels last are the same."""
+    """Whether channels first and last differ. With one channel or one pixel, they do not."""
     return len(operand.shape) < 3 or min(operand.shape[1], prod(operand.shape[2:])) > 1
 
 
@@ -93,7 +95,7 @@ def _with_helpers(call: Call) -> list[Call]:
 
 
 def _safe_softmax(call: Call) -> list[Call]:
-    """A softmax, and then zeros for each row that is masked whole."""
+    """Expands `_safe_softmax` into a softmax and the ops that zero each fully masked row."""
     scores, result = call.inputs[0], call.outputs[0]
     masked = Operand(scores.shape, "bool", 1)
     rows = _sum(masked, (call.option("dim"),))._replace(name="all")

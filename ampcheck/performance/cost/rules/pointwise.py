@@ -1,4 +1,4 @@
-"""Ops that treat each element alone: arithmetic, copies, fills and the optimizers' list ops."""
+"""Rules for elementwise ops: arithmetic, copies, fills and the optimizers' foreach ops."""
 
 from math import ceil
 
@@ -7,8 +7,9 @@ from ampcheck.performance.cost.trace import HALF, Call, Operand
 from ampcheck.performance.cost.work import Kernel, Kind, Loop, Stream
 
 _TRANSCENDENTAL = ("gelu", "erf", "mish", "softplus", "log_sigmoid", "binary_cross_entropy")
-"""The starts of the names of ops whose arithmetic outlasts their memory traffic in 16 bits."""
-# One launch of an op on lists (MultiTensorApply.cuh). It takes 110 to 30 tensors, by their depth.
+"""Name prefixes of the ops that are bound by arithmetic rather than by memory in 16 bits."""
+# The limits of one foreach launch (MultiTensorApply.cuh). It takes between 30 and 110 tensors,
+# depending on how many lists the op has.
 _TENSORS_PER_LAUNCH, _CHUNKS_PER_LAUNCH, _CHUNK = 48, 320, 65_536
 
 
@@ -20,7 +21,10 @@ _TENSORS_PER_LAUNCH, _CHUNKS_PER_LAUNCH, _CHUNK = 48, 320, 65_536
     huber_loss huber_loss_backward binary_cross_entropy_backward _amp_update_scale
     rrelu_with_noise _assert_async""")
 def pointwise(call: Call) -> list[Kernel]:
-    """Vectorised only where every operand has one shape, one dtype and one order in memory."""
+    """An elementwise kernel.
+
+    It is vectorized only if all operands share shape, dtype and layout.
+    """
     operands = [operand for operand in call.inputs + call.outputs if not operand.on_host]
     paces = [_addressing(call, operands)]
     if call.name.startswith(_TRANSCENDENTAL):
@@ -31,7 +35,11 @@ def pointwise(call: Call) -> list[Kernel]:
 
 
 def _addressing(call: Call, operands: list[Operand]) -> str | None:
-    """Which of TensorIterator's loops runs (CUDALoops.cuh); None for the vectorised one."""
+    """Returns the constant for the TensorIterator loop that runs (CUDALoops.cuh), or None if it is
+    the vectorized one.
+
+    The loop depends on the operands' strides and dtypes.
+    """
     whole = largest(call)
     orders = {o.inner for o in operands if o.shape == whole.shape and not o.broadcast}
     if len(orders) > 1:
@@ -39,7 +47,7 @@ def _addressing(call: Call, operands: list[Operand]) -> str | None:
     casts = len({operand.dtype for operand in operands} - {"bool"}) > 1
     if not all(operand.dense and operand.elements == whole.elements for operand in operands):
         return "strided_cast" if casts else "strided"
-    # Narrowing FP32 has vectorised kernels of its own. Widening has none.
+    # Downcasts from FP32 have vectorized kernels of their own, but upcasts do not.
     narrows = len(operands) == 2 and operands[0].dtype == "float32" and operands[1].dtype in HALF
     return "cast" if casts and not narrows else None
 
@@ -51,7 +59,7 @@ def _copy(call: Call) -> list[Kernel]:
 
 @rule("cat stack")
 def _concatenate(call: Call) -> list[Kernel]:
-    """Dense inputs of one dtype go in one vectorised kernel. Of others, each element is placed."""
+    """Dense inputs of one dtype use a vectorized kernel. Others are copied element by element."""
     result = call.outputs[0]
     is_plain = all(
         operand.dense and (operand.dtype, operand.inner) == (result.dtype, result.inner)
@@ -63,7 +71,7 @@ def _concatenate(call: Call) -> list[Kernel]:
 
 @rule("select_backward slice_backward diagonal_backward constant_pad_nd")
 def _into_a_blank(call: Call) -> list[Kernel]:
-    """Fills the result, and then copies the input into a part of it."""
+    """These ops fill the result, and then copy the input into a part of it."""
     source = call.inputs[0]
     loop = Loop("strided", 2 * source.elements)
     return [*_write_only(call), Stream(bytes=2 * source.bytes, loops=(loop,), kind=Kind.POINTWISE)]
@@ -90,6 +98,7 @@ def _fused_by_inductor(call: Call) -> list[Kernel]:
 
 
 def on_lists(call: Call) -> list[Kernel]:
+    """The rule for foreach ops and fused optimizers, which process many tensors per launch."""
     tensors = call.outputs or call.inputs
     if call.name.startswith("_foreach_norm"):
         tensors = call.inputs

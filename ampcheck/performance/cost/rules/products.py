@@ -1,4 +1,4 @@
-"""Matmul, convolution, attention and RNNs, as matrix products."""
+"""Rules for matmul, convolution, attention and RNNs, which are all modelled as matrix products."""
 
 from dataclasses import replace
 from math import ceil, prod
@@ -25,7 +25,7 @@ def _matmul(call: Call) -> list[Kernel]:
 
 @rule("_scaled_mm _scaled_mm_v2")
 def _scaled_matmul(call: Call) -> list[Kernel]:
-    """The scales and the bias follow the matrices, and are applied as the result is written."""
+    """An FP8 matmul. Its scales and bias are applied as the result is written, at no extra cost."""
     left, right = call.inputs[:2]
     return [_product(left, right, call.outputs[0])]
 
@@ -40,7 +40,7 @@ def _product(left: Operand, right: Operand, result: Operand) -> Product:
         count=prod(left.shape[:-2]),
         dtype=left.dtype,
         bytes=left.bytes + right.bytes + result.bytes,
-        # cuBLAS minds the leading dimensions: the length of each matrix's rows as they are stored.
+        # cuBLAS needs aligned leading dimensions, which are the lengths of the rows as stored.
         sizes=(left.shape[left.inner], right.shape[right.inner], n),
         across=(left.inner != -1) + (right.inner == -1),
     )
@@ -48,7 +48,7 @@ def _product(left: Operand, right: Operand, result: Operand) -> Product:
 
 @rule("_grouped_mm _scaled_grouped_mm")
 def _grouped_matmul(call: Call) -> list[Kernel]:
-    """One product for each expert, which is taken to get an even share of the rows."""
+    """One product per expert. The rows are assumed to be split evenly among the experts."""
     left, right, result = *call.inputs[:2], call.outputs[0]
     whole = replace(_product(left, right, result), sizes=())
     groups = max(next(o.shape[0] for o in (left, right, result) if len(o.shape) == 3), 1)
@@ -83,7 +83,7 @@ def _convolution_backward(call: Call) -> list[Kernel]:
 def _convolution_passes(
     call: Call, image: Operand, weight: Operand, result: Operand
 ) -> tuple[Product, Product, Product]:
-    """The forward pass and the gradients of the image and the weight, as implicit products."""
+    """Returns the forward pass and the input's and weight's gradients, as implicit GEMMs."""
     if call.option("transposed"):
         image, result = result, image
     groups, taps, stride = call.option("groups"), prod(weight.shape[2:]), max(call.option("stride"))
@@ -121,7 +121,7 @@ def _convolution_passes(
     if layer.is_matmul and not channels_last:
         # Each image is a matrix of its own, with a row for each channel.
         gather, scatter = (replace(p, m=plane, count=batch, across=1) for p in (gather, scatter))
-        can_split = weight.dtype != "float32"  # As recorded: only the 16-bit kernels do.
+        can_split = weight.dtype != "float32"  # In the recordings, only 16-bit kernels split k.
         for_weight = replace(for_weight, k=plane, count=batch, across=0, can_split=can_split)
     if call.option("transposed"):
         return scatter, gather, for_weight
@@ -130,7 +130,7 @@ def _convolution_passes(
 
 @rule("attention attention_backward")
 def _attention(call: Call) -> list[Kernel]:
-    """Two products forward. Backward recomputes the scores, which makes five."""
+    """Attention has two products forward, and five backward because it recomputes the scores."""
     query, key, value = call.inputs[:3]
     scores = Scores(call=call.option("kind"), backward=call.name.endswith("backward"))
     with_keys, with_values = (3, 2) if scores.backward else (1, 1)
@@ -147,14 +147,15 @@ def _attention(call: Call) -> list[Kernel]:
     )
     if not scores.backward or query.dtype == "float32":
         return [product]
-    # Before: each result times its gradient. After: the queries' gradient, summed in FP32, is cast.
+    # Extra kernels multiply each result by its gradient beforehand, and afterwards cast the
+    # queries' gradient, which is accumulated in FP32.
     around = Stream(bytes=3 * query.bytes + 2 * 4 * query.elements, launches=3, kind=Kind.ATTENTION)
     return [product, around]
 
 
 @rule("rnn rnn_backward")
 def _rnn(call: Call) -> list[Kernel]:
-    """cuDNN multiplies all inputs at once, and the hidden state one time step after another."""
+    """cuDNN multiplies all of an RNN's inputs at once, but its hidden state once per time step."""
     data, steps = call.inputs[0], max(call.option("steps"), 1)
     tokens, backward = prod(data.shape[:-1]), call.name.endswith("backward")
     weights = [w for w in call.inputs[call.option("weights_from") :] if len(w.shape) == 2]

@@ -1,4 +1,4 @@
-"""The ops of bitsandbytes: 4-bit and 8-bit weights, as in QLoRA, and its 8-bit optimizers."""
+"""Rules for bitsandbytes: 4-bit and 8-bit weights, as in QLoRA, and its 8-bit optimizers."""
 
 from ampcheck.performance.cost.rules.table import all_bytes, largest, rule
 from ampcheck.performance.cost.trace import Call
@@ -9,13 +9,13 @@ from ampcheck.performance.cost.work import Kernel, Loop, Product, Stream
     int8_vectorwise_quant int8_vectorwise_dequant int8_double_quant optimizer_update_32bit
     optimizer_update_8bit_blockwise""")
 def _by_table(call: Call) -> list[Kernel]:
-    """One pass, which converts each element alone, as a cast between dtypes does."""
+    """These ops make one pass that converts each element separately, like a cast between dtypes."""
     return [Stream(bytes=all_bytes(call), loops=(Loop("cast", 2 * largest(call).elements),))]
 
 
 @rule("gemm_4bit gemv_4bit")
 def _four_bit_matmul(call: Call) -> list[Kernel]:
-    """For more than a few rows, the weight is unpacked whole and then goes to cuBLAS."""
+    """With more than a few rows, the whole weight is dequantized and then passed to cuBLAS."""
     data, packed, result = *call.inputs[:2], call.outputs[0]
     k, n = data.shape[-1], result.shape[-1]
     unpacked = k * n * data.itemsize
@@ -28,7 +28,7 @@ def _four_bit_matmul(call: Call) -> list[Kernel]:
 
 @rule("int8_linear_matmul int8_scaled_mm int8_mixed_scaled_mm")
 def _eight_bit_matmul(call: Call) -> list[Kernel]:
-    """Priced as a 16-bit product: the faster multiplication pays for the 32-bit result."""
+    """Counts as a 16-bit product, since the 32-bit result offsets the faster multiplication."""
     data, result = call.inputs[0], call.outputs[0]
     k, n = data.shape[-1], result.shape[-1]
     product = Product(m=data.elements // k, n=n, k=k, dtype="float16", bytes=0, sizes=(k, n))

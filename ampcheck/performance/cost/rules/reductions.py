@@ -1,4 +1,4 @@
-"""Sums, softmaxes, scans and sorts: ops that combine the elements along a dimension."""
+"""Rules for ops that combine elements along a dimension: sums, softmaxes, scans and sorts."""
 
 from math import ceil, log2, prod
 
@@ -7,15 +7,16 @@ from ampcheck.performance.cost.trace import Call, Operand
 from ampcheck.performance.cost.work import ColumnSum, Kernel, Kind, Loop, Stream
 
 _SHORTEST_VECTORISED = 128
-"""A shorter row is summed one element at a time (Reduce.cuh)."""
+"""A row shorter than this is summed without vectorized loads (Reduce.cuh)."""
 _SHARED_MEMORY = 48 * 1024
-"""A softmax keeps a row of up to this many bytes on the chip (SoftMax.cu)."""
+"""A softmax keeps a row of up to this many bytes in shared memory (SoftMax.cu)."""
 _LONGEST_SORTED_IN_A_BLOCK, _RADIX_LAUNCHES = 4096, 21
-"""A longer row goes to CUB's radix sort, which was recorded to take this many kernels."""
+"""A longer row is sorted by CUB's radix sort, which launched this many kernels in the recordings.
+"""
 
 
 def _dims(call: Call, data: Operand) -> set[int]:
-    """The dimensions that the op works along, but for those of size 1. All, if it names none."""
+    """Returns the dimensions that the op reduces (by default all), leaving out those of size 1."""
     named, rank = call.option("dim"), len(data.shape)
     dims = (named,) if isinstance(named, int) else named or range(rank)
     return {dim % rank for dim in dims if rank and data.shape[dim] > 1}
@@ -52,7 +53,7 @@ def _one_pass(call: Call) -> list[Kernel]:
 
 @rule("_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
 def _softmax(call: Call) -> list[Kernel]:
-    """A row that does not fit on the chip is read again: twice forward, and once backward."""
+    """A softmax rereads a row that does not fit in shared memory: twice forward, once backward."""
     data, moved = call.inputs[0], all_bytes(call)
     dims = _dims(call, data)
     if prod(data.shape[dim] for dim in dims) * data.itemsize > _SHARED_MEMORY:
@@ -65,7 +66,7 @@ def _softmax(call: Call) -> list[Kernel]:
 
 @rule("cumsum cumprod cummax cummin logcumsumexp _logcumsumexp")
 def _scan(call: Call) -> list[Kernel]:
-    """Along an outer dimension, one thread walks the whole length (ScanUtils.cuh)."""
+    """Along an outer dimension, one thread of a scan covers the whole length (ScanUtils.cuh)."""
     data = call.inputs[0]
     dims = _dims(call, data)
     loops = [Loop("strided", 4 * data.elements)]

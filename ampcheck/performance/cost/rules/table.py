@@ -1,4 +1,4 @@
-"""The table of rules, and the sums that most rules need."""
+"""The table of rules, and the byte counts that most rules need."""
 
 from collections.abc import Callable
 
@@ -7,11 +7,16 @@ from ampcheck.performance.cost.work import Kernel
 
 Rule = Callable[[Call], list[Kernel]]
 RULES: dict[str, Rule] = {}
-"""By the op's name, without the underscore of an in-place variant."""
+"""Maps an op's name, without an in-place variant's trailing underscore, to its rule."""
 
 
 def rule(names: str) -> Callable[[Rule], Rule]:
-    """Makes a function the rule of the ops with these names, separated by spaces."""
+    """Returns a decorator that registers a rule for the ops with these space-separated names.
+
+    @rule("trace")
+    def _one_pass(call: Call) -> list[Kernel]:
+        return [Stream(bytes=all_bytes(call))]
+    """
 
     def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(), function))
@@ -25,7 +30,7 @@ def device_bytes(operands: tuple[Operand, ...]) -> int:
 
 
 def all_bytes(call: Call) -> int:
-    """Each input read once, and each result written once."""
+    """Returns the bytes moved if each input is read once and each result is written once."""
     return device_bytes(call.inputs + call.outputs)
 
 
