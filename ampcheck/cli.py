@@ -19,7 +19,8 @@ USAGE_ERROR = 2
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="ampcheck",
-        description="Checks mixed precision training. For the checks: pytest --ampcheck model.py",
+        description="Checks whether a PyTorch model trains correctly in mixed precision. To run "
+        "the checks themselves, use: pytest --ampcheck model.py",
     )
     parser.add_argument("--version", action="version", version=f"ampcheck {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

@@ -17,8 +17,8 @@ class NotTheCasesFault(Exception):
 def own_fault(headline: str, traceback: str) -> str:
     """What to tell the user when ampcheck's own code has raised."""
     return (
-        "ampcheck itself raised while it checked this case. That is its own fault, and not "
-        f"yours: {headline}\n{traceback}"
+        "ampcheck itself raised an exception while it checked this case. This is a bug in "
+        f"ampcheck, not in your code: {headline}\n{traceback}"
     )
 
 

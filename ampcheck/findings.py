@@ -28,10 +28,8 @@ _SCALER = ("scaler",)
 COST_CHECKS = _COST = ("memory", "speed", "tensor_cores")
 
 CODES = {
-    "forward-overflow": Code(
-        _RUNS, "An op's result is beyond the largest value of its 16-bit dtype."
-    ),
-    "flushed-to-zero": Code(_RUNS, "A value is zero only in 16 bits, and then makes inf or NaN."),
+    "forward-overflow": Code(_RUNS, "An op's result is larger than its 16-bit dtype can hold."),
+    "flushed-to-zero": Code(_RUNS, "A value rounds to zero in 16 bits, which leads to inf or NaN."),
     "not-finite": Code(_RUNS, "A loss, a weight or a logged value is inf or NaN."),
     "banned-op": Code(_RUNS, "Autocast refuses an op, such as binary_cross_entropy."),
     "constant-overflow": Code(_RUNS, "A constant, such as -1e9, does not fit the dtype."),
@@ -57,7 +55,7 @@ CODES = {
     "precision-loss": Code(_COMPARED, "Rounding in one op changes a result."),
     "gradient-underflow": Code(_COMPARED, "Gradients become zero in float16."),
     "backward-overflow": Code(_COMPARED, "A gradient overflows at every loss scale."),
-    "lost-updates": Code(_COMPARED, "Updates are too small for a 16-bit tensor to hold."),
+    "lost-updates": Code(_COMPARED, "Updates are rounded away in a 16-bit tensor."),
     "stale-weight-cache": Code(_COMPARED, "Autocast reuses its copy of a weight that has changed."),
     "differs-from-fp32": Code(_COMPARED, "A result differs from FP32, and no op explains it."),
     "near-ties": Code(_COMPARED, "Rounding decides between nearly equal values.", "info"),
@@ -72,7 +70,7 @@ CODES = {
     "scale-dependent": Code(_SCALER, "The update depends on the loss scale."),
     "overflow-hidden": Code(_SCALER, "An overflow is removed before the scaler sees it."),
     "overflow-not-skipped": Code(_SCALER, "An update is made with gradients that are not finite."),
-    "overflow-leaks": Code(_SCALER, "An overflow outlasts the update that was skipped."),
+    "overflow-leaks": Code(_SCALER, "An overflow still affects training after the skipped update."),
     "raises-on-overflow": Code(_SCALER, "The step raises when a gradient overflows."),
     "gradients-not-cleared": Code(_SCALER, "Gradients are kept after a skipped update."),
     "scaler-rebuilt": Code(_SCALER, "A new scaler is made during training."),
@@ -101,7 +99,7 @@ CODES = {
     "unaligned-dimension": Code(_COST, "A dimension's size slows the Tensor Cores.", "warning"),
     "full-precision-matmul": Code(_COST, "A matmul or convolution runs in FP32.", "warning"),
     "no-tensor-core-kernel": Code(_COST, "An op has no Tensor Core kernel.", "warning"),
-    "unpriced-op": Code(_COST, "The cost model has no rule for an op.", "warning"),
+    "unpriced-op": Code(_COST, "The cost model cannot estimate an op.", "warning"),
     "data-dependent-step": Code(_COST, "The step's ops depend on its data.", "warning"),
     "speed-regression": Code(_COST, "The step is slower than in the baseline."),
     "memory-regression": Code(_COST, "The step needs more memory than in the baseline."),

@@ -13,7 +13,7 @@ def check_on_gpu(session: nox.Session, arguments: list[str]) -> None:
     modules = [f"--ampcheck={module}" for module in arguments[:count]]
     flags = {word.partition("=")[0] for word in arguments[count:]}
     if not modules and not flags & {"--ampcheck", "--ampcheck-script"}:
-        session.error("Name what to check: nox -s gpu -- my_model")
+        session.error("Name the model module to check, as in: nox -s gpu -- my_model")
     # Without this, a module's own `profiles` could leave the GPU at hand unused.
     profile = [] if "--ampcheck-profile" in flags else ["--ampcheck-profile=detected"]
     options = [*modules, "--ampcheck-require-gpu", *profile, *arguments[count:]]

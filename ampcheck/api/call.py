@@ -58,12 +58,16 @@ def check(
     layers = Layers(command_line=read_layer(keywords, "the call of ampcheck.check", root))
     layers.targets(layers.settings({}))  # Refuses an unknown profile.
     if (subject is None) == (script is None):
-        raise InputError("Give ampcheck.check one thing: a model, a Case, a path, or script=.")
+        raise InputError(
+            "Pass ampcheck.check exactly one thing to check: a model, a Case, a path, or script=."
+        )
     if not isinstance(subject, nn.Module) and (
         data is not None or (functions and not isinstance(subject, Case))
     ):
         given = "data" if data is not None else next(iter(functions))
-        raise InputError(f"{given}= goes with a model. A case or a file has its own.")
+        raise InputError(
+            f"{given}= goes with a model only. A Case or a file defines its own data and functions."
+        )
     with interruptible(), as_at_top_level(), loaders_with_own_workers():
         if isinstance(subject, nn.Module | Case):
             layers = replace(layers, gpu_index=gpu_of(subject))

@@ -107,7 +107,7 @@ class Examination:
         if target.mode.name != "bf16" or not self._may_choose_dtype:
             return None
         try:
-            run = experiment.run(Plan(mode=MODES["fp16"], steps=1), "a look at the dtype")
+            run = experiment.run(Plan(mode=MODES["fp16"], steps=1), "dtype detection")
         except NotTheCasesFault:
             return None  # The card's own fp16 tests tell of that.
         if not (run.is_for_bf16 or run.dtypes == {"bfloat16"}):
@@ -154,7 +154,7 @@ def _simulated_or_cpu(tests: Iterable[tuple[str, Target]]) -> list[Profile]:
 def _why_not(check: Check, experiment: Experiment, lacking: str | None) -> str | None:
     mode = experiment.target.mode
     if not lacking and mode.casts_model and not experiment.executor.can_cast_model:
-        return f"{mode.name} casts the model, and a script builds its own."
+        return f"The mode {mode.name} needs to cast the model, but a script builds its own."
     try:
         return lacking or check.why_not(experiment)
     except NotTheCasesFault:
@@ -175,7 +175,8 @@ def _without_a_verdict(experiment: Experiment, error: Exception) -> Verdict:
 def _require_gpus(profile: Profile, gpus: int) -> None:
     if profile.real and not profile.is_cpu and (count := torch.cuda.device_count()) < gpus:
         raise InputError(
-            f"gpus is {gpus}, and this machine has {count}. Lower it, or simulate them."
+            f"The setting gpus is {gpus}, but this machine has {count}. Lower it, or choose a "
+            "simulated profile."
         )
 
 
@@ -192,7 +193,10 @@ def _blocked(
     if other.outcome == "skipped":
         return _skipped(check, experiment, other.reason)
     if other.is_red and by not in selected:
-        return replace(other, reason=f"{other.reason}\nThat keeps `{check.name}` from looking.")
+        return replace(
+            other,
+            reason=f"{other.reason}\nBecause of that, the `{check.name}` check could not run.",
+        )
     ended = "met an error" if other.outcome == "error" else "failed"
     return _skipped(check, experiment, f"`{by}` already {ended}: {other.reason}")
 

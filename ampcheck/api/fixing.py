@@ -116,6 +116,6 @@ def first_failure(experiment: Experiment) -> tuple[str, Verdict] | None:
             return name, judged.verdict
         if name == "runs":
             if judged.beyond is None:
-                raise InputError(f"The case cannot be checked to its end. {judged.verdict.reason}")
+                raise InputError(f"The case cannot be checked completely. {judged.verdict.reason}")
             experiment = judged.beyond
     return None

@@ -23,7 +23,9 @@ from ampcheck.hooks.sites import user_site
 from ampcheck.run.batches import map_batch
 from ampcheck.virtual.real_tensors import bytes_on_real_gpus
 
-_USE_THE_COPY = "ampcheck trains copies of it: use the `model` that the function is given."
+_USE_THE_COPY = (
+    "ampcheck trains copies of it, so use the `model` argument that the function is given."
+)
 _MOST_NAMED = 3
 
 
@@ -104,8 +106,8 @@ class LiveModel:
         if self._holds_originals(optimizer):
             self._refusal = InputError(
                 f"The step uses an optimizer of the original model, at {user_site()}, and would "
-                "change its weights. ampcheck trains copies: use the `optimizer` that train_step "
-                "is given, and pass make_optimizer= to choose it."
+                "change its weights. ampcheck trains copies of the model, so use the `optimizer` "
+                "argument of train_step, and pass make_optimizer= to choose that optimizer."
             )
             raise self._refusal
 
@@ -163,8 +165,9 @@ def _copy_of(model: nn.Module) -> nn.Module:
             return copy.deepcopy(model)
     except Exception as error:
         raise InputError(
-            f"The model cannot be copied, and every run needs its own: {type(error).__name__}: "
-            f"{error}\nPass ampcheck.Case(make_model=...) with a function that builds it."
+            "The model cannot be copied, but every run needs its own copy: "
+            f"{type(error).__name__}: {error}\nPass ampcheck.Case(make_model=...) with a function "
+            "that builds it."
         ) from error
 
 

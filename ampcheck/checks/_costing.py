@@ -120,7 +120,8 @@ def _verdict_on_the_step(failure: StepFailed, experiment: Experiment) -> Verdict
             "every tensor, or drop batch_size and let make_data() give batches of that size.",
         )
     return Verdict(
-        outcome="skipped", reason=f"The step raises, so it has no cost. {_describe(failure)}"
+        outcome="skipped",
+        reason=f"The step raises, so its time and memory are unknown. {_describe(failure)}",
     )
 
 
@@ -154,7 +155,7 @@ def hardware_xfail_reason(target: Target) -> str | None:
     if not target.mode.is_16_bit:
         return None
     if profile.is_cpu:
-        emulated = "This CPU has no bf16 instructions, so bf16 is emulated and cannot gain."
+        emulated = "This CPU has no bf16 instructions, so bf16 is emulated and cannot be faster."
         return None if cpu_has_bf16() else emulated
     if profile.has_tensor_cores or profile.is_rocm:
         return None
@@ -172,5 +173,6 @@ def conv3d_xfail_reason(target: Target, work: Shares) -> str | None:
         return None
     return (
         f"Conv3d is {share:.0%} of the work, and cuDNN {target.profile.cudnn_text} has no Tensor "
-        "Core kernel for it: they came with 7.6.3 for Volta and 8.0.3 for later GPUs."
+        "Core kernel for it. Such kernels were added in 7.6.3 for Volta, and in 8.0.3 for later "
+        "GPUs."
     )

@@ -49,7 +49,7 @@ def explaining(reason: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        error.add_note(f"It had found this, and was looking for the cause: {reason}")
+        error.add_note(f"It had found this difference, and was looking for its cause: {reason}")
         raise
 
 
@@ -74,7 +74,7 @@ class Judgement:
                 with explaining(difference.reason):
                     cause = explain(difference)
                 if self._trains_otherwise and cause.code == "differs-from-fp32":
-                    message = f"{difference.reason} The accepted fault may account for that."
+                    message = f"{difference.reason} The fault that you accepted may be the cause."
                     cause = replace(cause, severity="warning", message=message)
                 if cause.severity == "error":
                     yield self._verdict("failed", difference.reason, [cause])
@@ -99,11 +99,13 @@ def inconclusive(measure: Measure, part: Deviation, what: str, widest: float) ->
         return []
     message = (
         f"This model magnifies any rounding: {what} differs from FP32's by {percent(part.seen)}, "
-        f"and the controls allow {percent(part.allowed)}. A fault could pass unseen."
+        f"and the limit had to be {percent(part.allowed)} because FP32 runs with slightly "
+        "perturbed weights differ widely too. A fault could go unnoticed."
     )
     fix = (
-        "Check trained weights, a larger batch or a lower learning rate, which magnify less. Or "
-        "set loss_tolerance or gradient_tolerance to a limit that you trust."
+        "Check the model with trained weights, a larger batch or a lower learning rate, which "
+        "make it less sensitive. Or set loss_tolerance or gradient_tolerance to a limit that you "
+        "trust."
     )
     run = measure.comparison.mixed
     site = run.sites.get(Moment.MODEL_MADE)
@@ -115,14 +117,21 @@ def uncured_failures(experiment: Experiment, **data: Any) -> Iterator[Verdict]:
     lowest, steps = uncured_overflows(experiment)
     if steps:
         which = f"step{'s' * (len(steps) > 1)} {listed(list(map(str, steps)), 8)}"
-        reason = f"In {which}, a gradient is not finite at any loss scale. FP32's is finite."
+        reason = (
+            f"In {which}, a gradient is not finite at any loss scale, although it is finite in "
+            "FP32."
+        )
         with explaining(reason):
             cause = explain_uncured(experiment, lowest, steps[0])
         yield verdict(experiment, "failed", reason, cause, **data)
 
 
 def without_training(experiment: Experiment) -> str | None:
-    return None if experiment.trains else "The case only computes outputs: nothing trains."
+    return (
+        None
+        if experiment.trains
+        else ("The case only computes outputs, so there is no training to check.")
+    )
 
 
 def when(crash: Crash) -> str:
@@ -161,7 +170,7 @@ def broken(experiment: Experiment, run: Run) -> Verdict:
     reason = (
         f"The loss is {state} at step {step} (FP32 gives {expected})."
         if what == "loss"
-        else f"{what} is {state} {moment} step {step}, and finite in FP32."
+        else f"{what} is {state} {moment} step {step}, but finite in FP32."
     )
     with explaining(reason):
         return verdict(experiment, "failed", reason, explain_not_finite(experiment, run))

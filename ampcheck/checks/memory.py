@@ -132,7 +132,10 @@ def _over_limit(experiment: Experiment, usage: _Usage, estimate: Estimate | None
     limit = experiment.settings.max_memory_mib
     if limit is None or usage.peak_mib <= limit:
         return []
-    message = f"The peak of {mib_text(usage.peak_mib)} is above max_memory_mib, {limit:,g}."
+    message = (
+        f"The peak memory of {mib_text(usage.peak_mib)} is above max_memory_mib, which is "
+        f"{limit:,g}."
+    )
     fix = to_save_memory(estimate, experiment.executor.size)
     return [_finding("memory-limit", message, fix, usage.peak_mib / limit, usage.error)]
 
@@ -147,10 +150,13 @@ def _over_ratio(experiment: Experiment, usage: _Usage, baseline: _Usage | None) 
     ratio = usage.peak_mib / baseline.peak_mib
     if ratio <= limit:
         return []
-    message = f"The peak is {ratio:.2f} of the baseline's, above max_memory_ratio, {limit:g}."
+    message = (
+        f"The peak memory is {ratio:.2f} times the baseline's, and max_memory_ratio is {limit:g}."
+    )
     fix = (
-        "AMP halves only activations, and adds a 16-bit copy of the weights. Where weights and "
-        "any optimizer state dominate, expect a saving only at a larger batch_size."
+        "AMP halves only the activations, and adds a 16-bit copy of the weights. If the weights "
+        "and optimizer state take most of the memory, expect a saving only at a larger "
+        "batch_size."
     )
     return [_finding("memory-ratio", message, fix, ratio / limit, max(usage.error, baseline.error))]
 
@@ -182,7 +188,8 @@ def _too_large(experiment: Experiment, usage: _Usage, estimate: Estimate) -> lis
     sizes = f"it needs about {mib_text(needed)}, and {profile.name} has {mib_text(capacity)}"
     if usage.ran_out:
         message = (
-            f"The GPU ran out of memory{at_batch(experiment)}: {sizes}, which others may share."
+            f"The GPU ran out of memory{at_batch(experiment)}: {sizes}, some of which other "
+            "processes may be using."
         )
         return [Finding(code="out-of-memory", message=message, fix=fix)]
     message = f"The step does not fit{at_batch(experiment)}{_on_ranks(experiment)}: {sizes}."

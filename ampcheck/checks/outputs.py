@@ -29,7 +29,7 @@ from ampcheck.verdict import Verdict
 def without_outputs(experiment: Experiment) -> str | None:
     if "compute_outputs" in experiment.runner.functions or not experiment.trains:
         return None
-    return "The case trains, and has no compute_outputs."
+    return "The case defines no compute_outputs, so only its training is checked."
 
 
 def outputs(experiment: Experiment) -> Iterator[Verdict]:
@@ -82,10 +82,11 @@ def _require_comparable(experiment: Experiment) -> None:
     if len({key.step for key in reference.of_kind(Kind.OUTPUT)}) < max(reference.steps, 1):
         raise InputError(
             "The outputs hold no numbers, so there is nothing to compare. Return tensors or "
-            "numbers, nested in tuples, lists or dicts: token ids, say, and not their text."
+            "numbers, which may be nested in tuples, lists or dicts. For example, return token "
+            "ids rather than text."
         )
     plan = replace(reference.plan, steps=min(2, reference.steps), repeat=1)
-    again = experiment.run(plan, "repeat, to see the noise", comparison.mixed)
+    again = experiment.run(plan, "repeat, to measure noise", comparison.mixed)
     for subject in output_subjects(reference):
         if (error := output_error(again, reference, subject)) > REPEATABLE:
             raise InputError(

@@ -99,7 +99,7 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
 
 
 def _planted(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:
-    return experiment.run(plan_for(schedule, clean), "planted overflow")
+    return experiment.run(plan_for(schedule, clean), "injected overflow")
 
 
 def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
@@ -108,7 +108,7 @@ def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
         found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
         if found and (cause := fault_of(found)):
             planted = "; ".join(map(str, found))
-            reason = f"An overflow is not handled cleanly. Planted: {planted}."
+            reason = f"The step mishandles an overflow that ampcheck injected: {planted}."
             yield reason, cause
             # For one who accepts that: the same run may show more, but a leak follows from any.
             run = _planted(experiment, found, clean)
@@ -140,12 +140,20 @@ def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | N
         return None
     for plan in without_skipped_updates(run, clean, experiment.executor.can_omit_steps):
         deviation = beyond_noise(
-            experiment, run, experiment.run(plan, "run without them"), weight_errors, _LEAK
+            experiment,
+            run,
+            experiment.run(plan, "run without the skipped updates"),
+            weight_errors,
+            _LEAK,
         )
         if not deviation.fails:
             return None
     apart = percent(deviation.seen)
-    cause = leak(experiment, run, f"The weights end {apart} away from a run without those updates.")
+    cause = leak(
+        experiment,
+        run,
+        f"The final weights differ by {apart} from those of a run without the skipped updates.",
+    )
     # A script's steps cannot be left out, which a step that keeps its own history needs to match.
     return cause if experiment.executor.can_omit_steps else replace(cause, severity="warning")
 
@@ -159,7 +167,7 @@ def _growth_fault(clean: Run) -> Iterator[Fault]:
             clean,
             "no-growth",
             changes[-1].site if changes else clean.updates[0].site,
-            "The scale never grows back, so each overflow lowers it for good.",
+            "The loss scale never grows back, so each overflow lowers it permanently.",
             "Keep one scaler, and call scaler.update() with no argument once for each update.",
         )
         yield f"With a growth interval of {GROWTH_INTERVAL}, the scale did not grow.", cause
@@ -187,8 +195,8 @@ def _settling_fault(experiment: Experiment) -> Iterator[Fault]:
         return
     skipped, steps = {u.step for u in run.skipped}, {u.step for u in run.updates}
     reason = (
-        f"{len(skipped)} of {len(steps)} updates were skipped, from step {min(skipped)}, and "
-        f"{percent(UNSETTLED_SHARE)} are allowed."
+        f"The scaler skipped {len(skipped)} of {len(steps)} updates, starting at step "
+        f"{min(skipped)}, and {percent(UNSETTLED_SHARE)} are allowed."
     )
     grew = any(change.after > change.before for change in run.scale_changes)
     if run.uses_scaler and (grew or run.scalers[0].is_static):
@@ -198,34 +206,40 @@ def _settling_fault(experiment: Experiment) -> Iterator[Fault]:
                 run,
                 "scale-never-settles",
                 run.scalers[0].site,
-                "The scale keeps returning to a value at which the gradients overflow.",
+                "The loss scale keeps returning to a value at which the gradients overflow.",
                 "Use a longer growth_interval (the default is 2000), or a lower static loss_scale.",
             ),
         )
     elif not _holds_at_a_lower_scale(experiment, run):
-        yield f"The scale collapses: {reason}", explain_collapse(experiment)
+        yield f"The scale collapses. {reason}", explain_collapse(experiment)
 
 
 def _resume_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     schedule, period = next(one_for_each_optimizer(clean)), update_period(clean)
     plan = plan_for(schedule, clean)
     plan = replace(plan, steps=plan.steps + period)
-    unbroken = experiment.run(plan, "unbroken run")
+    unbroken = experiment.run(plan, "uninterrupted run")
     resumed = experiment.run(replace(plan, resume_after=2 * period), "resumed run")
-    reason = f"A run saved after the overflow at step {schedule[0].step} does not resume as it was."
+    reason = (
+        f"A run that is saved after the overflow at step {schedule[0].step} and then resumed "
+        "differs from an uninterrupted run."
+    )
     site = resumed.sites[Moment.SAVE_STATE]
     if resumed.crash is not None:
         message, fix = f"Resuming raises {resumed.crash.kind}: {resumed.crash.message}", _SAVE_ALL
         yield reason, finding(resumed, "resume-differs", resumed.crash.site, message, fix)
     elif resumed.final_scale != unbroken.final_scale:
         seen, wanted = (number(run.final_scale or 1) for run in (resumed, unbroken))
-        message = f"The scaler is forgotten: the resumed run ends at scale {seen}, not {wanted}."
+        message = (
+            f"The scaler's state is not restored: the resumed run ends at loss scale {seen}, not "
+            f"{wanted}."
+        )
         fix = "Save scaler.state_dict(), and restore it with scaler.load_state_dict()."
         yield reason, finding(resumed, "scaler-not-saved", site, message, fix)
     elif (deviation := beyond_noise(experiment, resumed, unbroken, weight_errors, 0.0)).fails:
         message = (
-            f"The weights differ by {percent(deviation.seen)} of their change, and the device's "
-            f"own noise allows {percent(deviation.allowed)}."
+            f"The weights differ by {percent(deviation.seen)} of how far they moved in training, "
+            f"and the device's run-to-run noise allows {percent(deviation.allowed)}."
         )
         yield reason, finding(resumed, "resume-differs", site, message, _SAVE_ALL)
 

@@ -69,7 +69,7 @@ def speed(experiment: Experiment) -> Verdict:
         reason = "A model on the meta device cannot be timed on the CPU."
         return Verdict(outcome="skipped", reason=reason, evidence="measured")
     if target.profile.is_cpu and needs_widening(experiment):
-        reason = "The code computes in 16 bits by itself, so it has no FP32 step to time."
+        reason = "The code casts to 16 bits itself, so there is no FP32 step to time it against."
         return Verdict(outcome="skipped", reason=reason, evidence="measured")
     found, findings = _measured_or_estimated(experiment, estimate, baseline)
     found = replace(found, baseline_name=baseline_name(baseline))
@@ -158,7 +158,7 @@ def _measured_or_estimated(
             if not isinstance(failure.error, torch.OutOfMemoryError):
                 raise
             message = "The GPU ran out of memory while the step was timed beside its baseline."
-            fix = "These times are estimates. Lower batch_size to have them measured."
+            fix = "Lower batch_size to have the times measured. The times shown here are estimates."
             findings = [Finding(code="out-of-memory", severity="warning", message=message, fix=fix)]
     speedup = baseline.time.step_ms / estimate.time.step_ms
     error = estimate.speedup_error(baseline)
@@ -245,26 +245,36 @@ def _step_xfail_reason(
     if baseline.half_dtype and estimate.half_dtype and found.speedup < wanted:
         return (
             f"The model's own weights make the baseline compute in {baseline.half_dtype} already, "
-            f"so {target.mode.name} has nothing left to gain. This is no comparison with FP32."
+            f"so {target.mode.name} cannot speed it up further. These figures are not a comparison "
+            "with FP32."
         )
     if target.profile.is_cpu:
         is_small = _is_too_small_for_the_cpu(experiment, estimate)
-        return "The step is too small for bf16 to pay for its casts." if is_small else None
+        return (
+            ("The step is too small for bf16 to save more time than its casts cost.")
+            if is_small
+            else None
+        )
     if work.of(Obstacle.CONV3D) > 0.5:
         return conv3d_xfail_reason(target, work)
     if found.rounds and experiment.measurements.kernels(target.profile, target.mode):
         why = _idle_reason(experiment, found)
     elif estimate.time.too_small and baseline.time.step_ms < NOTICEABLE * estimate.time.step_ms:
-        why = f"The step is too small to keep {target.profile.name} busy: launching sets the pace."
+        why = (
+            f"The step is too small to keep {target.profile.name} busy: it is bound by "
+            "kernel-launch overhead."
+        )
     else:
         why = None
     if why is None:
         return None
     if paying := advice.paying_batch(estimate, baseline, found.size, wanted):
-        return f"{why} AMP pays from batch {paying[0]:,} (estimated speed-up {paying[1]:.2f})."
+        return f"{why} AMP is faster from batch {paying[0]:,} (estimated speed-up {paying[1]:.2f})."
     if estimate.traced.scalable is None:
-        return f"{why} The batch cannot be resized, so the size from which AMP pays is unknown."
-    return f"{why} No batch that fits reaches a speed-up of {wanted:g} (estimated)."
+        return (
+            f"{why} The batch cannot be resized, so the size from which AMP is faster is unknown."
+        )
+    return f"{why} No batch that fits in memory reaches a speed-up of {wanted:g} (estimated)."
 
 
 def _against_limit(

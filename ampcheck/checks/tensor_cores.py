@@ -35,7 +35,7 @@ def tensor_cores(experiment: Experiment) -> Verdict:
     if profile.is_cpu:
         return _skipped("A CPU has no Tensor Cores.")
     if mode == FP32:
-        return _skipped("fp32 keeps off the Tensor Cores by design.")
+        return _skipped("The mode fp32 does not use Tensor Cores, by design.")
     estimate = estimate_if_any(experiment, mode)
     # The names of AMD's kernels are not known here.
     can_measure = not profile.is_rocm and not needs_widening(experiment)
@@ -48,7 +48,10 @@ def tensor_cores(experiment: Experiment) -> Verdict:
         # The trace cannot see inside those kernels either.
         return without_a_figure("tensor_cores", experiment.settings, _skipped(unknown, "measured"))
     elif kernels and estimate is None:
-        return _skipped("No kernel's name shows a matmul or a convolution.", "measured")
+        return _skipped(
+            "The profiler saw no kernel whose name marks it as a matmul or a convolution.",
+            "measured",
+        )
     else:
         estimate = estimate or experiment.estimator.estimate(profile, mode)  # Raises why not.
         if not estimate.work.parts:
@@ -66,7 +69,7 @@ def tensor_cores(experiment: Experiment) -> Verdict:
     advice = [each for each in verdict.findings if each.code in _ADVICE]
     worthwhile = [each for each in advice if not each.gains_little]
     if advice and not worthwhile and not is_users_limit:
-        why = "No change that would raise this share gains 2% at this batch size."
+        why = "No change that would raise this share makes the step 2% faster at this batch size."
         return replace(verdict, reason=f"{verdict.reason} {why}")
     cause = (worthwhile or verdict.findings)[0]
     others = (each for each in verdict.findings if each is not cause)
@@ -110,8 +113,9 @@ def _measured(
         finding = Finding(
             code="full-precision-matmul",
             severity="warning" if 1 - share >= _NOTABLE else "info",
-            message=f"{1 - share:.1%} of the work ran off the Tensor Cores, most in {kernel:.80}.",
-            fix="Run its matmul or convolution inside autocast, unless it needs the precision.",
+            message=f"{1 - share:.1%} of the work did not use Tensor Cores, most of it in "
+            f"{kernel:.80}.",
+            fix="Run that matmul or convolution inside autocast, unless it needs full precision.",
         )
         findings = [finding]
     gflop = estimate.work.flops / estimate.trace.steps / 1e9 if estimate else None
@@ -128,10 +132,12 @@ def _beyond_the_user(experiment: Experiment, work: Shares) -> str | None:
     """Why no change to the model would bring the share up to the limit, if none would."""
     wanted = experiment.settings.min_tensor_core_share
     if work.of(None) >= wanted or not work.parts:
-        return "Nothing keeps the work off them, but at these sizes plain kernels were chosen."
+        return (
+            "The ops could use Tensor Cores, but at these sizes the libraries chose other kernels."
+        )
     if work.of(None, *_FIXABLE) >= wanted:
         return None
-    depthwise = "Depthwise convolutions cannot, whatever their sizes."
+    depthwise = "Depthwise convolutions cannot use Tensor Cores, whatever their sizes."
     return conv3d_xfail_reason(experiment.target, work) or depthwise
 
 
@@ -148,7 +154,9 @@ def _findings(estimate: Estimate, work: Shares) -> list[Finding]:
     return [
         *(replace(each, severity="info") if each.gains_little else each for each in advice),
         *_no_kernel(work, Obstacle.CONV3D, "Use cuDNN 8.0.3 or later."),
-        *_no_kernel(work, Obstacle.DEPTHWISE, "Nothing is needed: no layout changes that."),
+        *_no_kernel(
+            work, Obstacle.DEPTHWISE, "There is nothing to do: no memory layout changes that."
+        ),
     ]
 
 
@@ -157,18 +165,18 @@ def _full_precision(estimate: Estimate, work: Shares) -> list[Finding]:
         return []
     part, layers = _largest(work, Obstacle.FULL_PRECISION)
     gain = estimate.gain_from(partial(with_products_in, estimate.mode.dtype))
-    fix = f"Run it inside autocast, unless it needs the precision ({gain_text(gain)})."
+    fix = f"Run it inside autocast, unless it needs full precision ({gain_text(gain)})."
     if part.product.dtype != "float32":
-        fix = f"Autocast leaves {part.product.dtype} alone. Use float32 tensors there."
+        fix = f"Autocast does not cast {part.product.dtype}. Use float32 tensors there."
     elif part.op == "_grouped_mm":
         fix = f"Autocast has no rule for this op. Cast both its operands ({gain_text(gain)})."
     elif part.fallback:
         cause, remedy = for_fused_attention(part.fallback, estimate.profile)
-        fix = f"Attention falls back to plain ops in FP32, because {cause}. {remedy}"
+        fix = f"Attention falls back to unfused ops in FP32, because {cause}. {remedy}"
     finding = Finding(
         code="full-precision-matmul",
         severity="warning" if share >= _NOTABLE else "info",
-        message=f"{layers} in {part.product.dtype}: {share:.1%} of the work.",
+        message=f"{layers} in {part.product.dtype}, which is {share:.1%} of the work.",
         fix=fix,
         gain=gain if part.product.dtype == "float32" and not part.fallback else None,
         op=part.op,
@@ -184,7 +192,8 @@ def _no_kernel(work: Shares, obstacle: Obstacle, fix: str) -> list[Finding]:
     finding = Finding(
         code="no-tensor-core-kernel",
         severity="info",
-        message=f"{layers} off the Tensor Cores, since {obstacle.value}: {share:.1%} of the work.",
+        message=f"{layers} without Tensor Cores, because {obstacle.value}. That is {share:.1%} of "
+        "the work.",
         fix=fix,
         op=part.op,
         **part.place.as_fields(),

@@ -86,15 +86,17 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
 
 def _without_training(experiment: Experiment, mixed: Run) -> Verdict | None:
     if not mixed.updates and (updates := in_fp32(experiment, mixed).updates):
-        message = "A condition keeps the step from this update, which it reaches in FP32."
-        fix = "Call scaler.unscale_(optimizer) before a condition looks at the gradients."
+        message = "A condition in the step skips this update, although the step reaches it in FP32."
+        fix = "Call scaler.unscale_(optimizer) before any condition that depends on the gradients."
         cause = finding(mixed, "scale-dependent", updates[0].site, message, fix)
         return verdict(experiment, "failed", f"No optimizer stepped in {mixed.steps} steps.", cause)
     if not mixed.updates:
         reason = f"No torch.optim optimizer stepped in {mixed.steps} steps, so nothing trained."
-        return verdict(experiment, "error", f"{reason} If the step accumulates, raise `steps`.")
+        return verdict(
+            experiment, "error", f"{reason} If the step accumulates gradients, raise `steps`."
+        )
     if not any(update.parameters for update in mixed.updates):
-        reason = "No parameter that an optimizer holds got a gradient, so nothing trained."
+        reason = "None of the optimizers' parameters got a gradient, so nothing trained."
         return verdict(experiment, "error", reason)
     if not any(update.taken for update in mixed.updates) and in_fp32(experiment, mixed).is_broken:
         return broken_in_fp32(experiment, in_fp32(experiment, mixed))
@@ -120,7 +122,10 @@ def _breaking_input(experiment: Experiment) -> Verdict | None:
     if experiment.settings.input_range is None:
         return None
     if not experiment.mixed.floating_inputs:
-        reason = "`input_range` is set, but ampcheck sees no floating tensor in a batch to vary."
+        reason = (
+            "`input_range` is set, but the batches hold no floating-point tensor for ampcheck to "
+            "vary."
+        )
         return verdict(experiment, "error", reason)
     low, high = experiment.settings.input_range
     plan = replace(experiment.mixed.plan, steps=1, restarts_after_skips=False, watch_ranges=False)
@@ -157,7 +162,10 @@ def _recoveries(experiment: Experiment) -> list[Finding]:
     warnings = []
     for crash in {event.site: event.crash for event in events if event.crash}.values():
         cause = explain_crash(experiment, run, crash)
-        message = f"The code catches this and goes on, and FP32 does not raise it. {cause.message}"
+        message = (
+            "Your code catches this exception and continues. It is not raised in FP32. "
+            f"{cause.message}"
+        )
         warnings.append(replace(cause, severity="warning", message=message))
     return warnings
 
@@ -167,11 +175,17 @@ def _notes(run: Run) -> list[Finding]:
     if run.half_batch_norms and not run.plan.infers:
         notes.append(batch_norm_in_half(run))
     for engine, where in run.engines.items():
-        message = f"{engine} scales and computes in ways that no mode, reference or check reaches."
+        message = (
+            f"{engine} does its own loss scaling and casting, which ampcheck can neither control "
+            "nor compare with FP32."
+        )
         fix = f"Check the same model without {engine} too."
         notes.append(finding(run, "inconclusive", where, message, fix))
     if site := run.sites.get(Moment.COMPILE):
         message = "torch.compile was simulated: fused ops keep their intermediates in FP32."
-        fix = "Nothing. Graph breaks, which end a fusion, are not looked for."
+        fix = (
+            "There is nothing to fix. Note that the simulation does not model graph breaks, which "
+            "end a fusion."
+        )
         notes.append(finding(run, "ran-eagerly", site, message, fix))
     return notes

@@ -27,10 +27,10 @@ def run(options: argparse.Namespace) -> int:
 
     [(detected, _)] = select_profiles(["detected"])
     if reason := why_no_estimates(detected):
-        raise InputError(f"{reason} So it has no rates to calibrate.")
+        raise InputError(f"{reason} So there is nothing to calibrate.")
     path: Path = options.output or Path(f"{detected.name}_calibrated.toml")
     if path.suffix.lower() != ".toml":
-        raise InputError(f"A profile's file name ends in .toml, and {path} does not.")
+        raise InputError(f"A profile's file name must end in .toml, and {path} does not.")
     if path.exists() and not options.force:
         raise InputError(f"{path} exists. Choose another --output, or replace it with --force.")
     print(f"Measuring {detected.device_name} ...", flush=True)
@@ -41,7 +41,10 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None
     print(f"\n{text}\nWrote {path}. Use it with --ampcheck-profile {path}")
     if detected.is_cpu:
-        print("There is no usable GPU. A CPU is always measured, so its rates are only a record.")
+        print(
+            "No usable GPU was found, so this is the CPU's profile. It is for reference only, "
+            "because ampcheck always measures a CPU and never estimates it."
+        )
     return 0
 
 

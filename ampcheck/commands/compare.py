@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 _SPEED = ("profile", "mode", "step ms", "speed-up", "peak MiB", "largest batch", "examples/s")
 _SPLIT = ("weights", "gradients", "optimizer", "activations")
 _LEGEND = (
-    "examples/s is at the largest batch. ± is the error of the step's time and of its peak. The "
-    "four parts of the memory are in MiB, each at its largest, so they do not add up to the peak."
+    "examples/s is the throughput at the largest batch. ± gives the errors of the step time and "
+    "of the peak memory. The four parts of the memory are in MiB. Each is shown at its own "
+    "maximum, so they do not add up to the peak."
 )
 _MIB = 2**20
 
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> int:
     skipped = list(filter(None, map(why_no_estimates, chosen)))
     gpus = [profile for profile in chosen if not profile.is_cpu and not why_no_estimates(profile)]
     if not gpus:
-        reason = skipped[0] if skipped else "compare estimates GPUs, and `cpu` is none."
+        reason = skipped[0] if skipped else "compare estimates GPUs only, and `cpu` is not a GPU."
         raise InputError(f"{reason} See `ampcheck profiles`.")
     from ampcheck.drivers.runner import Runner
 
@@ -65,8 +66,8 @@ def _comparison(source: Source, executor: "Executor", gpus: list[Profile]) -> st
     except StepFailed as failure:
         option = "--ampcheck-script" if isinstance(source, ScriptSource) else "--ampcheck"
         raise InputError(
-            f"The step of {source.name} raises {failure}\n"
-            f"`pytest {option} {source.path.name}` finds the cause."
+            f"The step of {source.name} raises {failure}\nRun `pytest {option} {source.path.name}` "
+            "to find the cause."
         ) from None
     title = _title(source, executor, estimate(gpus[0], BASELINE))
     header = (*_SPEED, *_SPLIT, "±", "")

@@ -51,7 +51,9 @@ def run(options: argparse.Namespace) -> int:
     with closing(Examination(case.source, case.settings, lambda text: None)) as examination:
         experiment = examination.experiment(target)
         if target.mode.casts_model and not experiment.executor.can_cast_model:
-            raise InputError(f"{target.mode.name} casts the model, and a script builds its own.")
+            raise InputError(
+                f"The mode {target.mode.name} needs to cast the model, but a script builds its own."
+            )
         try:
             return int(call_user(_fix, FixSearch(experiment, options.margin), case, options, out))
         except NotTheCasesFault as error:
@@ -132,9 +134,9 @@ def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: s
     from ampcheck.api.fixing import first_failure
     from ampcheck.numerics.shadows.names import usual_name
 
-    lines = [f"No set of modules in float32 cures {where}, so nothing was written."]
+    lines = [f"No set of modules kept in float32 fixes {where}, so nothing was written."]
     if last.modules:
-        lines.append(f"It was tried with {listed(last.modules)} in float32.")
+        lines.append(f"The last attempt kept {listed(last.modules)} in float32.")
     failure = first.failure or first_failure(first.experiment)
     if last.failure and last.failure[0] != "runs":  # A second fault, behind one that was cured.
         failure = last.failure

@@ -8,14 +8,14 @@ from typing import Any
 from ampcheck.errors import InputError
 
 TEMPLATE = '''\
-"""A model module for ampcheck. Put your own model, data and loss in place of these."""
+"""A model module for ampcheck. Replace the model, data and loss with your own."""
 
 import torch
 from torch import nn
 
-# Optional. The command line wins over these, and they win over the ini file.
+# Optional. These settings override the ini file, and the command line overrides them.
 AMPCHECK = {
-    "steps": 30,  # compared with FP32
+    "steps": 30,  # the number of steps that are compared with FP32
     # "profiles": ["t4", "a100"],  # `ampcheck profiles` lists them
     # "modes": ["fp16", "bf16"],
     # "batch_size": 4096,  # memory and speed are estimated at this size
@@ -24,12 +24,12 @@ AMPCHECK = {
 
 
 def make_model():
-    """A new model. ampcheck seeds before the call, and moves the result to the device."""
+    """Returns a new model. ampcheck sets the seed first, and moves the model to the device."""
     return nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 8))
 
 
 def make_data():
-    """Any iterable of batches: a list, a DataLoader or a generator. It is cycled when short.
+    """Returns the batches, as a list, a DataLoader or a generator. They are repeated if needed.
 
     Use real data if you can, since overflow depends on the values. Small batches will do.
     """
@@ -38,7 +38,7 @@ def make_data():
 
 
 def compute_loss(model, batch):
-    """The scalar loss. ampcheck puts the textbook mixed-precision step around it."""
+    """Returns the scalar loss. ampcheck wraps it in the standard mixed-precision step."""
     inputs, labels = batch
     return nn.functional.cross_entropy(model(inputs), labels)
 
@@ -48,7 +48,7 @@ def make_optimizer(model):
     return torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 
-# To check your own step, write it as you would for a GPU. It wins over compute_loss.
+# To check your own step, write it as you would for a GPU. It overrides compute_loss.
 #
 # def train_step(model, batch, optimizer, scaler):
 #     optimizer.zero_grad()
@@ -73,7 +73,7 @@ def add_parser(subparsers: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     path: Path = options.path
     if path.suffix != ".py":
-        raise InputError(f"A model module's name ends in .py, and {path} does not.")
+        raise InputError(f"A model module's file name must end in .py, and {path} does not.")
     if path.exists() and not options.force:
         raise InputError(f"{path} exists. Choose another name, or replace it with --force.")
     try:

@@ -74,8 +74,8 @@ def _of_an_event(difference: Difference) -> Finding:
         run,
         "forward-overflow" if event.what == "overflow" else "not-finite",
         event.site,
-        f"NumPy warns of {event.what!r} here. It computes in the dtype of the tensor that it was "
-        "given, and autocast does not reach it.",
+        f"NumPy warns of {event.what!r} here. NumPy computes in the dtype of the tensor that it is "
+        "given, and autocast does not apply to it.",
         "Call .float() on the tensor before it goes to NumPy, and before any op that rounds it to "
         "zero or one.",
     )
@@ -102,7 +102,8 @@ def _of_a_value(difference: Difference) -> Finding | None:
         blame = blame or analysis.first_not_finite
         if blame and blame.in_backward and run.skipped:
             message = (
-                f"The scaler skips an update that overflowed, but {subject} keeps the overflow."
+                "The scaler skips the update that overflowed, but the inf or NaN stays in "
+                f"{subject}."
             )
             return leak(measure.experiment, run, message)
     return _worded(difference, blame) if blame else _by_trial(difference, analysis)
@@ -179,7 +180,10 @@ def _by_trial(difference: Difference, analysis: Analysis) -> Finding | None:
 
     for line in fewest_in_fp32(lambda kept: blames, cures)[:1]:
         op = usual_name(blames[line].op)
-        message = f"The custom op {op} is given {blames[line].dtype}, and is right on float32."
+        message = (
+            f"The custom op {op} gives a wrong result on {blames[line].dtype} inputs, and the "
+            "right one on float32 inputs."
+        )
         fix = "Call .float() on its inputs, or compute in float32 inside it."
         return finding(run, "precision-loss", line, message, fix, op)
     return attention_mask(run)
@@ -202,16 +206,18 @@ def _from_set_up(difference: Difference) -> Finding | None:
 def _unexplained(difference: Difference) -> Finding:
     run = difference.measure.comparison.mixed
     if difference.measure.aspect == "not finite":
-        code, message = "not-finite", "It first shows here, and no op of torch's could be blamed."
+        code = "not-finite"
+        message = "The inf or NaN first appears here, but ampcheck found no op that caused it."
     else:
         code = "differs-from-fp32"
         message = (
-            "It first shows here, and no single op disagrees with FP32. Code that depends on the "
-            "dtype can do this, and so can arithmetic outside torch."
+            "The difference first appears here, but no single op disagrees with FP32. The cause "
+            "may be code that depends on the dtype, or arithmetic outside torch."
         )
     fix = (
-        "Run parts of the model in float32 with ampcheck.keep_fp32 to narrow it down. If the "
-        "difference is harmless, accept it, or set loss_tolerance or gradient_tolerance."
+        "Run parts of the model in float32 with ampcheck.keep_fp32 to narrow down the cause. If "
+        "the difference is harmless, accept it with the `ignore` setting, or set loss_tolerance "
+        "or gradient_tolerance."
     )
     return finding(run, code, _first_place(run, difference), message, fix)
 

@@ -19,14 +19,14 @@ _KNOWN = [
     (
         r"unsafe to autocast",
         "banned-op",
-        "Give the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss, and drop the "
+        "Pass the logits to binary_cross_entropy_with_logits or BCEWithLogitsLoss, and remove the "
         "sigmoid before it.",
     ),
     (
         _DEVICE_MISMATCH,
         "device-mismatch",
-        "Make the tensor on the device of the others (device=x.device), register it as a buffer, "
-        "or move it where the op expects it.",
+        "Create the tensor on the same device as the others (device=x.device), register it as a "
+        "buffer, or move it to the device that the op expects.",
     ),
     (
         r"cannot be converted to type \S+ without overflow",
@@ -60,7 +60,8 @@ _KNOWN = [
     (
         r"non-finite, so it cannot be clipped",
         "raises-on-overflow",
-        "Remove error_if_nonfinite=True. Overflows are routine under a scaler, which skips them.",
+        "Remove error_if_nonfinite=True. Overflows are normal with a GradScaler, which skips "
+        "those updates.",
     ),
     (
         r"cuFFT only|Unsupported dtype|not implemented for '|[Ll]ow precision dtypes|"
@@ -111,8 +112,9 @@ def explain_crash(experiment: Experiment, run: Run, crash: Crash) -> Finding:
     if crash.is_hang:
         code, fix = (
             "rank-failed",
-            "Every rank must reach the same collectives, also in a step that it skips.",
+            "Make sure that every rank calls the same collectives, even in a step that it skips.",
         )
     elif crash.is_out_of_memory:
-        code, fix = "out-of-memory", "Give make_data() smaller batches, and set `batch_size`."
+        code = "out-of-memory"
+        fix = "Return smaller batches from make_data(), and set `batch_size` to your real size."
     return finding(run, code, site, crash.headline, fix, crash.op and usual_name(crash.op))

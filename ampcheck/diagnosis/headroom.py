@@ -66,13 +66,17 @@ def headroom_warnings(run: Run) -> list[Finding]:
             trend = (
                 "It did not grow steadily over the compared steps."
                 if left is None
-                else f"At its present growth it overflows in about {left:,.0f} steps (estimated)."
+                else f"At its current rate of growth it overflows in about {left:,.0f} steps "
+                "(estimated)."
             )
             message = (
                 f"{op} reaches {number(_peak(seen))}, which is {percent(share)} of "
                 f"{run.plan.mode.dtype}'s largest value. {trend}"
             )
-            fix = "Normalise its inputs, use bf16, or keep it in float32: `ampcheck fix` does that."
+            fix = (
+                "Normalise this op's inputs, use bf16, or keep its module in float32, which "
+                "`ampcheck fix` can do for you."
+            )
             warnings.append(finding(run, "low-headroom", seen.site, message, fix, op, "warning"))
     return warnings[:_MOST_WARNINGS]
 

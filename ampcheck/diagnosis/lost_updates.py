@@ -19,8 +19,8 @@ from ampcheck.text import listed, percent
 from ampcheck.verdict import Finding
 
 _KEEP_IN_FP32 = (
-    "Keep it in float32 and let autocast make the 16-bit copies, or use an optimizer with master "
-    "weights, Kahan summation or stochastic rounding."
+    "Keep this tensor in float32 and let autocast make the 16-bit copies, or use an optimizer "
+    "with master weights, Kahan summation or stochastic rounding."
 )
 
 
@@ -36,8 +36,9 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
     if rounding and rounding.lost_decay and (aspect == "decay" or not stored.is_the_models):
         op = usual_name(rounding.op)
         message = (
-            f"{op} changes {name} by {percent(rounding.lost_decay)} in FP32, and not at all in "
-            f"{rounding.dtype}. So a decay or an average never takes effect."
+            f"{op} changes {name} by {percent(rounding.lost_decay)} in FP32, but in "
+            f"{rounding.dtype} that change is rounded away. So the decay or moving average never "
+            "takes effect."
         )
         site = replace(rounding.site, module=module)
         return finding(run, "lost-updates", site, message, _KEEP_IN_FP32, op)

@@ -35,8 +35,8 @@ def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
         run,
         "not-finite",
         run.sites.get(Moment.BACKWARD if what == "loss" else Moment.OPTIMIZER_MADE),
-        "No single op of that step disagrees with FP32. Earlier updates may have led here.",
-        "Look at the `gradients` check with fewer steps, or lower the learning rate.",
+        "No single op in that step disagrees with FP32, so the cause may be in an earlier update.",
+        "Run the `gradients` check with fewer steps, or lower the learning rate.",
     )
 
 
@@ -48,15 +48,15 @@ def _spoilt_update(run: Run, name: str) -> Finding | None:
         return direct_step(run, update.site)
     if update.overflowed or run.half_tensors.get(name) != "float16":
         return None
-    cause = "small values vanish"
+    cause = "small values round to zero in that dtype"
     if update.epsilon is not None and update.epsilon < FLOAT16.smallest / 2:
-        cause = f"eps={update.epsilon:g} rounds to zero there"
+        cause = f"eps={update.epsilon:g} rounds to zero in that dtype"
     return finding(
         run,
         "epsilon-vanishes",
         run.sites.get(Moment.OPTIMIZER_MADE),
-        f"The optimizer keeps its moments in float16, like the weights, and {cause}. "
-        f"Its update of {name} is not finite although the gradient is.",
+        f"The optimizer keeps its moments in float16, like the weights, and {cause}. So its update "
+        f"of {name} is inf or NaN, although the gradient is finite.",
         "Keep FP32 weights (mode fp16 or fp16_master), or train in bf16. eps=1e-4 avoids the "
         "division by zero, but changes the optimizer.",
     )
@@ -82,7 +82,7 @@ def harmless_overflows(experiment: Experiment, run: Run) -> list[Finding]:
     for event in run.overflows[:1]:
         for blame in analysis_of_step(experiment, run, event.step).overflows[:1]:
             cause = explain_blame(experiment.target.profile, run, blame)
-            message = f"{cause.message} The run goes on, but later code may meet the infinity."
+            message = f"{cause.message} The run continues, but the infinity may reach later code."
             return [replace(cause, code="low-headroom", severity="warning", message=message)]
     return []
 
@@ -93,8 +93,8 @@ def explain_uncured(experiment: Experiment, lowest: Run, step: int) -> Finding:
     spoilt = (blame for n, blame in analysis.gradients.items() if analysis.errors[n] >= MASKED)
     if blame := next(spoilt, analysis.first_not_finite):
         return explain_blame(experiment.target.profile, run, blame)
-    message = "This backward pass gives inf or NaN, and no single op disagrees with FP32."
-    fix = "Look for a division, a root or a log of a value that 16 bits round to zero."
+    message = "This backward pass gives inf or NaN, but no single op disagrees with FP32."
+    fix = "Look for a division by, or a root or log of, a value that rounds to zero in 16 bits."
     site = run.sites.get(Moment.BACKWARD)
     return attention_mask(run) or finding(run, "not-finite", site, message, fix)
 
@@ -110,7 +110,8 @@ def explain_collapse(experiment: Experiment) -> Finding:
         run,
         "scale-collapse",
         run.skipped[0].site,
-        f"The scale fell to {number(run.final_scale or 1.0)} and updates were still skipped.",
+        f"The loss scale fell to {number(run.final_scale or 1.0)}, and the scaler still skipped "
+        "updates.",
         "Clear the gradients after a skipped update too, and look for an op whose backward is not "
         "finite, such as sqrt or a division at zero.",
     )

@@ -32,10 +32,10 @@ def _explained(experiment: Experiment, run: Run, clean: Run, found: Mishandling)
             return _wrong_scale_after(run, update, following)
         case Mishandling(Breach.SCALER_NEVER_TOLD, Update() as update):
             message = (
-                f"The step avoids this call after the overflow at step {update.step}, so the scale "
-                "stays where it overflowed."
+                f"After the overflow at step {update.step}, your code does not make this call. The "
+                "scaler never sees the overflow, so it does not lower the loss scale."
             )
-            fix = f"Let scaler.step() do the skipping. {_UPDATE_EVERY_TIME}"
+            fix = f"Let scaler.step() skip the update. {_UPDATE_EVERY_TIME}"
             return finding(run, "no-backoff", update.site, message, fix)
         case Mishandling(Breach.SKIPPED_AGAIN, Update() as update):
             return _skipped_again(experiment, run, clean, update)
@@ -44,12 +44,13 @@ def _explained(experiment: Experiment, run: Run, clean: Run, found: Mishandling)
         case Mishandling(Breach.RAISED) if (crash := run.crash) is not None:
             code, fix = (
                 "raises-on-overflow",
-                "Overflows are routine: let the scaler skip the update.",
+                "Let the scaler skip the update instead of raising. Overflows are normal in "
+                "float16.",
             )
             if crash.is_hang:
                 code, fix = (
                     "rank-failed",
-                    "Let every rank reach the same collectives after an overflow.",
+                    "Make sure that every rank calls the same collectives after an overflow.",
                 )
             return finding(run, code, crash.site, crash.headline, fix, crash.op)
     assert run.not_finite is not None
@@ -60,8 +61,8 @@ def _explained(experiment: Experiment, run: Run, clean: Run, found: Mishandling)
 def leak(experiment: Experiment, run: Run, message: str) -> Finding:
     """It points at the first line that computes something from the overflowed gradients."""
     fix = (
-        "Use nothing that was computed from the gradients of a skipped update, such as their norm "
-        "or a running average of them."
+        "Do not use anything that was computed from the gradients of a skipped update, such as "
+        "their norm or a running average of them."
     )
     events = events_of(experiment, run, min(run.steps + 1, run.plan.steps))
     uses = (e for e in events if e.kind in ("read", "write") and not isfinite(e.size))
@@ -88,18 +89,21 @@ def _not_skipped(experiment: Experiment, run: Run, update: Update) -> Finding:
             run,
             "overflow-not-skipped",
             site,
-            f"The update went ahead with gradients that were not finite, and changed "
-            f"{listed(list(update.changed))}. The scaler looks only once, when it unscales.",
-            "Unscale after the last backward, and clip each optimizer's parameters by themselves.",
+            "The optimizer stepped with inf or NaN gradients, and changed "
+            f"{listed(list(update.changed))}. The scaler checks for overflow only once, when it "
+            "unscales.",
+            "Unscale after the last backward pass, and clip each optimizer's parameters "
+            "separately.",
             op,
         )
     return finding(
         run,
         "overflow-hidden",
         site,
-        "This makes an overflowed gradient finite before the scaler sees it, so the update is "
-        "taken and the scale never backs off.",
-        "Call scaler.unscale_(optimizer) first, or remove this and let the scaler skip the update.",
+        "This line makes an overflowed gradient finite before the scaler sees it, so the update "
+        "is not skipped and the loss scale is never lowered.",
+        "Call scaler.unscale_(optimizer) first, or remove this line and let the scaler skip the "
+        "update.",
         op,
     )
 
@@ -108,14 +112,14 @@ def _wrong_scale_after(run: Run, update: Update, following: Update) -> Finding:
     assert update.scaler is not None and following.scaler is not None
     wanted = update.scale * run.scalers[update.scaler].backoff_factor
     scales = f"{number(following.scale)}, not {number(wanted)}"
-    seen = f"After the overflow at step {update.step} the scale is {scales}"
+    seen = f"After the overflow at step {update.step}, the loss scale is {scales}"
     if following.scaler != update.scaler:
         return finding(
             run,
             "scaler-rebuilt",
             run.scalers[following.scaler].site,
-            f"{seen}: a new scaler is made here, and starts afresh.",
-            "Make one scaler before the training loop, and use it in every step.",
+            f"{seen}, because this line creates a new scaler, which starts at its initial scale.",
+            "Create one scaler before the training loop, and use it in every step.",
         )
     first, last = (n for n, each in enumerate(run.updates) if each is update or each is following)
     changes = [change for change in run.scale_changes if first < change.after_updates <= last]
@@ -126,13 +130,16 @@ def _wrong_scale_after(run: Run, update: Update, following: Update) -> Finding:
 def _skipped_again(experiment: Experiment, run: Run, clean: Run, update: Update) -> Finding:
     seen = f"The update at step {update.step} is skipped too, although nothing overflowed in it."
     if Moment.BACKWARD_ONTO_OVERFLOW not in run.sites:
-        message = f"{seen} The gradients were cleared, so the old overflow has been kept elsewhere."
+        message = (
+            f"{seen} The gradients were cleared, so some other tensor must still hold the earlier "
+            "overflow."
+        )
         return leak(experiment, run, message)
     return finding(
         run,
         "gradients-not-cleared",
         clean.sites.get(Moment.ZERO_GRAD) or run.sites.get(Moment.ZERO_GRAD) or update.site,
-        f"{seen} The old overflow is still in the gradients, so training never resumes.",
+        f"{seen} The earlier overflow is still in the gradients, so training never resumes.",
         "Call optimizer.zero_grad() after every scaler.step(), whether or not it was skipped.",
     )
 
@@ -145,16 +152,20 @@ def _ranks_diverge(run: Run, rank: int) -> Finding:
         run,
         "ranks-diverge",
         run.sites.get(Moment.BACKWARD),
-        f"Rank 0 skipped steps {skips[0]} and ends at scale {scales[0]}. "
-        f"Rank {rank} skipped {skips[1]} and ends at {scales[1]}. "
-        f"Weights that differ: {listed(weights_apart(run, other)) or 'none'}.",
-        "Let DistributedDataParallel average the gradients before the scaler looks: "
-        "call the wrapper, and keep the last backward of an update outside no_sync().",
+        f"Rank 0 skipped steps {skips[0]} and ends at loss scale {scales[0]}. Rank {rank} skipped "
+        f"{skips[1]} and ends at {scales[1]}. Weights that differ: "
+        f"{listed(weights_apart(run, other)) or 'none'}.",
+        "Let DistributedDataParallel average the gradients before the scaler checks them: call "
+        "the DDP wrapper rather than the model inside it, and keep the last backward pass of an "
+        "update outside no_sync().",
     )
 
 
 def overflow_warnings(run: Run) -> Iterator[Finding]:
-    only_after = "Do it only when the update was taken: scaler.get_scale() falls after a skip."
+    only_after = (
+        "Advance it only if the optimizer stepped. You can detect a skipped update by "
+        "scaler.get_scale(), which falls after one."
+    )
     for skipped in run.skipped[:1]:
         following = (
             u for u in run.updates if u.optimizer == skipped.optimizer and u.step > skipped.step
@@ -162,9 +173,13 @@ def overflow_warnings(run: Run) -> Iterator[Finding]:
         after = next(following, skipped)
         if after.learning_rates != skipped.learning_rates:
             site = run.sites.get(Moment.SCHEDULER_AFTER_SKIP) or skipped.site
-            message = "The learning rate's schedule advances on a step whose update was skipped."
+            message = (
+                "The learning rate scheduler advances in a step whose update the scaler skipped."
+            )
             yield finding(run, "scheduler-on-skip", site, message, only_after)
     if Moment.AVERAGE_AFTER_SKIP in run.sites:
         site = run.sites[Moment.AVERAGE_AFTER_SKIP]
-        message = "A moving average of the weights advances on a step whose update was skipped."
+        message = (
+            "A moving average of the weights advances in a step whose update the scaler skipped."
+        )
         yield finding(run, "ema-on-skip", site, message, only_after)

@@ -116,7 +116,7 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
         )
         # The shadows show an overflow for certain, but only suggest which rounding matters.
         if cause.code == "precision-loss":
-            lead = "No run has confirmed this as the cause. It is where the difference first shows:"
+            lead = "No run has confirmed this as the cause, but the difference first appears here:"
             cause = replace(cause, message=f"{lead} {cause.message}")
     else:
         return verdict

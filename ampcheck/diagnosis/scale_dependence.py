@@ -19,36 +19,37 @@ _UNSCALE_LAST = "Call scaler.unscale_(optimizer) after the last backward of the 
 # Each: the code, what is wrong and the fix.
 _UNSCALED_LOSS = (
     "unscaled-loss",
-    "This loss is differentiated unscaled, and the scaler then divides its gradients.",
+    "backward() runs on this loss without scaling, but the scaler still divides its gradients by "
+    "the loss scale.",
     "Call scaler.scale(loss).backward().",
 )
 _SCALE_IN_LOSS = (
     "scale-dependent",
-    "From here on a value holds the loss scale, and the loss that is built from it is not simply "
-    "proportional to the scale.",
+    "The value computed here includes the loss scale, so the loss that is built from it is no "
+    "longer simply proportional to the scale.",
     "Scale each loss exactly once, and divide gradients from torch.autograd.grad by "
     "scaler.get_scale() before they enter a penalty.",
 )
 _IGNORED_GRADIENT = (
     "backward-ignores-scale",
-    "This backward's result is not proportional to its incoming gradient, which carries the loss "
-    "scale.",
+    "The result of this custom backward is not proportional to its incoming gradient, which "
+    "carries the loss scale.",
     "Multiply the result by the incoming gradient, and do not clip or normalise it here.",
 )
 _CHANGED_WHILE_SCALED = (
     "scaled-gradients-changed",
-    "Gradients are clipped or changed here while they still hold the loss scale.",
+    "Gradients are clipped or changed here while they are still multiplied by the loss scale.",
     f"{_UNSCALE_LAST}, and change them after that.",
 )
 _CHANGED_BY_SCALE = (
     "scale-dependent",
-    "These gradients are changed here by an amount that depends on the scale.",
-    "After scaler.unscale_(optimizer), its gradients need no further unscaling. Unscale every "
-    "optimizer whose gradients are used together.",
+    "These gradients are changed here by an amount that depends on the loss scale.",
+    "Do not unscale gradients again after scaler.unscale_(optimizer). If the gradients of several "
+    "optimizers are used together, call unscale_ on each of them first.",
 )
 _UNSCALED_EARLY = (
     "scale-dependent",
-    "Gradients are unscaled here, and more scaled ones are added to them.",
+    "Gradients are unscaled here, but a later backward pass adds scaled gradients to them.",
     f"{_UNSCALE_LAST}.",
 )
 _MIXED_SCALERS = (

@@ -89,12 +89,15 @@ def _finding(run: Run, casts: Casts, outcome: str) -> Finding:
         fix = f"In the policy, set {switch}. Then cast each input only where it meets a weight."
     elif cast == BUFFERS:
         names = listed(sorted(run.buffers & run.half_tensors.keys()))
-        message = f"FSDP's buffer_dtype rounds the buffers to {dtype} for good ({names})."
-        fix = "Leave buffer_dtype out, and cast what is computed from them where it meets a weight."
+        message = f"FSDP's buffer_dtype permanently rounds the buffers to {dtype} ({names})."
+        fix = (
+            "Remove buffer_dtype, and cast the values that are computed from the buffers only "
+            "where they meet a weight."
+        )
     elif cast == ACCUMULATION:
         message = (
-            f"Inside no_sync(), FSDP1 adds up gradients in {dtype} whatever reduce_dtype is, here "
-            f"over {passes} backward passes. Small terms are lost in a large sum."
+            f"Inside no_sync(), FSDP1 accumulates gradients in {dtype} regardless of reduce_dtype, "
+            f"here over {passes} backward passes. Small terms are lost in a large sum."
         )
         fix = "Accumulate without no_sync(): each pass is then reduced and added in float32."
     else:
@@ -120,8 +123,8 @@ def local_scaler(run: Run) -> Finding | None:
         run,
         "ranks-diverge",
         run.scalers[0].site,
-        "This scaler looks only at its own rank's shard of the gradients. So the rank that holds "
-        "an overflow skips the update and lowers its scale, while the others go on.",
-        "Use ShardedGradScaler from torch.distributed.fsdp.sharded_grad_scaler, which asks all "
-        "ranks.",
+        "This scaler checks only its own rank's shard of the gradients. So the rank that has an "
+        "overflow skips the update and lowers its scale, while the other ranks do not.",
+        "Use ShardedGradScaler from torch.distributed.fsdp.sharded_grad_scaler, which checks the "
+        "gradients of all ranks.",
     )

@@ -52,16 +52,17 @@ def explain_underflow(
     needed = number(update.scale * boost)
     if overflows:
         fix = (
-            "No single scale holds both these and the largest gradients. Keep "
-            f"{owner(name) or 'this part'} in float32, or train in bf16."
+            "No single loss scale keeps these gradients without overflowing the largest ones. "
+            f"Keep {owner(name) or 'this part'} in float32, or train in bf16."
         )
     elif run.uses_scaler:
         fix = f"Start at that scale: GradScaler(init_scale={update.scale * boost:g})."
     else:
         fix = "Use a GradScaler: scale(loss).backward(), then step(optimizer), then update()."
-    smallest = (
-        f"It needs {needed} or more" if overflows else f"The smallest that avoids it is {needed}"
-    )
+    if overflows:
+        smallest = f"It needs a scale of {needed} or more"
+    else:
+        smallest = f"The smallest scale that avoids this is {needed}"
     message = (
         f"{percent(lost_shares(run, comparison.reference)[name])} of the gradient of {name} "
         f"underflows to zero at a loss scale of {number(update.scale)}. {smallest}."

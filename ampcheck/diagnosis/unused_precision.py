@@ -26,7 +26,8 @@ def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
             run,
             "autocast-lost-in-thread",
             site,
-            "The thread started here runs a module outside autocast, whose state is per thread.",
+            "The thread started here runs a module outside autocast, because autocast's state is "
+            "thread-local.",
             "Open torch.autocast again inside the function that the thread runs.",
             severity=severity,
         )
@@ -39,8 +40,11 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
     stored = {run.state[name].dtype for name in run.weights}
     if stored and all(re.match("float64|complex", dtype) for dtype in stored):
         dtypes = " and ".join(sorted(stored))
-        message = f"The model's weights are {dtypes}, which autocast leaves as they are."
-        fix = "Use float32 for the layers that can do with it. Without any, AMP has nothing to do."
+        message = f"The model's weights are {dtypes}, which autocast does not cast."
+        fix = (
+            f"Use float32 for the layers that do not need {dtypes}. If there are none, AMP cannot "
+            "help this model."
+        )
         return finding(run, "autocast-unused", run.sites.get(Moment.MODEL_MADE), message, fix)
     wrap = f'Run the forward pass and the loss inside torch.autocast("{device_type}").'
     regions = run.regions.items()
@@ -48,12 +52,12 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
         for region, site in regions:
             if region.enabled:
                 message = (
-                    f"Autocast is opened for {region.device_type!r}, but the model is on "
+                    f"Autocast is enabled for {region.device_type!r}, but the model is on "
                     f"{device_type!r}, so it casts nothing."
                 )
                 return finding(run, "wrong-device-type", site, message, wrap)
         for _, site in regions:
-            fix = "Enable it in this mode. It must not depend on whether the scaler is enabled."
+            fix = "Enable autocast in this mode, whether or not the scaler is enabled."
             return finding(run, "autocast-unused", site, "This autocast region is disabled.", fix)
     message = "Autocast had no effect: no matmul or convolution ran inside an enabled region."
     return finding(run, "autocast-unused", run.sites.get(Moment.FORWARD), message, wrap)
@@ -61,8 +65,8 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
 
 def explain_unused_float8(run: Run) -> Finding:
     message = (
-        "The mode fp8 converts the nn.Linear layers that run under autocast and whose two sizes "
-        f"are multiples of {ALIGNMENT}, and this model has none."
+        "The mode fp8 converts only nn.Linear layers that run under autocast and whose "
+        f"in_features and out_features are multiples of {ALIGNMENT}. This model has no such layer."
     )
     fix = f"Pad the sizes of its large Linear layers to multiples of {ALIGNMENT}, or stay in bf16."
     return finding(run, "autocast-unused", run.sites.get(Moment.MODEL_MADE), message, fix)
@@ -76,8 +80,8 @@ def explain_emulation(run: Run, profile: Profile) -> Finding:
         "Cores, and more slowly than FP32. torch.cuda.is_bf16_supported() counts emulation too."
     )
     fix = (
-        "Ask torch.cuda.is_bf16_supported(including_emulation=False), and use float16 with a "
-        "GradScaler where that says no."
+        "Call torch.cuda.is_bf16_supported(including_emulation=False), and use float16 with a "
+        "GradScaler if it returns False."
     )
     site = next(sites, run.sites.get(Moment.CAST_TO_16_BITS))
     return finding(run, "emulated-bf16", site, message, fix)

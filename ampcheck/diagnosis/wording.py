@@ -45,7 +45,10 @@ def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
         fix += "." if blame.cancelled_at else f"{bf16}."  # bfloat16 has fewer digits still.
     elif blame.kind == "underflow":
         code = "gradient-underflow" if blame.in_backward else "flushed-to-zero"
-        message = f"{op} gives at most {number(blame.value)}{where}: too small for {blame.dtype}."
+        message = (
+            f"{op} gives at most {number(blame.value)}{where}, which is too small for "
+            f"{blame.dtype}."
+        )
         fix = f"{in_fp32}{bf16}."
     else:
         code, message, fix = "precision-loss", _rounding(blame, op, where), f"{in_fp32}."
@@ -60,9 +63,9 @@ def _badly_scaled(run: Run, blame: Blame, where: str) -> Finding:
         f"{number(info.smallest_normal)} to {number(info.max)}. The {blame.kind} loses {loss}."
     )
     fix = (
-        f"Scale the tensor so that its largest value is {number(info.max)} just before the cast, "
-        "and give the product the inverse. If a few outliers dwarf the rest, scale each row by "
-        "itself, or leave this layer in bf16."
+        f"Scale the tensor just before the cast so that its largest value is {number(info.max)}, "
+        "and pass the inverse scale to the matmul. If a few outliers are far larger than the "
+        "rest, scale each row separately, or leave this layer in bf16."
     )
     return finding(run, "fp8-scale", blame.site, message, fix, blame.op)
 
@@ -81,7 +84,7 @@ def _rounding(blame: Blame, op: str, where: str) -> str:
     if blame.magnified_by:
         growth = f"{blame.magnified_by} magnifies that into {size}"
         return f"{op} rounds to {blame.dtype}{where}, and {growth}."
-    return f"{op} on 16-bit values{where} gives {size}, from inputs that agree with FP32."
+    return f"{op} on 16-bit values{where} gives {size}, although its inputs agree with FP32."
 
 
 def _in_fp32(run: Run, blame: Blame) -> str:
@@ -90,11 +93,11 @@ def _in_fp32(run: Run, blame: Blame) -> str:
     if blame.op == CAST and not blame.in_backward:
         return f"Remove this cast to {blame.dtype}, or cast to float32"
     if re.fullmatch(_MAKES_VALUES, blame.op):
-        return "Make it with dtype=torch.float32"
+        return "Create this tensor with dtype=torch.float32"
     if run.sharding.policy and (blame.cancelled_at or re.search(_AUTOCAST_LOWERS, blame.op)):
         return (
-            "FSDP's policy gives this layer 16-bit weights. Shard it by itself with no policy, and "
-            "give it float32 inputs"
+            "FSDP's policy gives this layer 16-bit weights. Shard it separately with no mixed "
+            "precision policy, and give it float32 inputs"
         )
     if blame.cancelled_at:
         return (
@@ -120,10 +123,13 @@ def _in_the_wrong_dtype(run: Run, blame: Blame, cause: Finding) -> Finding:
     dtype = run.plan.mode.dtype
     for region, site in run.regions.items():
         if region.enabled and not region.outermost and region.dtype == blame.dtype != dtype:
-            message = f"This region computes in {blame.dtype}, in a {dtype} step. {cause.message}"
+            message = (
+                f"This autocast region computes in {blame.dtype}, although the step uses {dtype}. "
+                f"{cause.message}"
+            )
             fix = (
-                f"Give it the step's dtype: torch.autocast(..., dtype=torch.{dtype}). In a custom "
-                "autograd function, torch.amp.custom_fwd and custom_bwd do that."
+                f"Give the region the step's dtype: torch.autocast(..., dtype=torch.{dtype}). In a "
+                "custom autograd function, torch.amp.custom_fwd and custom_bwd do that for you."
             )
             return finding(run, cause.code, site, message, fix, blame.op)
     return cause
@@ -133,8 +139,9 @@ def explain_offset(run: Run, blame: Blame) -> Finding:
     """For the op that rounds values which lie close together, far from zero."""
     spacing = percent(torch.finfo(getattr(torch, blame.dtype)).eps)
     message = (
-        f"{_subject(blame.op)} rounds to {blame.dtype}, whose steps are up to {spacing} of a "
-        "value. These values lie on an offset, and vary by about as little."
+        f"{_subject(blame.op)} rounds to {blame.dtype}, in which neighbouring numbers are up to "
+        f"{spacing} apart. These values share a large offset and vary by only about that much, so "
+        "rounding removes their variation."
     )
     fix = f"{_in_fp32(run, blame)}; or add the offset afterwards, in float32."
     return finding(run, "precision-loss", blame.site, message, fix, blame.op)
@@ -145,9 +152,9 @@ def near_ties(run: Run, blame: Blame) -> Finding:
         run,
         "near-ties",
         blame.site,
-        f"{blame.op} decides between values that {blame.dtype} can hardly tell apart, and "
-        "chooses otherwise than in FP32.",
-        "If it matters which of them wins, compute its input in float32.",
+        f"{blame.op} chooses between values that are nearly equal in {blame.dtype}, and its choice "
+        "differs from FP32's.",
+        "If it matters which value is chosen, compute this op's input in float32.",
         blame.op,
     )
 
@@ -159,8 +166,9 @@ def attention_mask(run: Run) -> Finding | None:
         return finding(run, "attention-mask", site, message, "Pass mask.to(query.dtype).")
     if site := run.sites.get(Moment.EMPTY_ATTENTION_ROWS):
         message = (
-            "The step depends on a row of attention whose mask is all False. The other backends "
-            "give it zeros, and cuDNN's lets it attend to every key (recorded with torch 2.11)."
+            "The step depends on an attention row whose mask is all False. The other backends "
+            "return zeros for such a row, but cuDNN lets it attend to every key (recorded with "
+            "torch 2.11)."
         )
         fix = (
             "Zero the output of such rows yourself, or leave them out of the loss; or call "
@@ -199,15 +207,18 @@ def explain_origin(profile: Profile, run: Run, origin: Origin) -> Finding:
         seen = f"{when}{op} gave {value} in {origin.dtype}."
         return replace(cause, message=f"{seen} FP32 would have held its {number(origin.in_fp32)}.")
     if origin.was_given:
-        message = f"{when}{op} was given an input that is not finite, which no op had made so."
-        fix = "Look at this step's batch, and at the weights that were loaded."
+        message = (
+            f"{when}{op} was given an input that already held inf or NaN, and no earlier op "
+            "produced that value."
+        )
+        fix = "Check this step's batch, and the weights that were loaded."
     else:
         told = "The op works in place, so whether FP32 would have held the value is unknown."
         if origin.in_fp32 is not None:
             told = "FP32 gives the same from these inputs."
         message = f"{when}{op} gave {value}, and is the first op to do so. {told}"
         fix = (
-            "Look at this op's inputs in that step's batch: a division by zero, the log or root of "
-            "zero, a mean over no elements, or a softmax over a fully masked row."
+            "Check this op's inputs in that step for a division by zero, the log or root of zero, "
+            "a mean over no elements, or a softmax over a fully masked row."
         )
     return finding(run, "not-finite", origin.site, message, fix, origin.op)

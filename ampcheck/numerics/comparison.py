@@ -166,8 +166,9 @@ class Comparison:
         reference = self.runner.run(self.profile, plan, "FP32 reference", like=self.mixed)
         if not reference.is_broken and not starts_alike(self.mixed, reference):
             raise InputError(
-                "The model starts with other weights in each run, so runs cannot be compared. "
-                "Make a new model each time, from the generators of torch, NumPy or random."
+                "The model starts with different weights in each run, so runs cannot be compared. "
+                "Build a new model each time, and draw its weights from the random generators of "
+                "torch, NumPy or random."
             )
         return reference
 
@@ -229,7 +230,7 @@ class Comparison:
         plan = replace(self.reference.plan, repeat=1, snapshot_after=None)
         if self.mixed.uses_scaler:
             plan = replace(plan, mode=SCALED_FP32, initial_scale=self.mixed.plan.initial_scale)
-        return self.runner.run(self.profile, plan, "repeat, to see the noise", like=self.mixed)
+        return self.runner.run(self.profile, plan, "repeat, to measure noise", like=self.mixed)
 
     def deviation(
         self,

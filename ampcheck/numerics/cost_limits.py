@@ -34,7 +34,11 @@ def with_unchecked_limits(
     expects_no_gain = check == "speed" and target.mode == FP32 and verdict.outcome == "passed"
     if not limits or not (verdict.outcome in ("skipped", "xfailed") or expects_no_gain):
         return verdict
-    why = "No gain is expected of fp32." if expects_no_gain else verdict.reason.partition("\n")[0]
+    why = (
+        ("The mode fp32 is not expected to give a speed-up.")
+        if expects_no_gain
+        else verdict.reason.partition("\n")[0]
+    )
     finding = Finding(
         code="limit-not-checked",
         severity="warning",

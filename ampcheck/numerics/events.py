@@ -65,7 +65,7 @@ def _spoilt_reads(run: Run, reference: Run) -> Found:
         if not any(_excuses(each, seen) for each in usual.get((key.step, key.site), [])):
             subject = Subject(key.name, key.site)
             state = "NaN" if seen.has_nan else "infinite"
-            reason = f"{when(key.step)}, {subject} is {state}, and it is finite in FP32."
+            reason = f"{when(key.step)}, {subject} is {state}, but it is finite in FP32."
             yield subject, step_to_inspect(key, run), reason
 
 
@@ -88,7 +88,7 @@ def _spoilt_state(run: Run, reference: Run) -> Found:
         if name not in reference.end or reference.end[name].shape != run.end[name].shape:
             continue
         if not run.end[name][changed_elements(reference, name)].isfinite().all():
-            reason = f"After step {run.steps - 1}, {name} is infinite or NaN, and finite in FP32."
+            reason = f"After step {run.steps - 1}, {name} is infinite or NaN, but finite in FP32."
             yield Subject(name), run.steps - 1, reason
 
 
@@ -116,13 +116,15 @@ def _harmful_events(run: Run, reference: Run) -> Found:
             reference, step
         )
         if event.kind == "numpy":
-            seen = f"NumPy warns of {event.what!r} at {event.site}, and does not in FP32"
+            seen = f"NumPy warns of {event.what!r} at {event.site}, which it does not do in FP32"
         elif crash and (
             takes_another_path or reads[step] < expected[step] or not crash.is_from_torch
         ):
-            seen = f"the code catches an error that FP32 lacks: {crash.headline.rstrip('.')}"
+            seen = (
+                f"the code catches an error that FP32 does not raise: {crash.headline.rstrip('.')}"
+            )
         elif not crash and takes_another_path:
-            seen = "the code passes over a value that is finite in FP32 and not here"
+            seen = "the code skips work because of an inf or NaN, in a value that is finite in FP32"
         else:
             continue
         yield Subject(event.what, event.site), step, f"{when(step)}, {seen}."

@@ -80,7 +80,7 @@ def gradient_underflow(experiment: Experiment, comparison: Comparison) -> Measur
         share = percent(lost_shares(comparison.mixed, reference)[part.subject.name])
         return first_update_step(comparison.mixed), (
             f"{_when(experiment, comparison)}, {share} of the gradient of {part.subject} is zero, "
-            "and is not in FP32."
+            "but non-zero in FP32."
         )
 
     return Measure(
@@ -98,7 +98,7 @@ def gradient_underflow(experiment: Experiment, comparison: Comparison) -> Measur
 def _when(experiment: Experiment, comparison: Comparison) -> str:
     if comparison is experiment.comparison:
         return f"At step {first_update_step(comparison.mixed)}"
-    return f"At FP32's weights of step {experiment.comparison.snapshot_after}"
+    return f"With the weights that FP32 had at step {experiment.comparison.snapshot_after}"
 
 
 def compared_parameters(experiment: Experiment, comparison: Comparison) -> list[str]:

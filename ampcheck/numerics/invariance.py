@@ -110,7 +110,7 @@ def beyond_noise(
     for repeat in (1, 2):
         if worst_of(seen, dict.fromkeys(seen, allowed)).fails:
             again = experiment.run(
-                replace(expected.plan, repeat=repeat), "repeat, to see the noise"
+                replace(expected.plan, repeat=repeat), "repeat, to measure noise"
             )
             allowed = max(
                 [allowed, *(CONTROL_MULTIPLE * e for e in errors(again, expected).values())]

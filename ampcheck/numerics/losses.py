@@ -27,7 +27,7 @@ def loss_curve(experiment: Experiment, steps: int | None = None) -> Measure:
         step = next(step for step, drift in each_step if drift > part.allowed)
         seen, expected = comparison.mixed.ranks[rank].losses[step], references[rank].losses[step]
         return step, (
-            f"The loss leaves FP32's curve at step {step}: {number(seen)} against "
+            f"The loss departs from FP32's at step {step}: {number(seen)} against "
             f"{number(expected)}. It drifts by up to {percent(part.seen)}, and "
             f"{percent(part.allowed)} is allowed."
         )

@@ -81,9 +81,11 @@ def worst_example(experiment: Experiment, subject: Subject, floor: float) -> Mea
         place = f"example {worst.example} of batch {worst.step}"
         share, limit = percent(part.seen), f"{percent(part.allowed)} is allowed"
         if is_discrete(comparison.reference, subject):
-            reason = f"{share} of {subject} differs from FP32's, as in {place}, and {limit}."
+            reason = (
+                f"{share} of {subject} differs from FP32's, for instance in {place}, and {limit}."
+            )
         elif worst.error == inf:
-            reason = f"In {place}, {subject} is infinite or NaN, and finite in FP32."
+            reason = f"In {place}, {subject} is infinite or NaN, but finite in FP32."
         else:
             reason = f"In {place}, {subject} differs from FP32's by {share}, and {limit}."
         return worst.step, reason

@@ -221,7 +221,7 @@ class _State:
             return {subject: 1.0 for subject, rounding in state if rounding and rounding.lost_decay}
 
         limits = dict.fromkeys(by_its_factor(self.mixed), floors.MOST)
-        yield self._measure(by_its_factor, limits, "has not decayed as in FP32", "decay")
+        yield self._measure(by_its_factor, limits, "has not decayed as it does in FP32", "decay")
         yield from self._with_zero_gradients()
 
     def _with_zero_gradients(self) -> Iterator[Measure]:
@@ -249,5 +249,5 @@ class _State:
             return {Subject(n): float(n in wrongly and norm(run.end[n]) > 0) for n in names}
 
         limits = dict.fromkeys(map(Subject, names), floors.MOST)
-        seen = "stays as it is when it is given no gradient, and FP32's shrinks"
+        seen = "does not change when its gradient is zero, although it decays in FP32"
         yield replace(self._measure(errors, limits, seen, "decay"), comparison=probe)

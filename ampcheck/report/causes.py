@@ -57,7 +57,7 @@ class Cause:
 
     def scope(self, case: str = "") -> str:
         """The sentence that says which tests the cause is behind. `case` names their case."""
-        whose = f" The figures are those of {self.first.target}." if self.varies else ""
+        whose = f" The figures shown are from {self.first.target}." if self.varies else ""
         where = ": ".join(filter(None, [case, self.affected]))
         return where and f"In {where}.{whose}"
 
@@ -66,7 +66,7 @@ class Cause:
         """What to add to the first result's text, so that it speaks for the others."""
         others = self.results[1:]
         if any(result.check != self.first.check for result in others):
-            return f"This one cause is behind {self.affected}."
+            return f"The same cause affects {self.affected}."
         return f"Also on: {', '.join(result.target for result in others)}" if others else ""
 
 

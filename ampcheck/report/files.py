@@ -20,8 +20,8 @@ def check_writable(path: Path, option: str, is_report: Callable[[bytes], bool]) 
             raise InputError(f"{option}: cannot write {path}: the file is read-only.")
         if holds_something(path) and not is_report(_start_of(path)):
             raise InputError(
-                f"{option}: {path} exists, and is no report of this kind. Choose another path, or "
-                "remove the file."
+                f"{option}: {path} exists, and is no report of this kind, so ampcheck will not "
+                "overwrite it. Choose another path, or remove the file."
             )
         if not _is_stream(path):
             probe = _draft(next(parent for parent in path.resolve().parents if parent.exists()))

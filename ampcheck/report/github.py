@@ -52,7 +52,7 @@ def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:
     text = "\n\n".join(filter(None, blocks)) + "\n"
     if len(text.encode()) > MAX_SUMMARY_BYTES:
         kept = text.encode()[:MAX_SUMMARY_BYTES].rpartition(b"\n")[0].decode()
-        return f"{kept}\n\nThe rest is left out for its size: see the log.\n"
+        return f"{kept}\n\nThe rest is left out because of GitHub's size limit. See the log.\n"
     return text
 
 

@@ -95,7 +95,7 @@ def test_a_failing_schedule_is_shrunk_to_one_overflow(tmp_path):
             return loss
     """
     reason = examine(write_model(tmp_path, step), checks=["scaler"])["scaler"].reason
-    assert "Planted: nan in the gradient of 2." in reason
+    assert "injected: nan in the gradient of 2." in reason
     assert ";" not in reason
 
 
@@ -274,7 +274,7 @@ def test_weights_that_no_seed_controls_are_an_error_and_no_alarm(tmp_path):
             return nn.Linear(16, 4)
     """
     verdict = examine(write_model(tmp_path, unseeded), checks=["parity"])["parity"]
-    assert (verdict.outcome, "other weights in each run" in verdict.reason) == ("error", True)
+    assert (verdict.outcome, "different weights in each run" in verdict.reason) == ("error", True)
 
 
 def test_an_optimizer_over_other_parameters_is_an_error(tmp_path):

@@ -94,7 +94,7 @@ def test_compare_takes_a_script_with_its_arguments(tmp_path, capsys):
         (["compare", "model", "--profile", "cpu"], "estimates GPUs"),
         (["compare", "model", "--batch-size", "0"], "batch_size"),
         (["compare", "model"], "raises ZeroDivisionError"),
-        (["calibrate", "-o", "model.py"], "ends in .toml"),
+        (["calibrate", "-o", "model.py"], "must end in .toml"),
         (["calibrate", "-o", "taken.toml"], "--force"),
     ],
 )

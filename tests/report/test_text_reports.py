@@ -62,7 +62,7 @@ def test_one_faulty_line_is_one_cause_across_checks_and_profiles(result, finding
 def test_a_cause_with_other_figures_elsewhere_says_whose_it_shows(result, finding):
     results = [result("speed", name, finding(fix=f"{name}'s gain")) for name in ("t4", "a100")]
     (cause,) = find_causes(results)
-    assert cause.scope() == "In speed on t4-fp16, a100-fp16. The figures are those of t4-fp16."
+    assert cause.scope() == "In speed on t4-fp16, a100-fp16. The figures shown are from t4-fp16."
 
 
 def test_the_matrix_gives_each_row_its_evidence_and_marks_estimates(result, finding, tmp_path):
