@@ -1,1 +1,1 @@
-"""One run: what it is asked to do (`Plan`), how a mode is imposed, and what it saw (`Run`)."""
+"""One training run: what it should do (`Plan`), how a mode is applied, and its record (`Run`)."""

@@ -1,4 +1,4 @@
-"""The case's batches: drawn once, and the same in every run."""
+"""Draws a case's batches once, so that every run sees the same data."""
 
 import copy
 import dataclasses
@@ -18,7 +18,10 @@ from ampcheck.hooks.isolation import derived_seed, save_random_state, seed_every
 from ampcheck.hooks.sites import call_case
 
 HELD_BYTES = 32 * 2**20
-"""Batches beyond this total wait on disk. Holding more fragments the heap from case to case."""
+"""Batches beyond this total are kept on disk.
+
+Holding more in memory fragments the heap from one case to the next.
+"""
 
 
 def map_batch(
@@ -27,7 +30,13 @@ def map_batch(
     leaf: type = Tensor,
     other: Callable[[Any], Any] = lambda value: value,
 ) -> Any:
-    """A copy of the batch with `change` applied to each tensor, and `other` to whatever else."""
+    """Returns a copy of a nested batch with `change` applied to each tensor.
+
+    It descends into mappings, lists, tuples, dataclasses and packed sequences. `other` is applied
+    to every other value, and `leaf` can name a type to change in place of Tensor.
+
+        map_batch(torch.Tensor.half, {"image": image, "name": "cat"})
+    """
 
     def inner(value: Any) -> Any:
         return map_batch(change, value, leaf, other)
@@ -54,28 +63,29 @@ def map_batch(
 
 
 def copy_of_object(value: Any) -> Any:
-    """For an array or a graph in a batch, which a step may change as it may a tensor."""
+    """Deep-copies a non-tensor in a batch, such as an array or a graph, which a step may modify."""
     if isinstance(value, str | int | float | None):
         return value
     try:
         with private.dispatch_modes_set_aside():
             return copy.deepcopy(value)
     except (TypeError, RuntimeError):
-        return value  # Such as an open file, which is no data for a step to change.
+        return value  # It cannot be copied, like an open file, so it is not data to modify.
 
 
 def tensors_of(batch: Any) -> list[Tensor]:
+    """Returns all the tensors in a nested batch."""
     found: list[Tensor] = []
     map_batch(lambda tensor: found.append(tensor) or tensor, batch)  # type: ignore[func-returns-value]
     return found
 
 
 def cycled(case: Case, on_end: Callable[[], None] = lambda: None) -> Iterator[Any]:
-    """The batches of `make_data()`, without end. `on_end` is called before they start again."""
+    """Yields the batches of `make_data()` forever, and calls `on_end` after each full pass."""
     data = call_case(case.make_data)
     if not isinstance(data, Iterable) or isinstance(data, (Mapping, str)):
         raise InputError(
-            f"make_data() returned {type(data).__name__}, which is no iterable of batches. "
+            f"make_data() returned {type(data).__name__}, which is not an iterable of batches. "
             "For a single batch, return [batch]."
         )
     while True:
@@ -104,7 +114,12 @@ class _Kept:
 
 
 class Batches:
-    """Draws a case's batches once, with a random state of their own, and hands out copies."""
+    """Draws a case's batches once, with their own random state, and hands out copies.
+
+    batches = Batches(seed=0, folder=folder)
+    batches.prepare(case)
+    batch = batches.get(3)  # The same values in every run.
+    """
 
     def __init__(self, seed: int, folder: Path) -> None:
         self._seed, self._folder = derived_seed(seed, "data"), folder
@@ -116,7 +131,10 @@ class Batches:
         self._count: int | None = None
 
     def prepare(self, case: Case) -> None:
-        """Starts the data. A `make_data` that sets globals does so again in each new module."""
+        """Draws the first batch. Call it whenever the case has been loaded again.
+
+        If `make_data` sets global variables, it is called again so that the new module has them.
+        """
         if self._drawn and self._sets_globals:
             seed_everything(self._seed)
             next(cycled(case))
@@ -128,13 +146,13 @@ class Batches:
             self._sets_globals = before != _fingerprint(names)
 
     def get(self, index: int) -> Any:
-        """A fresh copy on the CPU, which the step is free to change."""
+        """Returns a new copy of this batch on the CPU, which the step may modify."""
         while len(self._drawn) <= index:
             self._draw()
         return map_batch(_Kept.copy, self._drawn[index], _Kept, copy_of_object)
 
     def repeats(self, index: int) -> bool:
-        """Whether this batch is past the data's end, so that it has been given before."""
+        """Whether this index is past the end of the data, so that its batch is a repeat."""
         while len(self._drawn) <= index:
             self._draw()
         return self._count is not None and index >= self._count
@@ -157,7 +175,10 @@ class Batches:
         self._drawn.append(map_batch(self._keep, batch, other=copy_of_object))
 
     def _restart(self) -> None:
-        """A generator that raised is finished, so the next run must begin again."""
+        """Forgets all batches.
+
+        A generator that raised is exhausted, so the next run starts over.
+        """
         self._drawn.clear()
         self._resume_random = lambda: seed_everything(self._seed)
 
@@ -180,7 +201,10 @@ def _fingerprint(names: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
 
 
 def batch_size_of(batch: Any, loader_size: int | None = None) -> int | None:
-    """None where it is unclear. A `DataLoader`'s own batch size also settles time-major data."""
+    """Returns the number of examples in a batch, or None if that is unclear.
+
+    `loader_size` is the DataLoader's own batch size, which also resolves time-major data.
+    """
     shapes = [tensor.shape for tensor in tensors_of(batch) if tensor.dim()]
     if not shapes:
         return None
@@ -200,7 +224,7 @@ def unclear_batch_message(batch: Any) -> str:
 
 
 def resized(batch: Any, size: int, new_size: int) -> Any:
-    """The batch's examples, repeated or cut to `new_size`, in the same memory format."""
+    """Repeats or cuts the batch's examples to `new_size`, keeping the memory format."""
 
     def resize(tensor: Tensor) -> Tensor:
         if not tensor.dim():

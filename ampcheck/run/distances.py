@@ -1,4 +1,4 @@
-"""How far a run is from its reference."""
+"""Measures how far a run's losses, gradients and weights are from the reference's."""
 
 from collections.abc import Iterable
 from math import hypot, inf
@@ -9,46 +9,58 @@ from ampcheck.run.record import Run
 
 WHOLE = "the whole model"
 NOISE_SHARE = 1e-3
-"""A gradient this far below its layer's largest is FP32's own noise, which is nearer 1e-6."""
+"""A gradient below this fraction of its layer's largest is treated as FP32 rounding noise, which is
+really closer to 1e-6.
+"""
 _NOISE_SHARE_OF_ELEMENTS = 0.03
-"""An element this far below its gradient's typical one drowns in four of bfloat16's epsilons."""
+"""An element below this fraction of its gradient's typical size is lost in rounding noise.
+
+The value is about four bfloat16 epsilons.
+"""
 IDLE_SHARE = 0.05
-"""A movement or a gradient this small beside the typical one plays no part in the training."""
+"""A weight change or gradient below this fraction of the typical one does not affect training."""
 
 
 def relative(error: float, size: float) -> float:
+    """Returns `error / size`. If the size is zero, it returns 0 for no error and otherwise inf."""
     if size > 0:
         return error / size
     return 0.0 if error == 0 else inf
 
 
 def loss_sizes(reference: Run) -> list[float]:
-    """What each step's difference is a share of. The mean keeps a loss near zero in proportion."""
+    """Returns the denominator for each step's relative loss error.
+
+    It is at least the mean loss, so that a loss near zero does not inflate the error.
+    """
     mean = fmean(map(abs, reference.losses))
     return [max(abs(loss), mean) for loss in reference.losses]
 
 
 def loss_drifts(run: Run, reference: Run) -> list[float]:
+    """Returns the relative difference between the two runs' losses at each step."""
     rows = zip(run.losses, reference.losses, loss_sizes(reference), strict=False)
     return [relative(abs(loss - expected), size) for loss, expected, size in rows]
 
 
 def joint_norm(sketches: Sketches, names: Iterable[str]) -> float:
+    """Returns the norm of the named sketches, taken together as one vector."""
     return hypot(*(norm(sketches[name]) for name in names))
 
 
 def differences(sketches: Sketches, expected: Sketches, names: Iterable[str]) -> Sketches:
-    """What is missing from `sketches` counts as zero."""
+    """Subtracts the expected sketches by name. A sketch missing from `sketches` counts as zero."""
     return {name: sketches.get(name, 0) - expected[name] for name in names}
 
 
 def joint_error(sketches: Sketches, expected: Sketches, names: list[str]) -> float:
+    """Returns the relative error of the named sketches, taken together as one vector."""
     error = joint_norm(differences(sketches, expected, names), names)
     return relative(error, joint_norm(expected, names))
 
 
 def starts_alike(run: Run, reference: Run) -> bool:
-    """Up to the rounding of weights that one of them stores in 16 bits."""
+    """Whether both runs start from the same weights, allowing for rounding to 16 bits."""
     names = [name for name in reference.weights if name in reference.start]
     if any(run.sizes.get(name) != reference.sizes[name] for name in names):
         return False
@@ -56,12 +68,12 @@ def starts_alike(run: Run, reference: Run) -> bool:
 
 
 def owner(name: str) -> str:
-    """The module that holds a parameter."""
+    """Returns the name of the module that holds this parameter."""
     return name.rpartition(".")[0]
 
 
 def without_true_gradient(reference: Run) -> set[str]:
-    """Parameters whose gradient is only rounding noise, such as a bias before BatchNorm."""
+    """Returns parameters whose gradient is only rounding noise, like a bias before BatchNorm."""
     largest: dict[str, float] = {}
     for name, size in reference.peak_gradients.items():
         largest[owner(name)] = max(size, largest.get(owner(name), 0.0))
@@ -73,9 +85,10 @@ def without_true_gradient(reference: Run) -> set[str]:
 
 
 def true_movement(run: Run, reference: Run) -> Sketches:
-    """Without the elements that have no true gradient, such as the keys' part of a fused bias.
+    """Returns each tensor's change over the run, zeroing elements that have no real gradient.
 
-    Adam moves those at full speed on rounding noise alone.
+    An example is the key part of a fused attention bias. Adam moves such elements at full speed on
+    rounding noise alone.
     """
     moved = dict(run.movement)
     for name in moved.keys() & reference.peak_gradients.keys():
@@ -86,7 +99,7 @@ def true_movement(run: Run, reference: Run) -> Sketches:
 
 
 def learning_parameters(reference: Run) -> list[str]:
-    """Those whose training matters: they have a true gradient, and it moves them."""
+    """Returns the parameters that really train: they have a real gradient, and it moves them."""
     moved = reference.movement
     names = [
         name for name in reference.weights if name in moved and name in reference.peak_gradients
@@ -103,7 +116,7 @@ def learning_parameters(reference: Run) -> list[str]:
 
 
 def scales_of(run: Run) -> list[float]:
-    """The loss scale of each step."""
+    """Returns the loss scale at each step."""
     by_step = {change.step: change.before for change in reversed(run.scale_changes)}
     scales, scale = [], by_step[min(by_step)] if by_step else run.final_scale or 1.0
     for step in range(run.steps):

@@ -1,4 +1,4 @@
-"""Models whose weights are 16-bit, with or without FP32 master copies."""
+"""Runs a model on 16-bit weights with FP32 master copies, and provides a static loss scaler."""
 
 from typing import Any
 
@@ -10,28 +10,30 @@ from ampcheck.hooks import private
 
 
 def use_master_weights(model: nn.Module, dtype: torch.dtype) -> None:
-    """Forward and backward see 16-bit weights, and BatchNorm stays FP32, as in apex's O2.
+    """Makes the forward and backward passes use 16-bit weights, as apex's O2 does.
 
-    The parameters themselves are the master copies, so the user's optimizer, clipping and
-    `zero_grad` work on them unchanged.
+    BatchNorm stays in FP32. The parameters themselves are the FP32 master copies, so the user's
+    optimizer, clipping and `zero_grad` work on them unchanged.
     """
-    lender = _Lender(dtype)
+    swapper = _WeightSwapper(dtype)
     for module in model.modules():
         if not isinstance(module, private.BatchNorm):
             for name, buffer in module.named_buffers(recurse=False):
                 if buffer.is_floating_point():
                     setattr(module, name, buffer.to(dtype))
-        module.register_forward_pre_hook(lender.lend, prepend=True)
-        module.register_forward_hook(lender.take_back, always_call=True)
+        module.register_forward_pre_hook(swapper.swap_in, prepend=True)
+        module.register_forward_hook(swapper.restore, always_call=True)
 
 
-class _Lender:
+class _WeightSwapper:
+    """Forward hooks that swap in 16-bit copies of the weights during the outermost module call."""
+
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._depth = 0
         self._masters: list[tuple[dict[str, Any], str, nn.Parameter]] = []
 
-    def lend(self, outermost: nn.Module, inputs: Any) -> None:
+    def swap_in(self, outermost: nn.Module, inputs: Any) -> None:
         self._depth += 1
         if self._depth > 1:
             return
@@ -47,7 +49,7 @@ class _Lender:
                     self._masters.append((slots, name, master))
                     slots[name] = copies[id(master)]
 
-    def take_back(self, module: nn.Module, inputs: Any, output: Any) -> None:
+    def restore(self, module: nn.Module, inputs: Any, output: Any) -> None:
         self._depth -= 1
         while self._depth == 0 and self._masters:
             slots, name, master = self._masters.pop()
@@ -55,7 +57,7 @@ class _Lender:
 
 
 class StaticScaler(GradScaler):
-    """Skips an update that overflowed, but never changes its scale."""
+    """A GradScaler that skips updates that overflowed, but never changes its scale."""
 
     def update(self, new_scale: Any = None) -> None:
         super().update(self.get_scale())

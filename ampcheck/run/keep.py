@@ -1,4 +1,4 @@
-"""Keeps modules in FP32: `ampcheck.keep_fp32`, and the files of `ampcheck fix`."""
+"""Keeps modules in FP32, for `ampcheck.keep_fp32` and for the files that `ampcheck fix` writes."""
 
 import sys
 import threading
@@ -29,9 +29,12 @@ _APPLIED = Tag[FixFile]("fix_file")
 
 
 def keep_fp32(model: Model, *modules: str) -> Model:
-    """Runs these submodules outside autocast, on FP32 inputs. Returns the model itself.
+    """Makes these submodules run with autocast disabled and FP32 inputs, and returns the model.
 
-    Names are those of `model.named_modules()`, and `*` matches any text in one.
+    The model is changed in place. Names are those of `model.named_modules()`, and `*` matches any
+    text. A name that matches no module raises an error.
+
+        model = ampcheck.keep_fp32(model, "head", "blocks.*.norm")
     """
     named = dict(model.named_modules())
     for pattern in modules:
@@ -46,7 +49,7 @@ def keep_fp32(model: Model, *modules: str) -> Model:
 
 
 def keep_regions(model: Model, regions: Iterable[Fp32Region]) -> Model:
-    """Applies those of a plan's regions that are modules. A second call changes nothing."""
+    """Applies a plan's submodules and fix files to the model. Calling it again changes nothing."""
     for region in regions:
         if isinstance(region, Submodule):
             keep_fp32(model, *wrapped_names(model, (region.name,)))
@@ -57,7 +60,7 @@ def keep_regions(model: Model, regions: Iterable[Fp32Region]) -> Model:
 
 
 def with_regions(case: Case, regions: tuple[Fp32Region, ...]) -> Case:
-    """The case, with these regions applied in its `make_model`, as its user would apply them."""
+    """Returns the case with these regions applied in `make_model`, as a user would apply them."""
     if not regions:
         return case
     return replace(case, make_model=lambda: keep_regions(case.make_model(), regions))
@@ -65,8 +68,8 @@ def with_regions(case: Case, regions: tuple[Fp32Region, ...]) -> Case:
 
 @cache
 def _imported(file: FixFile) -> ModuleType:
-    # It is in sys.modules so that the model can be pickled, and seems to be a file of ampcheck's
-    # so that no finding points into it.
+    # The module goes into sys.modules so that the model can be pickled. Its file name lies inside
+    # ampcheck so that no finding points into it.
     module = ModuleType(f"_amp_fix_{abs(hash(file))}")
     sys.modules[module.__name__] = module
     exec(compile(file.text, Path(__file__).with_name("amp_fix.py"), "exec"), vars(module))
@@ -74,12 +77,15 @@ def _imported(file: FixFile) -> ModuleType:
 
 
 def _note_call(module: nn.Module, inputs: Any) -> None:
-    """DataParallel's replicas share the original's `forward`. A hook learns which is called."""
+    """Records which module is called, since DataParallel's replicas share one `forward`."""
     _calls.module = module
 
 
 class _InFp32:
-    """An object rather than a closure, so that the model can still be copied and pickled."""
+    """Replaces a module's `forward` to run it in FP32.
+
+    It is an object rather than a closure, so that the model can still be copied and pickled.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
@@ -102,9 +108,10 @@ class _InFp32:
 
 
 def _widened(value: Any, stack: ExitStack) -> Any:
-    """A list or a dict stays the caller's own, since the module may add to it.
+    """Returns an argument with its 16-bit tensors upcast to FP32.
 
-    Its tensors are widened in place, and put back when `stack` is closed.
+    A list or dict is not copied, because the module may add to it. Its entries are replaced in
+    place, and restored when `stack` is closed.
     """
     if isinstance(value, tuple) and not isinstance(value, PackedSequence):
         return getattr(value, "_make", type(value))([_widened(item, stack) for item in value])

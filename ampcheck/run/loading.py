@@ -1,4 +1,4 @@
-"""Runs a model module and reads its cases."""
+"""Imports a model module and reads the cases that it defines."""
 
 import importlib
 import inspect
@@ -40,11 +40,11 @@ _ARGUMENTS = {
 
 
 class NotAModelModule(InputError):
-    """The file is Python, but nothing in it is meant for ampcheck."""
+    """Raised for a Python file that defines nothing for ampcheck to check."""
 
 
 def find_cases(path: Path) -> list[tuple[ModuleSource, Mapping[str, Any]]]:
-    """Each case of a file, with its settings as the user wrote them."""
+    """Imports a file and returns each case in it, with its settings as the user wrote them."""
     path = path.absolute()
     with isolated(0):
         module = _execute_anywhere(path)
@@ -58,14 +58,20 @@ def find_cases(path: Path) -> list[tuple[ModuleSource, Mapping[str, Any]]]:
 
 
 def load_case(source: CaseSource) -> Case:
-    """Runs a file anew, so that no run inherits another's counters, scalers or `device`."""
+    """Returns the case, executing its file again if it has one.
+
+    This way no run inherits another's module-level counters, scalers or `device`.
+    """
     if isinstance(source, LiveSource):
         return source.case
     return _cases_in(_execute(source.path), source.path)[source.case_name]
 
 
 def _execute_anywhere(path: Path) -> ModuleType:
-    """Outside a run. A module may touch CUDA as it is imported."""
+    """Executes a file outside a run.
+
+    Without a GPU it uses a virtual one, as imports may use CUDA.
+    """
     with nullcontext() if torch.cuda.is_available() else virtual_gpu("a100"):
         return _execute(path)
 
@@ -82,14 +88,15 @@ def _execute(path: Path) -> ModuleType:
         spec = spec_from_file_location(name, path)
         assert spec is not None
         sys.modules[name] = module = module_from_spec(spec)
-        # Compiled here, so that no stale or new .pyc is involved.
+        # Compile the source directly, so that no .pyc file is read or written.
         code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
         with _start_method_unset():
             call_user(exec, code, vars(module))
         ForkingPickler.reducer_override = _reduce_for_worker  # type: ignore[method-assign]
     except KeyboardInterrupt:
         raise
-    except BaseException as error:  # pytest.importorskip too: a skip would leave it unchecked.
+    # This catches pytest.importorskip too, since a skip would leave the file unchecked.
+    except BaseException as error:
         sys.modules.pop(name, None)
         site = site_of_error(error)
         where = f" (at {site})" if site.file else ""
@@ -101,7 +108,7 @@ def _execute(path: Path) -> ModuleType:
 
 @contextmanager
 def _start_method_unset() -> Iterator[None]:
-    """A process may call `set_start_method` once, and a model module is executed many times."""
+    """Lets the module call `set_start_method` again, which a process may normally do only once."""
     before = multiprocessing.get_start_method(allow_none=True)
     multiprocessing.set_start_method(None, force=True)
     try:
@@ -112,7 +119,10 @@ def _start_method_unset() -> Iterator[None]:
 
 
 def _reduce_for_worker(pickler: Any, value: Any) -> Any:
-    """A spawned loader worker cannot import a model module by its name, so it gets the path."""
+    """Pickles a model module's classes and functions by file path, for spawned loader workers.
+
+    Such a worker cannot import the module by its generated name.
+    """
     is_named = inspect.isclass(value) or inspect.isfunction(value)
     if is_named and _PREFIX in (value.__module__ or "") and "<" not in value.__qualname__:
         path = Path(sys.modules[value.__module__].__file__ or "")
@@ -128,7 +138,10 @@ _roots: set[Path] = set()
 
 
 def _forget_namesakes(root: Path) -> None:
-    """Two models' folders may each hold a `layers.py`. The other folder's must not answer here."""
+    """Unloads modules from other models' folders that have the same name as one in `root`.
+
+    Two folders may each have a `layers.py`, and each model must import its own.
+    """
     _roots.add(root)
     if len(_roots) == 1:
         return
@@ -141,7 +154,7 @@ def _forget_namesakes(root: Path) -> None:
 
 
 def _import_name(path: Path) -> tuple[Path, str]:
-    """The folder to import from, and a name inside the file's package that no other file has."""
+    """Returns the folder to import from, and a unique module name inside the file's package."""
     root = path.parent
     packages: list[str] = []
     while (root / "__init__.py").exists() and root.name.isidentifier():
@@ -182,7 +195,10 @@ def _module_as_case(names: dict[str, Any], path: Path) -> Case:
 
 
 def _misspelling_of(name: str, names: dict[str, Any], known: list[str]) -> str | None:
-    """A near miss that nothing in the file uses: a helper with a similar name is no mistake."""
+    """Returns a name in the file that looks like a typo of `name`, if any.
+
+    Names that the file uses are ignored, since a helper with a similar name is not a mistake.
+    """
     used = {
         word
         for value in names.values()
@@ -205,6 +221,7 @@ def _words(code: Any) -> set[str]:
 
 
 def check_functions(case: Case, where: str) -> None:
+    """Raises `InputError` if a case's functions do not accept the arguments they will be given."""
     if (case.save_state is None) != (case.load_state is None):
         raise InputError(f"{where} needs both save_state and load_state, or neither.")
     for name, arguments in _ARGUMENTS.items():

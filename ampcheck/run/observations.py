@@ -1,6 +1,6 @@
-"""The values that a run produces, each kept in a form that is small enough to compare later.
+"""The values that a run produces, each stored in a form small enough to compare later.
 
-`Run.observed` is a table of them:
+`Run.observed` maps a `Key` to each `Observation`:
 
     run.observed[Key(Kind.LOSS, step=3)]
     run.observed[Key(Kind.GRADIENT, "head.weight", step=0)]
@@ -24,65 +24,70 @@ from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import LARGEST_EXACT, WIDTH, sketch
 
 FEW = 16
-"""With fewer elements than this, chance has a large say in a tensor's size and in its error."""
+"""With fewer elements than this, a tensor's norm and its error depend heavily on chance."""
 SMALL_SHARE = 0.25
-"""An example or a gradient below this share of the median one is judged as if it were that large.
+"""An example or gradient below this fraction of the median one is judged as if it were that large.
 
-It is mostly what is left of larger terms that cancel, and carries their rounding errors.
+Such a value is mostly what remains when larger terms cancel, and it carries their rounding errors.
 """
 _MASK = -1e8
-"""Code marks a masked place with a number below this one, or with float16's lowest."""
+"""Code marks masked positions with a number below this one, or with float16's lowest value."""
 FP32_NOISE = 2.0**-17
-"""64 of float32's epsilons: what its own rounding may leave of a value near 1."""
+"""The error that FP32's own rounding may leave in a value near 1, which is 64 epsilons."""
 
 
 class Kind(StrEnum):
+    """The kinds of value that a run observes."""
+
     LOSS = auto()
     GRADIENT = auto()
     STATE = auto()
-    """A tensor that lives from step to step: a weight, a buffer, a moment, an EMA, a counter."""
+    """A tensor that persists across steps: a weight, buffer, optimizer moment, EMA or counter."""
     READ = auto()
-    """A value that leaves torch, as through `item`, `print`, `numpy` or `save`."""
+    """A value that leaves torch, such as through `item`, `print`, `numpy` or `save`."""
     OUTPUT = auto()
     TOKENS = auto()
-    """A checksum of a served model's integer input, which a script may make of earlier outputs."""
+    """A checksum of a model's integer input in inference, which may come from earlier outputs."""
 
 
 class Key(NamedTuple):
-    """Names one observation, in the same way in every run of a case."""
+    """Identifies one observation. The same value has the same key in every run of a case."""
 
     kind: Kind
     name: str = ""
     step: int | None = None
-    """State is observed before its step. None in a thread, whose timing is not the steps'."""
+    """The step, with state observed at its start.
+
+    It is None in other threads, which do not keep time with the steps.
+    """
     occurrence: int = 0
-    """How many with the same name, step and site came before it."""
+    """How many observations with the same name, step and site came before this one."""
     site: Site | None = None
-    """The line that reads it."""
+    """For a read, the line that reads the value."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Observation:
-    """What is kept of one tensor or number."""
+    """A compact record of one tensor or number."""
 
     values: Tensor
-    """The values or their sketch. A read has one row, and an output one for each example."""
+    """The values or their sketch. A read has one row, and an output has one row per example."""
     shape: tuple[int, ...] = ()
     not_finite: tuple[int, ...] = ()
-    """For each row, how many of its values are infinite or NaN. `values` has zeros for those."""
+    """The number of infinite or NaN values in each row. They are stored as zeros in `values`."""
     masked: tuple[int, ...] = ()
-    """Likewise for the large negative numbers that only mark a place."""
+    """The number of mask values (very large negative numbers) in each row, also stored as zeros."""
     has_nan: bool = False
     spread: float = 0.0
     """The norm of the values around their mean, or 0 if they are too few or constant."""
     zero_share: float = 0.0
-    """Of a gradient's elements, in each optimizer's first update."""
+    """The fraction of a gradient's elements that are zero, in each optimizer's first update."""
     is_optional: bool = False
-    """Whether a threshold in the code may rightly change its shape, or leave it out."""
+    """Whether its shape may differ, or it may be absent, because of a threshold in the code."""
 
     @property
     def is_discrete(self) -> bool:
-        """Whether it holds labels or tokens."""
+        """Whether it holds integers, such as labels or tokens."""
         return not self.values.is_floating_point()
 
     @property
@@ -95,7 +100,7 @@ class Observation:
 
 
 def observe_number(number: float) -> Observation:
-    """Unlike a tensor's, its value is kept even if it is not finite."""
+    """Records a single number. Unlike in `observe`, a value that is not finite is kept."""
     with unobserved():
         values = torch.tensor([[number]], dtype=torch.float64, device="cpu")
     not_finite = (int(not math.isfinite(number)),)
@@ -105,7 +110,7 @@ def observe_number(number: float) -> Observation:
 
 
 def observe(tensor: Tensor, by_example: bool = True) -> Observation:
-    """With `by_example`, each entry of the first dimension gets a row of its own."""
+    """Records a tensor. With `by_example`, each index of the first dimension gets its own row."""
     with unobserved():
         dense = plain_tensors(tensor)[0].detach().to_dense()
         values = torch.view_as_real(dense.resolve_conj()) if dense.is_complex() else dense
@@ -137,13 +142,17 @@ def observe(tensor: Tensor, by_example: bool = True) -> Observation:
 
 
 def _is_mask(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """A score that is added to float16's lowest number may raise it by a few of its steps."""
+    """Finds mask values. A score added to float16's lowest value may raise it by a few ulps."""
     is_lowest = (values - -FLOAT16.largest).abs() <= (256 if dtype == torch.float16 else 0)
     return is_lowest | ((values <= _MASK) & values.isfinite())
 
 
 def _spread(rows: Tensor) -> float:
-    """An offset may be shared by an example's values or by a feature's, so both are taken off."""
+    """Returns the norm of the values around their mean, or 0 if they are too few or constant.
+
+    An offset may be shared within an example or within a feature, so both means are tried and the
+    smaller result counts.
+    """
     if rows.numel() < FEW:
         return 0.0
     noise = FP32_NOISE * float(torch.linalg.vector_norm(rows))
@@ -152,23 +161,27 @@ def _spread(rows: Tensor) -> float:
 
 
 def example_errors(seen: Observation, expected: Observation) -> Tensor:
-    """Each row's relative error. For labels and tokens, the share of them that differ."""
+    """Returns each row's relative error. For integers, it is the fraction that differ."""
     with unobserved():
         if seen.shape != expected.shape or seen.is_discrete != expected.is_discrete:
             return torch.ones(len(expected.values), device="cpu")
         if expected.is_discrete:
             return (seen.values != expected.values).float().mean(1)
-        is_spoilt = torch.tensor(spoilt_rows(seen, expected), device="cpu")
-        return row_errors(seen.values, expected.values).masked_fill(is_spoilt, math.inf)
+        is_not_finite = torch.tensor(spoilt_rows(seen, expected), device="cpu")
+        return row_errors(seen.values, expected.values).masked_fill(is_not_finite, math.inf)
 
 
 def spoilt_rows(seen: Observation, expected: Observation) -> list[bool]:
-    """For each row, whether it has values that are not finite where the expected one's are."""
+    """Returns for each row whether it has more non-finite values than the expected row allows.
+
+    A value that is masked in the expected row may be infinite here.
+    """
     rows = zip(seen.not_finite, expected.not_finite, expected.masked, strict=False)
     return [count > usual + masked for count, usual, masked in rows]
 
 
 def row_errors(rows: Tensor, expected: Tensor) -> Tensor:
+    """Returns each row's relative error, with a floor on the norm of small rows."""
     sizes = torch.linalg.vector_norm(expected, dim=1, dtype=torch.float64)
     errors = torch.linalg.vector_norm(rows - expected, dim=1, dtype=torch.float64)
     is_few = expected.shape[1] < FEW
@@ -177,7 +190,7 @@ def row_errors(rows: Tensor, expected: Tensor) -> Tensor:
 
 
 def named_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
-    """The tensors, arrays and numbers in a nest of them, under names such as `output["logits"]`."""
+    """Yields each tensor, array and number in a nested value, named like `output['logits']`."""
     if isinstance(value, Tensor):
         if value.numel():
             yield name, value
@@ -197,7 +210,7 @@ def named_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tenso
 
 
 def _is_numbers(value: Any) -> bool:
-    """A number, a list of them, or a NumPy array of them."""
+    """Whether the value is a number, a list of numbers, or a numeric NumPy array."""
     if isinstance(value, list):
         return all(isinstance(item, Number) for item in value)
     return isinstance(value, Number) or getattr(getattr(value, "dtype", 0), "kind", "O") in "biufc"

@@ -1,4 +1,4 @@
-"""What a run is asked to do."""
+"""`Plan`, which describes what one run should do, and its parts."""
 
 from dataclasses import dataclass
 
@@ -6,12 +6,12 @@ from ampcheck.hardware.modes import Mode
 from ampcheck.hooks.sites import Site
 
 BEFORE_TRAINING = -1
-"""The step of what a script computes before its first, as Lightning's sanity check does."""
+"""The step number for work that a script does before training, such as Lightning's sanity check."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
-    """A closer look at every op of a run, from one step on."""
+    """A request to pass every op to an `Inspector`, from `first_step` on."""
 
     inspector: str
     """An `Inspector` class, as "module:name"."""
@@ -20,7 +20,7 @@ class Inspection:
 
 @dataclass(frozen=True, kw_only=True, order=True)
 class Overflow:
-    """One element of one parameter's gradient is made infinite or NaN in one step."""
+    """An injected overflow, which sets one element of a gradient to inf or NaN in one step."""
 
     step: int
     parameter: str
@@ -35,7 +35,7 @@ class Overflow:
 
 @dataclass(frozen=True, kw_only=True)
 class Extreme:
-    """Part of every floating input of the first batch is set to one value."""
+    """An extreme input: part of a floating-point input in the first batch is set to `value`."""
 
     value: float
     share: float
@@ -44,83 +44,100 @@ class Extreme:
 
 @dataclass(frozen=True)
 class Submodule:
-    """A module of the model that runs outside autocast, as `ampcheck.keep_fp32` makes it."""
+    """A submodule to run outside autocast, as `ampcheck.keep_fp32` would."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class PolicyCast:
-    """One of the things that an FSDP policy rounds beside the weights."""
+    """One of the things that an FSDP policy rounds besides the weights, such as the reduction."""
 
     name: str
 
 
 @dataclass(frozen=True)
 class FixFile:
-    """The modules that a file of `ampcheck fix` keeps in FP32, when that very file is applied."""
+    """The text of a file that `ampcheck fix` wrote.
+
+    The run applies that exact file to the model.
+    """
 
     text: str
 
 
 Fp32Region = Submodule | FixFile | Site | PolicyCast
-"""A part of the code that a plan can keep in FP32. A `Site` is one line or, if it has nothing but a
-module, all of that module's own lines."""
+"""A part of the code that a plan can keep in FP32.
+
+A `Site` means one line or, if it has only a module, all of that module's own lines.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    """What one run is asked to do, as plain data. Equal plans share a run.
+    """What one run should do, as plain data. Equal plans share one run.
 
-    `Plan(mode=FP32, steps=30)` is a reference. Each other field changes one thing about it.
+    Each field beyond `mode` and `steps` changes one thing about a plain training run:
+
+        reference = Plan(mode=FP32, steps=30)
+        control = replace(reference, perturbation=FLOAT16.epsilon)
     """
 
     mode: Mode
     steps: int
     infers: bool = False
-    """Each step only computes outputs, and records them."""
+    """Whether each step only computes and records outputs, without training."""
     until_first_update: bool = False
-    """Stop once every optimizer has updated."""
+    """Whether to stop as soon as every optimizer has updated."""
     restarts_after_skips: bool = False
-    """The run that is judged: it stops early if its first updates are skipped, to start again
-    at a settled scale."""
+    """Whether to stop early if the first updates are skipped, so that the run can be restarted at
+    the loss scale that it settled on.
+
+    It is set for the run that is judged.
+    """
     watch_ranges: bool = False
-    """Note the ranges of the 16-bit ops: float16's in every step, and bfloat16's in a few."""
+    """Whether to record the value ranges of 16-bit ops: in every step for float16, and in a few
+    steps for bfloat16.
+    """
     compiles: bool = False
-    """Let `torch.compile` really compile, unless the plan needs to see or change single ops."""
+    """Whether `torch.compile` really compiles. It does not if the plan needs to see single ops."""
     repeat: int = 0
-    """Tells runs of one plan apart, to see the device's own noise."""
+    """Distinguishes repeats of the same plan, which measure the device's own noise."""
 
     imposes_seeds: bool = True
     imposes_dtype: bool = True
-    """Both are off where a script runs as written, with its own seeds and autocast's dtype."""
+    """`imposes_seeds` and `imposes_dtype` are both False when a script runs as written, with its
+    own seeds and autocast dtype.
+    """
 
     initial_scale: float | None = None
     scales: tuple[tuple[int, float], ...] = ()
-    """(step, scale): imposed on the scalers that are used in that step."""
+    """(step, scale) pairs. Each scale is forced on the scalers that are used in that step."""
     growth_interval: int | None = None
     extra_loss_scale: float = 1.0
-    """A further loss scale, applied around backward whether or not the step has a scaler."""
+    """An additional loss scale, applied around backward whether or not the step has a scaler."""
 
     perturbation: float = 0.0
-    """A control's weights start off by this relative amount."""
+    """The relative size of the random error that a control adds to its initial weights."""
     rounds_outputs: bool = False
-    """A control also rounds what each layer returns, by as much."""
+    """Whether a control also rounds each layer's output, by the same relative amount."""
     weights: "Plan | None" = None
-    """Start from the snapshot that this other plan's run takes."""
+    """Another plan, whose run's snapshot supplies the initial weights."""
     snapshot_after: int | None = None
     in_fp32: tuple[Fp32Region, ...] = ()
     extreme: Extreme | None = None
 
     overflows: tuple[Overflow, ...] = ()
     feigned_skips: tuple[tuple[int, int, int], ...] = ()
-    """(step, optimizer, its earlier attempts in that step): the scaler is told of an overflow
-    although the gradients are finite."""
+    """Updates at which the scaler is made to see an overflow although the gradients are finite.
+
+    Each is (step, optimizer, number of that optimizer's earlier attempts in the step).
+    """
     zero_gradients_at: int | None = None
-    """The step whose updates get gradients of zero, to see what they change without any."""
+    """A step whose gradients are zeroed, to see what its updates change without any gradient."""
     omitted_steps: tuple[int, ...] = ()
     learning_rates: tuple[tuple[float, ...], ...] = ()
-    """Imposed on each update in turn."""
+    """The learning rates to force on each update in turn, one per parameter group."""
     resume_after: int | None = None
 
     inspection: Inspection | None = None
@@ -135,4 +152,5 @@ class Plan:
 
     @property
     def needs_ops(self) -> bool:
+        """Whether the run must see or change individual ops, which rules out compiling."""
         return bool(self.inspection or self.lines_in_fp32 or self.casts_in_fp32)

@@ -1,4 +1,4 @@
-"""Makes the user's autocast regions, FSDP policies, scalers and TF32 switches follow a mode."""
+"""Makes the user's autocast regions, FSDP policies, scalers and TF32 settings follow a mode."""
 
 import threading
 from collections.abc import Iterator
@@ -26,12 +26,14 @@ from ampcheck.virtual.limits import unsimulated_feature
 
 
 class WrittenForCuda(RuntimeError):
+    """Raised when the code enables CUDA autocast on the `cpu` profile."""
+
     def __init__(self) -> None:
         super().__init__("The step is written for CUDA.")
 
 
 def written_for_cuda(error: BaseException) -> bool:
-    """Whether an error on the `cpu` profile only shows that the code wants a GPU."""
+    """Whether an error on the `cpu` profile only means that the code needs a GPU."""
     mixes_devices = "cuda:" in str(error) or "torch.cuda." in str(error)
     causes = (error, error.__cause__)
     return (
@@ -48,17 +50,17 @@ def dtype_of(mode: Mode) -> torch.dtype:
 
 @dataclass
 class Regions:
-    """Makes each autocast region follow the mode, and records it as it was written."""
+    """Makes each autocast region follow the mode, and records how the user wrote it."""
 
     mode: Mode
     device_type: str
     imposes_dtype: bool
     seen: dict[Region, Site] = field(default_factory=dict)
     open: dict[int, list[bool]] = field(default_factory=dict)
-    """For each thread, whether each of its open regions is an enabled 16-bit one."""
+    """For each thread, a stack that says whether each open region is an enabled 16-bit one."""
     main_thread: int = field(default_factory=threading.get_ident)
     main_dtype: torch.dtype | None = None
-    """That of the main thread's latest outermost region."""
+    """The dtype of the main thread's latest outermost region."""
     sharding: Sharding = field(default_factory=Sharding)
 
     @property
@@ -77,7 +79,7 @@ class Regions:
         is_16_bit = was_enabled and region.fast_dtype in HALF
         is_ours = is_16_bit and region.device == self.device_type
         in_thread = threading.get_ident() != self.main_thread
-        # Backward and DataParallel's threads reopen a region, which is therefore a nested one.
+        # Backward and DataParallel's threads reopen an existing region, so theirs count as nested.
         outermost = not any(stack) and not in_backward() and not in_thread
         self._note(region, in_thread, outermost)
         if is_16_bit and not self.mode.autocast:
@@ -99,7 +101,7 @@ class Regions:
         return original(region, *exception)
 
     def note_policy(self, dtype: torch.dtype) -> None:
-        """An FSDP policy that computes in 16 bits counts as a region around the whole model."""
+        """Records an FSDP policy with a 16-bit `param_dtype` as a region around the whole model."""
         described = Region(
             device_type=self.device_type,
             dtype=dtype_name(dtype),
@@ -127,7 +129,10 @@ def _made_disabled(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any)
 
 
 def _without_onednn(original: Any, *args: Any, **kwargs: Any) -> Any:
-    """CPU autocast hands a bf16 LSTM to oneDNN even on processors where oneDNN has none."""
+    """Calls an LSTM with oneDNN disabled.
+
+    CPU autocast passes a bf16 LSTM to oneDNN even on processors for which oneDNN has no kernel.
+    """
     before = private.get_onednn()
     private.set_onednn(False)
     try:
@@ -137,7 +142,7 @@ def _without_onednn(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def apply_tf32(mode: Mode) -> None:
-    """`fp32` and `tf32` overrule the user's own switches. The other modes only set the defaults."""
+    """Overrides the user's TF32 settings in `fp32` and `tf32`. Other modes only set defaults."""
     if not mode.is_16_bit and mode != BASELINE:
         set_tf32(mode.tf32_matmul, mode.tf32_convolution)
 
@@ -150,11 +155,20 @@ def precision(
     without_casts: tuple[str, ...] = (),
     widens: bool = True,
 ) -> Iterator[Regions]:
-    """Without `widens`, `fp32` and `tf32` leave the code's own 16-bit tensors as they are.
+    """Makes the code inside run in `mode`, and yields a record of its autocast regions.
 
-    Widening them takes a dispatch mode, which slows every op and stops Dynamo from compiling.
+        with precision(MODES["bf16"], "cuda"):
+            with torch.autocast("cuda", torch.float16):  # Runs in bfloat16.
+                ...
+
+    Without `imposes_dtype`, regions and FSDP policies keep the dtype that the user wrote.
+    `without_casts` names the casts of an FSDP policy to leave in FP32.
+
+    With `widens`, `fp32` and `tf32` also upcast the code's own 16-bit tensors. That takes a
+    dispatch mode, which slows every op and stops Dynamo from compiling.
     """
-    cache_keeps_gradients()  # Its first call opens a region, which must not count as the user's.
+    # Call it now: its first call opens a region, which must not count as the user's.
+    cache_keeps_gradients()
     regions = Regions(mode, device_type, imposes_dtype)
     with Patches() as patches:
         patches.enter_context(restoring_tf32())

@@ -1,4 +1,4 @@
-"""What a run saw. It is small and can be pickled, since tensors are kept only as sketches."""
+"""`Run`, the record of one run. It is small and picklable, because it keeps tensors as sketches."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -20,7 +20,10 @@ from ampcheck.run.plan import Plan
 
 
 class Moment(Enum):
-    """Something that a finding may have to point at. A run notes where it first happened."""
+    """A kind of event that a finding may point to.
+
+    `Run.sites` records where each first happened.
+    """
 
     MODEL_MADE = auto()
     OPTIMIZER_MADE = auto()
@@ -28,7 +31,7 @@ class Moment(Enum):
     CAST_TO_16_BITS = auto()
     CAST_TO_FLOAT8 = auto()
     WIDE_PRODUCT = auto()
-    """An op of the kind that autocast lowers, such as a matmul, ran in more than 16 bits."""
+    """An op that autocast normally runs in 16 bits, such as a matmul, ran in a wider dtype."""
     COMPILE = auto()
     """Compiled code ran, and its fusion was simulated."""
     SAVE_STATE = auto()
@@ -58,33 +61,33 @@ class Region:
 
 
 def is_for_bf16(regions: Iterable[Region], uses_scaler: bool) -> bool:
-    """Whether a step asks for bfloat16 alone, and is not ready for float16."""
+    """Whether a step asks only for bfloat16 and has no scaler, so it is not written for float16."""
     asked = {region.dtype for region in regions if region.enabled and region.outermost}
     return asked == {"bfloat16"} and not uses_scaler
 
 
 @dataclass(kw_only=True)
 class Update:
-    """One optimizer's attempt to update its weights."""
+    """One optimizer's attempt to update its weights, which the scaler may have skipped."""
 
     step: int
     optimizer: int
     attempt: int = 0
-    """How often that optimizer had tried already in this step."""
+    """How many attempts the same optimizer had already made in this step."""
     site: Site
     parameters: tuple[str, ...]
-    """Those that had a gradient."""
+    """The names of the parameters that had a gradient."""
     learning_rates: tuple[float, ...] = ()
     scaler: int | None = None
-    """The enabled scaler through which it went."""
+    """The index of the enabled scaler that the update went through, if any."""
     scale: float = 1.0
     planted: bool = False
     overflowed: bool = False
     taken: bool = True
     changed: tuple[str, ...] = ()
-    """After an overflow: the weights and moments that did not stay as they were."""
+    """After an overflow, the weights and optimizer moments that changed anyway."""
     unchanged: tuple[str, ...] = ()
-    """With the plan's zero gradients: the weights and moments that stayed as they were."""
+    """When the plan zeroes the gradients, the weights and optimizer moments that did not change."""
     epsilon: float | None = None
     """The optimizer's smallest `eps`."""
 
@@ -103,7 +106,7 @@ class ScaleChange:
 
 @dataclass(frozen=True, kw_only=True)
 class Scaler:
-    """A `GradScaler` that the step used, and where it was made."""
+    """A `GradScaler` that the step used, and where it was created."""
 
     site: Site
     first_used: Site
@@ -117,7 +120,7 @@ class Crash:
     """An exception from the user's code, or a process that died or hung."""
 
     step: int | None
-    """None before the first step."""
+    """The step that crashed, or None if training had not begun."""
     kind: str
     message: str
     site: Site
@@ -130,20 +133,23 @@ class Crash:
     is_hang: bool = False
     is_from_torch: bool = False
     is_ours: bool = False
-    """Whether ampcheck's own code raised it, and not on behalf of torch."""
+    """Whether the error is a bug in ampcheck, rather than one that it raised on torch's behalf."""
     traceback: str = ""
-    """From the user's first frame on."""
+    """The traceback, from the user's first frame on."""
 
     @property
     def headline(self) -> str:
-        """The exception in one line. DataParallel and loaders put the cause after "Caught ..."."""
+        """The exception in one line.
+
+        DataParallel and loaders re-raise as "Caught ...", with the real cause on the last line.
+        """
         lines = [line for line in self.message.splitlines() if line.strip()] or [""]
         text = lines[-1] if lines[0].startswith("Caught ") else lines[0]
         return f"{self.kind}: {text}"
 
     @property
     def excuse(self) -> str | None:
-        """What to tell the user, if this is no fault of their code."""
+        """A message for the user if the crash is not their code's fault, and otherwise None."""
         if self.unsimulated:
             return (
                 f"The virtual GPU cannot simulate {self.unsimulated} ({self.site}). Check this "
@@ -155,11 +161,11 @@ class Crash:
 
 @dataclass(frozen=True, kw_only=True)
 class NotFinite:
-    """The first loss, weight or buffer that was infinite or NaN."""
+    """The first loss, weight, buffer or output that was infinite or NaN."""
 
     step: int
     what: str
-    """"loss", or the name of a weight, a buffer or an output."""
+    """Either "loss" or the name of a weight, a buffer or an output."""
     value: float
 
 
@@ -171,17 +177,20 @@ class Range:
     op: str
     smallest: float
     largest: dict[int, float]
-    """By step."""
+    """The largest magnitude in each step."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """Something that went wrong inside a step, which the code survived."""
+    """Something that went wrong inside a step without ending the run."""
 
     kind: Literal["exception", "numpy", "overflow", "guard"]
-    """An overflow is a float16 op's, in a forward pass. A guard is a test that met an infinity."""
+    """An "overflow" is a float16 op's in a forward pass.
+
+    A "guard" is a check such as `isinf` or `nan_to_num` that met an infinity.
+    """
     what: str
-    """The exception's class, NumPy's name for a floating-point error, or the op."""
+    """The exception's class, NumPy's name for the floating-point error, or the op's name."""
     step: int
     site: Site
     crash: Crash | None = None
@@ -190,30 +199,30 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True)
 class Rounding:
-    """The op at which a tensor passes through 16 bits on its way to its own next value."""
+    """The op that rounds a state tensor to 16 bits while it is updated from its own value."""
 
     site: Site
     op: str
     dtype: str
     lost_decay: float = 0.0
-    """If the op multiplies by a factor too near 1 to change any value: how near."""
+    """If the op multiplies by a factor too close to 1 to change any value, its distance from 1."""
 
 
 @dataclass(kw_only=True)
 class StateTensor:
-    """Describes one tensor that lives from step to step. `Run.observed` has its values."""
+    """Describes one tensor that persists across steps. Its values are in `Run.observed`."""
 
     role: Literal["weight", "buffer", "moment", "other"]
-    """A moment is an optimizer's state. Others are in the user's variables, as an EMA may be."""
+    """A "moment" is optimizer state. "other" is held in the user's own variables, like an EMA."""
     size: int
     dtype: str
     is_carried: bool = True
-    """False for a variable that each step computes afresh."""
+    """Whether its value derives from earlier steps. It is False if each step recomputes it."""
     rounding: Rounding | None = None
     peak_gradient: float | None = None
-    """The largest root mean square that a weight's gradient had, if it had one."""
+    """For a weight, the largest root mean square of its gradient, or None if it never had one."""
     peak_elements: Tensor | None = None
-    """The largest magnitude of each element of a small weight's gradient, in an FP32 run."""
+    """For a small weight in an FP32 run, the largest magnitude of each element of its gradient."""
 
     @property
     def is_16_bit(self) -> bool:
@@ -226,16 +235,20 @@ class StateTensor:
 
 @dataclass(kw_only=True)
 class Run:
-    """Everything that one rank of one run saw. The watcher fills it, and the checks read it.
+    """The record of one run on one rank. The watcher fills it in, and the checks read it.
 
-    The cached properties are views of the fields, for use once the run is over.
+        run.losses[0]  # The loss at step 0.
+        run.skipped  # The updates that were skipped.
+        run.sites.get(Moment.BACKWARD)  # Where backward was first called.
+
+    The cached properties are derived from the fields, so read them only after the run is over.
     """
 
     plan: Plan
     steps: int = 0
-    """How many steps it completed."""
+    """The number of completed steps."""
     observed: dict[Key, Observation] = field(default_factory=dict)
-    """Every value that is compared with FP32's."""
+    """Every value that is compared with the FP32 reference."""
     state: dict[str, StateTensor] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
     crash: Crash | None = None
@@ -245,11 +258,11 @@ class Run:
     scale_changes: list[ScaleChange] = field(default_factory=list)
     scalers: list[Scaler] = field(default_factory=list)
     overflowed_steps: list[int] = field(default_factory=list)
-    """Those in which a backward pass left a gradient that is not finite."""
+    """The steps in which a backward pass produced a gradient that is not finite."""
     passes: Counter[tuple[Literal["forward", "backward"], int]] = field(default_factory=Counter)
-    """By direction and step."""
+    """The number of forward and backward passes in each step."""
     draws: list[tuple[tuple[int, int], ...]] = field(default_factory=list)
-    """The sizes and strides of each random tensor of the first step."""
+    """The sizes and strides of each random tensor drawn in the first step."""
     was_compiled: bool = False
     snapshot: Path | None = None
 
@@ -257,12 +270,12 @@ class Run:
     """The 16-bit dtypes in which the model computed."""
     regions: dict[Region, Site] = field(default_factory=dict)
     engines: dict[str, Site] = field(default_factory=dict)
-    """Libraries that scale and compute in ways of their own, and where each was first used."""
+    """The libraries that do their own scaling and casting, and where each was first used."""
     ranges: list[Range] = field(default_factory=list)
     sites: dict[Moment, Site] = field(default_factory=dict)
 
     profile_facts_read: set[str] = field(default_factory=set)
-    """The facts of the profile that could have shaped this run."""
+    """The profile's properties that the run read, and which could therefore have affected it."""
     has_own_step: bool = True
     floating_inputs: int = 0
     sharding: Sharding = field(default_factory=Sharding)
@@ -281,13 +294,19 @@ class Run:
         return [float(each.values) for each in self.of_kind(Kind.LOSS).values()]
 
     def gradients(self, update: Update) -> Sketches:
-        """Unscaled. They are kept for each optimizer's first few updates that did not overflow."""
+        """Returns the sketches of an update's unscaled gradients.
+
+        They are kept only for each optimizer's first few updates that did not overflow.
+        """
         keys = (Key(Kind.GRADIENT, name, update.step, update.attempt) for name in update.parameters)
         return {key.name: self.observed[key].values for key in keys if key in self.observed}
 
     @cached_property
     def first_update(self) -> Update | None:
-        """The first that was taken. It alone is made at the same weights in every run."""
+        """The first update that was applied.
+
+        It is the only one at the same weights in every run.
+        """
         return next((each for each in self.updates if each.taken and self.gradients(each)), None)
 
     @cached_property
@@ -302,17 +321,18 @@ class Run:
 
     @cached_property
     def start(self) -> Sketches:
-        """Each tensor of the state as it was first seen."""
+        """The sketch of each state tensor as it was first seen."""
         return {key.name: each.values for key, each in reversed(self.of_kind(Kind.STATE).items())}
 
     @cached_property
     def end(self) -> Sketches:
+        """The sketch of each state tensor after the last step."""
         state = self.of_kind(Kind.STATE).items()
         return {key.name: each.values for key, each in state if key.step == self.steps}
 
     @cached_property
     def movement(self) -> Sketches:
-        """How far each tensor went. Those that hold infinities or changed size are left out."""
+        """The change in each state tensor, omitting any that held infinities or changed size."""
         return {
             name: self.end[name] - start
             for name, start in self.start.items()
@@ -370,7 +390,7 @@ class Run:
 
     @property
     def skips_to_feign(self) -> tuple[tuple[int, int, int], ...]:
-        """The skipped updates, as a plan's `feigned_skips` names them."""
+        """The skipped updates, in the form that `Plan.feigned_skips` takes."""
         return tuple((update.step, update.optimizer, update.attempt) for update in self.skipped)
 
     @property
@@ -385,13 +405,14 @@ class Run:
 
     @property
     def scale_fell(self) -> bool:
+        """Whether the loss scale started as planned and ended lower."""
         scales = [update.scale for update in self.updates if update.scaler is not None]
         is_as_planned = bool(scales) and scales[0] == (self.plan.initial_scale or scales[0])
         return is_as_planned and (self.final_scale or 0.0) < scales[0]
 
     @property
     def first_updates(self) -> list[Update]:
-        """Each optimizer's first attempt."""
+        """Each optimizer's first attempt to update."""
         return list({update.optimizer: update for update in reversed(self.updates)}.values())[::-1]
 
     @property

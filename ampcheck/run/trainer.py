@@ -1,4 +1,4 @@
-"""A case's model, optimizer and scaler on a device, and its step."""
+"""Builds a case's model, optimizer and scaler on a device, and runs its steps."""
 
 from collections.abc import Callable, Mapping
 from numbers import Real
@@ -24,7 +24,10 @@ from ampcheck.run.precision import apply_tf32, dtype_of
 class Trainer:
     """A case's model, optimizer and scaler, built for one mode on one device.
 
-    Build and step it inside `open_device` and `precision`.
+    Build it and run its steps inside `open_device` and `precision`:
+
+        with open_device(profile) as device, precision(mode, device.type):
+            loss = Trainer(case, mode, device).step(batch)
     """
 
     def __init__(
@@ -35,7 +38,7 @@ class Trainer:
         loss_scale: str | float = "dynamic",
         wrap: Callable[[nn.Module], nn.Module] = lambda model: model,
     ) -> None:
-        """`wrap` gets the finished model before the optimizer does."""
+        """`wrap` is applied to the finished model before the optimizer is created."""
         self.case, self.mode, self.device = case, mode, device
         self.opens_autocast = mode.autocast
         self._is_reference = not mode.is_16_bit and mode != BASELINE
@@ -46,7 +49,7 @@ class Trainer:
     def step(self, batch: Any) -> Any:
         """Trains on a batch from `make_data`, and returns the loss as a tensor or a float.
 
-        The step of a case that does not train is `infer`.
+        If the case does not train, this calls `infer` instead.
         """
         if not self.case.trains:
             return self.infer(batch)
@@ -58,7 +61,7 @@ class Trainer:
         return _checked(loss, "train_step", (Tensor, Real))
 
     def infer(self, batch: Any) -> Any:
-        """The case's outputs for a batch from `make_data`."""
+        """Returns the case's outputs for a batch from `make_data`."""
         apply_tf32(self.mode)
         batch = map_batch(self._place, batch)
         with torch.no_grad(), self._autocast():
@@ -85,13 +88,14 @@ class Trainer:
             )
         places = {tensor.device for tensor in model.parameters()}
         if len(places) <= 1 or any(place.type != self.device.type for place in places):
-            model.to(self.device)  # A model that is spread over several GPUs stays so.
+            # A model that is already spread over several GPUs is left as it is.
+            model.to(self.device)
         if self._is_reference:
             private.convert_tensors(model, widened)
         elif self.mode.master_weights:
             use_master_weights(model, dtype_of(self.mode))
         elif self.mode.casts_model:
-            # Where the user has cast the model, a layer that is still in FP32 is so on purpose.
+            # If the user has already cast the model, any layer still in FP32 is meant to be.
             dtype = dtype_of(self.mode)
             if not any(parameter.dtype == dtype for parameter in model.parameters()):
                 model.to(dtype)
@@ -102,7 +106,9 @@ class Trainer:
             return torch.optim.AdamW(self.model.parameters())
         optimizer = call_case(self.case.make_optimizer, self.model)
         if self.case.train_step is None and not _all_of(Optimizer, optimizer):
-            raise InputError(f"make_optimizer() returned {type(optimizer).__name__}: no optimizer.")
+            raise InputError(
+                f"make_optimizer() returned {type(optimizer).__name__}, not an optimizer."
+            )
         return optimizer
 
     def _make_scaler(self, loss_scale: str | float) -> Any:

@@ -1,4 +1,4 @@
-"""Reading and storing a model's weights and buffers. Of a sharded one, this rank's parts."""
+"""Reads, saves and loads a model's weights and buffers, or this rank's shards of them."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from ampcheck.integrations.fsdp import as_trained, pieces_of, plain_name
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the trained parameters by their original names, splitting FSDP1's flat ones."""
     found: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
         found |= pieces_of(parameter) or {plain_name(name): as_trained(parameter)}
@@ -18,6 +19,7 @@ def parameters(model: nn.Module) -> dict[str, Tensor]:
 
 
 def of(model: nn.Module) -> dict[str, Tensor]:
+    """Returns the model's floating-point and complex parameters and buffers by name."""
     with unobserved():
         buffers = {plain_name(name): buffer for name, buffer in model.named_buffers()}
         return {
@@ -28,7 +30,7 @@ def of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The values that this process holds: of a DTensor, its shard."""
+    """Returns the values that this process holds: a DTensor's local shard, or the tensor itself."""
     return plain_tensors(tensor)[0] if hasattr(tensor, "placements") else tensor
 
 
@@ -39,11 +41,12 @@ def save(tensors: dict[str, Tensor], path: Path) -> Path:
 
 
 def path_of_rank(path: Path, rank: int) -> Path:
-    """Where a rank's shards lie, beside rank 0's snapshot."""
+    """Returns the file for a rank's shards, next to rank 0's snapshot at `path`."""
     return path.with_suffix(f".{rank}.pt") if rank else path
 
 
 def load(tensors: dict[str, Tensor], path: Path) -> None:
+    """Copies a snapshot into the tensors that have the same name and shape."""
     with unobserved():
         for name, saved in torch.load(path, map_location="cpu", mmap=True).items():
             if name in tensors and local(tensors[name]).shape == saved.shape:

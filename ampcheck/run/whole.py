@@ -1,6 +1,6 @@
-"""Joins the ranks' records of their shards into the record of the whole model.
+"""Merges the ranks' records of their shards into one record of the whole model.
 
-Sketches are linear, so the ranks' sketches laid end to end are a sketch of the whole tensor.
+Sketches are linear, so the ranks' sketches, concatenated, are a sketch of the whole tensor.
 """
 
 from dataclasses import replace
@@ -14,7 +14,7 @@ from ampcheck.run.record import Run, StateTensor, Update
 
 
 def whole_run(ranks: list[Run]) -> Run:
-    """Rank 0's run, in which each sharded weight, gradient and moment stands for all its shards."""
+    """Returns rank 0's run, with each sharded weight, gradient and moment merged over all ranks."""
     first = ranks[0]
     if not first.sharding.shards:
         return first
@@ -37,7 +37,7 @@ def whole_run(ranks: list[Run]) -> Run:
 
 
 def _observation(ranks: list[Run], key: Key) -> Observation:
-    """A rank that holds nothing of a weight may have no gradient and no moments for it."""
+    """Concatenates the ranks' observations. A rank with an empty shard may have none."""
     parts, zeros, size = [], 0.0, 0
     for run in ranks:
         if key in run.observed:
@@ -55,7 +55,7 @@ def _state_tensor(ranks: list[Run], name: str) -> StateTensor:
     if any(each.peak_gradient is not None for each in shards):
         squares = sum(each.size * (each.peak_gradient or 0.0) ** 2 for each in shards)
         whole.peak_gradient = (squares / max(whole.size, 1)) ** 0.5
-    # The peaks line up with the sketch only where every shard is its own sketch.
+    # The peaks line up with the sketch only if every shard is small enough to be its own sketch.
     is_exact = all(each.size <= LARGEST_EXACT for each in shards)
     if is_exact and any(each.peak_elements is not None for each in shards):
         whole.peak_elements = torch.cat([_peaks(each) for each in shards])
@@ -69,7 +69,10 @@ def _peaks(shard: StateTensor) -> torch.Tensor:
 
 
 def _update(ranks: list[Run], first: Update) -> Update:
-    """Whether it was taken stays rank 0's word, since ranks may wrongly differ in that."""
+    """Merges one update over the ranks.
+
+    `taken` stays rank 0's, as ranks may wrongly differ on it.
+    """
     same = [
         update
         for run in ranks

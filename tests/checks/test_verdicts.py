@@ -22,9 +22,9 @@ from ampcheck.drivers.loop import Loop
     ("changes", "told"),
     [
         ("make_data = lambda: []", "gave no batches"),
-        ("make_data = lambda: None", "no iterable of batches"),
+        ("make_data = lambda: None", "not an iterable of batches"),
         ("make_model = lambda: None", "not an nn.Module"),
-        ("make_optimizer = lambda model: None", "no optimizer"),
+        ("make_optimizer = lambda model: None", "not an optimizer"),
         ("compute_loss = lambda model, batch: model(batch[0])", "shape (32, 4)"),
         ("del compute_loss", "Define compute_loss"),
         ("train_step = lambda *arguments: None", "train_step must give the loss"),

@@ -1,1 +1,1 @@
-"""Carries out a plan on code that something else drives, and fills a `Run`."""
+"""Applies a plan to training code that a driver runs, and records the result in a `Run`."""

@@ -1,7 +1,7 @@
 """Watches a run that `torch.compile` really compiles, on a real GPU.
 
-No op inside a generated kernel can be watched. So such a run only gives the losses, gradients and
-updates, and what needs a look at ops comes from the same steps run eagerly.
+Ops inside a generated kernel cannot be intercepted. So such a run records only the losses,
+gradients and updates. Anything that needs individual ops comes from an eager run of the same steps.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from ampcheck.run.watch.state import RunState
 
 
 def install(state: RunState, patches: Patches) -> None:
-    """For a run that is compared with an eager one, and so must draw the same random numbers."""
+    """Enables compiling, with the same random numbers as the eager run that it is compared with."""
     allow_compiling(patches)
     compiler = private.compiler_parts()
     patches.enter_context(compiler.inductor_settings.patch(fallback_random=True))
@@ -23,7 +23,7 @@ def install(state: RunState, patches: Patches) -> None:
 
 
 class _Draws(OpMode):
-    """Sees what compiled code leaves to torch's own kernels, which now includes each draw."""
+    """Sees the ops that compiled code leaves to torch's kernels, including every random draw."""
 
     def __init__(self, state: RunState) -> None:
         super().__init__()
@@ -32,7 +32,7 @@ class _Draws(OpMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Under any other mode, Dynamo silently compiles nothing."""
+        """Dynamo silently compiles nothing under a dispatch mode unless this returns True."""
         return True
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

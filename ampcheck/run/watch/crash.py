@@ -22,13 +22,16 @@ _RECORDS = [f"run/{name}.py" for name in ("distances", "observations", "plan", "
 _OBSERVERS = [
     _AMPCHECK / name for name in ("hooks", "run/watch", "numerics", "diagnosis", *_RECORDS)
 ]
-"""The code that only looks on, so that no mistake of the user's can make it raise."""
+"""The code that only observes a run. An exception from it is never the user's mistake."""
 _BUGS = (AttributeError, KeyError, NameError, ZeroDivisionError)
-"""What torch never raises for a wrong argument. In the simulator, these are its own faults."""
+"""Exceptions that torch never raises for a bad argument.
+
+In the simulator, they are its own bugs.
+"""
 
 
 class FailedOp(NamedTuple):
-    """The last op that raised, which the exception alone does not name."""
+    """The last op that raised an exception. The exception itself does not name the op."""
 
     message: str
     name: str
@@ -41,7 +44,7 @@ def crash_of(
     module_names: Mapping[int, str] | None = None,
     failed: FailedOp | None = None,
 ) -> Crash:
-    """Call it while the device is still open."""
+    """Converts an exception into a `Crash`. Call it while the device is still open."""
     if failed and failed.message not in str(error):
         failed = None  # The code caught that op's error, and this is another.
     is_virtual = active_gpu() is not None and device.type == "cuda"
@@ -64,7 +67,7 @@ def crash_of(
 
 
 def _is_from_torch(error: BaseException) -> bool:
-    """Every op passes through our modes, so an error of a kernel ends in a frame of ours."""
+    """Whether torch raised the error. Ops pass through our modes, so a frame of ours counts too."""
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(
         Path(file).is_relative_to(each) for file in files[-1:] for each in (_TORCH, _AMPCHECK)
@@ -72,9 +75,9 @@ def _is_from_torch(error: BaseException) -> bool:
 
 
 def is_ours(error: BaseException) -> bool:
-    """Whether ampcheck's own code is at fault, going by the innermost frame outside torch.
+    """Whether ampcheck's own code is at fault, judging by the innermost frame outside torch.
 
-    It is not our fault if that frame only handed the call on, or raised as CUDA would.
+    It is not at fault if that frame only forwarded the call, or deliberately raised as CUDA would.
     """
     last, entry = None, error.__traceback__
     while entry is not None:

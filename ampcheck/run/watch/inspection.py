@@ -1,4 +1,4 @@
-"""The way in for diagnosis: a closer look at some steps of a run."""
+"""`Inspector`, the base class through which diagnosis examines the ops of a run."""
 
 from typing import Any
 
@@ -12,7 +12,14 @@ from ampcheck.run.watch.state import RunState
 
 
 class Inspector(OpMode):
-    """Sees every op of the inspected steps. What `result` returns must be picklable."""
+    """A dispatch mode that sees every op from a given step on.
+
+    A subclass overrides `inspect` and `result`, and a plan requests it by name:
+
+        plan = replace(plan, inspection=MyInspector.from_step(3))
+
+    What `result` returns ends up in `Run.inspection`, so it must be picklable.
+    """
 
     def __init__(self, state: RunState) -> None:
         super().__init__()
@@ -30,10 +37,11 @@ class Inspector(OpMode):
         patches.enter_context(self)
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs one op of an inspected step, and returns its result."""
         return op(*args, **kwargs)
 
     def wants_update(self, tensors: list[Tensor]) -> bool:
-        """Whether to show it the ops of torch's own Adam or SGD on these FP32 tensors."""
+        """Whether to inspect the ops of torch's own Adam or SGD on these FP32 tensors."""
         return True
 
     def before_backward(self, roots: list[Tensor]) -> None:
@@ -46,11 +54,11 @@ class Inspector(OpMode):
         """Called with each value that leaves torch."""
 
     def after_outputs(self, outputs: dict[str, Tensor]) -> None:
-        """Called with a step's outputs, where the plan infers."""
+        """Called with a step's outputs, if the plan runs inference."""
 
     @classmethod
     def from_step(cls, first_step: int) -> Inspection:
-        """What a plan holds to ask for this inspector."""
+        """Returns the value of `Plan.inspection` that requests this inspector."""
         return Inspection(inspector=f"{cls.__module__}:{cls.__name__}", first_step=first_step)
 
     def result(self) -> Any:

@@ -1,4 +1,4 @@
-"""What a plan does to a run on purpose: a control, planted overflows, or lines kept in FP32."""
+"""Deliberate changes to a run: a control's noise, injected overflows, and lines kept in FP32."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -34,7 +34,7 @@ from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 
 
 class Poison:
-    """Plants a plan's overflows in the gradients, and follows whether they are still there."""
+    """Injects a plan's overflows into the gradients, and tracks whether they are still there."""
 
     def __init__(self, state: RunState) -> None:
         self.state = state
@@ -42,23 +42,26 @@ class Poison:
         self._poisoned: set[str] = set()
 
     def hook(self) -> None:
-        """In backward, so that clipping and DistributedDataParallel meet it as a real one."""
+        """Registers hooks that inject the overflows during the backward pass.
+
+        Clipping and DistributedDataParallel then see them as they would see a real overflow.
+        """
         state = self.state
         for name in {overflow.parameter for overflow in state.plan.overflows}:
-            # A weight that is still frozen takes no hook. `plant_where_missed` reaches it later.
+            # A frozen weight cannot take a hook. `plant_where_missed` handles it later.
             if name in state.tensors.keys() - state.shards and state.tensors[name].requires_grad:
                 register = state.tensors[name].register_post_accumulate_grad_hook
                 state.patches.enter_context(register(partial(self._plant, name)))
 
     def plant_in_shards(self) -> None:
-        """Call it after backward, when FSDP has reduced the gradients."""
+        """Injects overflows into sharded gradients. Call it after backward has reduced them."""
         state = self.state
         for name in {overflow.parameter for overflow in state.plan.overflows} & state.shards.keys():
             if state.tensors[name].grad is not None:
                 self._plant(name, state.tensors[name])
 
     def plant_where_missed(self, gradients: Mapping[str, Tensor]) -> None:
-        """For gradients that no hook saw: assigned by hand, or of a tensor outside the model."""
+        """Injects into gradients that no hook saw: those assigned by hand, or outside the model."""
         for name in gradients:
             if (name, self.state.step) not in self._reached:
                 self._plant(name, self.state.tensors[name])
@@ -67,14 +70,14 @@ class Poison:
         state = self.state
         due = [o for o in state.plan.overflows if (o.parameter, o.step) == (name, state.step)]
         latest = state.latest_updates.values()
-        # Once its update is over, what arrives belongs to the next one.
+        # After this step's update, a new gradient belongs to the next update.
         if not due or any(u.step == state.step and name in u.parameters for u in latest):
             return
         self._reached.add((name, state.step))
-        # Whichever rank overflows, the reduction leaves that element with its owner alone.
+        # Whichever rank overflows, after the reduction only the element's owner holds it.
         if name in state.shards and not state.shards[name].has_first_element:
             return
-        # Past DistributedDataParallel's averaging, one rank's overflow would have reached them all.
+        # After DistributedDataParallel has averaged, one rank's overflow would be on all ranks.
         for overflow in due:
             if overflow.rank in (None, state.rank) or not in_backward():
                 with unobserved():
@@ -85,7 +88,8 @@ class Poison:
                 self._poisoned.add(name)
 
     def is_in(self, gradients: Mapping[str, Tensor]) -> bool:
-        # `!= 0` also holds for NaN. A gradient that was zeroed has lost its poison.
+        """Whether any of these gradients still holds an injected overflow."""
+        # `!= 0` also holds for NaN. A gradient that was zeroed no longer has the overflow.
         poisoned = [gradients[name] for name in self._poisoned & gradients.keys()]
         return any(size != 0 for size in norms(poisoned))
 
@@ -106,7 +110,7 @@ def prepare(model: nn.Module, state: RunState, seed: int, buffers: set[str]) -> 
     if plan.perturbation:
         seed = derived_seed(seed, "control", plan.repeat)
         _perturb(map(local, parameters.values()), plan.perturbation, seed)
-        if plan.mode.epsilon < plan.perturbation:  # A retry in the mode rounds by itself.
+        if plan.mode.epsilon < plan.perturbation:  # A retry in the mode itself already rounds.
             _round_at_layers(model, plan, seed)
     if plan.extra_loss_scale != 1:
         for name, parameter in parameters.items():
@@ -115,7 +119,11 @@ def prepare(model: nn.Module, state: RunState, seed: int, buffers: set[str]) -> 
 
 
 def scale_sharded_gradients(state: RunState, factor: float) -> None:
-    """No hook sees a shard's gradient arrive, so the whole of it is scaled around backward."""
+    """Multiplies the sharded gradients by `factor`.
+
+    No hook sees a shard's gradient arrive, so the whole gradient is scaled before and after
+    backward.
+    """
     with unobserved():
         for name in state.shards if factor != 1 else ():
             if (gradient := state.tensors[name].grad) is not None:
@@ -135,10 +143,10 @@ def _perturb(parameters: Iterable[Tensor], size: float, seed: int) -> None:
 def _round_at_layers(model: nn.Module, plan: Plan, seed: int) -> None:
     """Rounds the gradient that reaches each layer, as coarsely as the mode would.
 
-    A weight's gradient is a sum whose terms may cancel, and their rounding errors do not. The same
-    holds for a logged difference of two outputs, so a plan may have those rounded too.
+    A weight's gradient is a sum whose terms may cancel while their rounding errors do not. The same
+    is true of a logged difference of two outputs, so a plan can have the outputs rounded too.
     """
-    # Each control has a grid of its own, so that it rounds differently.
+    # Each control uses a different grid, so that its rounding errors differ.
     rounded = partial(_rounded, plan.perturbation, Random(seed).uniform(1, 2))
 
     def after_forward(module: nn.Module, inputs: Any, output: Any) -> Any:
@@ -151,14 +159,15 @@ def _round_at_layers(model: nn.Module, plan: Plan, seed: int) -> None:
 
     for module in model.modules():
         has_weights = next(module.parameters(recurse=False), None) is not None
-        has_weights |= isinstance(vars(module).get("weight"), Tensor)  # In a flat parameter.
+        # Under FSDP1 the weight is a view of a flat parameter.
+        has_weights |= isinstance(vars(module).get("weight"), Tensor)
         if has_weights and not isinstance(module, torch.jit.ScriptModule):
             module.register_forward_hook(after_forward)
 
 
 def _rounded(size: float, grid: float, values: Tensor | None) -> Tensor | None:
-    """To within `size` of itself and with FP32's range, by Veltkamp's splitting."""
-    with private.no_function_modes():  # Or this hook would count as the user's Python code.
+    """Rounds values to the relative precision `size`, keeping FP32's range (Veltkamp splitting)."""
+    with private.no_function_modes():  # Otherwise this hook would count as the user's code.
         if values is None or values.layout != torch.strided:
             return None
         exact = values.detach() * grid
@@ -184,7 +193,7 @@ class KeepSites(OpMode):
         if half is None or is_view(op) or not self._state.has_begun:
             return op(*args, **kwargs)
         is_kept = not in_backward() and self._is_kept(self._state.site().plain)
-        # What a kept line made is FP32 where the ops after it expect 16 bits.
+        # A kept line returns FP32 tensors to later ops that expect 16 bits.
         is_mixed = torch.float32 in dtypes and half in dtypes and not is_pointwise(op)
         if not (is_kept or is_mixed):
             return op(*args, **kwargs)

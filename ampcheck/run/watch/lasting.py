@@ -1,4 +1,4 @@
-"""Observes the state: every tensor that lives from one step into the next, whoever owns it."""
+"""Observes a run's state: every tensor that persists from one step to the next."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -20,16 +20,17 @@ _MOST_VARIABLES = 1000
 
 
 class LastingTensors:
-    """Records each tensor of the state when it is first seen, and at the end of the run.
+    """Records each state tensor when it is first seen, and again at the end of the run.
 
-    A weight or a buffer is kept as a sketch. A moment starts at zero and is compared only by its
-    size, so its norm is kept. Any other tensor may be a whole data set, so a sample of it is.
+    A weight or buffer is stored as a sketch. An optimizer moment starts at zero and is compared
+    only by magnitude, so just its norm is stored. Any other tensor may be a whole data set, so only
+    a sample of it is stored.
     """
 
     def __init__(self, state: RunState) -> None:
         self._state = state
         self.roots: list[Any] = []
-        """Where the search for the user's variables starts."""
+        """The objects from which the search for the user's variables starts."""
         self.files: set[str] = set()
         """The user's source files that the search has come across."""
 
@@ -41,13 +42,13 @@ class LastingTensors:
         self._find_variables()
 
     def note_dtypes(self) -> None:
-        """For a model that is cast in its first forward pass, as FSDP1 casts the buffers."""
+        """Records the dtypes again, since FSDP1 casts buffers only in the first forward pass."""
         for name, tensor in self._state.tensors.items():
             if name in self._state.run.state:
                 self._state.run.state[name].dtype = dtype_name(tensor.dtype)
 
     def before_step(self) -> None:
-        """Most state is made in the first steps, so the looks for more become ever rarer."""
+        """Looks for new state at steps 1, 2, 4, 8 and so on, since most of it appears early."""
         if self._state.step.bit_count() == 1:
             self._find_moments()
             self._find_variables()
@@ -91,7 +92,7 @@ class LastingTensors:
         with unobserved():
             known = [*state.trained_tensors(), *state.variable_tensors().values()]
             storages = {id(storage_of(tensor)) for tensor in known}
-            # Under FSDP, a module's attributes are views of memory that comes and goes.
+            # Under FSDP, a module's attributes are views of memory that is repeatedly freed.
             search = Search(self.roots, skipped=state.module_names if state.shards else ())
             for variable, tensor in search.variables():
                 is_known = id(storage_of(tensor)) in storages or variable.name in state.run.state
@@ -113,7 +114,7 @@ def _norms(tensors: Mapping[str, Tensor]) -> Sketches:
 
 
 def _samples(tensors: Mapping[str, Tensor]) -> Sketches:
-    """An odd stride, so that it lines up with no row of a layer."""
+    """Sketches a sample of each tensor. The stride is odd so as not to line up with rows."""
     with unobserved():
         flats = {name: tensor.detach().reshape(-1) for name, tensor in tensors.items()}
         return sketches_of({n: flat[:: len(flat) // WIDTH * 2 + 1] for n, flat in flats.items()})

@@ -1,9 +1,9 @@
-"""Finds the state that is updated from its own value in 16 bits, as `ema.lerp_(weight, 0.001)` is.
+"""Finds state that is updated from its own value in 16 bits, as in `ema.lerp_(weight, 0.001)`.
 
-Only such a tensor can lose its updates. One that is computed afresh in each step, or copied from
-FP32 master weights, is as close to FP32 as one rounding leaves it. So each tensor of the state is
-followed through elementwise arithmetic and casts, to see whether it comes back to itself.
-Stochastic rounding works on the bits, which rightly ends the trail.
+Only such a tensor can lose its updates to rounding. One that is recomputed in each step, or copied
+from FP32 master weights, is never more than one rounding away from FP32. So each state tensor is
+tracked through elementwise arithmetic and casts, to see whether the result is written back to it.
+Stochastic rounding uses bit operations, which correctly end the tracking.
 """
 
 from dataclasses import dataclass, field
@@ -29,7 +29,7 @@ from ampcheck.run.watch.state import RunState
 
 
 def _with_variants(names: str) -> frozenset[Op]:
-    """Each op, in place too, and for lists of tensors."""
+    """Returns the named ops with their in-place and foreach variants."""
     return overloads(" ".join(f"{n} {n}_ _foreach_{n} _foreach_{n}_" for n in names.split()))
 
 
@@ -45,9 +45,11 @@ class _Lineage:
     """What a storage's values were computed from."""
 
     origins: dict[str, Rounding | None] = field(default_factory=dict)
-    """The state's tensors by name, each with the op that rounded it on the way, if one did."""
+    """The names of the state tensors that it derives from, each with the op that rounded it, if
+    any.
+    """
     name: str | None = None
-    """If the storage itself is one of them."""
+    """The name of the state tensor that this storage itself is, if any."""
 
 
 _LINEAGE = Tag[_Lineage]("lineage")
@@ -58,12 +60,12 @@ def start_following(name: str, tensor: Tensor) -> None:
 
 
 def rounding_of(name: str, tensor: Tensor) -> Rounding | None:
-    """Where the tensor that has this name now was rounded on its way from its earlier value."""
+    """Returns the op that rounded this state tensor while updating it from its earlier value."""
     return _lineage_of(tensor).origins.get(name)
 
 
 def descends_from(name: str, tensor: Tensor) -> bool:
-    """Whether it is still the tensor that first had this name, or was computed from that one."""
+    """Whether this is the tensor that first had this name, or was computed from that tensor."""
     lineage = _lineage_of(tensor)
     return name == lineage.name or name in lineage.origins
 
@@ -73,7 +75,7 @@ def _lineage_of(tensor: Tensor) -> _Lineage:
 
 
 def follow(state: RunState, op: Op, args: Any, kwargs: Any, result: Any) -> None:
-    """Call it after each op of `FOLLOWED` outside backward."""
+    """Propagates lineage through an op. Call it after each op in `FOLLOWED`, outside backward."""
     is_foreach = op_name(op).startswith("_foreach")
     is_in_place = mutates(op) and "out" not in kwargs
     for index, output in enumerate(tensors_in(args[:1]) if is_in_place else outputs_of(result)):
@@ -89,16 +91,19 @@ def follow(state: RunState, op: Op, args: Any, kwargs: Any, result: Any) -> None
                 dtype=dtype_name(output.dtype),
                 lost_decay=_lost_decay(op, own, output.dtype),
             )
-            origins = {name: _more_telling(earlier, here) for name, earlier in origins.items()}
+            origins = {name: _more_informative(earlier, here) for name, earlier in origins.items()}
         _LINEAGE.set(storage_of(output), _Lineage(origins, before.name))
-        # Noted at once, since a later copy into the same tensor may end the trail.
+        # Record it now, since a later copy into the same tensor may erase the lineage.
         if before.name in state.run.state and (rounding := origins.get(before.name)):
             stored = state.run.state[before.name]
-            stored.rounding = _more_telling(stored.rounding, rounding)
+            stored.rounding = _more_informative(stored.rounding, rounding)
 
 
 def _origins(inputs: list[Tensor]) -> dict[str, Rounding | None]:
-    """What a forward pass makes of a weight never goes back into it."""
+    """Merges the inputs' origins.
+
+    It skips weights in a forward pass, whose results never update them.
+    """
     found: dict[str, Rounding | None] = {}
     for tensor in inputs:
         if not (torch.is_grad_enabled() and tensor.requires_grad and tensor.is_leaf):
@@ -107,15 +112,19 @@ def _origins(inputs: list[Tensor]) -> dict[str, Rounding | None]:
     return found
 
 
-def _more_telling(earlier: Rounding | None, later: Rounding) -> Rounding:
-    """A lost decay says most. Arithmetic says more than a cast that only leads up to it."""
+def _more_informative(earlier: Rounding | None, later: Rounding) -> Rounding:
+    """Picks the rounding to report: a lost decay first, then arithmetic rather than a cast."""
     if earlier is None or (later.lost_decay and not earlier.lost_decay):
         return later
     return later if earlier.op == "_to_copy" else earlier
 
 
 def _lost_decay(op: Op, args: list[Any], dtype: torch.dtype) -> float:
-    """Neighbouring values are at least half an epsilon apart, so a quarter moves none of them."""
+    """Returns `abs(1 - factor)` if scaling by the op's factor changes no value, and otherwise 0.
+
+    Neighbouring values are at least half an epsilon apart, so a change below a quarter of an
+    epsilon is always rounded away.
+    """
     if op not in _SCALING or not isinstance(args[1], float):
         return 0.0
     decay = abs(1 - args[1])

@@ -1,4 +1,4 @@
-"""What a run notes op by op: the dtypes used, value ranges, and work after a skipped update."""
+"""Records what a run's ops show: the dtypes used, value ranges, and work after a skipped update."""
 
 from functools import cache
 from typing import Any
@@ -45,7 +45,7 @@ _LOWERED = _PRODUCTS | overloads(
 _GROWING = _PRODUCTS | overloads("add add_ sub mul mul_ div sum pow exp")
 _MAY_OVERFLOW = _GROWING | overloads("_to_copy copy_ sub_ div_ cumsum prod linalg_vector_norm")
 _NEVER_MASKS = _PRODUCTS | overloads("sum cumsum")
-"""What other ops make large and negative may be a mask, which is so on purpose."""
+"""The ops whose large negative results count as magnitudes. Those of others may be masks."""
 _MIXING = overloads("add add_ sub_ lerp lerp_ _foreach_add_ _foreach_sub_ _foreach_lerp_")
 _AVERAGING = _MIXING | overloads("sub mul _foreach_sub _foreach_mul")
 _IDLE = Tag[bool]("from_idle_weights")
@@ -54,12 +54,15 @@ _CAST = aten._to_copy.default
 
 @cache
 def _watched_steps(steps: int) -> frozenset[int]:
-    """Enough of them to tell a trend from noise, however long the run."""
+    """Returns up to seven evenly spaced steps, which is enough to tell a trend from noise."""
     return frozenset((steps - 1) * sixth // 6 for sixth in range(7))
 
 
 class OpRecorder(OpMode):
-    """Sees every op of a run, in every thread, so it does as little as it can for each."""
+    """The dispatch mode that records a run.
+
+    It sees every op in every thread, so it must be cheap.
+    """
 
     def __init__(self, state: RunState, reads: Reads | None = None) -> None:
         super().__init__()
@@ -75,7 +78,7 @@ class OpRecorder(OpMode):
             return self._watch(op, args, kwargs)
         except Exception as error:
             self.failed = FailedOp(str(error), op_name(op))
-            if is_ours(error):  # Whoever catches it, the run cannot be trusted now.
+            if is_ours(error):  # Even if the user's code catches it, the run cannot be trusted.
                 self.state.run.crash = crash_of(error, self.state.device, self.state.step)
             raise
 
@@ -121,7 +124,7 @@ class OpRecorder(OpMode):
         return self.state.step in _watched_steps(self.state.plan.steps)
 
     def _note_range(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
-        """float16's largest values are noted in every step, and all else in a few."""
+        """Records an output's range: float16's maximum in every step, and the rest in a few."""
         is_charted = op in _GROWING and self._is_in_watched_step()
         is_a_weight = op is _CAST and args[0].is_leaf and args[0].requires_grad
         may_overflow = output.dtype == torch.float16 and self._reads and not is_a_weight
@@ -140,7 +143,7 @@ class OpRecorder(OpMode):
         self.state.unread_ranges.append((self.state.site(), op, extremes))
 
     def end_step(self) -> None:
-        """Reads the step's ranges, for one wait on each device."""
+        """Reads the step's ranges, synchronizing once with each device."""
         unread, self.state.unread_ranges = self.state.unread_ranges, []
         with unobserved():
             for device in dict.fromkeys(extremes.device for *_, extremes in unread):
@@ -161,10 +164,10 @@ class OpRecorder(OpMode):
         seen.largest[step] = max(seen.largest.get(step, 0.0), largest)
 
     def _note_average(self, op: Op, args: Any, kwargs: Any, result: Any) -> None:
-        """An EMA mixes weights into its own, outside autograd, although their update was skipped.
+        """Detects an EMA that averages in weights whose update was skipped.
 
-        A difference or a multiple of the weights may only be for a log, so it counts as the weights
-        themselves until it is mixed in.
+        A difference or a multiple of the weights may just be for logging. So it is only marked as
+        derived from them, and counts once it is mixed into another tensor.
         """
         if not _is_upkeep(args):
             return
@@ -182,6 +185,6 @@ class OpRecorder(OpMode):
 
 
 def _is_upkeep(args: Any) -> bool:
-    """Whether the op is outside both forward and backward, as an optimizer's or an EMA's are."""
+    """Whether the op is outside both forward and backward, like an optimizer's or an EMA's."""
     is_recorded = torch.is_grad_enabled() and any(t.requires_grad for t in tensors_in(args))
     return not is_recorded and not in_backward()

@@ -1,7 +1,7 @@
-"""Lets torch's own Adam and SGD update FP32 weights without being watched op by op.
+"""A fast path that lets torch's own Adam and SGD update FP32 weights without being watched.
 
-Their arithmetic is a third of a deep model's ops, and there is nothing in it to find: it rounds
-nothing to 16 bits, draws nothing and writes only into tensors that exist.
+Their arithmetic is a third of a deep model's ops, and it cannot hide a fault: it rounds nothing to
+16 bits, draws no random numbers and writes only to existing tensors.
 """
 
 from collections.abc import Callable
@@ -23,12 +23,12 @@ _NEED_THE_DEVICE = ("fused", "capturable", "differentiable")
 
 
 def install(patches: Patches, is_inspected: Callable[[list[Tensor]], bool]) -> None:
-    """An update runs op by op after all if `is_inspected` says so of its tensors."""
+    """Installs the fast path. An update is still watched if `is_inspected(tensors)` is true."""
     if not fast_paths.are_on():
         return
 
     def update(original: Any, *lists: Any, **options: Any) -> Any:
-        """The first lists hold the weights, their gradients and their moments."""
+        """Wraps the functional optimizer, whose first lists are weights, gradients and moments."""
         tensors = [each for values in lists[:4] for each in values]
         if not _are_plain(tensors, [options]) or is_inspected(tensors):
             return original(*lists, **options)
@@ -43,19 +43,20 @@ def install(patches: Patches, is_inspected: Callable[[list[Tensor]], bool]) -> N
 
 
 def _gather(original: Any, optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:
-    with _without_questions([group]):
+    with _without_device_queries([group]):
         return original(optimizer, group, *lists)
 
 
 def _unscale(original: Any, scaler: GradScaler, optimizer: Any, *args: Any) -> Any:
-    with _without_questions(optimizer.param_groups if type(scaler) is GradScaler else []):
+    with _without_device_queries(optimizer.param_groups if type(scaler) is GradScaler else []):
         return original(scaler, optimizer, *args)
 
 
-def _without_questions(groups: list[dict[str, Any]]) -> AbstractContextManager[Any]:
-    """torch asks each weight and gradient for its device and much else, to sort them into lists.
+def _without_device_queries(groups: list[dict[str, Any]]) -> AbstractContextManager[Any]:
+    """Bypasses the virtual GPU while torch groups the weights and gradients by device and dtype.
 
-    Where all would land in one list, the virtual GPU need not be asked.
+    torch queries many attributes of each tensor for that. If they would all land in one group, the
+    virtual GPU's answers make no difference.
     """
     with private.no_function_modes():
         weights = [each for group in groups for each in group["params"] if each.grad is not None]
@@ -64,7 +65,11 @@ def _without_questions(groups: list[dict[str, Any]]) -> AbstractContextManager[A
 
 
 def _are_plain(tensors: list[Any], options: list[dict[str, Any]]) -> bool:
-    """None is a momentum that is still to be made. Tensors on two devices must go on to raise."""
+    """Whether all tensors are dense FP32 on one device, and no option needs the device.
+
+    A None is a momentum buffer that does not exist yet. Tensors on two devices must take the slow
+    path, so that it raises the error that CUDA would.
+    """
     if any(each.get(name) for each in options for name in _NEED_THE_DEVICE):
         return False
     places = set()

@@ -1,4 +1,4 @@
-"""Compared runs draw the same random numbers, whatever their dtype and device."""
+"""Makes compared runs draw the same random numbers, whatever their dtype and device."""
 
 from functools import cache, partial
 from typing import Any
@@ -32,7 +32,10 @@ def is_random(op: Op) -> bool:
 
 
 def noted_draw(state: RunState, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Also notes the first step's draws. Runs whose notes agree have drawn the same numbers."""
+    """Runs a random op, and records its result's layout if this is the first step.
+
+    Runs with the same recorded layouts have drawn the same numbers.
+    """
     result = _draw(op, args, kwargs)
     if state.has_begun and state.step == 0:
         for drawn in outputs_of(result)[:1]:
@@ -61,7 +64,10 @@ def _draw(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def unfuse_dropout(patches: Patches) -> None:
-    """A real GPU's fused attention and RNN kernels draw masks of their own, out of our reach."""
+    """Runs attention and RNNs with dropout unfused on a real GPU.
+
+    The fused kernels draw their own masks internally, which could not be made to match.
+    """
     ops = [fused.ATTENTION, *fused.RECURRENT]
     patches.kernels("AutogradCUDA", {op: partial(with_plain_dropout, op) for op in ops})
 

@@ -1,10 +1,10 @@
 """Observes the values that leave torch: validation losses, metrics, guards and saved tensors.
 
-A value is read when Python takes a number from it or tests it, when it is copied to the host, and
-when it is printed, saved or handed to NumPy. A number that was reduced from a tensor and that no
-op uses counts too, since it is kept for a later log.
+A value counts as read when Python takes a number from it or tests it, when it is copied to the
+host, and when it is printed, saved or passed to NumPy. A scalar that was reduced from a tensor and
+that no op uses also counts, since it is presumably kept for logging.
 
-A NaN that goes into an argmax or a comparison is noted as well, since their results cannot show it.
+A NaN that goes into an argmax or a comparison is recorded too, since their results would hide it.
 """
 
 import math
@@ -44,40 +44,48 @@ _DECIDING = overloads(
     "eq.Tensor ne.Tensor isnan.default isinf.default nansum.default nan_to_num.default "
     "nan_to_num_.default"
 )
-"""`isfinite` is made of `eq`, and `nanmean` of `nansum`."""
+"""Ops whose result can hide a NaN. `isfinite` decomposes into `eq`, and `nanmean` into `nansum`."""
 _TESTS_OF_INFINITY = _GUARDS | overloads("isinf.default eq.Tensor")
 _CAST, _COPY, _ITEM = aten._to_copy.default, aten.copy_.default, aten._local_scalar_dense.default
 _MOST_KEPT = 256
-"""Of one line's reads in one step. Later ones are kept only if they are not finite."""
+"""The most reads to keep per line and step. Later ones are kept only if they are not finite."""
 
 
 class Reads:
-    """Adds the reads of every thread to `Run.observed`."""
+    """Records the values that the code reads, from every thread, in `Run.observed`."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
         self._main_thread = threading.get_ident()
         self._unused: dict[int, tuple[Site, Tensor]] = {}
-        """The numbers that no op has taken yet, by storage."""
+        """The reduced scalars that no op has used yet, by the id of their storage."""
         self._decided_on: list[tuple[Site, Op, Tensor]] = []
-        """The largest magnitude in each tensor that labels or masks were made of. NaN if any is."""
+        """The largest magnitude in each tensor that went into a `_DECIDING` op, or NaN if it had
+        one.
+        """
         self._counts: Counter[tuple[str, int | None, Site]] = Counter()
         self._is_in_method = threading.local()
         self.on_read: Callable[[Site, Tensor], None] = lambda site, tensor: None
         self.on_copy: Callable[[Site, Tensor], None] = lambda site, tensor: None
-        """Called with each floating tensor that the code takes from the GPU."""
+        """Called with each floating-point tensor that the code copies from the GPU."""
         self.on_not_finite: Callable[[float], None] = lambda value: None
-        """Called when the code looks at a would-be loss that is not finite."""
+        """Called when the code reads a non-finite scalar that requires grad, and so may be the
+        loss.
+        """
 
     def install(self, patches: Patches) -> None:
-        """These read a tensor without an op that a dispatch mode would see."""
+        """Patches the functions that read a tensor without an op that a dispatch mode would see."""
         for name in ("tolist", "numpy", "__repr__"):
             patches.wrap(Tensor, name, self._read_by_method)
         patches.wrap(torch, "save", self._save)
 
     @property
     def is_active(self) -> bool:
-        """Before the first step, autocast tells a validation from building the model and data."""
+        """Whether reads are recorded now. They are not during backward or an optimizer's update.
+
+        Before the first step, recording starts at the first autocast region. That distinguishes a
+        validation pass from building the model and the data.
+        """
         state = self._state
         has_started = state.has_begun or bool(state.run.regions)
         is_updating = self._is_main_thread() and (state.update or state.is_unscaling)
@@ -87,7 +95,7 @@ class Reads:
         return threading.get_ident() == self._main_thread
 
     def _is_users_call(self) -> bool:
-        """ampcheck reads tensors too, with its dispatch modes lifted off."""
+        """Whether the read is the user's. ampcheck's own reads run with no dispatch mode active."""
         is_nested = getattr(self._is_in_method, "value", False)
         return private.count_dispatch_modes() > 0 and not is_nested and self.is_active
 
@@ -106,7 +114,7 @@ class Reads:
     def _save(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._is_users_call():
             saved = args[0] if args else kwargs.get("obj")
-            with unobserved():  # The state is compared in its own right.
+            with unobserved():  # State tensors are skipped, since they are compared separately.
                 known = {id(storage_of(each)) for each in self._state.trained_tensors()}
             for name, tensor in _tensors_in_nest(saved, "saved"):
                 if _is_readable(tensor) and id(storage_of(tensor)) not in known:
@@ -114,7 +122,7 @@ class Reads:
         return original(*args, **kwargs)
 
     def note(self, op: Op, args: tuple[Any, ...], output: Any) -> None:
-        """Call it after each op, while it `is_active`."""
+        """Checks one op for reads. Call it after each op while `is_active` is true."""
         is_number = isinstance(output, Tensor) and output.numel() == 1 and not output.is_meta
         if op in _DECIDING:
             self._note_decision(op, args[0])
@@ -134,11 +142,12 @@ class Reads:
             self._look(self._state.site(), args[0])
         elif is_number and any(map(_is_from_data, inputs)):
             storage = storage_of(output)
-            _REDUCED.set(storage, True)  # A count too, since it may be added to a float.
+            # Tag integer counts too, since they may be added to a float.
+            _REDUCED.set(storage, True)
             if is_float and self._is_main_thread():
                 self._unused[id(storage)] = self._state.site(), output.detach()
         elif may_read and isinstance(output, Tensor):
-            # The source is read, because a non_blocking copy may not have arrived yet.
+            # Read the source, because a non_blocking copy may not have finished.
             source = inputs[-1]
             if _is_on_gpu(source) and not _is_on_gpu(output) and _is_readable(source):
                 self._take(self._state.site(), source)
@@ -175,7 +184,7 @@ class Reads:
         step = self._state.step_or_before if self._is_main_thread() else None
         occurrence = self._counts[name, step, site]
         self._counts[name, step, site] += 1
-        # After an overflow that the scaler will skip, the gradients' norm is rightly not finite.
+        # After an overflow that the scaler will skip, a non-finite gradient norm is expected.
         if step not in run.overflowed_steps[-1:] and (
             occurrence < _MOST_KEPT or not seen.is_finite
         ):
@@ -195,7 +204,10 @@ class Reads:
 
 
 def _tensors_in_nest(value: Any, name: str) -> list[tuple[str, Tensor]]:
-    """Unlike a model's outputs, what is saved holds numbers and arrays that torch never made."""
+    """Returns the tensors in a saved object.
+
+    Its plain numbers and arrays are not torch's results.
+    """
     if isinstance(value, Tensor):
         return [(name, value)]
     if not isinstance(value, dict | list | tuple):
@@ -205,7 +217,10 @@ def _tensors_in_nest(value: Any, name: str) -> list[tuple[str, Tensor]]:
 
 
 def _is_readable(tensor: Tensor) -> bool:
-    """Bytes and truth values are left out: they are a generator's state, or a branch's choice."""
+    """Whether a read of this tensor is worth comparing.
+
+    Bytes and bools are left out, because they are a generator's state or the outcome of a branch.
+    """
     with private.no_function_modes():
         if type(tensor) not in (Tensor, torch.nn.Parameter) or tensor.is_meta:
             return False
@@ -216,7 +231,7 @@ def _is_readable(tensor: Tensor) -> bool:
 
 
 def _is_from_data(tensor: Tensor) -> bool:
-    """A loss scale or a step count is a number too, but was never reduced from anything."""
+    """Whether the tensor may derive from data, unlike a loss scale or a step count."""
     storage = storage_of(tensor)
     is_one_of_many = isinstance(storage, UntypedStorage) and storage.nbytes() > tensor.itemsize
     is_reduced = bool(_REDUCED.get(storage))

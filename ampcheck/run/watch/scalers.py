@@ -22,7 +22,7 @@ class Scalers:
     def __init__(self, state: RunState, updates: Updates) -> None:
         self.state, self._updates = state, updates
         self.losses: list[tuple[float, float]] = []
-        """What `scale` was given and what it returned, in this step."""
+        """The (unscaled, scaled) loss of each call of `scale` in this step."""
         self._origins: dict[GradScaler, Site] = {}
         self._numbers: dict[GradScaler, int] = {}
 
@@ -45,7 +45,10 @@ class Scalers:
             private.set_initial_scale(scaler, state.plan.initial_scale)
 
     def _adopt(self, scaler: GradScaler) -> None:
-        """A scaler from a module that stays imported is lent a fresh state for this run."""
+        """Resets a scaler that predates the run, and restores its state afterwards.
+
+        Such a scaler lives in a module that stays imported between runs.
+        """
         if scaler in self._origins:
             return
         self._origins[scaler] = Site()
@@ -98,7 +101,7 @@ class Scalers:
         finally:
             self.state.is_unscaling = False
         state = self.state
-        # A DTensor's check asks all ranks by itself, and FSDP1's plain shards do not.
+        # A DTensor's overflow check reduces over all ranks, but that of FSDP1's shards does not.
         if state.run.sharding.is_fsdp1 and state.run.sharding.shards:
             state.run.sharding.has_local_scaler |= type(scaler).unscale_ is GradScaler.unscale_
         number = self._updates.number(optimizer)

@@ -1,4 +1,4 @@
-"""What the parts of the watcher know in common while a run goes on."""
+"""The mutable state that the watcher's parts share during a run."""
 
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -18,7 +18,7 @@ from ampcheck.run.watch.variables import Variable
 
 @dataclass
 class RunState:
-    """Where a run stands: its step, the model's tensors, and the record that is being filled."""
+    """The current state of a run: its step, the model's tensors, and the record being filled in."""
 
     run: Run
     device: torch.device
@@ -27,29 +27,29 @@ class RunState:
     has_begun: bool = False
     """False while the model is being built."""
     patches: Patches = field(default_factory=Patches)
-    """Undone when the run ends."""
+    """The patches to undo when the run ends."""
     tensors: dict[str, Tensor] = field(default_factory=dict)
     """The weights and buffers, by name."""
     tensor_names: dict[int, str] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
-    """The way to each tensor that the user's code holds outside the model, by name."""
+    """The path to each tensor that the user's code holds outside the model, by name."""
     optimizers: list[Any] = field(default_factory=list)
     shards: dict[str, Shard] = field(default_factory=dict)
     """The weights that FSDP manages, by name."""
     module_names: dict[int, str] = field(default_factory=dict)
     idle_weights: set[int] = field(default_factory=set)
-    """The storages of the weights whose update was skipped in this step."""
+    """The ids of the storages of the weights whose update was skipped in this step."""
     update: Update | None = None
     """The update that is being attempted now."""
     latest_updates: dict[int, Update] = field(default_factory=dict)
-    """By optimizer."""
+    """The latest update of each optimizer, by its index."""
     unread_ranges: list[tuple[Site, Op, Tensor]] = field(default_factory=list)
     """The smallest and largest value of this step's watched ops, still on the device."""
     compile_site: Site | None = None
-    """The latest call of `torch.compile`. What it returned may never run."""
+    """Where `torch.compile` was last called. The function that it returned may never run."""
     is_unscaling: bool = False
     is_stepping: bool = False
-    """Inside an optimizer's own arithmetic, which a closure's forward and backward are not."""
+    """Whether an optimizer's own arithmetic is running. A closure's passes do not count."""
 
     @property
     def plan(self) -> Plan:
@@ -60,21 +60,21 @@ class RunState:
         return self.step if self.has_begun else BEFORE_TRAINING
 
     def attempts_in_step(self, optimizer: int) -> int:
-        """How many attempts to update that optimizer has finished in this step."""
+        """Returns how many update attempts this optimizer has finished in the current step."""
         latest = self.latest_updates.get(optimizer)
         return latest.attempt + 1 if latest and latest.step == self.step else 0
 
     def site(self) -> Site:
-        """The user's line and module that are running now."""
+        """Returns the user's line and the module that are running now."""
         return user_site(self.module_names)
 
     def note(self, moment: Moment) -> None:
-        """Records where this happens, the first time that it does."""
+        """Records the current site for this kind of event, unless it has happened before."""
         if moment not in self.run.sites:
             self.run.sites[moment] = self.site()
 
     def note_event(self, event: Event) -> None:
-        """Records it once for each step."""
+        """Records the event, unless the same one was already recorded in this step."""
         this_step = takewhile(lambda each: each.step == event.step, reversed(self.run.events))
         if not any((each.what, each.site) == (event.what, event.site) for each in this_step):
             self.run.events.append(event)
@@ -85,10 +85,10 @@ class RunState:
             self.note_event(Event(kind=kind, what=op_name(op), step=step, site=site))
 
     def moments_of(self, optimizer: Any) -> dict[str, Tensor]:
-        """The tensors of its state, under names such as "exp_avg of head.bias"."""
+        """Returns the optimizer's state tensors, under names such as "exp_avg of head.bias"."""
 
         def name(parameter: Tensor) -> str:
-            """A flat parameter goes by its first weight."""
+            """Names a parameter. An FSDP1 flat parameter is named after its first weight."""
             return next(iter(pieces_of(parameter)), None) or self.name_of(parameter)
 
         return {
@@ -100,7 +100,7 @@ class RunState:
         }
 
     def moments(self) -> dict[str, Tensor]:
-        """Those of every optimizer, without their counts of steps."""
+        """Returns the state tensors of every optimizer, without their step counters."""
         with unobserved():
             return {
                 name: moment
@@ -113,13 +113,13 @@ class RunState:
         return [*self.moments().values(), *self.tensors.values()]
 
     def variable_tensors(self) -> dict[str, Tensor]:
-        """What each of `variables` holds now."""
+        """Returns the tensor that each of `variables` holds now."""
         with unobserved():
             found = {name: variable.tensor() for name, variable in self.variables.items()}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def name_of(self, tensor: Tensor) -> str:
-        """Also names what an optimizer trains outside the model."""
+        """Returns a parameter's name, and registers it first if it lies outside the model."""
         if id(tensor) not in self.tensor_names:
             name = f"(parameter {len(self.tensor_names)} outside the model)"
             self.tensor_names[id(tensor)] = name

@@ -18,13 +18,13 @@ _CONTROL_FLOW = (StopIteration, StopAsyncIteration)
 
 
 class Survived:
-    """Adds these to `Run.events`."""
+    """Adds caught exceptions and NumPy's floating-point errors to `Run.events`."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state
 
     def watch_numpy(self, patches: Patches) -> None:
-        """Code that expects such an error says so with `numpy.errstate`, which overrules this."""
+        """Records NumPy's floating-point errors, except under the code's own `numpy.errstate`."""
         if numpy := sys.modules.get("numpy"):
 
             def calling_us() -> Any:
@@ -41,9 +41,10 @@ class Survived:
     def watch_exceptions(
         self, patches: Patches, files: Iterable[str], frames: Iterable[FrameType]
     ) -> None:
-        """Python's tracing slows all code down, so it is used only if `files` can catch anything.
+        """Records exceptions that pass through the user's code, by means of `sys.settrace`.
 
-        `frames` are the user's that are running already.
+        Tracing slows all code down, so it is enabled only if one of `files` can catch an exception.
+        `frames` are the user's frames that are already running.
         """
         if not any(map(_can_catch, files)):
             return
@@ -76,7 +77,7 @@ class Survived:
 
 
 def _can_catch(file: str) -> bool:
-    """Whether the source has an `except` or a `suppress`, other than around imports alone."""
+    """Whether the file has an `except` or a `suppress` around anything but imports."""
     linecache.checkcache(file)
     for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
         if isinstance(node, ast.Try | ast.TryStar) and node.handlers:

@@ -1,4 +1,4 @@
-"""Forward passes in other threads, where autocast's state does not follow by itself."""
+"""Watches forward passes in other threads, which do not inherit autocast's state."""
 
 import threading
 from typing import Any
@@ -14,9 +14,9 @@ from ampcheck.run.watch.state import RunState
 
 
 def install(state: RunState, regions: Regions, patches: Patches) -> None:
-    """Counts forward passes, and notes those that lose autocast on the way to another thread."""
+    """Counts forward passes, and records any that lose autocast by running in another thread."""
     device_type = state.device.type
-    first: list[int] = []  # The module that is called first stands for the model.
+    first: list[int] = []  # The first module to be called is taken to be the model.
     starts: dict[threading.Thread, Any] = {}
 
     def start(original: Any, thread: threading.Thread) -> None:
@@ -24,7 +24,8 @@ def install(state: RunState, regions: Regions, patches: Patches) -> None:
         is_replica = getattr(getattr(thread, "_target", None), "__module__", "") == _REPLICAS
         original(thread)
         if is_replica:
-            thread.join()  # One at a time, so that they draw random numbers in a fixed order.
+            # Run replicas one at a time, so they draw random numbers in a fixed order.
+            thread.join()
 
     def before_forward(module: nn.Module, inputs: Any) -> None:
         if threading.get_ident() == regions.main_thread:

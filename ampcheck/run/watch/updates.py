@@ -1,4 +1,4 @@
-"""Watches every optimizer's attempts to update."""
+"""Records every optimizer's attempts to update its weights."""
 
 import math
 from collections import Counter
@@ -28,7 +28,7 @@ from ampcheck.run.watch.interventions import Poison
 from ampcheck.run.watch.state import RunState
 
 KEPT_GRADIENTS = 3
-"""How many of each optimizer's first updates keep their gradients, to be compared."""
+"""The number of each optimizer's first updates whose gradients are kept for comparison."""
 
 
 def _owned(optimizer: Any) -> list[Tensor]:
@@ -36,16 +36,16 @@ def _owned(optimizer: Any) -> list[Tensor]:
 
 
 class Updates:
-    """Records each attempt to update as an `Update`: its gradients, and whether it was taken.
+    """Records each optimizer step as an `Update`, with its gradients and whether it was applied.
 
-    An attempt begins in `scaler.step` if there is one, since that may never call the optimizer,
-    and otherwise in the optimizer's own `step`.
+    An attempt begins in `scaler.step` if there is a scaler, since that may never call the
+    optimizer. Otherwise it begins in the optimizer's own `step`.
     """
 
     def __init__(self, state: RunState) -> None:
         self.state = state
         self.first: dict[int, Update] = {}
-        """By optimizer."""
+        """The first update of each optimizer, by its index."""
         self._taken: Counter[int] = Counter()
         self._depth = 0
         self._was_called = False
@@ -61,6 +61,7 @@ class Updates:
         patches.wrap(LRScheduler, "step", self._schedule)
 
     def number(self, optimizer: Any) -> int:
+        """Returns the optimizer's index, assigning the next one if it is new."""
         optimizers = self.state.optimizers
         if not any(optimizer is known for known in optimizers):
             optimizers.append(optimizer)
@@ -117,7 +118,10 @@ class Updates:
 
     @contextmanager
     def watching_foreign(self, optimizer: Any) -> Iterator[None]:
-        """A scaler steps anything that has `param_groups` and `step`, where no hook reaches."""
+        """Watches an optimizer that is not a `torch.optim.Optimizer`, and so runs no step hooks.
+
+        A scaler accepts any object that has `param_groups` and `step`.
+        """
 
         def step(original: Any, *args: Any, **kwargs: Any) -> Any:
             self._before_step(optimizer, (), {})
@@ -133,7 +137,7 @@ class Updates:
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._depth += 1
         if self._depth > 1:
-            return None  # A wrapper calls the optimizer inside it.
+            return None  # This is the inner optimizer of a wrapper, which is already being watched.
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         if not callable(closure):
             self._take_gradients(optimizer)
@@ -171,7 +175,8 @@ class Updates:
             weight = run.state[name]
             typical = size / max(weight.size, 1) ** 0.5
             weight.peak_gradient = max(typical, weight.peak_gradient or 0.0)
-        if not (run.plan.mode.is_16_bit or run.plan.perturbation):  # Only a reference's are read.
+        # Only the reference's peaks are used.
+        if not (run.plan.mode.is_16_bit or run.plan.perturbation):
             self._note_peak_elements(gradients, scale)
         if self._taken[update.optimizer] < KEPT_GRADIENTS:
             self._observe(update, gradients, scale)

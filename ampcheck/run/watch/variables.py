@@ -22,20 +22,24 @@ from ampcheck.hooks.ops import HALF
 from ampcheck.hooks.sites import call_user, is_users
 
 _MOST_ITEMS, _MOST_OBJECTS = 512, 20_000
-"""Of one container, and in all. They keep a data set in a global variable from slowing a run."""
+"""Limits on the items searched per container and in total.
+
+They stop a data set in a global variable from slowing down the run.
+"""
 _PLAIN = (str, bytes, int, float, bool, type(None))
 _TABLES_OF_A_MODULE = re.compile(r"\._(?:parameters|buffers|modules)\['([^']*)'\]")
 
 
 class Variable(NamedTuple):
-    """The way to one tensor, which may be replaced by another between two looks."""
+    """The path to one tensor. It is followed again each time, as the tensor may be replaced."""
 
     name: str
-    """As the user would write it, such as `ema.0.weight` or `STATS['count']`."""
+    """The name as the user would write it, such as `ema.0.weight` or `STATS['count']`."""
     root: Any
     keys: tuple[Any, ...]
 
     def tensor(self) -> Tensor | None:
+        """Returns the tensor at this path now, or None if there is none to observe."""
         value = self.root
         try:
             for key in self.keys:
@@ -47,7 +51,10 @@ class Variable(NamedTuple):
 
 
 def users_frames() -> list[FrameType]:
-    """The running frames of a script or a case. They keep their variables after they return."""
+    """Returns the user's running frames, outermost first.
+
+    They keep their locals after returning.
+    """
     frames = []
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code is call_user.__code__:
@@ -58,19 +65,19 @@ def users_frames() -> list[FrameType]:
 
 
 class Search:
-    """One search from some roots, which are frames, functions or the model."""
+    """A breadth-first search for tensors, from roots that are frames, functions or the model."""
 
     def __init__(self, roots: Iterable[Any], skipped: Iterable[int] = ()) -> None:
-        """`skipped` are the ids of objects that it must not enter."""
+        """`skipped` holds the ids of objects that the search must not enter."""
         self._waiting: deque[tuple[str, Any, tuple[Any, ...], Any]] = deque()
-        """Each value with its name, its root and the keys that lead to it."""
+        """The queue of (name, root, keys from the root, value) still to visit."""
         self._waiting.extend(("", root, (), root) for root in roots)
         self._seen = set(skipped)
         self.files: set[str] = set()
         """The user's source files whose code it has come across."""
 
     def variables(self) -> Iterator[tuple[Variable, Tensor]]:
-        """Those with the shortest way come first."""
+        """Yields each tensor that is found with its path, shortest paths first."""
         while self._waiting and len(self._seen) < _MOST_OBJECTS:
             name, root, keys, value = self._waiting.popleft()
             if _can_be_observed(value):
@@ -90,13 +97,14 @@ class Search:
                 return
             self._seen.add(id(parts))
         items = dict.items(parts) if isinstance(parts, dict) else enumerate(parts)
-        with suppress(RuntimeError):  # Another thread has changed it meanwhile.
+        with suppress(RuntimeError):  # Another thread may change it during iteration.
             for position, (key, item) in enumerate(list(islice(items, _MOST_ITEMS))):
                 is_empty = issubclass(type(item), dict) and not dict.__len__(item)
                 if type(item) in _PLAIN or is_empty:
                     continue
                 if is_container:
-                    # An id or a tensor as a key would give another name in every run.
+                    # Use positions for other keys, since an id or a tensor would differ between
+                    # runs.
                     label = f"[{key!r}]" if type(key) is str else f"[{position}]"
                 elif str(key).startswith("__"):
                     continue
@@ -105,7 +113,7 @@ class Search:
                 self._waiting.append((name + label, root, (*keys, key), item))
 
     def _globals_of(self, value: Any) -> dict[str, Any] | None:
-        """The global variables that the user's function, frame, module or class can reach."""
+        """Returns the globals of a user's function, frame, module or class, and None for others."""
         kind = type(value)
         if kind is FunctionType:
             namespace = value.__globals__
@@ -125,13 +133,13 @@ class Search:
 
 
 class _Namespace(NamedTuple):
-    """Global variables, which are named without the brackets of a dict's items."""
+    """A dict of global variables. It is wrapped so that they are named `x` and not `['x']`."""
 
     variables: dict[str, Any]
 
 
 def _parts_of(value: Any) -> Any:
-    """The dict or the sequence that holds what is inside a value."""
+    """Returns the dict or sequence that holds a value's items or attributes."""
     kind = type(value)
     if kind is _Namespace:
         return value.variables
@@ -144,7 +152,7 @@ def _parts_of(value: Any) -> Any:
     if kind is FunctionType:
         return _enclosed_by(value) if is_users(value.__code__.co_filename) else {}
     package = str(kind.__module__).partition(".")[0]
-    # torch's own objects hold the loss scale, data sets and memory that FSDP has freed.
+    # Skip torch's own objects, which hold the loss scale, data sets and memory that FSDP has freed.
     is_machinery = package in ("torch", "ampcheck") and not issubclass(kind, nn.Module)
     if is_machinery or issubclass(kind, type | ModuleType | Tensor):
         return {}

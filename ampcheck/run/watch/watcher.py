@@ -1,4 +1,4 @@
-"""Carries out a plan on training code that it does not drive, and records the run."""
+"""`Watcher`, which applies a plan to training code that a driver runs, and records the run."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -50,20 +50,21 @@ _NOTICES = {EMPTY_ROWS: Moment.EMPTY_ATTENTION_ROWS, MISREAD_MASK: Moment.MISREA
 
 
 class Watcher:
-    """Wires the parts that watch a run, and tells them where its steps begin and end.
+    """Installs the hooks that record a run, and tells them when each step begins and ends.
 
         with watcher.watching():
             watcher.begin(model)
             while not watcher.is_done:
                 watcher.end_step(train_one_step())
 
-    A model module's loop and a script differ only in who calls `begin` and `end_step`.
+    The record is then in `watcher.run`. A model module's loop and a script differ only in who calls
+    `begin` and `end_step`.
     """
 
     def __init__(
         self, plan: Plan, seed: int, device: torch.device, folder: Path, weights: Path | None = None
     ) -> None:
-        """`folder` takes the plan's snapshot, and `weights` is the one that it starts from."""
+        """The plan's snapshot is saved in `folder`. `weights` is a snapshot to start from."""
         self._seed, self._folder, self._weights = seed, folder, weights
         self.run = Run(plan=plan)
         self.state = RunState(self.run, device)
@@ -80,13 +81,16 @@ class Watcher:
             self._inspector = resolve_name(plan.inspection.inspector)(self.state)
         self._model = nn.Module()
         self._roots: list[float] = []
-        """What was differentiated in this step."""
+        """The values on which backward was called in this step."""
         self._finite: list[str] = []
-        """The tensors that were finite at the start. A mask may hold infinities on purpose."""
+        """The names of the tensors that started finite. A mask may hold infinities on purpose."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Enter it on the open device. What the code inside raises becomes the run's crash."""
+        """Watches the code inside, and records any exception from it as the run's crash.
+
+        Enter it after the device has been opened.
+        """
         state = self.state
         with state.patches:
             self._install()
@@ -121,7 +125,7 @@ class Watcher:
             self._watch_ops(regions)
 
     def _run_eagerly(self) -> None:
-        """These modes lie below all others, where the kernels would be."""
+        """Disables compiling, and installs the modes that replace kernels, below all others."""
         state, patches = self.state, self.state.patches
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         patches.wrap(torch, "compile", self._compile)
@@ -169,9 +173,12 @@ class Watcher:
         return original(*args, **kwargs)
 
     def follow(self, model: nn.Module) -> None:
-        """Makes this the model that is watched."""
+        """Makes this the watched model, and applies the plan's FP32 regions and overflows to it."""
         if any(nn.parameter.is_lazy(parameter) for parameter in model.parameters()):
-            raise InputError("The model has lazy layers. Call it once before make_model() returns.")
+            raise InputError(
+                "The model has lazy layers, whose weights do not exist until it is first called. "
+                "Call it once before make_model() returns."
+            )
         state = self.state
         self._model = keep_regions(model, state.plan.in_fp32)
         state.module_names = {k: fsdp.plain_name(name) for k, name in module_names(model).items()}
@@ -183,7 +190,10 @@ class Watcher:
         self._updates.poison.hook()
 
     def begin(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
-        """Call it before the first step's forward pass. `functions` are a model module's."""
+        """Starts the first step. Call it before that step's forward pass.
+
+        `functions` are the model module's, and are searched for state outside the model.
+        """
         self.follow(model)
         run, tensors = self.run, self.state.tensors
         if self._weights is not None:
@@ -191,8 +201,9 @@ class Watcher:
             weights.load(tensors, weights.path_of_rank(self._weights, rank))
         buffers = tensors.keys() - weights.parameters(model).keys()
         interventions.prepare(model, self.state, self._seed, buffers)
-        # A script may be inside autocast already, with casts of the weights as they were. Where
-        # those casts have no gradient, that is its own fault, and must go on to show.
+        # A script may already be inside autocast, with cached casts of the weights from before they
+        # were changed. But if cached casts have no gradient, that is the script's own fault, and
+        # clearing the cache would hide it.
         if (self._weights or run.plan.perturbation) and cache_keeps_gradients():
             torch.clear_autocast_cache()
         frames = users_frames()
@@ -211,9 +222,9 @@ class Watcher:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """For building the model and its optimizers again, between two steps."""
+        """Suspends recording between two steps, while the model and its optimizers are rebuilt."""
         self.state.has_begun = False
-        self.state.optimizers.clear()  # The new ones take the numbers of the old.
+        self.state.optimizers.clear()  # The new optimizers reuse the old ones' indices.
         yield
         self.state.has_begun = True
         self._begin_step()
@@ -255,14 +266,16 @@ class Watcher:
         return result
 
     def _update_pieces(self) -> None:
-        """FSDP1 gives a flat parameter a new gradient, of which its pieces know nothing."""
+        """Refreshes the per-weight views after FSDP1 has given a flat parameter a new gradient."""
         if self.run.sharding.is_fsdp1:
             weights.parameters(self._model)
 
     def _note_overflow(self) -> None:
-        """Now, before a guard of the step's own can clear the gradients or make them finite.
+        """Records this step if its gradients overflowed.
 
-        The update cannot tell either: a feigned skip looks like an overflow there.
+        This must happen right after backward, before the step's own code can clear the gradients or
+        make them finite. The update cannot tell either, since a forced skip looks like an overflow
+        there.
         """
         step, known = self.state.step, self.run.overflowed_steps
         if step not in known[-1:] and self._has_overflowed():
@@ -281,7 +294,7 @@ class Watcher:
         return not math.isfinite(sum(norms(gradients)))
 
     def end_inference(self, outputs: Any, inputs: Any = None) -> None:
-        """Ends a step that only computed these outputs. Only a script has `inputs` to tell."""
+        """Ends a step that only computed these outputs. Only a script passes `inputs`."""
         run, step = self.run, self.state.step
         for name, tensor in named_tensors(inputs):
             if not tensor.is_floating_point():
@@ -296,7 +309,7 @@ class Watcher:
         self._next_step()
 
     def add_later_output(self, site: Site, tensor: Tensor) -> None:
-        """For what a script makes of its model's latest outputs, and then reads at this line."""
+        """Records a tensor that a script derived from the latest outputs and read at this site."""
         key = Key(Kind.OUTPUT, f"the tensor read at {site}", self.run.steps - 1)
         if self.run.steps and key not in self.run.observed and tensor.numel() > 1:
             if self._inspector and self._inspector.is_active:
@@ -304,7 +317,7 @@ class Watcher:
             self.run.observed[key] = replace(observe(tensor), is_optional=True)
 
     def end_step(self, loss: Any = None) -> None:
-        """Without `loss`, the step's loss is the sum of what it differentiated."""
+        """Ends a training step. Its loss defaults to the sum of what backward was called on."""
         state, scaled = self.state, self._scalers.losses
         seen = [plain for plain, _ in scaled] or self._roots
         if loss is None:
@@ -342,6 +355,7 @@ class Watcher:
 
     @property
     def is_done(self) -> bool:
+        """Whether the run has done what its plan asks, or has hit a value that is not finite."""
         run, plan = self.run, self.run.plan
         if self.state.step >= plan.steps or run.not_finite is not None:
             return True
@@ -352,7 +366,7 @@ class Watcher:
         return has_updated and (plan.until_first_update or is_settling)
 
     def finish(self) -> None:
-        """Completes the run. `watching` calls it, unless the process ends inside."""
+        """Completes the record. `watching` calls it, unless the process exits inside that block."""
         run = self.run
         if run.crash is None:
             self._lasting.finish()
@@ -361,7 +375,7 @@ class Watcher:
             run.inspection = self._inspector.result()
         if gpu := active_gpu():
             run.profile_facts_read = set(gpu.consulted)
-        # Hooks form cycles with this object, which would hold the model until a collection.
+        # Hooks form cycles with this object, which would keep the model alive until the next GC.
         self._inspector, self._model, self.state.tensors = None, nn.Module(), {}
         self.state.optimizers.clear()
         self.state.variables.clear()
