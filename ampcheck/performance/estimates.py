@@ -177,8 +177,9 @@ def baseline_name(baseline: Estimate | None) -> str:
 def as_warning(verdict: Verdict) -> Verdict:
     """Turns a failed verdict into a pass with a warning, for a GPU that the user did not name.
 
-    On such a GPU, an estimate can fail a check only against a limit that the user set.
+    The memory check treats the CPU the same way. On such a device, an estimate can fail a check
+    only against a limit that the user set.
     """
     findings = (replace(verdict.findings[0], severity="warning"), *verdict.findings[1:])
-    reason = f"{verdict.reason} This is only a warning, because you did not ask for this device."
+    reason = f"{verdict.reason} This is only a warning, since you may not train on this device."
     return replace(verdict, outcome="passed", reason=reason, findings=findings)
