@@ -23,7 +23,8 @@ __all__ = [
 ]
 __version__ = "0.3.0"
 
-# pytest imports this package in every run, so torch waits until one of these is used.
+# pytest imports this package in every session, so the public names are imported on first use. That
+# keeps torch from being imported when ampcheck is not used.
 _HOMES = {
     "Case": "cases.case",
     "InputError": "errors",

@@ -1,4 +1,4 @@
-"""`python -m ampcheck`."""
+"""Lets `python -m ampcheck` run the `ampcheck` command."""
 
 import sys
 

@@ -12,11 +12,16 @@ from ampcheck.errors import InputError
 from ampcheck.interrupts import interrupting_on_sigterm
 
 COMMANDS = (init, run, fix, profiles, compare, calibrate)
-"""Each has `add_parser(subparsers)`, which sets `run`: from the arguments to the exit status."""
+"""The subcommands' modules.
+
+Each has an `add_parser(subparsers)`, which sets the default `run` to a function that takes the
+parsed options and returns the exit status.
+"""
 USAGE_ERROR = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the subcommand that the arguments name, and returns its exit status."""
     parser = argparse.ArgumentParser(
         prog="ampcheck",
         description="Checks whether a PyTorch model trains correctly in mixed precision. To run "
@@ -28,13 +33,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_parser(subparsers)
     options = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
-        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale.
+        # A name may hold characters that the locale cannot encode.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with interrupting_on_sigterm():
             status = int(options.run(options))
         sys.stdout.flush()
         return status
-    except BrokenPipeError:  # As in `ampcheck profiles | head`. Python flushes again on exit.
+    except BrokenPipeError:  # The reader closed the pipe, as in `ampcheck profiles | head`.
+        # Python flushes stdout again on exit, which would raise a second time.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except InputError as error:

@@ -1,4 +1,4 @@
-"""The errors that keep a check from a verdict, each told in one message."""
+"""The errors that stop a check before it reaches a verdict, and helpers for their messages."""
 
 import re
 from collections.abc import Iterable
@@ -7,15 +7,18 @@ from tempfile import gettempdir
 
 
 class InputError(Exception):
-    """Bad input. Its message is complete, so it is shown without a traceback."""
+    """The user's input is invalid. The message is complete, so it is shown without a traceback."""
 
 
 class NotTheCasesFault(Exception):
-    """ampcheck's own code failed, or the virtual GPU lacks something. No verdict can be given."""
+    """No verdict can be given, and the user's code is not the reason.
+
+    Either ampcheck's own code failed, or the virtual GPU cannot simulate something.
+    """
 
 
 def own_fault(headline: str, traceback: str) -> str:
-    """What to tell the user when ampcheck's own code has raised."""
+    """Returns the message for an exception that ampcheck's own code raised."""
     return (
         "ampcheck itself raised an exception while it checked this case. This is a bug in "
         f"ampcheck, not in your code: {headline}\n{traceback}"
@@ -23,13 +26,14 @@ def own_fault(headline: str, traceback: str) -> str:
 
 
 def nearest(name: str, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
+    """Returns the valid name that is most like `name`, ignoring case, or None if none is close."""
     by_lowercase = {option.lower(): option for option in valid}
     matches = get_close_matches(name.lower(), by_lowercase, n=1, cutoff=cutoff)
     return by_lowercase[matches[0]] if matches else None
 
 
 def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> InputError:
-    """The error for a name that is not one of `valid`."""
+    """Returns the error for a name that is not in `valid`, with a suggestion and the choices."""
     options = list(valid)
     guess = nearest(name, options, cutoff=0.4)
     place = f" in {where}" if where else ""
@@ -38,8 +42,8 @@ def unknown(kind: str, name: str, valid: Iterable[str], where: str = "") -> Inpu
 
 
 def full_temporary_folder(error: str) -> str | None:
-    """What to tell the user, if this error's text shows that ampcheck's own files found no room."""
-    # torch.save reports a write that failed only as an error of its stream.
+    """Returns a message for the user if this error means that the temporary folder is full."""
+    # torch.save reports a failed write only as a stream error, without the cause.
     signs = "No space left|quota exceeded|unexpected pos|file write failed|iostream error"
     if not re.search(signs, error):
         return None

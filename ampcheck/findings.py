@@ -1,6 +1,7 @@
-"""The names of the checks and of their findings. Users' files depend on them, so they stay.
+"""The names of the checks and the codes of their findings.
 
-Each code has a section in docs/findings.md.
+Users' files refer to these names, so they must never change. Each code has a section in
+docs/findings.md.
 """
 
 from typing import NamedTuple
@@ -9,17 +10,17 @@ from ampcheck.verdict import Severity
 
 CHECKS = ("runs", "parity", "gradients", "scaler", "outputs", "memory", "speed", "tensor_cores")
 LOAD = "load"
-"""Stands for the check in the result of a module that could not be loaded."""
+"""The check name that is reported for a module that could not be loaded."""
 
 
 class Code(NamedTuple):
     """One kind of finding."""
 
     checks: tuple[str, ...]
-    """The checks that it belongs to."""
+    """The checks that can report this finding."""
     meaning: str
     severity: Severity = "error"
-    """Its usual severity. An error that the user's code survives is reported as a warning."""
+    """The default severity. An error that the user's code recovers from becomes a warning."""
 
 
 _RUNS = ("runs",)

@@ -13,17 +13,17 @@ from types import FrameType
 from typing import Any
 
 _RETRY_SECONDS = 0.5
-"""How long an interrupt waits for a safe moment, and then between attempts to raise it."""
+"""How long an interrupt waits for a safe point, and then between attempts to raise it."""
 
 
 @contextmanager
 def interrupting_on_sigterm() -> Iterator[None]:
-    """A handler that someone else has set stays."""
+    """Turns SIGTERM into `KeyboardInterrupt`, unless another handler is already installed."""
     owner = os.getpid()
 
     def interrupt(number: int, frame: FrameType | None) -> None:
-        signal.signal(number, signal.SIG_DFL)  # A second one does not wait for the clean-up.
-        if os.getpid() != owner:  # A forked child, such as a pool's worker, just ends.
+        signal.signal(number, signal.SIG_DFL)  # A second SIGTERM kills the process at once.
+        if os.getpid() != owner:  # A forked child, such as a pool worker, just exits.
             signal.raise_signal(number)
         raise KeyboardInterrupt
 
@@ -39,12 +39,13 @@ def interrupting_on_sigterm() -> Iterator[None]:
 
 
 class _Interrupt:
-    """An interrupt that is remembered until it has ended the check.
+    """Remembers an interrupt until it has actually stopped the check.
 
     Python raises `KeyboardInterrupt` wherever the main thread happens to be. Inside `__del__` or a
     weakref callback it is printed and dropped, and a bare `except` drops it too. Inside ampcheck's
-    own set-up, it could leave torch patched. So it first waits for `stop_if_interrupted`. If that
-    takes too long, it is raised wherever the code is, again and again until it gets through.
+    own set-up, it could leave torch patched. So the interrupt first waits for the next call of
+    `stop_if_interrupted`. If that takes too long, it is raised wherever the code is, repeatedly,
+    until it gets through.
     """
 
     def __init__(self) -> None:
@@ -54,17 +55,18 @@ class _Interrupt:
         self._ignored_sigint = signal.getsignal(signal.SIGINT) == signal.SIG_IGN
 
     def handle(self, previous: Any, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._owner:  # A forked child, such as a loader's worker.
+        if os.getpid() != self._owner:  # This is a forked child, such as a DataLoader worker.
             previous(number, frame)
         elif not self.is_pending:
             try:
                 previous(number, frame)
             except KeyboardInterrupt:
                 self.is_pending = True
-                # A background job ignores SIGINT, which the next attempts need.
+                # A background job ignores SIGINT, but the retries are sent as SIGINT.
                 if self._ignored_sigint:
                     signal.signal(signal.SIGINT, partial(self.handle, previous))
-                # Not `threading.Thread`, into which a run would enter its modes.
+                # `threading.Thread` is patched during a run to enter the run's torch modes, so use
+                # the low-level call.
                 _thread.start_new_thread(self._insist, ())
         elif self._is_open and not _is_cleaning_up():
             raise KeyboardInterrupt
@@ -79,7 +81,7 @@ class _Interrupt:
     def close(self) -> None:
         self._is_open = False
         with self._lock:
-            pass  # Waits for a signal that is being sent.
+            pass  # Taking the lock waits for any signal that is being sent.
         if self._ignored_sigint and self.is_pending:
             signal.signal(signal.SIGINT, signal.SIG_IGN)
 
@@ -89,9 +91,10 @@ _interrupts: list[_Interrupt] = []
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Ctrl-C inside always ends as a `KeyboardInterrupt`, whatever the code does with it.
+    """Makes Ctrl-C end this block with `KeyboardInterrupt`, even if the code inside swallows it.
 
-    A handler of the user's own is still called, and decides whether the signal is an interrupt.
+    A signal handler that the user installed is still called, and decides whether the signal counts
+    as an interrupt.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -110,7 +113,7 @@ def interruptible() -> Iterator[None]:
 
 
 def stop_if_interrupted() -> None:
-    """Call it where a `KeyboardInterrupt` is safe to raise, such as between two steps."""
+    """Raises a pending `KeyboardInterrupt`. Call it at safe points, such as between two steps."""
     if _interrupts and _interrupts[-1].is_pending:
         raise KeyboardInterrupt
 
@@ -121,7 +124,7 @@ def _raise_if_pending(interrupt: _Interrupt) -> None:
 
 
 def _is_cleaning_up() -> bool:
-    """Whether a `KeyboardInterrupt` is already on its way up, through `finally` and `__exit__`."""
+    """Whether a `KeyboardInterrupt` is already propagating through `finally` and `__exit__`."""
     error = sys.exception()
     while error is not None and not isinstance(error, KeyboardInterrupt):
         error = error.__context__
@@ -131,7 +134,7 @@ def _is_cleaning_up() -> bool:
 def _interrupt_main_thread() -> None:
     if sys.platform == "win32":
         _thread.interrupt_main()
-    else:  # A real signal also ends a wait, such as that for a worker.
+    else:  # A real signal also interrupts a blocking call, such as a wait for a worker.
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 

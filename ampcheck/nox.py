@@ -1,4 +1,4 @@
-"""The `gpu` session. In a noxfile, `from ampcheck.nox import gpu` is all that it takes."""
+"""The `gpu` nox session. To use it, add `from ampcheck.nox import gpu` to a noxfile."""
 
 import nox
 

@@ -1,4 +1,4 @@
-"""What a check returns. Plain data, so that reports and xdist can carry it."""
+"""The result of a check. It is plain data, so that reports and xdist can serialise it."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -13,26 +13,29 @@ class Finding:
     """One thing that is wrong or worth knowing: what it is, where, and what to do about it."""
 
     code: str
-    """Stable, and described in docs/findings.md."""
+    """A stable identifier, such as "forward-overflow". docs/findings.md describes each one."""
     message: str
     fix: str
     severity: Severity = "error"
     file: str | None = None
     line: int | None = None
-    """The user's own line."""
+    """With `file`, the line of the user's own code that is at fault."""
     module: str | None = None
     op: str | None = None
     library_file: str | None = None
     library_line: int | None = None
-    """For a fault inside a library, its line. `file` and `line` then say what led there."""
+    """With `library_file`, the line at fault if it is inside a library.
+
+    `file` and `line` are then the user's line that called the library.
+    """
     tried: bool = False
-    """Whether the fix was applied and the case rerun. `fix` says what came of it."""
+    """Whether the case was rerun with the fix applied. If so, `fix` includes the result."""
     gain: float | None = None
-    """For advice on speed: the estimated factor by which the fix makes a step faster."""
+    """The estimated factor by which the fix speeds up a step. Only advice on speed has one."""
 
     @property
     def gains_little(self) -> bool:
-        """Whether this is advice that gains under 2%, which is within any estimate's error."""
+        """Whether this is advice with a speed-up under 2%, which is within any estimate's error."""
         return self.gain is not None and self.gain < 1.02
 
 
@@ -42,11 +45,11 @@ class Verdict:
 
     outcome: Outcome
     reason: str = ""
-    """What was seen, what was allowed and at which step, or why the check did not look."""
+    """What was seen, what was allowed and at which step, or why the check was skipped."""
     evidence: Evidence = "simulated"
     metrics: dict[str, float | None] = field(default_factory=dict)
     findings: tuple[Finding, ...] = ()
-    """The cause of a failure comes first."""
+    """The findings. If the check failed, the first one is the cause."""
     series: dict[str, Any] = field(default_factory=dict)
     """Data for charts.
 
@@ -59,4 +62,5 @@ class Verdict:
 
     @property
     def is_red(self) -> bool:
+        """Whether the check failed or met an error."""
         return self.outcome in ("failed", "error")

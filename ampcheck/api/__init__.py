@@ -1,1 +1,1 @@
-"""From what was asked for to its verdicts, with no pytest. Every front end goes through here."""
+"""Turns a request into verdicts, without pytest. Every front end uses this package."""

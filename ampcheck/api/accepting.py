@@ -1,4 +1,4 @@
-"""Applies the `ignore` setting, so that a fault that is accepted hides no other."""
+"""Applies the `ignore` setting in such a way that an accepted fault cannot hide another."""
 
 from dataclasses import dataclass, replace
 
@@ -11,25 +11,25 @@ from ampcheck.verdict import Finding, Verdict
 
 @dataclass(frozen=True)
 class Judged:
-    """A check's verdict, and how far the check came."""
+    """A check's verdict, and how far the check got."""
 
     verdict: Verdict
     experiment: Experiment
-    """In it, the modules and lines whose faults were accepted stay in FP32."""
+    """The experiment, with the modules and lines of the accepted faults kept in FP32."""
     is_complete: bool
-    """False where a fault, accepted or not, kept the check from its end."""
+    """False if a fault, accepted or not, stopped the check before its end."""
 
     @property
     def beyond(self) -> Experiment | None:
-        """What a check that needs this one goes on with, if it can."""
+        """The experiment that dependent checks continue with, or None if they cannot run."""
         return self.experiment if self.is_complete and self.verdict.outcome == "passed" else None
 
 
 def judge(check: Check, experiment: Experiment) -> Judged:
-    """Reads the check's verdicts up to the first that the user has not accepted.
+    """Runs a check up to the first fault that the user has not accepted.
 
-    One fault often masks the next: after a NaN everything is NaN. So the check starts again with
-    the accepted module or line in FP32, where that is possible.
+    One fault often masks the next: after a NaN, everything is NaN. So after each accepted fault the
+    check starts again, if possible, with that module or line in FP32.
     """
     accepted: list[Verdict] = []
     verdicts = iter(check.verdicts(experiment))
@@ -44,10 +44,11 @@ def judge(check: Check, experiment: Experiment) -> Judged:
 
 
 def _without(cause: Finding, experiment: Experiment) -> Experiment | None:
-    """The experiment with the place at fault in FP32. None where that would show nothing new."""
+    """Returns the experiment with the faulty place in FP32, or None if that shows nothing new."""
     if (beyond := without(experiment, cause)) is experiment:
         return None
-    if isinstance(beyond.in_fp32[-1], Submodule):  # Each further one would cost another round.
+    # Add the other accepted overflows now, since each would cost one more restart.
+    if isinstance(beyond.in_fp32[-1], Submodule):
         alike = overflowing_modules(experiment, cause)
         beyond = keeping(
             beyond, [m for m in alike if _reason(replace(cause, module=m.name), beyond)]
@@ -62,7 +63,7 @@ def _reason(finding: Finding, experiment: Experiment) -> str | None:
 
 
 def _marked(verdict: Verdict, experiment: Experiment) -> Verdict:
-    """With the accepted findings as notes. A failure that has no other passes."""
+    """Turns the accepted findings into notes. A failure with no other error becomes a pass."""
     findings, reasons = [], []
     for finding in verdict.findings:
         if reason := _reason(finding, experiment):
@@ -80,14 +81,15 @@ def _marked(verdict: Verdict, experiment: Experiment) -> Verdict:
 
 
 def _joined(last: Verdict, accepted: list[Verdict]) -> Verdict:
-    """The last verdict, with each finding that was accepted on the way to it."""
+    """Returns the last verdict, together with the findings that were accepted before it."""
     if not accepted:
         return last
     findings: dict[object, Finding] = {}
     for verdict in (last, *accepted) if last.is_red else (*accepted, last):
         for finding in verdict.findings:
             findings.setdefault((finding.code, finding.file, finding.line, finding.module), finding)
-    if last.outcome == "passed":  # The figures to show are those of the code as it is.
+    # Report the figures of the user's code as it is, not those of the FP32 rerun.
+    if last.outcome == "passed":
         first = accepted[0]
         metrics, series = last.metrics | first.metrics, first.series or last.series
         last = replace(first, metrics=metrics, series=series)

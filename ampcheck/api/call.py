@@ -1,4 +1,4 @@
-"""`ampcheck.check`: the checks from plain Python."""
+"""`ampcheck.check`, which runs the checks from plain Python, without pytest."""
 
 import os
 import sys
@@ -43,20 +43,21 @@ def check(
     script: str | None = None,
     **keywords: Any,
 ) -> Report:
-    """Checks a model, a `Case`, whatever `--ampcheck` takes, or a `script`'s command.
+    """Checks a model, a `Case`, anything that `--ampcheck` accepts, or a `script` command.
 
         report = ampcheck.check(model, data=loader, compute_loss=loss, profiles="t4")
         report.raise_on_failure()
 
-    The keywords are a model module's functions and its settings. A model and its `data` are left
-    as they were. What is wrong with the call itself raises `ampcheck.InputError`.
+    The keywords are the functions that a model module would define, such as `compute_loss`, and the
+    settings, such as `profiles`. The model and its `data` are left unchanged. Faults in the model
+    are returned in the `Report`, while invalid arguments raise `ampcheck.InputError`.
     """
     for name in keywords.keys() - {*_FUNCTIONS, *SETTING_NAMES}:
         raise unknown("keyword", name, ["data", "script", *_FUNCTIONS, *SETTING_NAMES], "check()")
     functions = {name: keywords.pop(name) for name in _FUNCTIONS if name in keywords}
     root = Path.cwd()
     layers = Layers(command_line=read_layer(keywords, "the call of ampcheck.check", root))
-    layers.targets(layers.settings({}))  # Refuses an unknown profile.
+    layers.targets(layers.settings({}))  # Raises now if a profile is unknown.
     if (subject is None) == (script is None):
         raise InputError(
             "Pass ampcheck.check exactly one thing to check: a model, a Case, a path, or script=."

@@ -1,7 +1,7 @@
-"""Keeps the state of the code that calls `ampcheck.check` apart from the checks.
+"""Isolates the checks from the state of the code that calls `ampcheck.check`.
 
-The caller's grad mode and autocast region must not change a verdict, and the checks must not
-change the caller's loaders and random generators.
+The caller's grad mode and autocast region must not change a verdict, and the checks must not change
+the caller's data loaders and random generators.
 """
 
 import gc
@@ -29,7 +29,7 @@ Restore = Callable[[], None]
 _AUTOCAST_DEFAULTS = {"cuda": torch.float16, "cpu": torch.bfloat16}
 _OPAQUE = (ModuleType, type, CodeType, FrameType, torch.Tensor, str, bytes, int, float)
 _MOST_ITEMS, _MOST_OBJECTS = 1000, 100_000
-"""Bounds on the search for generators. A longer container holds a dataset's examples."""
+"""Limits on the search for random generators. A longer container is taken to hold a dataset."""
 
 
 class CallersMode:
@@ -66,7 +66,7 @@ CALLERS_MODE = CallersMode()
 
 @contextmanager
 def as_at_top_level() -> Iterator[None]:
-    """Gradients on and autocast off, as at the start of a training script."""
+    """Enables gradients and disables autocast, as they are at the start of a training script."""
     with ExitStack() as stack:
         CALLERS_MODE.lift(stack)
         stack.enter_context(torch.inference_mode(False))
@@ -79,8 +79,8 @@ def as_at_top_level() -> Iterator[None]:
             torch.set_autocast_dtype(device, dtype)
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(True)
-        # Only the outermost region clears the cache of cast weights. Inside the caller's region,
-        # every step would compute with the weights of the first.
+        # Autocast clears its weight cache only when the outermost region exits. If that were the
+        # caller's region, every step would use the first step's weights.
         while torch.autocast_decrement_nesting() >= 0:
             stack.callback(torch.autocast_increment_nesting)
         torch.autocast_increment_nesting()
@@ -89,9 +89,10 @@ def as_at_top_level() -> Iterator[None]:
 
 @contextmanager
 def loaders_with_own_workers() -> Iterator[None]:
-    """Each pass over a `DataLoader` gets new workers, and none of them outlasts this block.
+    """Gives each pass over a `DataLoader` new workers, and shuts them all down on exit.
 
-    A loader with `persistent_workers` would keep ours, or restart the epoch that its own are in.
+    Otherwise a loader with `persistent_workers` would keep the workers that ampcheck started, or
+    would restart the epoch that its own workers are in.
     """
     iterators: WeakSet[Any] = WeakSet()
 
@@ -109,13 +110,16 @@ def loaders_with_own_workers() -> Iterator[None]:
 
 
 def save_generators(*roots: Any) -> Restore:
-    """Returns the function that rewinds every random generator that these objects can reach."""
+    """Saves every random generator that these objects refer to, and returns a restore function."""
     return _all_of(map(_saved_generator, reachable(roots)))
 
 
 def save_attributes(data: Any) -> Restore:
-    """Returns the function that undoes what iterating changes in a loader, its sampler and its
-    dataset, such as the number of the epoch or the order of a list of indices."""
+    """Saves what iterating changes in a loader, its sampler and its dataset.
+
+    Examples are the epoch number and the order of a list of indices. Returns a function that
+    restores them.
+    """
 
     def saved(owner: Any) -> Restore | None:
         is_data = isinstance(owner, Iterable) or hasattr(type(owner), "__getitem__")
@@ -128,7 +132,7 @@ def save_attributes(data: Any) -> Restore:
 
 
 def _put_back(attributes: dict[str, Any], before: dict[str, Any], lists: list[Any]) -> None:
-    """Only numbers and their order. Whatever a dataset has opened or cached stays valid."""
+    """Restores only numbers and lists of numbers, so that open files and caches stay valid."""
     attributes.update({name: value for name, value in before.items() if _is_number(value)})
     for values, original in lists:
         if len(values) == len(original) and all(map(_is_number, original)):
@@ -165,9 +169,9 @@ def _saved_generator(value: Any) -> Restore | None:
 def reachable(
     roots: Iterable[Any], is_leaf: Callable[[Any], bool] = lambda value: False
 ) -> Iterator[Any]:
-    """The objects that these hold, nearest first. A leaf is yielded, but not looked into."""
+    """Yields the objects that the roots refer to, breadth first, without searching inside a leaf."""
     pending = deque(roots)
-    seen: dict[int, Any] = {}  # It holds them, so that no id is used twice.
+    seen: dict[int, Any] = {}  # Holding the objects keeps their ids from being reused.
     while pending and len(seen) < _MOST_OBJECTS:
         value = pending.popleft()
         if id(value) not in seen and (is_leaf(value) or not issubclass(type(value), _OPAQUE)):
@@ -178,7 +182,7 @@ def reachable(
 
 
 def _names_in(code: CodeType) -> list[str]:
-    """Including those of the lambdas and comprehensions inside it."""
+    """Returns the names that the code uses, including those in its lambdas and comprehensions."""
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return [*code.co_names, *(name for each in inner for name in _names_in(each))]
 
@@ -192,6 +196,6 @@ def _held_by(value: Any) -> list[Any]:
         return [*used, value.__closure__, value.__defaults__, value.__kwdefaults__]
     if type(value) in (list, tuple, dict, set) and len(value) > _MOST_ITEMS:
         return []
-    # A dataset's methods may draw from a generator that is a global of the user's file.
+    # A dataset's methods may use a generator that is a global in the user's file.
     methods = [each for each in vars(type(value)).values() if type(each) is FunctionType]
     return [*gc.get_referents(value), *methods]

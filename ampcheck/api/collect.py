@@ -1,4 +1,4 @@
-"""From requests to the cases that they name, each with its settings and its tests."""
+"""Collects the cases that the user asked for, each with its settings and its tests."""
 
 import shlex
 from collections.abc import Iterator, Mapping
@@ -24,13 +24,14 @@ class RequestedCase:
     """One case, and which of its tests were asked for."""
 
     id: str
-    """What its tests' ids start with: the file, then the case's name if it has one."""
+    """The prefix of its test ids: the file, followed by the case's name if it has one."""
     source: Source
     settings: Settings
     tests: list[tuple[str, Target]]
-    """Each is a check's name and a target."""
+    """The tests to run, each as a check's name and a target."""
 
     def result(self, check: str, target: Target, verdict: Verdict) -> Result:
+        """Wraps a verdict for the reports. A finding with no line gets the case's own location."""
         file, line = self.source.location
         findings = tuple(
             each if each.file else replace(each, file=file, line=line) for each in verdict.findings
@@ -49,7 +50,7 @@ class RequestedCase:
 
 @dataclass(frozen=True, kw_only=True)
 class BrokenCase:
-    """A file or a case that could not be loaded. It is one error, and the others still run."""
+    """A file or a case that could not be loaded. It is reported as one error, and the rest run."""
 
     id: str
     name: str
@@ -65,7 +66,7 @@ Entry = RequestedCase | BrokenCase
 
 @dataclass
 class Found:
-    """A case as its file defines it, and the ids that select from it."""
+    """A case as its file defines it, with the test ids that the user selected from it."""
 
     source: Source
     raw_settings: object
@@ -73,7 +74,7 @@ class Found:
 
 
 def collect(requests: list[Request], layers: Layers, root: Path) -> dict[Path, list[Entry]]:
-    """The cases of each file. Model modules are executed for this, and scripts are not."""
+    """Returns the cases in each requested file. This imports model modules, but runs no script."""
     by_path: dict[Path, list[Request]] = {}
     for request in requests:
         by_path.setdefault(request.path, []).append(request)
@@ -112,11 +113,12 @@ def _entries(file: str, requests: list[Request], layers: Layers) -> Iterator[Ent
 
 
 def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
+    """Resolves a case's settings, and lists the tests that were selected from it."""
     own = read_layer(found.raw_settings, f"AMPCHECK of {case_id}", found.source.path.parent)
     settings = layers.settings(own)
     usual = layers.targets(settings)
     by_default = settings.checks
-    # Whether a script only runs its model is not known before it has run.
+    # A script's default checks include `outputs`, since only a run shows whether it trains.
     has_outputs = (
         isinstance(found.source, ScriptSource) or "compute_outputs" in found.source.functions
     )
@@ -134,7 +136,11 @@ def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
 def _targets(
     test: TestId, usual: list[Target], own: Mapping[str, Any], layers: Layers
 ) -> list[Target]:
-    """An id is rerun as it was printed, without repeating --ampcheck-profile beside it."""
+    """Returns the targets that a test id selects.
+
+    An id's own profile and mode always count, so a printed id can be rerun without repeating
+    --ampcheck-profile.
+    """
     if test.profile is None:
         return usual
     if known := [target for target in usual if target.name == f"{test.profile}-{test.mode}"]:

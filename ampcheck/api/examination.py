@@ -1,4 +1,4 @@
-"""Gives one case's verdicts: decides which checks apply, runs them, and tries fixes."""
+"""Produces one case's verdicts: decides which checks apply, runs them, and tries fixes."""
 
 import traceback
 import warnings
@@ -33,12 +33,12 @@ from ampcheck.virtual.limits import untested_torch
 
 
 class Examination:
-    """One case under examination. It holds the runs that the case's checks share.
+    """Runs the checks of one case, and caches the runs that they share.
 
         with closing(Examination(source, settings, print)) as examination:
             verdict = examination.verdict("parity", target)
 
-    A verdict never depends on the order in which they are asked for.
+    A verdict does not depend on the order in which the checks are asked for.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class Examination:
         progress: Callable[[str], None],
         tests: Iterable[tuple[str, Target]] = (),
     ) -> None:
-        """`tests` are the checks and targets to come. A script starts its servers early."""
+        """`tests` lists the checks and targets to come, so that a script's servers start early."""
         if warning := untested_torch():
             warnings.warn(warning, stacklevel=2)
         self._may_choose_dtype = (
@@ -61,20 +61,21 @@ class Examination:
         self._profiles = _simulated_or_cpu(tests)
 
     def verdict(self, name: str, target: Target, selected: Container[str] = REGISTRY) -> Verdict:
-        """`selected` are the checks whose verdicts on this target the user gets to see.
+        """Returns the verdict of the check `name` on this target.
 
-        A check that another's fault blocks is skipped if that one is selected, and else fails with
-        it: no choice of checks may hide a fault.
+        `selected` holds the checks whose verdicts the user will see for this target. If another
+        check's fault blocks this one, this one is skipped when the other is selected, and otherwise
+        fails with that fault. That way, no selection of checks can hide a fault.
         """
         experiment = self.experiment(target)
         for profile in self._profiles:
             self._runner.executor.prepare(profile)
         try:
-            # The caller may be the user's own file, which is no part of the case.
+            # The caller may be the user's own file, whose lines must not be blamed for the case.
             verdict = call_user(self._verdict, REGISTRY[name], experiment, selected)
         except Exception as error:
             return _without_a_verdict(experiment, error)
-        if verdict.outcome == "skipped":  # A traceback belongs to the test that failed.
+        if verdict.outcome == "skipped":  # Leave the traceback to the test that actually failed.
             verdict = replace(verdict, reason=first_line(verdict.reason))
         return with_unchecked_limits(name, experiment.settings, target, verdict)
 
@@ -84,6 +85,7 @@ class Examination:
         self._judged.clear()
 
     def experiment(self, target: Target) -> Experiment:
+        """Returns the case's experiment on this target, which is created on first use."""
         fresh = Experiment(self._runner, self._measurements, target)
         return self._experiments.setdefault(target, fresh)
 
@@ -102,14 +104,17 @@ class Examination:
         return replace(verdict, findings=(*verdict.findings, emulation))
 
     def _emulated_bf16(self, experiment: Experiment) -> Finding | None:
-        """A card that lacks bf16 still runs it, slowly, if the code itself insists."""
+        """Returns a warning if the code chooses bf16 itself on a GPU that can only emulate it.
+
+        Such a GPU still runs the code, slowly, so the checks are not skipped.
+        """
         target = experiment.target
         if target.mode.name != "bf16" or not self._may_choose_dtype:
             return None
         try:
             run = experiment.run(Plan(mode=MODES["fp16"], steps=1), "dtype detection")
         except NotTheCasesFault:
-            return None  # The card's own fp16 tests tell of that.
+            return None  # The GPU's fp16 tests report this error.
         if not (run.is_for_bf16 or run.dtypes == {"bfloat16"}):
             return None
         return explain_emulation(run, target.profile)
@@ -123,7 +128,8 @@ class Examination:
         try:
             return self._judge(check, experiment).verdict
         except Blocked as blocked:
-            # The step raises. Training it only to learn why is left to those who need it.
+            # The step raises. Train it to find the cause only if `runs` will run anyway, or if this
+            # check would otherwise be skipped without an explanation.
             if "runs" in selected or blocked.verdict.outcome == "skipped":
                 trained = self._judge(REGISTRY["runs"], experiment).verdict
                 if trained.is_red:
@@ -142,7 +148,7 @@ class Examination:
 
 
 def _simulated_or_cpu(tests: Iterable[tuple[str, Target]]) -> list[Profile]:
-    """The profiles that will train without a real GPU."""
+    """Returns the profiles whose numeric checks will run without a real GPU."""
     training = (
         target.profile
         for name, target in tests
@@ -158,17 +164,20 @@ def _why_not(check: Check, experiment: Experiment, lacking: str | None) -> str |
     try:
         return lacking or check.why_not(experiment)
     except NotTheCasesFault:
-        return None  # The check that this one needs tells of that.
+        return None  # The check that this one depends on reports this error.
 
 
 def _without_a_verdict(experiment: Experiment, error: Exception) -> Verdict:
-    """Errors of the user's code never come here, since a run keeps them as its crash."""
+    """Returns the error verdict for bad input, or for an exception in ampcheck itself.
+
+    Exceptions from the user's code never get here, because a run records them as its crash.
+    """
     if isinstance(error, InputError | NotTheCasesFault):
         reason = "\n".join([str(error), *getattr(error, "__notes__", [])])
     else:
         headline = f"{type(error).__name__}: {error}"
-        told = "".join(traceback.format_exception(error))
-        reason = full_temporary_folder(headline) or own_fault(headline, told)
+        details = "".join(traceback.format_exception(error))
+        reason = full_temporary_folder(headline) or own_fault(headline, details)
     return Verdict(outcome="error", reason=reason, evidence=experiment.evidence)
 
 
@@ -189,7 +198,7 @@ def _skipped(check: Check, experiment: Experiment, reason: str) -> Verdict:
 def _blocked(
     check: Check, experiment: Experiment, by: str, other: Verdict, selected: Container[str]
 ) -> Verdict:
-    """The verdict of a check that cannot look, because of the verdict of the check `by`."""
+    """Returns the verdict of a check that cannot run because the check `by` did not pass."""
     if other.outcome == "skipped":
         return _skipped(check, experiment, other.reason)
     if other.is_red and by not in selected:
@@ -210,7 +219,7 @@ def _with_fix(check: Check, judged: Judged) -> Judged:
 
 
 def _from_the_start(check: Check, experiment: Experiment) -> Verdict:
-    """A fix must get through the check that this one needs, too."""
+    """Runs the check together with its prerequisite, since a fix must pass both."""
     if check.needs and (needed := judge(REGISTRY[check.needs], experiment)).beyond is None:
         return needed.verdict
     return judge(check, experiment).verdict

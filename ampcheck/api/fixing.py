@@ -1,4 +1,4 @@
-"""Finds the fewest modules that must stay in FP32, by trying the file that would be written."""
+"""Finds the fewest modules that must stay in FP32, by testing the file that would be written."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,21 +18,21 @@ from ampcheck.verdict import Verdict
 
 Modules = tuple[Submodule, ...]
 _ROUNDS = 100
-"""Most rounds cost one short run, and a deep model may need one for each of its layers."""
+"""The most search rounds. Most cost one short run, and a deep model may need one per layer."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """The case with one set of modules in FP32."""
+    """The result of running the case with one set of modules in FP32."""
 
     modules: list[str]
     experiment: Experiment
     text: str
-    """The file that keeps them there."""
+    """The source of the file that keeps these modules in FP32."""
     too_large: list[Range]
-    """The 16-bit ops that lack the margin, in the order in which they first did."""
+    """The 16-bit ops that come within the margin of overflow, earliest first."""
     failure: tuple[str, Verdict] | None
-    """The first check that fails. The checks are run only once all ops have their margin."""
+    """The first check that fails, and its verdict. Checks run only if `too_large` is empty."""
 
     @property
     def passes(self) -> bool:
@@ -40,11 +40,13 @@ class Trial:
 
 
 class FixSearch:
-    """The search of `ampcheck fix`, for one case on one target.
+    """The search behind `ampcheck fix`, for one case on one target.
 
-    search = FixSearch(experiment, margin=4)
-    if (trial := search.best()).passes:
-        path.write_text(trial.text)
+        search = FixSearch(experiment, margin=4)
+        if (trial := search.best()).passes:
+            path.write_text(trial.text)
+
+    `margin` is the factor by which every op that stays in 16 bits must be below overflow.
     """
 
     def __init__(self, experiment: Experiment, margin: float) -> None:
@@ -53,13 +55,14 @@ class FixSearch:
         self._latest: Modules = ()
 
     def best(self) -> Trial:
-        """The smallest set that passes. If there is none, the trial at which the search ended."""
+        """Returns the passing trial with the fewest modules, or the last trial if none passes."""
         if self.trial(()).passes:
             return self.trial(())
         kept = fewest_in_fp32(self._suspects, lambda kept: self.trial(kept).passes, rounds=_ROUNDS)
         return self.trial(kept or self._latest)
 
     def with_modules(self, names: list[str]) -> Trial:
+        """Returns the trial that keeps exactly these modules in FP32."""
         return self.trial(tuple(map(Submodule, names)))
 
     def _trial(self, kept: Modules) -> Trial:
@@ -78,8 +81,8 @@ class FixSearch:
         limit = experiment.target.mode.compute.largest / self._margin
 
         def first_step(seen: Range) -> float:
-            # Outside the submodules nothing can be kept in FP32, and an infinity there may be
-            # meant, as in a mask. The checks tell whether it does harm.
+            # Code outside the submodules cannot be kept in FP32, and an infinity there may be
+            # intended, as in a mask. The checks show whether it does any harm.
             sizes = {s: size for s, size in seen.largest.items() if size < inf or seen.site.module}
             return min((step for step, size in sizes.items() if size > limit), default=inf)
 
@@ -89,7 +92,10 @@ class FixSearch:
             )
 
     def _suspects(self, kept: Modules) -> list[Submodule]:
-        """One at a time, since a module's FP32 output often cures the ops that follow it."""
+        """Returns the next module to keep in FP32.
+
+        It returns only one, because a module's FP32 output often fixes the ops that follow it.
+        """
         self._latest, trial = kept, self.trial(kept)
         names = [each.site.module for each in trial.too_large]
         if trial.failure:
@@ -106,7 +112,7 @@ def _watched_runs(experiment: Experiment) -> Iterator[Run]:
 
 
 def first_failure(experiment: Experiment) -> tuple[str, Verdict] | None:
-    """The first of the case's numeric checks that is red. `runs` is always among them."""
+    """Returns the first numeric check that fails or errors, and its verdict. `runs` always runs."""
     for name, check in REGISTRY.items():
         is_wanted = name == "runs" or name in experiment.settings.checks
         if not (check.is_numeric and is_wanted) or check.why_not(experiment):

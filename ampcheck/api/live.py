@@ -1,4 +1,4 @@
-"""Makes a case of a model and data that already exist, and keeps both as they are."""
+"""Builds a case from a model and data that already exist, without changing either."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -30,12 +30,12 @@ _MOST_NAMED = 3
 
 
 class LiveModel:
-    """The user's model, of which every run gets a copy.
+    """Wraps the user's model, so that every run gets its own copy.
 
         with LiveModel(model).as_case(data, functions) as case:
             ...
 
-    Until the block ends, nothing may call or train the original.
+    Inside the block, calling or training the original model raises `InputError`.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -43,17 +43,18 @@ class LiveModel:
         self._weights = set(map(id, model.parameters()))
         self._refusal: InputError | None = None
         self.notes: list[str] = []
-        """What the report must say about the mode in which the copies were trained."""
+        """Notes for the report on whether the copies were trained in train() or eval() mode."""
 
     @contextmanager
     def as_case(self, data: Any, functions: Mapping[str, Any]) -> Iterator[Case]:
+        """Yields a case that trains copies of the model, and protects the original meanwhile."""
         template, functions = _copy_of(self._model), dict(functions)
         rewind = save_generators(*functions.values())
         if make_optimizer := functions.get("make_optimizer"):
             functions["make_optimizer"] = lambda copied: self._foreign(make_optimizer(copied))
 
         def make_model() -> nn.Module:
-            rewind()  # Noise from a function's own generator must be alike in all runs.
+            rewind()  # A function's own random generator must give the same noise in every run.
             return _copy_of(template)
 
         with Patches() as patches:
@@ -69,13 +70,20 @@ class LiveModel:
             yield case
 
     def raise_if_refused(self) -> None:
-        """The run that met the refusal took it for a crash, or the user's code caught it."""
+        """Raises the error again if a step tried to train the original model.
+
+        The first time, the run recorded it as a crash, or the user's code caught it.
+        """
         if self._refusal is not None:
             raise self._refusal
 
     def _prepare_to_train(self, template: nn.Module) -> None:
-        """`from_pretrained` and a validation loop leave a whole model in `eval()`, by no choice of
-        the user's. Parts in `eval()` may be frozen on purpose, so they stay, and are named."""
+        """Puts a model that is in `eval()` as a whole into `train()` mode.
+
+        `from_pretrained` and validation loops leave a model in `eval()` without the user choosing
+        that. Individual submodules in `eval()` may be frozen on purpose, so they stay as they are
+        and the report names them.
+        """
         if not template.training:
             template.train()
             self.notes.append("The model is in eval(). Its copies were trained in train() mode.")
@@ -90,7 +98,7 @@ class LiveModel:
         for module in self._model.modules():
             if not isinstance(module, torch.jit.ScriptModule) and module.state_dict():
                 patches.enter_context(module.register_forward_pre_hook(_refuse_call))
-        # Each of these changes the weights or their gradients, and any may be the first to come.
+        # Each of these changes the weights or their gradients, and any of them may be called first.
         patches.enter_context(register_optimizer_step_pre_hook(self._refuse_training))
         patches.wrap(Optimizer, "zero_grad", self._around_use)
         for event in events.SCALER_UNSCALES, events.SCALER_STEPS:
@@ -112,6 +120,8 @@ class LiveModel:
             raise self._refusal
 
     def _foreign(self, optimizers: Any) -> Any:
+        """Returns the optimizers, or raises if one of them holds the original model's weights."""
+
         def refuse_originals(optimizer: Optimizer) -> None:
             if self._holds_originals(optimizer):
                 raise InputError(
@@ -127,7 +137,7 @@ class LiveModel:
 
 
 def gpu_of(subject: nn.Module | Case) -> int | None:
-    """The index of the GPU that a model is on, or else of the one with the caller's tensors."""
+    """Returns the index of the model's GPU, or else of a GPU with the caller's tensors."""
     for weight in subject.parameters() if isinstance(subject, nn.Module) else ():
         if weight.is_cuda:
             return weight.get_device()
@@ -138,7 +148,7 @@ def gpu_of(subject: nn.Module | Case) -> int | None:
 
 
 def _in_modes_of(model: nn.Module, function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    """`function`, called on a copy whose modules are in the modes that `model`'s are in now."""
+    """Wraps `function` so that it first gives the copy the train or eval modes `model` has now."""
     modes = {name: module.training for name, module in model.named_modules()}
 
     @wraps(function)
@@ -151,7 +161,7 @@ def _in_modes_of(model: nn.Module, function: Callable[[Any, Any], Any]) -> Calla
 
 
 def _parts_in_eval(module: nn.Module, prefix: str = "") -> Iterator[str]:
-    """The names of the outermost ones."""
+    """Yields the names of the outermost submodules that are in `eval()`."""
     for name, child in module.named_children():
         if child.training:
             yield from _parts_in_eval(child, f"{prefix}{name}.")
@@ -176,7 +186,7 @@ def _refuse_call(module: nn.Module, inputs: Any) -> None:
 
 
 def _repeatable(data: Any, stack: ExitStack) -> Callable[[], Any]:
-    """A `make_data` that gives the same batches each time."""
+    """Returns a `make_data` function that gives the same batches on every call."""
     if data is None:
         raise InputError("A model needs data=, an iterable of batches such as a DataLoader.")
     if not isinstance(data, Iterable) or isinstance(data, Mapping | str):
@@ -187,7 +197,7 @@ def _repeatable(data: Any, stack: ExitStack) -> Callable[[], Any]:
     stack.callback(save_attributes(data))
     stack.callback(save_generators(data))
     if isinstance(data, Iterator):
-        [data] = tee(data, 1)  # It can be read only once, so what it gives is kept.
+        [data] = tee(data, 1)  # An iterator can be read only once, so buffer its batches.
 
     def make_data() -> Any:
         return copy.copy(data) if isinstance(data, Iterator) else data

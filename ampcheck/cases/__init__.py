@@ -1,1 +1,1 @@
-"""Turns a module or a script into a case, with its settings."""
+"""Turns a module or a script into a case with its settings."""

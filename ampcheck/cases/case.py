@@ -1,4 +1,4 @@
-"""What is checked: a model with its data and its training step."""
+"""`Case`, the thing that ampcheck checks: a model with its data and its training step."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -7,7 +7,18 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True)
 class Case:
-    """The functions of a model module, for files that hold several models."""
+    """A model with its data and its training step.
+
+    The fields are the functions that a model module defines, so one file can hold several cases.
+
+        small = ampcheck.Case(
+            name="small",
+            make_model=lambda: Net(width=64),
+            make_data=make_data,
+            compute_loss=compute_loss,
+            AMPCHECK={"steps": 10},
+        )
+    """
 
     name: str
     make_model: Callable[[], Any]
@@ -23,10 +34,10 @@ class Case:
 
     @property
     def trains(self) -> bool:
-        """A case that only has `compute_outputs` is served, and not trained."""
+        """False for an inference-only case, which has `compute_outputs` but no loss or step."""
         return self.compute_outputs is None or bool(self.compute_loss or self.train_step)
 
     @property
     def functions(self) -> frozenset[str]:
-        """The names of the functions that it has."""
+        """The names of the functions that the case defines."""
         return frozenset(name for name, value in vars(self).items() if callable(value))

@@ -14,7 +14,7 @@ _LAST_PART = re.compile(r"(\w+)\[(.+)-(\w+)\]")
 
 @dataclass(frozen=True, kw_only=True)
 class TestId:
-    """An id or the start of one. What is None selects everything."""
+    """A test id, or a prefix of one. A field that is None matches everything."""
 
     file: str
     name: str | None = None
@@ -37,11 +37,15 @@ class TestId:
 
     @property
     def is_whole(self) -> bool:
+        """Whether the id names one test, with both a check and a target."""
         return self.check in CHECKS and self.profile is not None
 
 
 def file_id(path: Path, root: Path) -> str:
-    """With "../" for a file outside the root, so that two files never share an id."""
+    """Returns the file's part of a test id.
+
+    A file outside the root starts with "../", so that two files never share an id.
+    """
     try:
         return Path(os.path.relpath(path, root)).as_posix()
     except ValueError:  # On another Windows drive.
@@ -49,6 +53,10 @@ def file_id(path: Path, root: Path) -> str:
 
 
 def name_id(name: str) -> str:
-    """Brackets and "::" have a meaning in an id, and control characters in a terminal."""
+    """Returns a case's name as it appears in a test id.
+
+    Brackets and "::" are percent-encoded because they have a meaning in ids, and control characters
+    because they have one in a terminal.
+    """
     special = r"[\[\]\x00-\x1f\x7f]|::|:$|^:|%(?=[0-9A-Fa-f]{2})"
     return re.sub(special, lambda match: quote(match[0]), name)

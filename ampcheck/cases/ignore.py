@@ -1,4 +1,4 @@
-"""Findings that the user has accepted, each with a reason."""
+"""The `ignore` setting: the findings that the user has accepted, each with a reason."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -24,11 +24,12 @@ class Ignore:
     code: str
     reason: str
     module: str | None = None
-    """A module path, which covers its submodules too. `*` stands for any text."""
+    """A module's name, which matches its submodules too. `*` matches any text."""
     profile: str | None = None
     mode: str | None = None
 
     def covers(self, finding: Finding, target: Target) -> bool:
+        """Whether this rule accepts the finding on this target."""
         return (
             self.code == finding.code
             and self.mode in (None, target.mode.name)
@@ -44,6 +45,7 @@ class Ignore:
 
 
 def read_ignores(value: Any) -> tuple[Ignore, ...]:
+    """Parses the `ignore` setting from a dict, a list, or the lines of an ini file."""
     return tuple(_checked(entry) for entry in _entries(value))
 
 
@@ -64,7 +66,7 @@ def _entries(value: Any) -> Iterator[Mapping[str, Any]]:
 
 
 def _from_line(line: str) -> dict[str, str]:
-    """An ini file's form: `code module=head profile=t4: the reason`."""
+    """Parses one line of an ini file, such as `code module=head profile=t4: the reason`."""
     rule, _, reason = trimmed(line).partition(":")
     code, *narrowing = re.split(r"\s+(\w+)\s*=", rule)
     return {

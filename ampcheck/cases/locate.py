@@ -17,13 +17,13 @@ _NOT_SEARCHED = re.compile(r"\..*|__pycache__|node_modules|site-packages|build|d
 
 
 def locate(name: str, folders: Sequence[Path]) -> Path:
-    """The file or folder that a path or a dotted name means, looked for from each folder."""
+    """Returns the file or folder that a path or a dotted name refers to, trying each folder."""
     if not name.strip():
         raise InputError("The model module's name is empty. Give a dotted name, file or folder.")
     for folder in folders:
         path = folder / os.path.expanduser(name)
         with_suffix = Path(f"{path}.py")
-        # As in an import, model.py wins over a plain folder called model, which may hold weights.
+        # As in an import, model.py is preferred to a plain folder `model`, which may hold weights.
         is_module = os.path.isfile(with_suffix) and not os.path.isfile(path / "__init__.py")
         if is_module and not name.endswith(("/", os.sep)):
             path = with_suffix
@@ -36,7 +36,7 @@ def locate(name: str, folders: Sequence[Path]) -> Path:
 
 
 def model_files(folder: Path) -> Iterator[Path]:
-    """The files under `folder` that may be model modules, in a stable order."""
+    """Yields the files under `folder` that may be model modules, in a stable order."""
     for parent, children, files in os.walk(folder):
         children[:] = sorted(child for child in children if _is_searched(Path(parent, child)))
         for path in (Path(parent, file) for file in sorted(files)):
@@ -46,15 +46,21 @@ def model_files(folder: Path) -> Iterator[Path]:
 
 
 def mentions_a_model(path: Path) -> bool:
-    """Judged by the text, because importing a training script would start its training."""
+    """Whether the file looks like a model module.
+
+    This searches its text, because importing a training script would start its training.
+    """
     try:
         return bool(_MODEL_WORDS.search(path.read_bytes()))
     except OSError:
-        return True  # Loading it tells the user why it cannot be read.
+        return True  # Loading the file will tell the user why it cannot be read.
 
 
 def locate_script(command: str, folder: Path) -> ScriptSource:
-    """The script of "train.py --lr 3e-4" or "-m package.train", with or without "python"."""
+    """Finds the script of a command such as "train.py --lr 3e-4" or "-m package.train".
+
+    The command may start with "python".
+    """
     words = split_command(command)
     if words and re.fullmatch(r"python[\d.]*(\.exe)?", Path(words[0]).name):
         words = words[1:]
@@ -71,6 +77,7 @@ def locate_script(command: str, folder: Path) -> ScriptSource:
 
 
 def split_command(command: str) -> list[str]:
+    """Splits a command into words as a shell would, but keeps the backslashes on Windows."""
     try:
         return shlex.split(command.replace("\\", "\\\\") if os.name == "nt" else command)
     except ValueError as error:
@@ -89,7 +96,11 @@ def _module_script(module: str, arguments: tuple[str, ...], folder: Path) -> Scr
 
 
 def _importable(name: str, folders: Sequence[Path]) -> Path | None:
-    """importlib.util.find_spec would import the parent packages, so walk their folders."""
+    """Returns the path of a dotted name.
+
+    It searches the folders itself, because `importlib.util.find_spec` would import the parent
+    packages.
+    """
     first, *rest = name.split(".")
     if not all(re.fullmatch(r"[\w-]+", part) for part in (first, *rest)):
         return None
@@ -105,7 +116,7 @@ def _importable(name: str, folders: Sequence[Path]) -> Path | None:
 
 
 def _installed(name: str) -> Iterator[Path]:
-    """Editable installs are found by an import hook, not on sys.path."""
+    """Yields the paths that import hooks give for a name, since editable installs use hooks."""
     for finder in sys.meta_path:
         spec: ModuleSpec | None = getattr(finder, "find_spec", lambda *_: None)(name, None)
         if spec and spec.submodule_search_locations:

@@ -1,4 +1,4 @@
-"""From what the user asked to check to the files that hold it. Imports none of them."""
+"""Resolves what the user asked to check to the files that hold it, without importing them."""
 
 import os
 from collections.abc import Iterator
@@ -25,11 +25,12 @@ class Request:
     selection: TestId
     script: ScriptSource | None = None
     scanned: Path | None = None
-    """The folder in which the file was found, where the user did not name the file itself."""
+    """The folder in which the file was found, if the user named the folder and not the file."""
     error: str | None = None
 
 
 def module_requests(text: str, folders: list[Path]) -> Iterator[Request]:
+    """Yields a request for each file that a dotted name, a path or a test id refers to."""
     selection = TestId.parse(text)
     try:
         path = locate(selection.file, folders)
@@ -48,6 +49,7 @@ def module_requests(text: str, folders: list[Path]) -> Iterator[Request]:
 
 
 def script_request(text: str, folders: list[Path]) -> Request:
+    """Returns the request for a script's command line, or for the id of one of its tests."""
     selection = TestId.parse(text)
     is_id = selection.is_whole and selection.file.endswith(".py")
     if not is_id:
@@ -64,7 +66,10 @@ def script_request(text: str, folders: list[Path]) -> Request:
 
 
 def _script_in(command: str, folders: list[Path]) -> ScriptSource:
-    """A script in addopts is relative to the root, wherever pytest is started."""
+    """Looks for the script in the current folder, and then in the root.
+
+    A script in `addopts` is relative to the root, wherever pytest is started.
+    """
     try:
         return locate_script(command, folders[0])
     except InputError as error:

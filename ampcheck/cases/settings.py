@@ -1,4 +1,4 @@
-"""A case's settings, checked where the user gives them."""
+"""A case's settings, and their validation."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from ampcheck.hardware.target import Target
 from ampcheck.verdict import Finding
 
 MAX_STEPS = 10_000
-MAX_SEED = 2**32 - 1  # NumPy takes no larger one.
+MAX_SEED = 2**32 - 1  # NumPy rejects larger seeds.
 MAX_BATCH_SIZE = 2**24
 MAX_DEVICES = 16
 MAX_TIMEOUT = 86_400
@@ -47,13 +47,14 @@ class Settings:
     writable: tuple[str, ...] = ()
     """Folders in which a script may really write."""
     given: frozenset[str] = frozenset()
-    """The names that the user set, also where the value equals the default."""
+    """The names of the settings that the user gave, even if the value equals the default."""
 
     def is_set(self, name: str) -> bool:
+        """Whether the user chose this setting, as opposed to leaving it at its default."""
         return name in self.given or getattr(self, name) != getattr(_DEFAULTS, name)
 
     def ignored(self, finding: Finding, target: Target) -> str | None:
-        """The user's reason for accepting this finding, if there is one."""
+        """Returns the user's reason for accepting this finding, or None if it is not accepted."""
         return next((rule.reason for rule in self.ignore if rule.covers(finding, target)), None)
 
 
@@ -95,7 +96,10 @@ SETTING_NAMES = tuple(_READERS)
 
 
 def read_layer(raw: object, where: str, folder: Path = Path(), prefix: str = "") -> dict[str, Any]:
-    """The checked settings of one place. Paths of profile files start from `folder`."""
+    """Validates the settings from one source, such as the ini file, and returns them parsed.
+
+    `where` names that source in error messages. Relative paths start from `folder`.
+    """
     if not isinstance(raw, Mapping):
         raise InputError(f"{where} must be a dict of settings, not {type(raw).__name__}.")
     layer: dict[str, Any] = {}
@@ -115,7 +119,7 @@ def read_layer(raw: object, where: str, folder: Path = Path(), prefix: str = "")
 
 
 def combine(*layers: Mapping[str, Any]) -> Settings:
-    """Later layers win, except that what any of them ignores stays ignored."""
+    """Merges layers of settings. Later layers override earlier ones, but `ignore` rules add up."""
     merged = {name: value for layer in layers for name, value in layer.items()}
     given = frozenset(merged)
     merged["ignore"] = tuple(rule for layer in layers[::-1] for rule in layer.get("ignore", ()))
@@ -123,7 +127,7 @@ def combine(*layers: Mapping[str, Any]) -> Settings:
 
 
 def make_settings(**raw: Any) -> Settings:
-    """Settings from values as a user writes them in `AMPCHECK`."""
+    """Returns the settings for values that are written as a user writes them in `AMPCHECK`."""
     return combine(read_layer(raw, "the settings"))
 
 

@@ -1,4 +1,4 @@
-"""Where a case comes from. Another process can load the same case from a module or a script."""
+"""Describes where a case comes from, so that another process can load the same case."""
 
 import linecache
 import re
@@ -15,7 +15,7 @@ class ModuleSource:
 
     path: Path
     case_name: str | None = None
-    """The name of one `Case` in the file, or None where the file itself is the case."""
+    """The name of a `Case` in the file, or None if the module itself is the case."""
     functions: frozenset[str] = field(default=frozenset(), compare=False)
     """The names of the case's functions, as they were when it was collected."""
 
@@ -25,7 +25,7 @@ class ModuleSource:
 
     @property
     def location(self) -> tuple[str, int]:
-        """Where a finding about the whole step points: at `make_model`, or at the `Case`."""
+        """The line for findings about the whole step: that of `make_model`, or of the `Case`."""
         word = re.escape(self.case_name or "make_model")
         lines = enumerate(linecache.getlines(str(self.path)), 1)
         named = (number for number, line in lines if re.search(rf"^[^#]*\b{word}\b", line))
@@ -53,11 +53,14 @@ class ScriptSource:
 
 @dataclass(frozen=True, kw_only=True)
 class LiveSource:
-    """A case that exists only in this process, as one that is made in a notebook does."""
+    """A case that exists only in this process, such as one that is created in a notebook."""
 
     case: Case
     path: Path
-    """Where it would be if it were a file. The paths in its settings start from its folder."""
+    """A stand-in path for the case.
+
+    Relative paths in its settings start from this path's folder.
+    """
     location: tuple[str | None, int | None] = (None, None)
     """The line that called `ampcheck.check`."""
 
@@ -71,5 +74,5 @@ class LiveSource:
 
 
 CaseSource = ModuleSource | LiveSource
-"""Whatever gives the functions of a `Case`."""
+"""A source that provides the functions of a `Case`, which a script does not."""
 Source = CaseSource | ScriptSource

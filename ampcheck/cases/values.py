@@ -1,4 +1,4 @@
-"""Reads one setting's value, given as Python or as the text of an ini file or a command line."""
+"""Parses one setting's value, from a Python object or from ini or command-line text."""
 
 import math
 import re
@@ -13,22 +13,26 @@ T = TypeVar("T")
 
 
 class WrongValue(Exception):
-    """Says what the value must be. The caller knows the setting's name and where it was set."""
+    """Raised with a description of the valid values.
+
+    The caller adds the setting's name and place.
+    """
 
 
 def spelling(name: object) -> str:
-    """One spelling for "Min Speedup", "min-speedup" and "min_speedup"."""
+    """Normalises a name, so that "Min Speedup" and "min-speedup" both become "min_speedup"."""
     return re.sub(r"[\s-]+", "_", trimmed(str(name)).lower())
 
 
 def trimmed(text: str) -> str:
-    """Without the byte-order mark, spaces and quotes that editors and habit put around a value."""
+    """Strips any byte-order mark, spaces and quotes from around a value."""
     text = text.replace("\ufeff", "").strip()
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1].strip() if quoted and text[0] not in text[1:-1] else text
 
 
 def one_of(kind: str, name: object, valid: Iterable[str]) -> str:
+    """Returns the valid option that `name` spells, or raises `InputError` with the choices."""
     by_spelling = {spelling(option): option for option in valid}
     if spelling(name) not in by_spelling:
         raise unknown(kind, trimmed(str(name)), by_spelling.values())
@@ -36,7 +40,7 @@ def one_of(kind: str, name: object, valid: Iterable[str]) -> str:
 
 
 def number(value: Any) -> float:
-    """NaN for what is no number, so that every range refuses it."""
+    """Converts a value to a float. Anything else becomes NaN, which fails every range check."""
     if isinstance(value, bool) or not isinstance(value, str | Real):
         return math.nan
     try:
@@ -88,7 +92,10 @@ def interval(value: Any) -> tuple[float, float]:
 
 
 def names(value: Any) -> tuple[str, ...]:
-    """Names in a list, or separated by commas or lines. A name may hold spaces: "RTX 3090"."""
+    """Parses a list of names, or names separated by commas or lines.
+
+    A name may contain spaces, as "RTX 3090" does.
+    """
     if isinstance(value, set | frozenset):
         value = sorted(value, key=str)  # xdist's workers must all collect in one order.
     if isinstance(value, str | Mapping) or not isinstance(value, Iterable):
@@ -100,7 +107,11 @@ def names(value: Any) -> tuple[str, ...]:
 
 
 def each(value: Any, find: Callable[[str], T]) -> list[T]:
-    """Finds every name. Spaces separate too, as in pytest's options, where no name has them."""
+    """Looks up every name with `find`.
+
+    If a name is not found, it is split at its spaces, which separate values in pytest's own
+    options.
+    """
     found = []
     for name in names(value):
         try:
@@ -119,6 +130,7 @@ def _split(entry: Any) -> list[str]:
 
 
 def read_value(name: str, value: Any, reader: Reader, where: str) -> Any:
+    """Parses a value with `reader`, and adds the setting's name and place to any error."""
     try:
         return reader(value)
     except WrongValue as wanted:

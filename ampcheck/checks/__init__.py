@@ -1,7 +1,7 @@
-"""The checks, one to a file, and their registry.
+"""The checks, one in each file, and their registry.
 
-To add one, write a function from an `Experiment` to its verdicts, list it here, and name it in
-findings.py.
+To add a check, write a function that takes an `Experiment` and yields its verdicts. Then list it in
+`REGISTRY`, and add its name to `CHECKS` in findings.py.
 """
 
 from collections.abc import Callable, Iterable
@@ -24,21 +24,24 @@ from ampcheck.verdict import Verdict
 
 @dataclass(frozen=True)
 class Check:
-    """One question about a case."""
+    """One question about a case, such as whether its gradients match FP32's."""
 
     name: str
     verdicts: Callable[[Experiment], Iterable[Verdict]]
-    """Yields a failed verdict for each fault, and last the verdict for when no fault stands.
+    """Yields a failed verdict for each fault, and finally the verdict to use if no fault counts.
 
-    It is read only as far as needed: past a fault only if the user has accepted that one. It ends
-    without the last verdict where a fault keeps it from looking further.
+    The caller reads past a failure only if the user has accepted that fault. If a fault stops the
+    check from going further, the final verdict is not yielded.
     """
     needs: str | None = None
-    """The check that must pass before this one can look."""
+    """The name of the check that must pass before this one can run."""
     why_not: Callable[[Experiment], str | None] = lambda experiment: None
-    """The reason why it does not apply, if there is one."""
+    """Returns the reason why the check does not apply to the experiment, or None if it does."""
     is_numeric: bool = True
-    """Whether it judges values. The others judge costs, which a virtual GPU only estimates."""
+    """Whether the check compares values.
+
+    The others check time and memory, which are only estimated on a virtual GPU.
+    """
 
 
 REGISTRY = {

@@ -1,4 +1,7 @@
-"""What `memory`, `speed` and `tensor_cores` share: steps that raise, and gains not to expect."""
+"""Code that the `memory`, `speed` and `tensor_cores` checks share.
+
+It handles steps that raise, and hardware on which no speed-up is expected.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -26,13 +29,17 @@ from ampcheck.virtual.limits import NotSimulated, unsimulated_feature
 
 
 def estimate_if_any(experiment: Experiment, mode: Mode) -> Estimate | None:
-    """None where a real GPU can still measure a step that has no trace, such as a Triton kernel."""
+    """Returns the step's estimate, or None if it cannot be traced but a real GPU can measure it.
+
+    A step that uses a Triton kernel is an example. If the step cannot be measured either,
+    `StepFailed` is raised.
+    """
     estimator, profile = experiment.estimator, experiment.target.profile
     try:
         return estimator.estimate(profile, mode)
     except StepFailed as failure:
         if isinstance(failure, NoEstimate):
-            # Any GPU's trace tells the batch size, and whether the model has real weights.
+            # Trace on any GPU, to learn the batch size and whether the model has real weights.
             _failure(experiment.executor, find_profile("a100"), mode)
         if profile.is_cpu or not profile.real or experiment.executor.is_meta:
             raise
@@ -40,9 +47,10 @@ def estimate_if_any(experiment: Experiment, mode: Mode) -> Estimate | None:
 
 
 def needs_widening(experiment: Experiment) -> bool:
-    """Whether the mode is `fp32` or `tf32`, and the code makes 16-bit tensors by itself.
+    """Whether the mode is `fp32` or `tf32`, but the code creates 16-bit tensors itself.
 
-    Only a dispatch mode can widen those, and no measured step runs under one. So it is estimated.
+    Only a dispatch mode can upcast those tensors, and a measured step never runs under one. So such
+    a step has to be estimated.
     """
     baseline = None if experiment.target.mode.is_16_bit else estimate_if_any(experiment, BASELINE)
     calls = baseline.trace.calls if baseline else ()
@@ -51,12 +59,13 @@ def needs_widening(experiment: Experiment) -> bool:
 
 
 def without_estimates(profile: Profile) -> str:
-    """A sentence for the end of a measured verdict, where the device has no estimates."""
+    """Returns a sentence to append to a measured verdict if the device has no cost model."""
     reason = why_no_estimates(profile)
     return f" Estimates are skipped: {reason}" if reason else ""
 
 
 def at_batch(experiment: Experiment) -> str:
+    """Returns a phrase such as " at batch 64", or "" if the batch size is unknown."""
     size = experiment.executor.size
     return f" at batch {size:,}" if size else ""
 
@@ -64,7 +73,10 @@ def at_batch(experiment: Experiment) -> str:
 def cost_verdicts(
     judge: Callable[[Experiment], Verdict], experiment: Experiment
 ) -> Iterator[Verdict]:
-    """A cost check's one verdict, which holds all its findings, or the verdict on its crash."""
+    """Runs a cost check and yields its one verdict, which holds all its findings.
+
+    If the step raises, the verdict is about that failure instead.
+    """
     try:
         yield _written_for_another_mode(experiment) or judge(experiment)
     except StepFailed as failure:
@@ -89,7 +101,7 @@ def _written_for_another_mode(experiment: Experiment) -> Verdict | None:
 
 
 def _verdict_on(failure: StepFailed, experiment: Experiment) -> Verdict | None:
-    """For a failure that is the device's, and not the step's."""
+    """Returns the verdict if the failure is a limit of the device or of ampcheck, or else None."""
     profile = experiment.target.profile
     if isinstance(failure, NoEstimate):
         return Verdict(outcome="skipped", reason=str(failure.error))
@@ -107,6 +119,7 @@ def _verdict_on(failure: StepFailed, experiment: Experiment) -> Verdict | None:
 
 
 def _verdict_on_the_step(failure: StepFailed, experiment: Experiment) -> Verdict:
+    """Returns the verdict for a failure in the user's own step."""
     profile, as_given = experiment.target.profile, experiment.measurements.as_given
     if plain := _failure_in_plain_fp32(as_given):
         return Verdict(
@@ -129,12 +142,13 @@ def _failure_in_plain_fp32(executor: Executor) -> StepFailed | None:
     failure = _failure(executor, find_profile("cpu"), FP32)
     if failure and written_for_cuda(failure.error):
         failure = _failure(executor, find_profile("a100"), FP32)
-        # A tensor left on the CPU is a fault that only a GPU shows, which `runs` reports.
+        # A tensor left on the CPU fails only on a GPU. The `runs` check reports that.
         return None if failure and written_for_cuda(failure.error) else failure
     return failure
 
 
 def _failure(executor: Executor, profile: Profile, mode: Mode) -> StepFailed | None:
+    """Traces the step, and returns the failure if it raises."""
     try:
         executor.trace(profile, mode)
     except StepFailed as failure:
@@ -151,6 +165,7 @@ _GENERATIONS = {3: "Kepler", 5: "Maxwell", 6: "Pascal"}
 
 
 def hardware_xfail_reason(target: Target) -> str | None:
+    """Returns why this hardware is not expected to be faster in this mode, or None if it is."""
     profile = target.profile
     if not target.mode.is_16_bit:
         return None
@@ -168,6 +183,7 @@ def hardware_xfail_reason(target: Target) -> str | None:
 
 
 def conv3d_xfail_reason(target: Target, work: Shares) -> str | None:
+    """Returns the reason to expect no speed-up if cuDNN runs Conv3d without Tensor Cores."""
     share = work.of(Obstacle.CONV3D)
     if not share:
         return None

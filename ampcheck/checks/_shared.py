@@ -1,4 +1,4 @@
-"""Verdicts that several checks give alike."""
+"""Builds the verdicts that several checks have in common."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -29,7 +29,10 @@ WRITTEN_FOR_BF16 = "The step asks for bfloat16 and uses no enabled scaler."
 
 
 class Blocked(Exception):
-    """The step raises, so a check cannot look. `verdict` stands where `runs` cannot say why."""
+    """Raised when a check cannot proceed because the step raises.
+
+    `verdict` is reported if the `runs` check does not explain the failure.
+    """
 
     def __init__(self, verdict: Verdict) -> None:
         self.verdict = verdict
@@ -38,6 +41,7 @@ class Blocked(Exception):
 def verdict(
     experiment: Experiment, outcome: Outcome, reason: str, *findings: Finding, **data: Any
 ) -> Verdict:
+    """Returns a verdict that is labelled with the experiment's evidence: measured or simulated."""
     return Verdict(
         outcome=outcome, reason=reason, evidence=experiment.evidence, findings=findings, **data
     )
@@ -45,7 +49,7 @@ def verdict(
 
 @contextmanager
 def explaining(reason: str) -> Iterator[None]:
-    """If diagnosis itself fails, the error still tells what had been found."""
+    """Adds what the check had found to any exception that diagnosis raises inside the block."""
     try:
         yield
     except Exception as error:
@@ -55,34 +59,41 @@ def explaining(reason: str) -> Iterator[None]:
 
 @dataclass
 class Judgement:
-    """Turns one check's measures into its verdicts: a failure for each fault, and then a pass."""
+    """Turns one check's measures into verdicts: a failure for each fault, and then a pass.
+
+    judgement = Judgement(experiment)
+    yield from judgement.failures(state_measures(experiment))
+    yield judgement.passed()
+    """
 
     experiment: Experiment
     metrics: dict[str, float | None] = field(default_factory=dict)
     series: dict[str, Any] = field(default_factory=dict)
     warnings: list[Finding] = field(default_factory=list)
-    _trains_otherwise: bool = False
+    _training_has_diverged: bool = False
 
     def failures(self, measures: Iterable[Measure]) -> Iterator[Verdict]:
-        """A caller reads on past a failure only if the user has accepted it, and it is still there.
+        """Yields a failed verdict for each fault that the measures find, and collects warnings.
 
-        Once such a fault changes the training, later differences are to be expected. Those that
-        have no cause of their own are then only warnings.
+        The caller reads past a failure only if the user has accepted it, so that fault is still in
+        the run. If it changes the training, later differences are to be expected. Those that have
+        no cause of their own are then only warnings.
         """
         for measure in measures:
             for difference in differences(measure):
                 with explaining(difference.reason):
                     cause = explain(difference)
-                if self._trains_otherwise and cause.code == "differs-from-fp32":
+                if self._training_has_diverged and cause.code == "differs-from-fp32":
                     message = f"{difference.reason} The fault that you accepted may be the cause."
                     cause = replace(cause, severity="warning", message=message)
                 if cause.severity == "error":
                     yield self._verdict("failed", difference.reason, [cause])
-                    self._trains_otherwise |= difference.changes_training
+                    self._training_has_diverged |= difference.changes_training
                 else:
                     self.warnings.append(cause)
 
     def passed(self, *warnings: Finding) -> Verdict:
+        """Returns the passing verdict, with one warning for each code and place."""
         by_place = {
             (each.code, each.line, each.module): each for each in (*self.warnings, *warnings)
         }
@@ -94,7 +105,7 @@ class Judgement:
 
 
 def inconclusive(measure: Measure, part: Deviation, what: str, widest: float) -> list[Finding]:
-    """A warning, where the controls have made the limit so wide that a fault would pass too."""
+    """Returns a warning if the controls made the limit so wide that a fault would pass too."""
     if measure.tolerance is not None or part.allowed < widest:
         return []
     message = (
@@ -113,7 +124,7 @@ def inconclusive(measure: Measure, part: Deviation, what: str, widest: float) ->
 
 
 def uncured_failures(experiment: Experiment, **data: Any) -> Iterator[Verdict]:
-    """However rare, a gradient that no loss scale makes finite is a fault."""
+    """Yields a failure if a gradient is inf or NaN at every loss scale, even in just one step."""
     lowest, steps = uncured_overflows(experiment)
     if steps:
         which = f"step{'s' * (len(steps) > 1)} {listed(list(map(str, steps)), 8)}"
@@ -127,6 +138,7 @@ def uncured_failures(experiment: Experiment, **data: Any) -> Iterator[Verdict]:
 
 
 def without_training(experiment: Experiment) -> str | None:
+    """Returns the reason to skip a training check if the case only runs inference."""
     return (
         None
         if experiment.trains
@@ -139,7 +151,7 @@ def when(crash: Crash) -> str:
 
 
 def in_fp32(experiment: Experiment, run: Run) -> Run:
-    """As far as the run came."""
+    """Returns an FP32 run of the same steps, up to the one at which `run` ended."""
     steps = run.steps + (run.crash is not None)
     return experiment.run(
         Plan(mode=FP32, steps=steps, infers=run.plan.infers, extreme=run.plan.extreme),
@@ -149,11 +161,11 @@ def in_fp32(experiment: Experiment, run: Run) -> Run:
 
 
 def broken(experiment: Experiment, run: Run) -> Verdict:
-    """The verdict on a run that raised, or whose loss, weights or outputs are not finite."""
+    """Returns the verdict for a run that raised, or has a non-finite loss, weight or output."""
     crash = run.crash
     if crash and crash.is_bad_input:
         return verdict(experiment, "error", crash.message)
-    # Tensors on the wrong device are no fault on a CPU, so FP32 cannot excuse them.
+    # A device mismatch is real even if FP32 has it too, so the FP32 run cannot excuse it.
     if not (crash and (is_device_mismatch(crash) or crash.is_hang)):
         reference = in_fp32(experiment, run)
         if reference.is_broken and not (reference.crash and is_device_mismatch(reference.crash)):
@@ -177,13 +189,16 @@ def broken(experiment: Experiment, run: Run) -> Verdict:
 
 
 def broken_in_fp32(experiment: Experiment, reference: Run) -> Verdict:
-    """What goes wrong without AMP is no AMP fault, and leaves nothing to compare with."""
-    crash, spoilt = reference.crash, reference.not_finite
+    """Returns the error for a case that also fails in FP32.
+
+    That is not an AMP fault, and it leaves no reference to compare with.
+    """
+    crash, not_finite = reference.crash, reference.not_finite
     if crash is None:
-        assert spoilt is not None
-        what = "the loss" if spoilt.what == "loss" else spoilt.what
-        reason = f"In plain FP32 too, {what} is {spoilt.value} at step {spoilt.step}."
-        causes = _origins(experiment, reference, spoilt.step)
+        assert not_finite is not None
+        what = "the loss" if not_finite.what == "loss" else not_finite.what
+        reason = f"In plain FP32 too, {what} is {not_finite.value} at step {not_finite.step}."
+        causes = _origins(experiment, reference, not_finite.step)
         return verdict(experiment, "error", f"{reason} That is not an AMP fault.", *causes)
     if crash.is_bad_input:
         return verdict(experiment, "error", crash.message)
@@ -196,12 +211,12 @@ def broken_in_fp32(experiment: Experiment, reference: Run) -> Verdict:
     place = f" ({crash.site})" if crash.site.file else ""
     op = f", in {usual_name(crash.op)}" if crash.op else ""
     reason = f"The case fails in plain FP32 too, {when(crash)}{op}{place}: {crash.headline}"
-    # A guard may have raised it on seeing a NaN.
+    # The user's own check for NaN may have raised it, so look for where a NaN came from.
     causes = [] if crash.step is None or crash.op else _origins(experiment, reference, crash.step)
     return verdict(experiment, "error", f"{reason}\n{crash.traceback}".rstrip(), *causes)
 
 
 def _origins(experiment: Experiment, run: Run, step: int) -> list[Finding]:
-    """The op that first made a value of that step not finite, if one did."""
+    """Returns a finding for the first op that produced inf or NaN in that step, if any did."""
     origins = (inspected(experiment, run, Origins, range(step, step + 1)) or [])[:1]
     return [explain_origin(experiment.target.profile, run, origin) for origin in origins]

@@ -1,4 +1,4 @@
-"""`gradients`: at equal weights, each gradient is FP32's, within what rounding explains."""
+"""The `gradients` check: from the same weights, each gradient matches FP32's up to rounding."""
 
 from collections.abc import Iterator
 
@@ -20,6 +20,7 @@ from ampcheck.verdict import Verdict
 
 
 def gradients(experiment: Experiment) -> Iterator[Verdict]:
+    """Compares the gradients of the first update with FP32's, and then those of a later one."""
     mixed, comparison = experiment.mixed, experiment.comparison
     if (mixed.began_with_a_skip and mixed.scale_fell) or not mixed.first_update:
         reason = "A gradient is not finite at step 0, whatever the loss scale."
@@ -39,7 +40,7 @@ def gradients(experiment: Experiment) -> Iterator[Verdict]:
             "allowed_error": worst.allowed,
         }
         yield from judgement.failures([gradient_underflow(experiment, each), measure])
-        if measure.is_at_equal_weights:  # With a limit of 1, a gradient of zero would pass.
+        if measure.is_at_equal_weights:  # With a limit of 1, even an all-zero gradient would pass.
             judgement.warnings += inconclusive(measure, whole, "the gradient", widest=1.0)
         if each is comparison:
             first_metrics = judgement.metrics
@@ -49,7 +50,7 @@ def gradients(experiment: Experiment) -> Iterator[Verdict]:
 
 
 def _comparisons(experiment: Experiment) -> Iterator[Comparison]:
-    """The first update, and one from later weights, unless that one is not finite."""
+    """Yields the comparison at the initial weights, and one at later weights if it is finite."""
     yield experiment.comparison
     if experiment.comparison.reference.snapshot is not None:
         later = experiment.later

@@ -1,4 +1,4 @@
-"""The step fits the GPU, and stays within the user's limits."""
+"""The `memory` check: the step fits on the GPU, and stays within the user's limits."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,26 +17,29 @@ from ampcheck.verdict import Finding, Verdict
 
 _CLEARLY_MORE = 0.1
 _LEAST_MIB = 1.0
-"""A peak is above the baseline's if it exceeds that by both this share and this size."""
+"""A peak counts as above the baseline's if it exceeds it by both this fraction and this size."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Usage:
+    """A step's peak memory in one mode, measured or estimated."""
+
     peak_mib: float
     device_mib: float
     max_batch: int | None
     measured: bool
     error: float = 0.0
     ran_out: bool = False
-    """Whether the real GPU ran out of memory, so that the figures are estimates after all."""
+    """Whether the real GPU ran out of memory, in which case the figures are estimates."""
 
 
 def memory(experiment: Experiment) -> Verdict:
-    """Peak memory is within the limits and the GPU's size, give or take the estimate's error."""
+    """Checks the peak memory against the limits and the GPU's size, allowing for estimate error."""
     estimate = estimate_if_any(experiment, experiment.target.mode)
     usage, baseline = _usage(experiment, experiment.target.mode), None
     against = "without AMP"
-    with suppress(StepFailed):  # A step that only runs in 16 bits still has a peak.
+    # A step that raises in FP32 has no baseline, but its own peak is still checked.
+    with suppress(StepFailed):
         baseline = _usage(experiment, BASELINE)
         against = baseline_name(estimate_if_any(experiment, BASELINE))
     limits = [*_over_limit(experiment, usage, estimate), *_over_ratio(experiment, usage, baseline)]
@@ -61,18 +64,19 @@ def memory(experiment: Experiment) -> Verdict:
         findings=(*findings, *(estimate.caveats() if estimate and not usage.measured else ())),
     )
     broke_a_limit = any(finding.severity == "error" for finding in limits)
-    # Nobody sets `batch_size` for the CPU at hand, though it is among the default profiles.
+    # The CPU is a default profile, but nobody chooses `batch_size` to fit it.
     unasked = not experiment.target.profile_named or experiment.target.profile.is_cpu
     return as_warning(verdict) if failed and unasked and not broke_a_limit else verdict
 
 
 def _usage(experiment: Experiment, mode: Mode) -> _Usage:
-    """Measured where the device is at hand and can run the step at its size, else estimated."""
+    """Measures the peak if the real device can run the step at full size, or else estimates it."""
     executor, profile = experiment.executor, experiment.target.profile
     estimate = estimate_if_any(experiment, mode)
     is_resized_on_cpu = profile.is_cpu and executor.size != executor.data_size
     ranks = executor.ranks_beside_trace
-    is_sharded = ranks.sharded and ranks.count > 1  # One process cannot hold a rank's share.
+    # One process cannot reproduce a single rank's shard.
+    is_sharded = ranks.sharded and ranks.count > 1
     is_widened_on_gpu = mode != BASELINE and not profile.is_cpu and needs_widening(experiment)
     cannot_run = executor.is_meta or is_resized_on_cpu or is_sharded or is_widened_on_gpu
     if estimate and (not profile.real or cannot_run):
@@ -92,7 +96,7 @@ def _usage(experiment: Experiment, mode: Mode) -> _Usage:
 def _measured(peak_mib: float, device_mib: float, estimate: Estimate | None) -> _Usage:
     largest = estimate.max_batch if estimate else None
     if estimate and largest:
-        # Where the device took more than was estimated, its largest batch is smaller in proportion.
+        # If the step took more memory than estimated, shrink the largest batch in proportion.
         largest = max(1, int(largest * min(1.0, estimate.memory.peak_mib / peak_mib)))
     return _Usage(peak_mib=peak_mib, device_mib=device_mib, max_batch=largest, measured=True)
 
@@ -197,6 +201,7 @@ def _too_large(experiment: Experiment, usage: _Usage, estimate: Estimate) -> lis
 
 
 def _finding(code: str, message: str, fix: str, excess: float, error: float) -> Finding:
+    """Returns an error, or only a warning if the excess is within the estimate's error."""
     if excess > 1 + error:
         return Finding(code=code, message=message, fix=fix)
     message += " That is within the estimate's error."

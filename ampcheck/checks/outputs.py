@@ -1,4 +1,4 @@
-"""`outputs`: every example's outputs are FP32's, within what rounding explains."""
+"""The `outputs` check: each example's outputs match FP32's up to rounding."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,12 +27,14 @@ from ampcheck.verdict import Verdict
 
 
 def without_outputs(experiment: Experiment) -> str | None:
+    """Returns the reason to skip this check if the case trains and has no `compute_outputs`."""
     if "compute_outputs" in experiment.runner.functions or not experiment.trains:
         return None
     return "The case defines no compute_outputs, so only its training is checked."
 
 
 def outputs(experiment: Experiment) -> Iterator[Verdict]:
+    """Runs inference in the mode and in FP32, and compares each output, example by example."""
     comparison = experiment.inference
     if comparison.mixed.is_broken:
         yield broken(experiment, comparison.mixed)
@@ -48,7 +50,7 @@ def outputs(experiment: Experiment) -> Iterator[Verdict]:
     for subject in sorted(errors, key=lambda subject: -errors[subject]):
         yield from failures_of_output(judgement, subject)
     yield from judgement.failures([lost_variation(experiment)])
-    if experiment.trains:  # Otherwise this is the run that `runs` has judged.
+    if experiment.trains:  # For an inference-only case, `runs` has already checked these events.
         yield from judgement.failures(event_measures(experiment, comparison))
         judgement.warnings += harmless_overflows(experiment, run)
     yield from judgement.failures(read_measures(experiment, comparison))
@@ -64,7 +66,7 @@ def failures_of_output(judgement: Judgement, subject: Subject) -> Iterator[Verdi
             steps := [each.step for each in batch_errors(run, reference, subject) if each.error]
         ):
             return
-        # However few labels differ, the shadows must show whether they were near ties.
+        # Even if only a few labels differ, use the shadows to see whether they were near ties.
         analysis = analysis_of(experiment, run, range(steps[0], steps[-1] + 1), subject.rank)
         if analysis.ranking and not analysis.decision:
             judgement.warnings.append(replace(near_ties(run, analysis.ranking), severity="warning"))
@@ -72,11 +74,12 @@ def failures_of_output(judgement: Judgement, subject: Subject) -> Iterator[Verdi
         floor = 0.0 if analysis.decision else floors.of_a_whole(mode)
     measure = worst_example(experiment, subject, floor)
     yield from judgement.failures([measure])
-    # With a limit of 1, an output of zero would pass.
+    # With a limit of 1, even an all-zero output would pass.
     judgement.warnings += inconclusive(measure, measure.deviation, subject.name, widest=1.0)
 
 
 def _require_comparable(experiment: Experiment) -> None:
+    """Raises `InputError` if the outputs hold no numbers, or differ between two FP32 runs."""
     comparison = experiment.inference
     reference = comparison.reference
     if len({key.step for key in reference.of_kind(Kind.OUTPUT)}) < max(reference.steps, 1):

@@ -1,4 +1,4 @@
-"""`parity`: the loss, the state and logged values are FP32's, within what rounding explains."""
+"""The `parity` check: the loss, the state and logged values match FP32's up to rounding."""
 
 from collections.abc import Iterator
 
@@ -14,6 +14,7 @@ from ampcheck.verdict import Verdict
 
 
 def parity(experiment: Experiment) -> Iterator[Verdict]:
+    """Compares the whole training run with FP32: first the loss, then state, then logged values."""
     comparison = experiment.comparison
     if not any(update.taken for update in comparison.mixed.updates):
         reason = "The scaler skipped every update, so the model did not train."
@@ -36,5 +37,5 @@ def parity(experiment: Experiment) -> Iterator[Verdict]:
     yield from judgement.failures([curve, loss_curve(experiment, steps=1)])
     yield from judgement.failures(state_measures(experiment))
     yield from judgement.failures(read_measures(experiment, comparison))
-    # With this limit, a model that learns half as much would pass.
+    # With a limit this wide, a model that learns half as much would pass.
     yield judgement.passed(*inconclusive(curve, loss, "the loss", widest=floors.MOST))

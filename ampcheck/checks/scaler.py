@@ -1,9 +1,9 @@
-"""`scaler`: overflows are skipped cleanly, the scale adapts, and no update depends on it.
+"""The `scaler` check: overflows are skipped, the scale adapts, and no update depends on it.
 
-These runs are in FP32 with the scaler on. Scaling by a power of two is exact there, so correct code
-gives equal results. Hypothesis chooses the planted overflows, the same ones every time. Each run
-starts from step 0, because a step may keep state of its own, which a copy of the model and its
-optimizers would miss.
+These runs are in FP32 with the scaler enabled. Scaling by a power of two is exact in FP32, so
+correct code gives the same results at any scale. Hypothesis chooses which overflows to inject, and
+chooses the same ones every time. Each run starts from step 0, because the user's step may keep
+state that a copy of the model and its optimizers would miss.
 """
 
 from collections.abc import Callable, Iterator
@@ -41,15 +41,23 @@ from ampcheck.text import number, percent
 from ampcheck.verdict import Finding, Verdict
 
 Fault = tuple[str, Finding]
-"""What was seen, and its cause."""
+"""A sentence that says what was seen, and the finding that explains it."""
 UNSETTLED_SHARE = 1 / 3
 UNSETTLED_SKIPS = 4
-"""A settled scaler skips once in 2,000 updates. A short run may have a few skips by chance."""
+"""A run must skip at least this share and this number of updates to count as unsettled.
+
+A settled scaler skips once in 2,000 updates, but a short run may have a few skips by chance.
+"""
 _LEAK = 0.02
-"""A step may rightly treat a real overflow a little differently from a feigned one."""
+"""The allowed difference in the weights between a run with an overflow and one without.
+
+It is above zero because a correct step may treat a real overflow slightly differently from a
+simulated skip.
+"""
 
 
 def without_scaler(experiment: Experiment) -> str | None:
+    """Returns the reason to skip this check if the mode has no loss scaling or nothing trains."""
     mode = experiment.target.mode
     if not mode.scales_loss:
         return f"{mode.name} uses no loss scaling."
@@ -57,6 +65,7 @@ def without_scaler(experiment: Experiment) -> str | None:
 
 
 def scaler(experiment: Experiment) -> Iterator[Verdict]:
+    """Checks scale invariance, overflow handling, the scale's growth and settling, and resuming."""
     clean = scaled_run(experiment, HIGH_SCALE)
     if clean.crash is not None:
         yield broken(experiment, clean)
@@ -99,6 +108,7 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
 
 
 def _planted(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:
+    """Returns an FP32 run with the schedule's overflows injected into its gradients."""
     return experiment.run(plan_for(schedule, clean), "injected overflow")
 
 
@@ -110,7 +120,8 @@ def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
             planted = "; ".join(map(str, found))
             reason = f"The step mishandles an overflow that ampcheck injected: {planted}."
             yield reason, cause
-            # For one who accepts that: the same run may show more, but a leak follows from any.
+            # If the user accepts that fault, report the run's other faults too. Do not look for a
+            # leak, since any of these faults would cause one.
             run = _planted(experiment, found, clean)
             yield from ((reason, other) for other in overflow_faults(experiment, run, clean))
             return
@@ -119,9 +130,9 @@ def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
 def _searched(
     experiment: Experiment, clean: Run, fault_of: Callable[[Schedule], Finding | None]
 ) -> Schedule | None:
-    """The simplest schedule of overflows that the step mishandles, of those that are tried."""
+    """Searches for the simplest schedule of overflows that the step mishandles."""
     if not clean.has_own_step and "make_scaler" not in experiment.runner.functions:
-        return None  # ampcheck's own step with torch's scaler treats every overflow alike.
+        return None  # ampcheck's own step with torch's scaler handles all overflows the same way.
     if experiment.is_large:
         return smallest_failing(schedules(clean, rounds=2), fault_of, examples=1)
     examples = 3 if experiment.executor.is_slow_to_start else 6
@@ -133,6 +144,7 @@ def _mishandling(experiment: Experiment, clean: Run, schedule: Schedule) -> Find
 
 
 def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
+    """Returns a finding if the weights differ from those of a run without the skipped updates."""
     run = _planted(experiment, schedule, clean)
     attempted = {update.step for update in run.updates}
     has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < run.steps)
@@ -154,7 +166,8 @@ def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | N
         run,
         f"The final weights differ by {apart} from those of a run without the skipped updates.",
     )
-    # A script's steps cannot be left out, which a step that keeps its own history needs to match.
+    # A step that keeps its own history only matches a run that omits those steps entirely. A
+    # script's steps cannot be omitted, so for a script this is only a warning.
     return cause if experiment.executor.can_omit_steps else replace(cause, severity="warning")
 
 
@@ -180,7 +193,10 @@ def _skips_too_often(run: Run) -> bool:
 
 
 def _holds_at_a_lower_scale(experiment: Experiment, run: Run) -> bool:
-    """Gradients that grow, as when a loss term sets in, cost a burst of skips and nothing more."""
+    """Whether the skips stop when the run starts at a lower loss scale.
+
+    Growing gradients, as when a new loss term starts, cause one burst of skips that is harmless.
+    """
     scale = (run.final_scale or 0.0) / SETTLING_MARGIN
     if not run.scale_fell or scale < 1:
         return False
@@ -215,6 +231,7 @@ def _settling_fault(experiment: Experiment) -> Iterator[Fault]:
 
 
 def _resume_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
+    """Yields a fault if a run that is saved and resumed differs from an uninterrupted one."""
     schedule, period = next(one_for_each_optimizer(clean)), update_period(clean)
     plan = plan_for(schedule, clean)
     plan = replace(plan, steps=plan.steps + period)

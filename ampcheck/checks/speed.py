@@ -1,4 +1,4 @@
-"""The mode is faster than the baseline, where it can be."""
+"""The `speed` check: the mode is faster than the baseline, wherever a speed-up is possible."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,14 +23,20 @@ from ampcheck.performance.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
 CPU_FLOPS_PER_OP = 5e6
-"""A core does about this much in the time that PyTorch takes to dispatch an op and its casts."""
+"""About the FLOPs that a CPU core does while PyTorch dispatches one op and its casts."""
 NOTICEABLE = 1.1
 BUSY_ENOUGH = 0.8
-"""The gaps between queued kernels take up to a tenth of a step. Below this, the host is late."""
+"""The fraction of a step that kernels must fill for the GPU to count as busy.
+
+Gaps between queued kernels take up to a tenth of a step, so a lower fraction means that the GPU
+waits for the host.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Speed:
+    """A step's time beside the baseline's, measured or estimated."""
+
     step_ms: float
     baseline_ms: float
     speedup: float
@@ -41,7 +47,7 @@ class _Speed:
     noise: float | None = None
     error: float | None = None
     time_error: float | None = None
-    """Of an estimated speed-up, and of the two times."""
+    """The relative errors of an estimate: `error` for the speed-up, and this for the two times."""
     baseline_name: str = "without AMP"
 
     def __str__(self) -> str:
@@ -57,7 +63,7 @@ class _Speed:
 
 
 def speed(experiment: Experiment) -> Verdict:
-    """The speed-up reaches `min_speedup`, give or take the noise or the estimate's error."""
+    """Checks that the speed-up reaches `min_speedup`, allowing for noise or estimate error."""
     target = experiment.target
     estimate, baseline = (
         estimate_if_any(experiment, target.mode),
@@ -94,12 +100,12 @@ def _by_measurement_alone(experiment: Experiment) -> Verdict:
 
 
 def _worthwhile(experiment: Experiment) -> float:
-    """The speed-up from which there is nothing to explain or to excuse."""
+    """Returns the speed-up above which the result needs no explanation."""
     return max(experiment.settings.min_speedup, NOTICEABLE)
 
 
 def _idle_reason(experiment: Experiment, found: _Speed) -> str | None:
-    """For a step that gains nothing, and in which the profiler saw the GPU wait for the host."""
+    """Explains a missing speed-up if the profiler saw the GPU waiting for the host."""
     target = experiment.target
     if found.speedup >= _worthwhile(experiment) or not found.rounds:
         return None
@@ -119,7 +125,11 @@ def _judged(
     estimate: Estimate | None,
     step_xfail_reason: Callable[[], str | None],
 ) -> Verdict:
-    """`step_xfail_reason` is called only when needed, since it may search for a batch that pays."""
+    """Turns a speed-up into a verdict.
+
+    `step_xfail_reason` is called only when needed, because it may search for the batch size from
+    which AMP is faster.
+    """
     verdict = Verdict(
         outcome="passed",
         reason=f"{found}{without_estimates(experiment.target.profile)}",
@@ -175,7 +185,7 @@ def _measured_or_estimated(
 
 
 def _estimated_emulation(experiment: Experiment, estimate: Estimate) -> _Speed | None:
-    """For a CPU that emulates bf16, if the step would take too long to time."""
+    """Estimates the time on a CPU that emulates bf16, if measuring it would take too long."""
     target, executor = experiment.target, experiment.executor
     if not (target.profile.is_cpu and hardware_xfail_reason(target)):
         return None
@@ -205,7 +215,7 @@ def _is_too_small_for_the_cpu(experiment: Experiment, estimate: Estimate) -> boo
 def _measured(experiment: Experiment, most_rounds: int = MOST_ROUNDS) -> _Speed:
     target, executor = experiment.target, experiment.executor
     size = executor.data_size if target.profile.is_cpu else executor.size
-    # One round is enough where the hardware decides the verdict.
+    # One round is enough if the hardware alone decides the verdict.
     most = 1 if hardware_xfail_reason(target) else most_rounds
     rounds = Rounds(most=most, decisive=_worthwhile(experiment))
     experiment.executor.progress("timing")
@@ -240,6 +250,7 @@ def _advice(experiment: Experiment, found: _Speed, estimate: Estimate) -> list[F
 def _step_xfail_reason(
     experiment: Experiment, found: _Speed, estimate: Estimate, baseline: Estimate
 ) -> str | None:
+    """Returns why this particular step cannot be expected to speed up, or None if it can."""
     target, wanted = experiment.target, _worthwhile(experiment)
     work = estimate.work
     if baseline.half_dtype and estimate.half_dtype and found.speedup < wanted:

@@ -1,4 +1,4 @@
-"""Enough of the matmul and convolution work can use the Tensor Cores."""
+"""The `tensor_cores` check: enough of the matmul and convolution work can use Tensor Cores."""
 
 from collections import Counter
 from dataclasses import replace
@@ -25,11 +25,11 @@ from ampcheck.verdict import Evidence, Finding, Verdict
 _FIXABLE = (Obstacle.FULL_PRECISION, Obstacle.UNALIGNED)
 _ADVICE = ("full-precision-matmul", "unaligned-dimension")
 _NOTABLE = 0.05
-"""A smaller share in full precision, such as a classifier's, is only noted."""
+"""Full-precision work below this share, such as a classifier head, is a note and not a warning."""
 
 
 def tensor_cores(experiment: Experiment) -> Verdict:
-    """The share is at least `min_tensor_core_share`, or nothing that the user can do raises it."""
+    """Checks that the share reaches `min_tensor_core_share`, if the user can influence it."""
     target, wanted = experiment.target, experiment.settings.min_tensor_core_share
     profile, mode = target.profile, target.mode
     if profile.is_cpu:
@@ -37,7 +37,7 @@ def tensor_cores(experiment: Experiment) -> Verdict:
     if mode == FP32:
         return _skipped("The mode fp32 does not use Tensor Cores, by design.")
     estimate = estimate_if_any(experiment, mode)
-    # The names of AMD's kernels are not known here.
+    # ampcheck does not know the names of AMD's kernels.
     can_measure = not profile.is_rocm and not needs_widening(experiment)
     kernels = experiment.measurements.kernels(profile, mode) if can_measure else None
     measured = kernels.tensor_core_share(profile) if kernels else None
@@ -53,7 +53,8 @@ def tensor_cores(experiment: Experiment) -> Verdict:
             "measured",
         )
     else:
-        estimate = estimate or experiment.estimator.estimate(profile, mode)  # Raises why not.
+        # If there is no estimate, this call raises the reason.
+        estimate = estimate or experiment.estimator.estimate(profile, mode)
         if not estimate.work.parts:
             return _skipped("The step has no matmul or convolution.")
         verdict = _estimated(estimate)
@@ -107,7 +108,10 @@ def _estimated(estimate: Estimate) -> Verdict:
 def _measured(
     kernels: Kernels, share: float, estimate: Estimate | None, profile: Profile
 ) -> Verdict:
-    """The trace, where there is one, knows the layers. Without it only the kernel can be named."""
+    """Returns the verdict for a measured share.
+
+    With a trace, the findings name the layers. Without one, they can only name the kernel.
+    """
     findings = _findings(estimate, estimate.work) if estimate else []
     if estimate is None and (kernel := kernels.longest_on(Unit.PLAIN, profile)):
         finding = Finding(
@@ -129,7 +133,7 @@ def _measured(
 
 
 def _beyond_the_user(experiment: Experiment, work: Shares) -> str | None:
-    """Why no change to the model would bring the share up to the limit, if none would."""
+    """Returns why no change to the model can reach the required share, or None if one can."""
     wanted = experiment.settings.min_tensor_core_share
     if work.of(None) >= wanted or not work.parts:
         return (
@@ -146,7 +150,7 @@ def _skipped(reason: str, evidence: Evidence = "estimated") -> Verdict:
 
 
 def _findings(estimate: Estimate, work: Shares) -> list[Finding]:
-    """The largest cause that the user can remove comes first."""
+    """Returns the reasons why work misses the Tensor Cores, with the largest fixable one first."""
     fixable = [_full_precision(estimate, work), unaligned_sizes(estimate, work)]
     if work.of(Obstacle.UNALIGNED) > work.of(Obstacle.FULL_PRECISION):
         fixable.reverse()
@@ -202,7 +206,10 @@ def _no_kernel(work: Shares, obstacle: Obstacle, fix: str) -> list[Finding]:
 
 
 def _largest(work: Shares, obstacle: Obstacle) -> tuple[Part, str]:
-    """The forward op of the layer that has most such work, and the start of a sentence on it."""
+    """Returns the forward op of the layer with the most work behind this obstacle.
+
+    Also returns the start of a sentence about it, which ends in "runs" or "and 2 more run".
+    """
     parts = [part for part in work.parts if part.obstacle is obstacle]
     flops: Counter[object] = Counter()
     for part in parts:

@@ -1,4 +1,4 @@
-"""`runs`: the step works, stays finite, and really uses the mode's precision."""
+"""The `runs` check: the step does not raise, stays finite, and uses the mode's precision."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -35,6 +35,7 @@ from ampcheck.verdict import Finding, Verdict
 
 
 def trains(experiment: Experiment) -> Iterator[Verdict]:
+    """Runs the case in the mode, and yields its faults. The other numeric checks need this one."""
     mixed = experiment.mixed
     if reason := _written_for_something_else(experiment):
         yield verdict(experiment, "skipped", reason)
@@ -47,13 +48,15 @@ def trains(experiment: Experiment) -> Iterator[Verdict]:
 
 
 def _written_for_something_else(experiment: Experiment) -> str | None:
+    """Returns the reason to skip if the code is written for another device or dtype."""
     mixed, target = experiment.mixed, experiment.target
     if mixed.crash is not None and mixed.crash.written_for_cuda:
         return WRITTEN_FOR_CUDA
     if target.mode_named:
         return None
     uses_amp = mixed.uses_scaler or mixed.uses_autocast
-    if not (experiment.trains and uses_amp):  # No scaler ties it to a dtype, but its casts may.
+    # Without a scaler, only the code's own casts can tie it to one dtype.
+    if not (experiment.trains and uses_amp):
         is_cast = mixed.dtypes and target.mode.dtype not in mixed.dtypes
         return f"The code casts its model to {min(mixed.dtypes)}." if is_cast else None
     return WRITTEN_FOR_BF16 if target.mode.name == "fp16" and mixed.is_for_bf16 else None
@@ -85,6 +88,7 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
 
 
 def _without_training(experiment: Experiment, mixed: Run) -> Verdict | None:
+    """Returns a failure or an error if the run did not train anything."""
     if not mixed.updates and (updates := in_fp32(experiment, mixed).updates):
         message = "A condition in the step skips this update, although the step reaches it in FP32."
         fix = "Call scaler.unscale_(optimizer) before any condition that depends on the gradients."
@@ -106,7 +110,7 @@ def _without_training(experiment: Experiment, mixed: Run) -> Verdict | None:
 
 
 def _why_idle(run: Run) -> str | None:
-    """Two runs in which nothing happens agree, and prove nothing."""
+    """Returns why the run changed nothing, if so. Two such runs would agree, but prove nothing."""
     if run.is_broken or not run.peak_gradients:
         return None
     if not any(run.peak_gradients.values()):
@@ -118,7 +122,7 @@ def _why_idle(run: Run) -> str | None:
 
 
 def _breaking_input(experiment: Experiment) -> Verdict | None:
-    """Searches `input_range` for an input that breaks the mode and not FP32."""
+    """Searches `input_range` for an input that fails in the mode but works in FP32."""
     if experiment.settings.input_range is None:
         return None
     if not experiment.mixed.floating_inputs:
@@ -154,7 +158,7 @@ def _breaking_input(experiment: Experiment) -> Verdict | None:
 
 
 def _recoveries(experiment: Experiment) -> list[Finding]:
-    """A warning for each error that the code catches in this mode alone, and then works around."""
+    """Returns a warning for each exception that the code catches, and that FP32 does not raise."""
     run = experiment.mixed
     if not any(event.crash for event in run.events):
         return []

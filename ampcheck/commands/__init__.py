@@ -1,1 +1,1 @@
-"""The subcommands of `ampcheck`, one to a file. None imports torch until it runs."""
+"""The subcommands of `ampcheck`, one in each file. None of them imports torch until it runs."""

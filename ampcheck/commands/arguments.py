@@ -1,4 +1,4 @@
-"""Reads the argument with which a command names its cases."""
+"""Resolves the argument that names a command's cases."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +14,7 @@ CASE_HELP = 'a dotted name, a file or a folder; or a script, such as "train.py -
 
 
 def cases_of(text: str, **typed: object) -> Iterator[RequestedCase]:
-    """`typed` are the settings that the command's options give."""
+    """Yields the cases that `text` names. `typed` holds the settings from the command's options."""
     layers, root = Layers(command_line=read_layer(typed, "the command line")), Path.cwd()
     for entries in collect(_requests(text, root), layers, root).values():
         for entry in entries:
@@ -24,7 +24,7 @@ def cases_of(text: str, **typed: object) -> Iterator[RequestedCase]:
 
 
 def _requests(text: str, root: Path) -> list[Request]:
-    """It is a script if it runs as a command, and is not just the name of a model module."""
+    """Treats the text as a script's command, unless it is just the name of a model module."""
     request = script_request(text, [root, root])
     script = request.script
     if script and (script.arguments or script.module or not mentions_a_model(script.path)):

@@ -1,4 +1,4 @@
-"""`ampcheck calibrate`: measures the device at hand and writes its profile."""
+"""`ampcheck calibrate`: measures this machine's device and writes its profile."""
 
 import argparse
 import json
@@ -56,7 +56,7 @@ def _as_toml(profile: Profile) -> str:
     }
     left_out = _MEANINGLESS_ON_A_CPU if profile.is_cpu else ()
     names = [name for name in FIELDS if values.get(name) and name not in left_out]
-    # JSON's strings, numbers and lists are also TOML's.
+    # JSON strings, numbers and lists are valid TOML too.
     return "".join(f"{name} = {json.dumps(_rounded(values[name]))}\n" for name in names)
 
 

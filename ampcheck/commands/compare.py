@@ -1,4 +1,4 @@
-"""`ampcheck compare`: a model's or a script's estimated time and memory on every GPU."""
+"""`ampcheck compare`: estimates a model's or a script's time and memory on every GPU."""
 
 import argparse
 from contextlib import closing
@@ -117,7 +117,7 @@ def _lack_of_memory(estimate: "Estimate") -> str:
 
 
 def _at_the_largest_batch(estimate: "Estimate") -> tuple[str, str]:
-    """That batch, and the examples in a second."""
+    """Returns the largest batch that fits, and the examples per second at that batch."""
     batch = estimate.max_batch
     if not batch:
         return "unknown" if batch is None else "none fits", "-"

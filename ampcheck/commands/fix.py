@@ -1,4 +1,4 @@
-"""`ampcheck fix`: writes a file that keeps the fewest modules in FP32 that cure a model."""
+"""`ampcheck fix`: writes a file that fixes a model by keeping the fewest modules in FP32."""
 
 import argparse
 import ast
@@ -101,7 +101,7 @@ def _fix(search: "FixSearch", case: RequestedCase, options: argparse.Namespace, 
         print(printable(f"Nothing to fix: {where} passes its numeric checks, and {margin}."))
         return 0
     cost = cost_of(search.trial(()).experiment, trial.experiment.in_fp32)
-    _require_replaceable(out)  # The search may have taken minutes.
+    _require_replaceable(out)  # Check again, since the search may have taken minutes.
     try:
         write_atomically(out, trial.text)
     except OSError as error:
@@ -119,7 +119,7 @@ def _fix(search: "FixSearch", case: RequestedCase, options: argparse.Namespace, 
 
 
 def _modules_in_use(case: RequestedCase, out: Path) -> list[str]:
-    """The modules of an earlier fix that the case already applies. The new file must keep them."""
+    """Returns the modules of an earlier fix that the case applies, which the new file must keep."""
     if not out.exists():
         return []
     is_named = re.search(rb"\b%b\b" % re.escape(out.stem.encode()), case.source.path.read_bytes())
@@ -130,7 +130,7 @@ def _modules_in_use(case: RequestedCase, out: Path) -> list[str]:
 
 
 def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: str) -> int:
-    """Tells what is left, and returns the exit status."""
+    """Prints what still fails when no fix was found, and returns the exit status."""
     from ampcheck.api.fixing import first_failure
     from ampcheck.numerics.shadows.names import usual_name
 
@@ -138,7 +138,8 @@ def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: s
     if last.modules:
         lines.append(f"The last attempt kept {listed(last.modules)} in float32.")
     failure = first.failure or first_failure(first.experiment)
-    if last.failure and last.failure[0] != "runs":  # A second fault, behind one that was cured.
+    # The modules fixed one fault, and uncovered a second.
+    if last.failure and last.failure[0] != "runs":
         failure = last.failure
     if failure:
         check, verdict = failure

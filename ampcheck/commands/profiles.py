@@ -1,4 +1,4 @@
-"""`ampcheck profiles`: the GPUs, and what each supports."""
+"""`ampcheck profiles`: lists the GPUs and what each supports."""
 
 import argparse
 from typing import Any

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[int]) -> str:
-    """The columns in `left` hold words; the others hold numbers, and align to the right."""
+    """Lays out a table. The columns in `left` are left-aligned, and the others right-aligned."""
     lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip_longest(*lines, fillvalue="")]
     return "\n".join(

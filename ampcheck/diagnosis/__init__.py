@@ -1,1 +1,1 @@
-"""Explains a difference that was found, and tries fixes. It never decides a verdict."""
+"""Explains a difference that a check found, and tries fixes. It never decides a verdict."""

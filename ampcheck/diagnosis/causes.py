@@ -1,7 +1,7 @@
-"""Explains a difference from FP32, by the most specific cause that a run supports.
+"""Finds the most specific cause of a difference from FP32 that the runs give evidence for.
 
-No verdict depends on what is found here. A difference that nothing explains is reported as it is,
-with the first place where it appears.
+No verdict depends on this module. If nothing explains a difference, it is still reported, at the
+first place where it appears.
 """
 
 from dataclasses import replace
@@ -30,6 +30,7 @@ from ampcheck.verdict import Finding
 
 
 def explain(difference: Difference) -> Finding:
+    """Returns the finding that best explains the difference, with a line and a fix."""
     measure = difference.measure
     run = measure.comparison.mixed
     if difference.near_tie:
@@ -57,6 +58,7 @@ def _analysis(difference: Difference, steps: range) -> Analysis:
 
 
 def _of_an_event(difference: Difference) -> Finding:
+    """Explains a caught exception, a NumPy warning, an overflow or a skipped batch."""
     measure, subject = difference.measure, difference.subject
     run = measure.comparison.mixed
     events = run.ranks[subject.rank].events
@@ -82,7 +84,7 @@ def _of_an_event(difference: Difference) -> Finding:
 
 
 def _of_a_value(difference: Difference) -> Finding | None:
-    """For a read, an output or a variable: something that no update depends on."""
+    """Explains a value that no update depends on: a logged value, an output or a variable."""
     measure, subject = difference.measure, difference.subject
     run = measure.comparison.mixed
     may_have_stalled = measure.kind == Kind.STATE and measure.aspect != "not finite"
@@ -95,7 +97,8 @@ def _of_a_value(difference: Difference) -> Finding | None:
     if measure.aspect == "spread" and (rounding := analysis.largest_roundings.get(subject.label)):
         return explain_offset(run, rounding)
     if measure.kind == Kind.OUTPUT:
-        # An output that went through NumPy or Python's numbers has left its shadow behind.
+        # An output that passed through NumPy or a Python number has lost its shadow, so use the
+        # blame of the value that was read from torch.
         reads = (each for label, each in analysis.values.items() if isinstance(label, Site))
         blame = blame or analysis.decision or analysis.first_not_finite or next(reads, None)
     elif measure.aspect == "not finite":
@@ -110,7 +113,7 @@ def _of_a_value(difference: Difference) -> Finding | None:
 
 
 def _of_training(difference: Difference) -> Finding | None:
-    """For the loss, a gradient, or the weights, buffers and moments."""
+    """Explains a difference in the loss, a gradient, a weight, a buffer or an optimizer moment."""
     measure, subject = difference.measure, difference.subject
     experiment, run = measure.experiment, measure.comparison.mixed
     if run.uses_scaler and measure.aspect != "decay" and (found := scale_dependence(experiment)):
@@ -132,7 +135,10 @@ def _of_training(difference: Difference) -> Finding | None:
 
 
 def _telling_steps(difference: Difference) -> list[range]:
-    """A stale cache shows only across an update, so two steps are looked at together."""
+    """Returns the ranges of steps in which to look for the cause, most promising first.
+
+    A stale weight cache shows only across an update, so a range includes the step before.
+    """
     measure = difference.measure
     if measure.kind == Kind.GRADIENT:
         return [difference.shadowed_steps]
@@ -157,7 +163,8 @@ def _from_shadows(difference: Difference, analysis: Analysis) -> Finding | None:
         )
     blame = analysis.values.get(name) or analysis.gradients.get(name)
     blame = blame or analysis.loss or analysis.decision
-    # The shadows make the same choices and get the same mask, so a small error explains nothing.
+    # The shadows make the same discrete choices and use the same attention mask as the run. So if
+    # their error is small, the cause is more likely one of those two.
     if not blame or (blame.kind == "rounding" and blame.error < floors.NOISE):
         if cause := attention_mask(run):
             return cause
@@ -170,7 +177,11 @@ def _from_shadows(difference: Difference, analysis: Analysis) -> Finding | None:
 
 
 def _by_trial(difference: Difference, analysis: Analysis) -> Finding | None:
-    """No shadow can follow a custom op, so it is tried on FP32 inputs instead."""
+    """Looks for a custom op at fault by rerunning it on FP32 inputs.
+
+    Shadows cannot follow custom ops. If no custom op is at fault, the attention mask is the last
+    suspect.
+    """
     measure, subject = difference.measure, difference.subject
     run, blames = measure.comparison.mixed, {each.site.plain: each for each in analysis.opaque}
 
@@ -190,11 +201,11 @@ def _by_trial(difference: Difference, analysis: Analysis) -> Finding | None:
 
 
 def _from_set_up(difference: Difference) -> Finding | None:
-    """Where no op of the steps is to blame, one that ran while the model was built may be."""
+    """Looks for the cause among the ops that ran before training, while the model was built."""
     measure = difference.measure
     run = measure.comparison.mixed
     if run.plan.infers:
-        return None  # Its shadows have followed the building already.
+        return None  # In inference, the shadows have already followed the building of the model.
     step = first_update_step(run) if difference.changes_training else difference.step
     analysis = analysis_with_set_up(measure.experiment, run, step)
     if difference.changes_training:
@@ -204,6 +215,7 @@ def _from_set_up(difference: Difference) -> Finding | None:
 
 
 def _unexplained(difference: Difference) -> Finding:
+    """Returns the finding for a difference whose cause was not found."""
     run = difference.measure.comparison.mixed
     if difference.measure.aspect == "not finite":
         code = "not-finite"

@@ -1,4 +1,4 @@
-"""What an exception under AMP means, and what to do about it."""
+"""Explains an exception that is raised under AMP, and says how to fix it."""
 
 import re
 
@@ -14,7 +14,8 @@ _DEVICE_MISMATCH = (
     r"same device|can't convert cuda|1D CPU int64 tensor|is on cpu|Input type \(torch\.\w+\)"
 )
 
-# The first pattern that matches the message wins.
+# Each entry is a pattern for the exception's message, a finding code and a fix. The first pattern
+# that matches is used.
 _KNOWN = [
     (
         r"unsafe to autocast",
@@ -90,20 +91,20 @@ def is_device_mismatch(crash: Crash) -> bool:
 
 
 def known_cause(crash: Crash) -> tuple[str, str] | None:
-    """The finding's code and fix."""
+    """Returns the finding code and the fix for a recognised exception, or else None."""
     known = ((code, fix) for pattern, code, fix in _KNOWN if re.search(pattern, crash.message))
     return next(known, None)
 
 
 def explain_crash(experiment: Experiment, run: Run, crash: Crash) -> Finding:
-    """For the exception that ended the run, or for one that its code caught."""
+    """Explains the exception that ended the run, or one that the user's code caught."""
     site = crash.site
     if crash.in_backward and crash.step is not None:
         site = analysis_of_step(experiment, run, crash.step).raised_at or site
     code, fix = known_cause(crash) or _UNKNOWN
     is_unknown = code == "step-raises" and not (crash.is_hang or crash.is_out_of_memory)
     if is_unknown and crash.step is not None:
-        # A guard may have raised it, as `assert loss.isfinite()` does.
+        # The user's own check for NaN may have raised it, such as `assert loss.isfinite()`.
         blame = analysis_of_step(experiment, run, crash.step).first_not_finite
         if blame and not blame.in_backward:
             return explain_blame(experiment.target.profile, run, blame)

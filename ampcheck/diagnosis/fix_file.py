@@ -1,4 +1,4 @@
-"""The text of the file that `ampcheck fix` writes, and how to recognise such a file again."""
+"""Renders the file that `ampcheck fix` writes, and recognises such a file later."""
 
 import hashlib
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ _SIGNATURE = "\n\n# Written by `ampcheck fix`, which replaces this file only if 
 
 
 def fix_text(modules: Iterable[str], mode: Mode, margin: float) -> str:
+    """Returns the source of a file that keeps these modules in FP32, with a checksum at its end."""
     from jinja2 import Template  # Jinja takes time to import.
 
     source = Path(__file__).with_name("amp_fix.py.jinja").read_text(encoding="utf-8")
@@ -18,6 +19,7 @@ def fix_text(modules: Iterable[str], mode: Mode, margin: float) -> str:
 
 
 def is_unedited_fix(text: str) -> bool:
+    """Whether `ampcheck fix` wrote this text, and nobody has edited it since."""
     return text == _signed(text.rpartition(_SIGNATURE)[0])
 
 

@@ -1,4 +1,4 @@
-"""Lists what a step does to its gradients, from the loss to the optimizer."""
+"""Records what a step does to its gradients, from the loss to the optimizer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -33,7 +33,18 @@ from ampcheck.run.watch.state import RunState
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """One thing done to a loss or a gradient, with the size of the result."""
+    """One operation on a loss or a gradient, with the norm of its result.
+
+    The kinds are:
+
+        root      backward starts from this loss
+        derived   a differentiable op in the forward pass
+        function  the backward of a custom autograd function
+        hook      the user's code, running inside backward
+        unscale   the scaler unscales gradients
+        write     other code changes or replaces a gradient
+        read      other code computes something from a gradient
+    """
 
     kind: Literal["root", "derived", "function", "hook", "unscale", "write", "read"]
     site: Site
@@ -41,7 +52,7 @@ class Event:
     size: float
     size_before: float = 0.0
     update: int
-    """How many updates had been attempted before it."""
+    """The number of updates that had been attempted before this event."""
 
 
 def _size(tensors: Any) -> float:
@@ -50,7 +61,7 @@ def _size(tensors: Any) -> float:
 
 
 class GradientEvents(Inspector):
-    """The inspector that lists these events."""
+    """An inspector that records every `Event` of the inspected steps, in order."""
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
@@ -102,6 +113,7 @@ class GradientEvents(Inspector):
 
 
 def _custom_nodes(roots: list[Tensor]) -> Iterator[Any]:
+    """Yields the custom autograd functions in the graph behind these tensors."""
     waiting, seen = [root.grad_fn for root in roots], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
@@ -112,5 +124,5 @@ def _custom_nodes(roots: list[Tensor]) -> Iterator[Any]:
 
 
 def events_of(experiment: Experiment, run: Run, steps: int) -> list[Event]:
-    """Those of the run's first steps."""
+    """Reruns the first `steps` steps of the run, and returns their gradient events."""
     return inspected(experiment, run, GradientEvents, range(steps)) or []

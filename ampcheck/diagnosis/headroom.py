@@ -1,4 +1,4 @@
-"""How close a passing run comes to float16's largest value."""
+"""Measures how close a passing run comes to float16's largest value, and warns if it is close."""
 
 from itertools import combinations
 from math import ceil, log
@@ -12,14 +12,17 @@ from ampcheck.text import number, percent
 from ampcheck.verdict import Finding
 
 _CLOSE = 0.25
-"""A share of the largest value from which one unusual batch is enough to overflow."""
+"""The fraction of the dtype's maximum above which one unusual batch could overflow."""
 _WORTH_PROJECTING = 0.01
-"""Below this share, growth in the first steps says nothing of where a value ends."""
+"""Below this fraction of the maximum, early growth does not predict where a value ends up."""
 _SOON = 1000
-"""In steps. A few dozen support no projection further than this."""
+"""The furthest projection, in steps. A few dozen observed steps cannot support a longer one."""
 _FEWEST_POINTS, _MOST_POINTS = 5, 8
 _STEADY = 0.9
-"""Noise puts this share of seven points' pairs in rising order once in 190 times."""
+"""The fraction of pairs of steps that must show growth for the growth to count as steady.
+
+With seven points, pure noise reaches it once in 190 times.
+"""
 _MOST_WARNINGS = 3
 _MOST_CHARTED = 60
 
@@ -29,9 +32,10 @@ def _peak(seen: Range) -> float:
 
 
 def _in_range(run: Run) -> list[Range]:
-    """The ops whose values can grow, largest first.
+    """Returns the ranges of the ops whose values could grow into an overflow, largest first.
 
-    An infinity is a mask, or else an event tells of it. A cast only repeats another op's value.
+    Infinite values are left out, because they are masks or are already reported as overflow events.
+    Casts are left out, because they only repeat another op's value.
     """
     growing = (seen for seen in run.ranges if seen.op not in ("_to_copy", "copy_"))
     finite = [seen for seen in growing if 0 < _peak(seen) < float("inf")]
@@ -39,13 +43,16 @@ def _in_range(run: Run) -> list[Range]:
 
 
 def headroom(run: Run) -> float | None:
-    """The factor by which the largest value could grow."""
+    """Returns the factor by which the largest 16-bit value could grow before it overflows."""
     ranges = _in_range(run)
     return run.plan.mode.compute.largest / _peak(ranges[0]) if ranges else None
 
 
 def _steps_left(seen: Range, limit: float) -> float | None:
-    """At the median growth between any two of the watched steps, if nearly all show growth."""
+    """Estimates the steps until an op overflows, or returns None if it is not growing steadily.
+
+    The growth rate is the median over all pairs of sampled steps.
+    """
     points = sorted(seen.largest.items())
     points = points[:: ceil(len(points) / _MOST_POINTS)]
     if len(points) < _FEWEST_POINTS or min(seen.largest.values()) <= 0:
@@ -57,6 +64,7 @@ def _steps_left(seen: Range, limit: float) -> float | None:
 
 
 def headroom_warnings(run: Run) -> list[Finding]:
+    """Returns warnings for the ops that are close to overflow, or will be soon."""
     limit = run.plan.mode.compute.largest
     warnings = []
     for seen in _in_range(run):
@@ -82,7 +90,7 @@ def headroom_warnings(run: Run) -> list[Finding]:
 
 
 def range_series(run: Run) -> dict[str, Any]:
-    """Each module's op that came closest to the limit."""
+    """Returns the data for the range chart: the op with the largest value in each module."""
     closest = {seen.site.module: seen for seen in reversed(_in_range(run))}
     charted = sorted(closest.values(), key=_peak, reverse=True)[:_MOST_CHARTED]
     limits = run.plan.mode.compute

@@ -1,4 +1,4 @@
-"""Makes a finding that points at the user's own code."""
+"""Builds a finding that points at a line of the user's own code."""
 
 from dataclasses import replace
 
@@ -17,7 +17,11 @@ def finding(
     op: str | None = None,
     severity: Severity | None = None,
 ) -> Finding:
-    """Where no line of the user's is on the stack, the line that makes the model led there."""
+    """Returns a finding at `site`, with the code's default severity unless one is given.
+
+    If the site has no line of the user's code, the finding points at the line that created the
+    model.
+    """
     site = site or Site()
     if site.file is None:
         model = run.sites.get(Moment.MODEL_MADE, Site())

@@ -1,4 +1,4 @@
-"""Explains state that does not move as in FP32, because it is stored or updated in 16 bits."""
+"""Explains state that changes less than in FP32 because it is stored or updated in 16 bits."""
 
 from dataclasses import replace
 
@@ -25,7 +25,11 @@ _KEEP_IN_FP32 = (
 
 
 def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding | None:
-    """None unless the tensor is stored in 16 bits, or passes through them when it is updated."""
+    """Explains a tensor whose updates are rounded away.
+
+    Returns None unless the tensor is stored in 16 bits, or is rounded to 16 bits when it is
+    updated.
+    """
     name, stored = subject.name, run.ranks[subject.rank].state.get(subject.name)
     if stored is None or not (stored.rounding or (stored.is_16_bit and stored.role != "other")):
         return None
@@ -49,7 +53,7 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
         f"{percent(torch.finfo(getattr(torch, dtype)).eps / 2)} of the value."
     )
     cast = run.sites.get(Moment.CAST_TO_16_BITS)
-    # A `_true` mode casts the model itself, so that cast has no line of the user's.
+    # In a `_true` mode ampcheck casts the model, so the cast has no line in the user's code.
     is_cast_by_user = cast is not None and cast.file is not None
     if rounding and not (is_cast_by_user and stored.is_the_models and stored.is_16_bit):
         site = rounding.site
@@ -61,7 +65,7 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
 
 
 def stalled_weight(experiment: Experiment) -> Subject | None:
-    """A 16-bit weight or buffer that has moved clearly less than in FP32, if there is one."""
+    """Returns the 16-bit weight or buffer that lags FP32 most, if it has clearly moved less."""
     run, expected = experiment.mixed, experiment.comparison.reference.movement
     shares = {
         name: norm(run.movement[name]) / norm(expected[name])
@@ -73,6 +77,7 @@ def stalled_weight(experiment: Experiment) -> Subject | None:
 
 
 def batch_norm_in_half(run: Run) -> Finding:
+    """Returns the warning for BatchNorm layers whose running statistics are in 16 bits."""
     return finding(
         run,
         "batchnorm-in-half",

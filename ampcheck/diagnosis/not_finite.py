@@ -1,4 +1,4 @@
-"""Explains a loss, a weight or a gradient that is infinite or NaN, and is finite in FP32."""
+"""Explains a loss, a weight or a gradient that is inf or NaN, although it is finite in FP32."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -18,16 +18,16 @@ from ampcheck.verdict import Finding
 
 
 def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
-    """For the value that ended the run."""
+    """Explains the inf or NaN that ended the run."""
     assert run.not_finite is not None
     if cause := explain_sharded_not_finite(experiment, run):
         return cause
     step, what = run.not_finite.step, run.not_finite.what
-    if what in run.weights and (update := _spoilt_update(run, what)):
+    if what in run.weights and (update := _non_finite_update(run, what)):
         return update
     analysis = analysis_of_step(experiment, run, step)
     blame = analysis.values.get(what) or analysis.gradients.get(what) or analysis.loss
-    # A step that guards against a NaN loss never shows it to backward.
+    # A step that checks for a NaN loss never passes it to backward, so the loss has no blame.
     blame = blame or analysis.first_not_finite or next(iter(analysis.overflows), None)
     if blame := blame or analysis_with_set_up(experiment, run, step).loss:
         return explain_blame(experiment.target.profile, run, blame)
@@ -40,7 +40,8 @@ def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     )
 
 
-def _spoilt_update(run: Run, name: str) -> Finding | None:
+def _non_finite_update(run: Run, name: str) -> Finding | None:
+    """Explains a weight that the optimizer's own step made inf or NaN, if that is the cause."""
     update = next((u for u in reversed(run.updates) if name in u.parameters), None)
     if update is None:
         return None
@@ -65,7 +66,7 @@ def _spoilt_update(run: Run, name: str) -> Finding | None:
 def explain_infinity(
     experiment: Experiment, run: Run, lines: Collection[Site], rank: int = 0
 ) -> Finding:
-    """For the largest overflow at these lines, which later code clamps or passes over."""
+    """Explains the largest overflow at these lines, which later code clamps or skips."""
     events = [event for own in (run.ranks[rank], *run.ranks) for event in own.overflows]
     event = next((each for each in events if each.site.plain in lines), events[0])
     op = usual_name(event.what)
@@ -77,8 +78,8 @@ def explain_infinity(
 
 
 def harmless_overflows(experiment: Experiment, run: Run) -> list[Finding]:
-    """A warning of an overflow that changes nothing that is compared."""
-    # The shadows tell an overflow from an infinity that FP32 has too, as in a mask.
+    """Returns a warning for an overflow that does not change any compared value."""
+    # The shadows distinguish an overflow from an infinity that FP32 has too, as in a mask.
     for event in run.overflows[:1]:
         for blame in analysis_of_step(experiment, run, event.step).overflows[:1]:
             cause = explain_blame(experiment.target.profile, run, blame)
@@ -88,10 +89,14 @@ def harmless_overflows(experiment: Experiment, run: Run) -> list[Finding]:
 
 
 def explain_uncured(experiment: Experiment, lowest: Run, step: int) -> Finding:
-    """For a gradient that is not finite in this step of the run at the lowest loss scale."""
+    """Explains a gradient that is inf or NaN at any loss scale.
+
+    `lowest` is the run at the lowest loss scale, and `step` is the step in which the gradient is
+    not finite.
+    """
     run, analysis = experiment.mixed, analysis_of_step(experiment, lowest, step)
-    spoilt = (blame for n, blame in analysis.gradients.items() if analysis.errors[n] >= MASKED)
-    if blame := next(spoilt, analysis.first_not_finite):
+    causes = (blame for n, blame in analysis.gradients.items() if analysis.errors[n] >= MASKED)
+    if blame := next(causes, analysis.first_not_finite):
         return explain_blame(experiment.target.profile, run, blame)
     message = "This backward pass gives inf or NaN, but no single op disagrees with FP32."
     fix = "Look for a division by, or a root or log of, a value that rounds to zero in 16 bits."
@@ -100,7 +105,7 @@ def explain_uncured(experiment: Experiment, lowest: Run, step: int) -> Finding:
 
 
 def explain_collapse(experiment: Experiment) -> Finding:
-    """For a run whose updates were skipped however low the scale fell."""
+    """Explains a run whose updates were skipped no matter how low the loss scale fell."""
     run = experiment.mixed
     step = run.skipped[0].step if run.began_with_a_skip else run.skipped[-1].step
     blames = analysis_of_step(experiment, run, step).gradients.values()

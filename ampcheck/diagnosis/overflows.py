@@ -19,7 +19,10 @@ _UPDATE_EVERY_TIME = (
 
 
 def overflow_faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
-    """Explains each breach of the scaler's invariants. `clean` is the same run with no overflow."""
+    """Yields a finding for each way in which the run mishandled an overflow.
+
+    `clean` is the same run without the overflow.
+    """
     for found in mishandlings(run, clean):
         yield local_scaler(clean) or _explained(experiment, run, clean, found)
 
@@ -59,7 +62,10 @@ def _explained(experiment: Experiment, run: Run, clean: Run, found: Mishandling)
 
 
 def leak(experiment: Experiment, run: Run, message: str) -> Finding:
-    """It points at the first line that computes something from the overflowed gradients."""
+    """Returns the finding for an overflow that still has an effect after its update was skipped.
+
+    The finding points at the first line that computes something from the overflowed gradients.
+    """
     fix = (
         "Do not use anything that was computed from the gradients of a skipped update, such as "
         "their norm or a running average of them."
@@ -162,6 +168,7 @@ def _ranks_diverge(run: Run, rank: int) -> Finding:
 
 
 def overflow_warnings(run: Run) -> Iterator[Finding]:
+    """Yields warnings for a scheduler or a moving average that advances on a skipped update."""
     only_after = (
         "Advance it only if the optimizer stepped. You can detect a skipped update by "
         "scaler.get_scale(), which falls after one."

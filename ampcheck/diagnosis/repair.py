@@ -1,4 +1,4 @@
-"""Tries the fix: finds the fewest modules or lines that must stay in FP32 for the check to pass."""
+"""Tries out fixes: finds the fewest modules or lines to keep in FP32 so that a check passes."""
 
 import shlex
 from collections.abc import Callable, Iterable
@@ -29,7 +29,7 @@ Judge = Callable[[Experiment], Verdict]
 
 
 def keeping(experiment: Experiment, regions: Iterable[Fp32Region]) -> Experiment:
-    """The same experiment, with these regions in FP32 as well."""
+    """Returns a copy of the experiment that also keeps these regions in FP32."""
     kept = dict.fromkeys([*experiment.in_fp32, *regions])
     return replace(experiment, in_fp32=tuple(each for each in kept if not _is_inside(each, kept)))
 
@@ -40,7 +40,10 @@ def _is_inside(region: Fp32Region, others: Iterable[Fp32Region]) -> bool:
 
 
 def outermost(modules: tuple[Submodule, ...]) -> list[str]:
-    """The names of the modules that lie inside none of the others, with layer 2 before layer 10."""
+    """Returns the names of the modules that are not inside another of them.
+
+    They are sorted naturally, with layer 2 before layer 10.
+    """
     names = {each.name for each in modules if not _is_inside(each, modules)}
     return sorted(
         names,
@@ -49,9 +52,9 @@ def outermost(modules: tuple[Submodule, ...]) -> list[str]:
 
 
 def widen(module: Submodule, kept: tuple[Fp32Region, ...]) -> Submodule | None:
-    """The module or, if it is in FP32 already, the nearest around it that is not.
+    """Returns the module itself or, if it is already in FP32, its nearest parent that is not.
 
-    None where that would be the whole model.
+    Returns None if that parent would be the whole model.
     """
     while module.name and (module in kept or _is_inside(module, kept)):
         module = Submodule(owner(module.name))
@@ -64,21 +67,25 @@ def can_be_cured_in_fp32(cause: Finding) -> bool:
 
 
 def module_at_fault(experiment: Experiment, cause: Finding) -> Submodule | None:
-    """The module on which `keep_fp32` could remove this fault, unless it is in FP32 already."""
+    """Returns the module on which `keep_fp32` could remove this fault, if there is one."""
     is_fixable = experiment.target.mode.autocast and cause.code in _FIXABLE
-    # Under an FSDP policy the weights arrive in 16 bits, whatever autocast does.
+    # An FSDP policy hands the module 16-bit weights, even with autocast disabled.
     if not (is_fixable and cause.module) or experiment.mixed.sharding.policy:
         return None
     return Submodule(cause.module)
 
 
 def line_at_fault(cause: Finding) -> Site | None:
+    """Returns the finding's line, if computing that line in FP32 could remove the fault."""
     site = Site(**{name: getattr(cause, name) for name in Site().as_fields()})
     return site if cause.code in _ROUNDINGS else None
 
 
 def without(experiment: Experiment, cause: Finding) -> Experiment:
-    """The experiment with the module at fault in FP32, or else the line; or else itself."""
+    """Returns the experiment with the faulty module in FP32 or, failing that, the faulty line.
+
+    If neither would change anything, the same experiment is returned.
+    """
     for region in module_at_fault(experiment, cause), line_at_fault(cause):
         if region and (further := keeping(experiment, [region])).in_fp32 != experiment.in_fp32:
             return further
@@ -86,7 +93,7 @@ def without(experiment: Experiment, cause: Finding) -> Experiment:
 
 
 def overflowing_modules(experiment: Experiment, cause: Finding) -> list[Submodule]:
-    """Each of these holds a value that is out of range, so no fix can do without it."""
+    """Returns every module that overflows in the failing step. Any fix must include them all."""
     broken = experiment.mixed.not_finite
     if broken is None or cause.code != "forward-overflow":
         return []
@@ -95,7 +102,7 @@ def overflowing_modules(experiment: Experiment, cause: Finding) -> list[Submodul
 
 
 def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Verdict:
-    """The failed verdict, whose first finding now says what came of trying its fix."""
+    """Tries the fix for a failed verdict, and adds the result to the verdict's first finding."""
     cause = verdict.findings[0]
     if cause.tried:
         return verdict
@@ -114,7 +121,7 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
         fix = (
             f"{cause.fix} (Tried keeping {_named(trials.first)} in float32: the check still fails.)"
         )
-        # The shadows show an overflow for certain, but only suggest which rounding matters.
+        # The shadows prove an overflow, but they only suggest which rounding matters.
         if cause.code == "precision-loss":
             lead = "No run has confirmed this as the cause, but the difference first appears here:"
             cause = replace(cause, message=f"{lead} {cause.message}")
@@ -129,7 +136,10 @@ def _named(regions: Iterable[Submodule | Site]) -> str:
 
 
 class _Trials:
-    """Runs a check with more and more in FP32. Each trial's own finding names the next suspect."""
+    """Reruns a check with more and more regions in FP32.
+
+    The finding of each failed trial names the next region to try.
+    """
 
     def __init__(self, experiment: Experiment, judge: Judge, cause: Finding) -> None:
         self._experiment, self._cause = experiment, cause
@@ -158,18 +168,18 @@ class _Trials:
         return [wider] if wider else []
 
     def next_line(self, kept: tuple[Site, ...]) -> list[Site]:
-        """For code outside a submodule, or with casts of its own."""
+        """Returns the next line to try, for code outside a submodule or with explicit casts."""
         cause = self._cause_with(kept)
         line = line_at_fault(cause) if cause else None
         return [line] if line and line not in self._experiment.in_fp32 else []
 
 
 def cost_of(experiment: Experiment, regions: tuple[Fp32Region, ...]) -> str:
-    """A clause on what the fix does to the step time, or nothing where that cannot be told."""
+    """Returns a clause that gives the fix's effect on the step time, or "" if it is unknown."""
     profile, mode = experiment.target.profile, experiment.target.mode
     if profile.is_cpu or not experiment.has_costs:
         return ""
-    # A step that raises has no time of its own to compare with.
+    # A step that raises cannot be timed, so compare with FP32 instead.
     other, name = (BASELINE, "in FP32") if experiment.mixed.crash else (mode, "without it")
     repaired = Estimator(partial(experiment.executor.trace, in_fp32=regions))
     try:
@@ -182,13 +192,13 @@ def cost_of(experiment: Experiment, regions: tuple[Fp32Region, ...]) -> str:
 
 
 def with_pointer_to_fix(experiment: Experiment, verdict: Verdict) -> Verdict:
-    """The failed verdict, with the `ampcheck fix` command where that can be expected to help."""
+    """Adds the `ampcheck fix` command to a failed verdict's fix, if it is likely to help."""
     cause, target, source = verdict.findings[0], experiment.target, experiment.runner.source
     mode = target.mode
     if mode.autocast:
         can_help = "keep_fp32(model" in cause.fix and not mode.float8_layers
     else:
-        # A weight that overflows as the model is cast belongs to no module's call.
+        # A weight that overflows while the model is cast has no module in its finding.
         is_curable = can_be_cured_in_fp32(cause) or cause.code == "forward-overflow"
         can_help = mode.casts_model and not mode.master_weights and is_curable
     if not can_help or isinstance(source, LiveSource):

@@ -1,7 +1,7 @@
-"""Finds where an update starts to depend on the loss scale.
+"""Finds the line at which an update starts to depend on the loss scale.
 
-The step runs in FP32 at two scales. In a correct one every gradient is exactly proportional to
-the scale until the scaler unscales it, and free of it afterwards.
+The step is run in FP32 at two loss scales. In a correct step, every gradient is exactly
+proportional to the scale until the scaler unscales it, and independent of the scale afterwards.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from ampcheck.numerics.invariance import HIGH_SCALE, Dependence
 from ampcheck.verdict import Finding
 
 _UNSCALE_LAST = "Call scaler.unscale_(optimizer) after the last backward of the update"
-# Each: the code, what is wrong and the fix.
+# Each of these is a finding code, a message and a fix.
 _UNSCALED_LOSS = (
     "unscaled-loss",
     "backward() runs on this loss without scaling, but the scaler still divides its gradients by "
@@ -66,7 +66,10 @@ _UNEXPLAINED = (
 
 @dataclass(frozen=True)
 class _Scaled:
-    """An event, with the powers of the scale to which its values are proportional."""
+    """An event, with the exponents p for which its result and its input grow as scale**p.
+
+    An exponent of 1 means scaled, 0 means unscaled, and None means unknown.
+    """
 
     event: Event
     power: float | None
@@ -79,6 +82,7 @@ def _power(at_one: float, at_high: float) -> float | None:
 
 
 def explain_scale_dependence(experiment: Experiment, dependence: Dependence) -> Finding:
+    """Returns the finding for the first operation that handles the loss scale wrongly."""
     run = dependence.high
     if run.plan.initial_scale is None:
         code, message, fix = _MIXED_SCALERS
@@ -96,7 +100,7 @@ def explain_scale_dependence(experiment: Experiment, dependence: Dependence) -> 
         for a, b in zip(low, high, strict=False)
         if (a.kind, a.op) == (b.kind, b.op)
     ]
-    # After the update that went wrong the weights differ, and so does everything else.
+    # After the first wrong update the weights differ, so later events cannot be compared.
     events = [each for each in events if each.event.update <= dependence.update]
     for event, (code, message, fix) in _faults(events):
         return finding(run, code, event.site, message, fix, event.op)

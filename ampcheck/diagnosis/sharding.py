@@ -1,7 +1,10 @@
-"""FSDP's own faults: what its policies round beside the weights, and a scaler that sees one shard.
+"""Explains faults that are specific to FSDP.
 
-FSDP does those roundings itself, partly inside collectives, where no shadow follows. So each is
-tried instead: the run is made again with that one thing left in FP32.
+A mixed precision policy rounds more than the weights: inputs, buffers and gradient sums too. FSDP
+does that itself, partly inside collectives, where shadows cannot follow. So each rounding is tested
+by rerunning with just that one left in FP32.
+
+The other fault here is a scaler that checks only its own rank's shard of the gradients.
 """
 
 from collections.abc import Iterable
@@ -20,19 +23,24 @@ from ampcheck.text import listed, percent
 from ampcheck.verdict import Finding
 
 _MANY_TERMS = 16
-"""A sum's rounding grows as the root of its terms. With fewer, it is like a few layers' own."""
+"""The fewest terms in a 16-bit gradient sum that are worth a warning.
+
+A sum's rounding error grows with the square root of its length, so a shorter sum adds no more than
+a few layers do.
+"""
 Casts = tuple[PolicyCast, ...]
 
 
 def explain_sharded(measure: Measure, subject: Subject) -> Finding | None:
+    """Returns the finding if FSDP's scaler or one of its casts explains the subject's error."""
     run = measure.comparison.mixed
     return _diverged(run) or _tried(measure, subject, run.sharding.casts)
 
 
 def long_sum_warnings(gradients: Measure) -> list[Finding]:
-    """For gradients within their limit, most of whose error comes from summing them in 16 bits.
+    """Warns if the gradients pass, but most of their error comes from summing them in 16 bits.
 
-    It is worth knowing because that error grows with the ranks and the accumulated passes.
+    That error grows with the number of ranks and of accumulated backward passes.
     """
     run = gradients.comparison.mixed
     if _passes(run) * len(run.ranks) < _MANY_TERMS:
@@ -43,12 +51,13 @@ def long_sum_warnings(gradients: Measure) -> list[Finding]:
 
 
 def _passes(run: Run) -> int:
-    """The backward passes that went into the first update."""
+    """Returns the number of backward passes that were accumulated into the first update."""
     steps = run.first_update.step + 1 if run.first_update else 0
     return sum(run.passes["backward", step] for step in range(steps))
 
 
 def _tried(measure: Measure, subject: Subject, casts: Iterable[str]) -> Finding | None:
+    """Reruns with FSDP's casts in FP32, and returns a finding for those that cause the error."""
     run = measure.comparison.mixed
 
     def left(kept: Casts) -> float:
@@ -64,7 +73,10 @@ def _tried(measure: Measure, subject: Subject, casts: Iterable[str]) -> Finding 
 
 
 def explain_sharded_not_finite(experiment: Experiment, run: Run) -> Finding | None:
-    """For inputs or buffers that lie outside float16's range."""
+    """Explains an inf or NaN that comes from FSDP's casts or from ranks that skip differently.
+
+    The casts in question are those of inputs or buffers outside float16's range.
+    """
     suspects = [PolicyCast(cast) for cast in (INPUTS, BUFFERS) if cast in run.sharding.casts]
     plan = replace(run.plan, steps=run.steps, watch_ranges=False, restarts_after_skips=False)
 
@@ -110,13 +122,16 @@ def _finding(run: Run, casts: Casts, outcome: str) -> Finding:
 
 
 def _diverged(run: Run) -> Finding | None:
-    """Ranks that skipped different updates spoil every comparison after that."""
+    """Blames the scaler if ranks skipped different updates, which invalidates later comparisons."""
     skips = {tuple(update.step for update in each.skipped) for each in run.ranks}
     return local_scaler(run) if len(skips) > 1 else None
 
 
 def local_scaler(run: Run) -> Finding | None:
-    """The cause of whatever an overflow did to a run whose scaler sees only its own shards."""
+    """Returns the finding for a scaler that checks only its own shards, if the run has one.
+
+    Such a scaler explains anything that goes wrong after an overflow.
+    """
     if not run.sharding.has_local_scaler:
         return None
     return finding(

@@ -1,4 +1,4 @@
-"""Gradients that float16 flushes to zero, and the scale that would keep them."""
+"""Explains gradients that underflow in float16, and finds the loss scale that would keep them."""
 
 from dataclasses import replace
 
@@ -19,7 +19,10 @@ _MOST_WARNINGS = 20
 
 
 def harmed_by_underflow(experiment: Experiment, comparison: Comparison, name: str) -> list[str]:
-    """The gradients whose lost elements may account for a difference in `name`, worst first."""
+    """Returns the parameters whose gradient underflow may explain a difference in `name`.
+
+    The worst comes first.
+    """
     run, reference = comparison.mixed, comparison.reference
     compared = compared_parameters(experiment, comparison)
     is_one_weights = name != WHOLE and name in run.weights
@@ -33,6 +36,7 @@ def harmed_by_underflow(experiment: Experiment, comparison: Comparison, name: st
 
 
 def underflow_warnings(experiment: Experiment) -> list[Finding]:
+    """Returns a warning for each gradient that partly underflows, when the check passes anyway."""
     comparison = experiment.comparison
     names = list(lost_shares(comparison.mixed, comparison.reference))[:_MOST_WARNINGS]
     found = (explain_underflow(experiment, comparison, name, "warning") for name in names)
@@ -42,12 +46,15 @@ def underflow_warnings(experiment: Experiment) -> list[Finding]:
 def explain_underflow(
     experiment: Experiment, comparison: Comparison, name: str, severity: Severity
 ) -> Finding | None:
-    """None where no scale brings the gradient back, so that its zeros have another cause."""
+    """Explains the zeros in a parameter's gradient, and names the loss scale that avoids them.
+
+    Returns None if no scale brings the gradient back, because the zeros then have another cause.
+    """
     run = comparison.mixed
     update = run.first_update
     assert update is not None
     boost, overflows = _smallest_boost(experiment, comparison, name)
-    if boost is None or (overflows and _spoilt_in_forward(experiment, run, name)):
+    if boost is None or (overflows and _is_caused_in_forward(experiment, run, name)):
         return None
     needed = number(update.scale * boost)
     if overflows:
@@ -71,8 +78,11 @@ def explain_underflow(
     return finding(run, "gradient-underflow", site, message, fix, severity=severity)
 
 
-def _spoilt_in_forward(experiment: Experiment, run: Run, name: str) -> bool:
-    """As when a square overflows, and the division by that infinity makes everything zero."""
+def _is_caused_in_forward(experiment: Experiment, run: Run, name: str) -> bool:
+    """Whether the gradient's error comes from the forward pass.
+
+    For example, a square overflows, and dividing by that infinity makes everything zero.
+    """
     blame = analysis_of_first_update(experiment, run).gradients.get(name)
     return blame is not None and not blame.in_backward
 
@@ -80,7 +90,10 @@ def _spoilt_in_forward(experiment: Experiment, run: Run, name: str) -> bool:
 def _smallest_boost(
     experiment: Experiment, comparison: Comparison, name: str
 ) -> tuple[float | None, bool]:
-    """Bisects on the exponent. Also says whether other gradients overflow first."""
+    """Bisects for the smallest power of two that, as an extra loss scale, stops the underflow.
+
+    Also returns whether other gradients overflow before that factor is reached.
+    """
     update = comparison.mixed.first_update
     assert update is not None
     plan = replace(

@@ -1,4 +1,4 @@
-"""Why a model did not run in the mode's precision."""
+"""Explains why a model did not run in the mode's precision."""
 
 import re
 
@@ -10,6 +10,7 @@ from ampcheck.verdict import Finding, Severity
 
 
 def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
+    """Returns a finding if another thread ran without autocast, or in the wrong autocast dtype."""
     dtype = run.plan.mode.dtype
     if site := run.sites.get(Moment.THREAD_IN_ANOTHER_DTYPE):
         return finding(
@@ -35,6 +36,7 @@ def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
 
 
 def explain_unused_precision(run: Run, device_type: str) -> Finding:
+    """Returns the most specific reason why no op ran in the mode's dtype."""
     if threads := explain_threads(run):
         return threads
     stored = {run.state[name].dtype for name in run.weights}
@@ -64,6 +66,7 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
 
 
 def explain_unused_float8(run: Run) -> Finding:
+    """Returns the finding for a model that has no layer which the mode fp8 can convert."""
     message = (
         "The mode fp8 converts only nn.Linear layers that run under autocast and whose "
         f"in_features and out_features are multiples of {ALIGNMENT}. This model has no such layer."
@@ -73,7 +76,7 @@ def explain_unused_float8(run: Run) -> Finding:
 
 
 def explain_emulation(run: Run, profile: Profile) -> Finding:
-    """For code that chooses bfloat16 on a card that has no instructions for it."""
+    """Returns the warning for code that chooses bfloat16 on a GPU without bfloat16 hardware."""
     sites = (site for region, site in run.regions.items() if region.dtype == "bfloat16")
     message = (
         f"The code chooses bfloat16, which {profile.name} only emulates: it runs without Tensor "

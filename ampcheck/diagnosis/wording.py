@@ -1,4 +1,4 @@
-"""Puts what an inspector blamed into words, with a fix that is true of that op."""
+"""Turns the op that an inspector blamed into a message, with a fix that suits that op."""
 
 import math
 import re
@@ -23,6 +23,7 @@ _AUTOCAST_LOWERS = r"linear|matmul|einsum|conv|bmm|addm[mv]|attention|prelu|lstm
 
 
 def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
+    """Returns the finding for an op that overflowed, underflowed or lost precision."""
     where = " in backward" if blame.in_backward else ""
     op, in_fp32, bf16 = _subject(blame.op), _in_fp32(run, blame), _or_bf16(profile, run)
     if blame.dtype.startswith("float8"):
@@ -42,7 +43,8 @@ def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
             f"{blame.magnified_by} then makes that infinite or NaN."
         )
         fix = f"{in_fp32}; or use an epsilon that {blame.dtype} can hold"
-        fix += "." if blame.cancelled_at else f"{bf16}."  # bfloat16 has fewer digits still.
+        # bfloat16 has even less precision, so it cannot help a cancellation.
+        fix += "." if blame.cancelled_at else f"{bf16}."
     elif blame.kind == "underflow":
         code = "gradient-underflow" if blame.in_backward else "flushed-to-zero"
         message = (
@@ -56,6 +58,7 @@ def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
 
 
 def _badly_scaled(run: Run, blame: Blame, where: str) -> Finding:
+    """Returns the finding for values that overflow or underflow in a cast to FP8."""
     info = torch.finfo(getattr(torch, blame.dtype))
     loss = f"{percent(blame.error)} of them" if blame.error < MASKED else "them"
     message = (
@@ -88,6 +91,7 @@ def _rounding(blame: Blame, op: str, where: str) -> str:
 
 
 def _in_fp32(run: Run, blame: Blame) -> str:
+    """Returns the advice on how to compute this op in FP32, without a final full stop."""
     if blame.op == CAST and blame.site.file is None and run.plan.mode.casts_model:
         return "Keep this weight, buffer or input in float32 when the model is cast"
     if blame.op == CAST and not blame.in_backward:
@@ -119,7 +123,10 @@ def _or_bf16(profile: Profile, run: Run) -> str:
 
 
 def _in_the_wrong_dtype(run: Run, blame: Blame, cause: Finding) -> Finding:
-    """An inner autocast region that names no dtype gets float16, whatever the step's is."""
+    """Moves the finding to a nested autocast region if that region chose the wrong dtype.
+
+    A nested region that names no dtype can get float16, although the step uses another dtype.
+    """
     dtype = run.plan.mode.dtype
     for region, site in run.regions.items():
         if region.enabled and not region.outermost and region.dtype == blame.dtype != dtype:
@@ -136,7 +143,7 @@ def _in_the_wrong_dtype(run: Run, blame: Blame, cause: Finding) -> Finding:
 
 
 def explain_offset(run: Run, blame: Blame) -> Finding:
-    """For the op that rounds values which lie close together, far from zero."""
+    """Explains an op that rounds away the small differences between values with a large offset."""
     spacing = percent(torch.finfo(getattr(torch, blame.dtype)).eps)
     message = (
         f"{_subject(blame.op)} rounds to {blame.dtype}, in which neighbouring numbers are up to "
@@ -148,6 +155,7 @@ def explain_offset(run: Run, blame: Blame) -> Finding:
 
 
 def near_ties(run: Run, blame: Blame) -> Finding:
+    """Returns the note for a discrete choice, such as an argmax, between nearly equal values."""
     return finding(
         run,
         "near-ties",
@@ -160,7 +168,7 @@ def near_ties(run: Run, blame: Blame) -> Finding:
 
 
 def attention_mask(run: Run) -> Finding | None:
-    """For the masks that cuDNN's attention reads otherwise than the other backends do."""
+    """Returns a finding if the run used a mask that cuDNN treats unlike other backends."""
     if site := run.sites.get(Moment.MISREAD_ATTENTION_MASK):
         message = "cuDNN's attention reads this float32 mask as if it had the queries' dtype."
         return finding(run, "attention-mask", site, message, "Pass mask.to(query.dtype).")
@@ -179,6 +187,7 @@ def attention_mask(run: Run) -> Finding | None:
 
 
 def direct_step(run: Run, site: Site) -> Finding:
+    """Returns the finding for an `optimizer.step()` that bypasses the scaler."""
     return finding(
         run,
         "direct-step",
@@ -190,7 +199,7 @@ def direct_step(run: Run, site: Site) -> Finding:
 
 
 def explain_origin(profile: Profile, run: Run, origin: Origin) -> Finding:
-    """For a value that stopped being finite, with whether FP32 would have held it."""
+    """Explains the op that first produced inf or NaN, and says if FP32 would have avoided it."""
     when = f"At step {origin.step}, " if run.sizes else ""
     op = f"{origin.op} in backward" if origin.in_backward else origin.op
     value = "NaN" if math.isnan(origin.value) else str(origin.value)
@@ -213,10 +222,10 @@ def explain_origin(profile: Profile, run: Run, origin: Origin) -> Finding:
         )
         fix = "Check this step's batch, and the weights that were loaded."
     else:
-        told = "The op works in place, so whether FP32 would have held the value is unknown."
+        in_fp32 = "The op works in place, so whether FP32 would have held the value is unknown."
         if origin.in_fp32 is not None:
-            told = "FP32 gives the same from these inputs."
-        message = f"{when}{op} gave {value}, and is the first op to do so. {told}"
+            in_fp32 = "FP32 gives the same from these inputs."
+        message = f"{when}{op} gave {value}, and is the first op to do so. {in_fp32}"
         fix = (
             "Check this op's inputs in that step for a division by zero, the log or root of zero, "
             "a mean over no elements, or a softmax over a fully masked row."

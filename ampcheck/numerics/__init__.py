@@ -1,1 +1,1 @@
-"""All detection: finds where a run differs from FP32 by more than rounding can explain."""
+"""Detects faults: finds where a run differs from FP32 by more than rounding can explain."""

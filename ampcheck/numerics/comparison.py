@@ -1,4 +1,4 @@
-"""Holds a run in mixed precision against FP32, with limits calibrated on the model itself."""
+"""Compares a mixed-precision run with FP32, using limits that are calibrated on the model."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -19,17 +19,17 @@ from ampcheck.run.record import Moment, Run
 
 
 class Subject(NamedTuple):
-    """One thing that is compared: a tensor by its name, or what a line reads."""
+    """One thing that is compared: a named tensor, or the values that one line reads from torch."""
 
     name: str
     site: Site | None = None
     rank: int = 0
     part: int = 0
-    """Tells apart the values that one line reads in a step."""
+    """An index that distinguishes several values that one line reads in the same step."""
 
     @property
     def label(self) -> str | Site:
-        """What an `Analysis` files it under."""
+        """The key under which an `Analysis` stores this subject."""
         return self.site or self.name
 
     def __str__(self) -> str:
@@ -37,50 +37,65 @@ class Subject(NamedTuple):
 
 
 Errors = Mapping[Subject, float]
-"""Relative errors, by what differs."""
+"""The relative error of each subject."""
 
 CONTROLS = 3
 RETRIES = 2
 CONTROL_MULTIPLE = 4.0
-"""A control is perturbed once, and the mode rounds at every op, so it may be this much worse."""
+"""How many times a control's error is allowed.
+
+A control is perturbed only once, while the mode rounds at every op.
+"""
 FLOAT8_MULTIPLE = 2.0
-"""A control rounds to FP8 wherever the step does, so the step may be only this much worse."""
+"""The same multiple for FP8. It is lower because the control rounds wherever the step does."""
 LOWEST_SCALE = 2.0**-14
-"""float16's smallest normal number. A lower loss scale would only flush gradients."""
+"""The lowest loss scale that is tried, which is float16's smallest normal number.
+
+A lower one would only flush gradients to zero.
+"""
 SETTLING_MARGIN = 4.0
-"""How far below a scale that worked once a run starts again, so that later batches fit too."""
+"""A run restarts this many times below the scale that first worked, so that later batches fit."""
 REPEATABLE = 2.0**-10
-"""Two FP32 runs agree this closely even on a GPU, unless a value holds a time or the loss scale."""
+"""The largest relative difference between two FP32 runs, even on a GPU.
+
+A value that differs by more contains something like a time or the loss scale.
+"""
 _FINEST = MODES["fp16"].epsilon
 
 
 @dataclass(frozen=True, kw_only=True)
 class Deviation:
-    """The part of a comparison that came closest to its limit, or went furthest past it."""
+    """One subject's error beside its limit.
+
+    A comparison returns the subject that came closest to its limit, or went furthest past it.
+    """
 
     subject: Subject
     seen: float
     allowed: float
     errors: Errors = field(default_factory=dict)
     limits: Errors = field(default_factory=dict)
-    """What was seen and what was allowed for every part."""
+    """With `errors`, the limit and the error of every subject in the same comparison."""
 
     def of(self, subject: Subject) -> "Deviation":
+        """Returns the deviation of another subject in the same comparison."""
         seen, allowed = self.errors[subject], self.limits[subject]
         return replace(self, subject=subject, seen=seen, allowed=allowed)
 
     @property
     def failing(self) -> list["Deviation"]:
-        """Every part that is past its limit, the worst first."""
+        """The deviation of every subject that is past its limit, worst first."""
         parts = [part for part in map(self.of, self.errors) if part.fails]
         return sorted(parts, key=lambda part: -part.ratio)
 
     @property
     def fails(self) -> bool:
+        """Whether the error is above its limit, or is NaN."""
         return not self.seen <= self.allowed
 
     @property
     def ratio(self) -> float:
+        """The error as a multiple of its limit."""
         if self.allowed > 0 and self.seen == self.seen:
             return self.seen / self.allowed
         return float("inf") if self.fails else 0.0
@@ -88,10 +103,15 @@ class Deviation:
 
 @dataclass
 class Comparison:
-    """A run in the mode, its FP32 reference, and controls that show what rounding does.
+    """A mixed-precision run, its FP32 reference, and the controls that set the limits.
 
-    No fixed tolerance suits every model. A control is an FP32 run from weights that are off by the
-    mode's epsilon, so its distance from the reference is what this model makes of rounding.
+    No fixed tolerance suits every model. A control is an FP32 run whose initial weights are
+    perturbed by the mode's epsilon. Its distance from the reference shows how much this model
+    magnifies rounding errors. Each run is made when it is first needed.
+
+        comparison.mixed        # the steps in the mode
+        comparison.reference    # the same steps in FP32
+        comparison.deviation(errors, floors)    # the worst error, beside its limit
     """
 
     runner: Runner
@@ -101,19 +121,25 @@ class Comparison:
 
     @cached_property
     def attempts(self) -> list[Run]:
-        """The last is the run that is judged. On a real GPU, compiled code runs compiled in it."""
+        """The attempts at the mixed run, of which the last is the one that is checked.
+
+        On a real GPU, code under torch.compile is really compiled in that attempt.
+        """
         first_plan = replace(self.plan, restarts_after_skips=True, compiles=False)
         *early, eager = self._until_settled(first_plan)
         is_wanted = Moment.COMPILE in eager.sites and not eager.crash and not eager.plan.needs_ops
         if is_wanted and can_compile(self.profile):
-            with suppress(InputError):  # A script's steps may be hidden inside its compiled code.
+            with suppress(InputError):  # Compiled code may hide a script's steps from ampcheck.
                 *later, compiled = self._until_settled(replace(eager.plan, compiles=True))
                 if compiled.was_compiled and not compiled.crash and compiled.draws == eager.draws:
                     return [*early, *later, _with_ops_of(eager, compiled)]
         return [*early, eager]
 
     def _until_settled(self, plan: Plan) -> list[Run]:
-        """Early skips are normal, so the run starts again until its first updates are taken."""
+        """Restarts the run at lower loss scales until its first updates are no longer skipped.
+
+        Early skips are normal, and would leave nothing to compare.
+        """
         attempts = [self._attempt(plan)]
         while (scale := _lower_scale(attempts[-1])) is not None:
             attempts.append(self._attempt(replace(attempts[-1].plan, initial_scale=scale)))
@@ -124,15 +150,16 @@ class Comparison:
 
     @property
     def mixed(self) -> Run:
+        """The run in the mode, after its loss scale has settled."""
         return self.attempts[-1]
 
     @cached_property
     def reference(self) -> Run:
-        """It skips the updates that the mixed run skipped."""
+        """The same steps in FP32. It skips the same updates as the mixed run."""
         mixed = self.mixed
         skips = [(u.step, u.parameters[0]) for u in mixed.skipped if u.parameters]
         reference = self._reference(skips)
-        # A step with a guard of its own skips an update without asking the optimizer.
+        # A step with its own check for NaN skips an update without calling the optimizer.
         attempted = {update.step for update in mixed.updates}
         unasked = [
             (update.step, update.parameters[0])
@@ -141,12 +168,15 @@ class Comparison:
         ]
         if unasked and attempted and not (skipping := self._reference(skips + unasked)).is_broken:
             return skipping
-        # The skips are made by planting an overflow, which the code may not be ready for.
+        # Skips are forced by injecting an overflow, which the user's code may not handle.
         return self._reference([]) if skips and reference.is_broken else reference
 
     @cached_property
     def over_the_same_steps(self) -> "Comparison":
-        """Cut to the steps that both runs made, for a script that stops at a target."""
+        """This comparison, cut to the steps that both runs made.
+
+        The two can differ for a script that stops early, such as when it reaches a target loss.
+        """
         steps = min(self.mixed.steps, self.reference.steps)
         if steps == max(self.mixed.steps, self.reference.steps):
             return self
@@ -173,7 +203,7 @@ class Comparison:
         return reference
 
     def controls(self, steps: int | None = None, rounds_outputs: bool = False) -> Iterator[Run]:
-        """FP32 runs whose weights start off by the mode's epsilon. Each is made when asked for."""
+        """Lazily yields FP32 runs whose initial weights are perturbed by the mode's epsilon."""
         plan = replace(
             self.reference.plan,
             steps=steps or self.reference.plan.steps,
@@ -182,7 +212,8 @@ class Comparison:
             snapshot_after=None,
         )
         if Moment.CAST_TO_FLOAT8 in self.mixed.sites:
-            # With FP8's digits and without its range: only a good scale matches that.
+            # The control gets FP8's precision but not its narrow range. Only a well-scaled step can
+            # match that.
             mode = replace(
                 plan.mode,
                 float8_layers=self.plan.mode.float8_layers,
@@ -198,7 +229,7 @@ class Comparison:
             # control allows is allowed here too.
             plans.insert(0, replace(plan, perturbation=_FINEST))
         for each in plans:
-            # The whole control begins with the same steps, and another check may have made it.
+            # A full-length control starts with the same steps, and another check may have run it.
             whole = replace(each, steps=self.reference.plan.steps)
             control = self.runner.made(self.profile, whole, like=self.mixed)
             if control is None or control.is_broken:
@@ -207,9 +238,10 @@ class Comparison:
                 yield control
 
     def retries(self, steps: int | None = None) -> Iterator[Run]:
-        """The mixed run from a control's weights. A fault shows again, and bad luck does not.
+        """Yields the mixed run again, from the perturbed weights of the controls.
 
-        One ReLU or argmax that rounding flips can move a small parameter's gradient a long way.
+        A real fault shows up again, and bad luck does not. For example, one ReLU or argmax that
+        rounding flips can change a small parameter's gradient a lot.
         """
         plan = replace(
             self.mixed.plan,
@@ -226,7 +258,7 @@ class Comparison:
                 yield retry
 
     def repeat(self) -> Run:
-        """The reference again, at the mixed run's loss scale. In FP32 that changes no update."""
+        """Reruns the reference at the mixed run's loss scale, which changes no update in FP32."""
         plan = replace(self.reference.plan, repeat=1, snapshot_after=None)
         if self.mixed.uses_scaler:
             plan = replace(plan, mode=SCALED_FP32, initial_scale=self.mixed.plan.initial_scale)
@@ -240,10 +272,12 @@ class Comparison:
         noise: Callable[[Run], Errors] | None = None,
         may_be_luck: bool = True,
     ) -> Deviation:
-        """Holds each error of the mixed run to its floor or a multiple of the controls' error.
+        """Compares each error of the mixed run with its limit, and returns the worst.
 
-        `steps` is how many steps of a control `errors` needs. With `noise`, what differs between
-        two FP32 runs is left out. An error that `may_be_luck` must show in every retry.
+        The limit is the subject's floor or a multiple of the controls' error, whichever is larger.
+        `steps` is the number of steps that `errors` needs from a control. If `noise` is given,
+        subjects that differ between two FP32 runs are left out. If `may_be_luck` is true, an error
+        counts only if it also appears in every retry.
         """
         seen, allowed = dict(errors(self.mixed)), dict(floors)
         if noise and worst_of(seen, allowed).fails and not self.repeat().is_broken:
@@ -262,6 +296,7 @@ class Comparison:
 
 
 def worst_of(seen: Errors, allowed: Errors) -> Deviation:
+    """Returns the deviation of the subject whose error is largest relative to its limit."""
     deviations = (
         Deviation(subject=each, seen=seen[each], allowed=allowed[each], errors=seen, limits=allowed)
         for each in seen
@@ -271,7 +306,7 @@ def worst_of(seen: Errors, allowed: Errors) -> Deviation:
 
 
 def _with_ops_of(eager: Run, compiled: Run) -> Run:
-    """The compiled run, with what only a look at each op of the same steps could tell."""
+    """Returns the compiled run, plus the per-op observations that only the eager run could make."""
     sites = dict(eager.sites)
     del sites[Moment.COMPILE]
     reads = {} if eager.is_broken else eager.of_kind(Kind.READ)
@@ -290,7 +325,7 @@ def _with_ops_of(eager: Run, compiled: Run) -> Run:
 
 
 def _lower_scale(run: Run) -> float | None:
-    """The scale at which to start again, or None where that is not needed or cannot help."""
+    """Returns the loss scale at which to restart, or None if that is unnecessary or cannot help."""
     can_help = run.scale_fell and run.plan.initial_scale != LOWEST_SCALE
     if run.is_broken or not run.began_with_a_skip or not can_help:
         return None

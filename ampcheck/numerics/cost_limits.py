@@ -1,4 +1,4 @@
-"""Makes sure that a limit which the user set is either enforced or reported as unchecked."""
+"""Makes sure that each limit that the user set is either enforced or reported as unchecked."""
 
 from dataclasses import replace
 
@@ -15,9 +15,10 @@ _LIMITS = {
 
 
 def without_a_figure(check: str, settings: Settings, verdict: Verdict) -> Verdict:
-    """For a check that applies, but could neither measure nor estimate. A limit makes it an error.
+    """Turns a skip into an error if the user set a limit that has no figure to be checked against.
 
-    Otherwise a gate on that limit would pass whatever the step costs.
+    This is for a check that applies, but could neither measure nor estimate. Without the error, a
+    CI gate on that limit would pass whatever the step costs.
     """
     limits = _limits_set(check, settings)
     if not limits or verdict.outcome != "skipped":
@@ -29,7 +30,7 @@ def without_a_figure(check: str, settings: Settings, verdict: Verdict) -> Verdic
 def with_unchecked_limits(
     check: str, settings: Settings, target: Target, verdict: Verdict
 ) -> Verdict:
-    """Adds a warning where a limit does not apply, as on a card from which no gain is expected."""
+    """Adds a warning if a limit was not enforced, as on a GPU where no speed-up is expected."""
     limits = _limits_set(check, settings)
     expects_no_gain = check == "speed" and target.mode == FP32 and verdict.outcome == "passed"
     if not limits or not (verdict.outcome in ("skipped", "xfailed") or expects_no_gain):

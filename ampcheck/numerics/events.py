@@ -1,7 +1,8 @@
-"""Measures what goes wrong in the mode and not in FP32, although the code goes on.
+"""Measures failures that happen in the mode but not in FP32, and that do not stop the code.
 
-That is a read or a variable that is not finite, an exception that the code catches, an overflow
-inside NumPy, or an infinity that makes the code skip a batch. Each has an error of 1 or of 0.
+These are a logged value or a variable that is inf or NaN, an exception that the code catches, an
+overflow inside NumPy, and an infinity that makes the code skip a batch. The error of each is 1 if
+it happened and 0 if it did not.
 """
 
 from collections import Counter
@@ -18,11 +19,11 @@ from ampcheck.run.observations import Kind, Observation
 from ampcheck.run.record import Event, Run
 
 Found = Iterator[tuple[Subject, int, str]]
-"""Each with the step at which it happens, and a sentence that tells of it."""
+"""The events that were found, each as its subject, its step and a sentence that describes it."""
 
 
 def event_measures(experiment: Experiment, comparison: Comparison) -> Iterator[Measure]:
-    """The reference is made only if the run gives a reason to."""
+    """Yields the measures of these events. The reference runs only if the mixed run has any."""
     if not any(map(_is_suspect, comparison.mixed.ranks)) or comparison.reference.is_broken:
         return
 
@@ -45,17 +46,17 @@ def event_measures(experiment: Experiment, comparison: Comparison) -> Iterator[M
             describe=lambda part: seen[part.subject],
         )
 
-    yield measure(Kind.READ, "not finite", _spoilt_reads)
+    yield measure(Kind.READ, "not finite", _non_finite_reads)
     yield measure(Kind.READ, "event", _harmful_events)
-    yield measure(Kind.STATE, "not finite", _spoilt_state)
+    yield measure(Kind.STATE, "not finite", _non_finite_variables)
 
 
 def _is_suspect(run: Run) -> bool:
-    has_spoilt_read = not all(seen.is_finite for seen in run.of_kind(Kind.READ).values())
-    return bool(run.events) or has_spoilt_read or bool(_not_finite_state(run))
+    has_non_finite_read = not all(seen.is_finite for seen in run.of_kind(Kind.READ).values())
+    return bool(run.events) or has_non_finite_read or bool(_not_finite_state(run))
 
 
-def _spoilt_reads(run: Run, reference: Run) -> Found:
+def _non_finite_reads(run: Run, reference: Run) -> Found:
     usual: dict[object, list[Observation]] = {}
     for key, expected in reference.of_kind(Kind.READ).items():
         usual.setdefault((key.step, key.site), []).append(expected)
@@ -70,20 +71,23 @@ def _spoilt_reads(run: Run, reference: Run) -> Found:
 
 
 def _excuses(expected: Observation, seen: Observation) -> bool:
-    """A mask in FP32's tensor excuses an infinity, but no NaN."""
+    """Whether FP32's value explains the non-finite one. A mask explains an inf, but not a NaN."""
     if seen.has_nan and not seen.is_number:
         return expected.has_nan
     return not expected.is_finite or any(expected.masked)
 
 
 def _not_finite_state(run: Run) -> list[str]:
-    """A weight or a buffer that is not finite has ended the run already."""
+    """Returns the names of the non-finite state outside the model.
+
+    A weight or a buffer that is not finite would already have ended the run.
+    """
     carried = (name for name, stored in run.state.items() if stored.is_carried)
     names = (name for name in carried if name in run.end and not run.state[name].is_the_models)
     return [name for name in names if not run.end[name].isfinite().all()]
 
 
-def _spoilt_state(run: Run, reference: Run) -> Found:
+def _non_finite_variables(run: Run, reference: Run) -> Found:
     for name in _not_finite_state(run):
         if name not in reference.end or reference.end[name].shape != run.end[name].shape:
             continue
@@ -93,6 +97,7 @@ def _spoilt_state(run: Run, reference: Run) -> Found:
 
 
 def unusual_events(run: Run, reference: Run) -> list[Event]:
+    """Returns the run's events that the FP32 reference does not have."""
     usual = {(event.what, event.site) for event in reference.events}
     events = [event for event in run.events if (event.what, event.site) not in usual]
     for event in events:
@@ -106,7 +111,10 @@ def _passes(run: Run, step: int) -> tuple[int, int]:
 
 
 def _harmful_events(run: Run, reference: Run) -> Found:
-    """An error in torch does no harm if the code then does the same work in another way."""
+    """Yields the events that change what the code does.
+
+    An exception from torch is harmless if the code then does the same work in another way.
+    """
     reads, expected = (
         Counter(key.step for key in each.of_kind(Kind.READ)) for each in (run, reference)
     )

@@ -1,4 +1,4 @@
-"""What a check is given: one case on one target, with every run and figure made on demand."""
+"""`Experiment`, the input of a check: one case on one target, with its runs made on demand."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -33,7 +33,7 @@ class Experiment:
     measurements: Measurements
     target: Target
     in_fp32: tuple[Fp32Region, ...] = ()
-    """What stays in FP32, because a fix is being tried or its fault was accepted."""
+    """The regions to keep in FP32, because a fix is being tried or their fault was accepted."""
     has_costs: ClassVar[bool] = True
     """Whether there is a step whose time and memory can be estimated."""
 
@@ -51,24 +51,31 @@ class Experiment:
 
     @property
     def evidence(self) -> Evidence:
-        """Compiled code may have been simulated on a real device too. Asking starts no run."""
+        """Whether the results are "measured" or "simulated".
+
+        Reading this starts no run. Even on a real device, torch.compile may have been simulated.
+        """
         made = vars(self.comparison).get("attempts", [])
         is_simulated = any(Moment.COMPILE in run.sites for run in made[-1:])
         return "measured" if self.target.profile.real and not is_simulated else "simulated"
 
     def run(self, plan: Plan, purpose: str, like: Run | None = None) -> Run:
+        """Returns the run of a plan on this target. `purpose` is shown in the progress line."""
         return self.runner.run(self.target.profile, plan, purpose, like)
 
     @cached_property
     def comparison(self) -> Comparison:
-        """The compared steps."""
+        """The comparison of the first `steps` steps with FP32."""
         mode, steps = self.target.mode, self.settings.steps
         plan = Plan(mode=mode, steps=steps, watch_ranges=mode.is_16_bit, in_fp32=self.in_fp32)
         return Comparison(self.runner, self.target.profile, plan, snapshot_after=max(1, steps // 3))
 
     @cached_property
     def later(self) -> Comparison:
-        """One update from weights that have trained a while, when no layer is still all zero."""
+        """A comparison of one update from partly trained weights.
+
+        By then, layers that were initialised to zero no longer are.
+        """
         plan = replace(
             self.mixed.plan,
             weights=self.comparison.reference.plan,
@@ -79,7 +86,7 @@ class Experiment:
 
     @cached_property
     def inference(self) -> Comparison:
-        """The case's outputs at its first weights, for one pass over the data at most."""
+        """A comparison of the outputs at the initial weights, over at most one pass of the data."""
         if not self.trains:
             return self.comparison
         plan = replace(self.comparison.plan, infers=True)
@@ -87,7 +94,7 @@ class Experiment:
 
     @property
     def trains(self) -> bool:
-        """False for a case that only computes outputs. Of a script, only a run can tell."""
+        """False for an inference-only case. For a script, this is known only after a run."""
         return not self.mixed.plan.infers
 
     @property
@@ -96,5 +103,5 @@ class Experiment:
 
     @property
     def is_large(self) -> bool:
-        """Whether searches should keep to a few runs."""
+        """Whether the model is so large that searches should be limited to a few runs."""
         return sum(self.mixed.sizes.values()) > LARGE_MODEL

@@ -1,37 +1,44 @@
-"""The errors that pass without a control run. An error above its floor may still be allowed.
+"""Floors: the relative errors that always pass, without the need for a control run.
 
-A floor that is too low costs only time, since the controls then raise the limit. Each is a share
-of FP32's value. Epsilon is 2**-10 for float16 and TF32, and 2**-7 for bfloat16.
+An error above its floor may still be allowed by the controls, so a floor that is too low only costs
+time. Each floor is a fraction of the FP32 value. Epsilon is 2**-10 for float16 and TF32, and 2**-7
+for bfloat16.
 """
 
 from ampcheck.hardware.modes import Mode
 
 BIAS = 0.03
-"""For an error that has the same direction at every step. bfloat16 rounds a value by 0.4%."""
+"""The floor for an error with the same sign at every step. bfloat16 rounds a value by 0.4%."""
 NOISE = 0.2
-"""For a value that trains nothing, and for the distance that the state moves.
+"""The floor for a value that does not affect training, and for the distance that state moves.
 
-Rounding turns the weights' path but hardly shortens it, as a wrong step size does.
+Rounding changes the direction of the weights' path but hardly its length. A wrong step size does
+change the length.
 """
 MOST = 0.5
-"""For a loss of most of something: of a gradient, of one weight's movement, or of the variation of
-an output. It is also the floor of a yes-or-no question, whose error is 0 or 1."""
+"""The floor for losing most of a gradient, of one weight's movement, or of an output's variation.
+
+It is also the floor for yes-or-no measures, whose error is 0 or 1.
+"""
 
 
 def of_a_whole(mode: Mode) -> float:
-    """For the loss or the whole gradient: what the roundings of a few layers add up to."""
+    """Returns the floor for the loss or the whole gradient: the rounding of a few layers."""
     return 8 * mode.epsilon
 
 
 def of_the_worst(mode: Mode) -> float:
-    """For the worst of many parameters, buffers or examples, which is further off than all."""
+    """Returns the floor for the worst of many parameters, buffers or examples.
+
+    The worst one has a larger error than all of them together.
+    """
     return 2 * of_a_whole(mode)
 
 
 def of_flipped_signs(mode: Mode) -> float:
-    """For the path of the weights, and for the error from which one line is suspected.
+    """Returns the floor for the weights' path, and the error above which one line is suspected.
 
-    Rounding flips a share of about epsilon of all ReLUs and of Adam's signs. That moves a gradient
-    or a path by the square root of the share.
+    Rounding flips a fraction of about epsilon of all ReLUs, and of the signs in Adam's updates.
+    That changes a gradient or a path by the square root of that fraction.
     """
     return 2 * mode.epsilon**0.5

@@ -1,4 +1,4 @@
-"""The search for the fewest regions that must be kept in FP32 to remove a fault."""
+"""Searches for the fewest regions that must be kept in FP32 to remove a fault."""
 
 from collections.abc import Callable, Container, Iterable
 from typing import TypeVar
@@ -7,11 +7,12 @@ from ampcheck.run.plan import Fp32Region
 
 Region = TypeVar("Region", bound=Fp32Region)
 ROUNDS = 4
-"""Each round costs a run, or a whole check."""
+"""The default limit on search rounds. Each round costs a run, or a whole check."""
 CURED = 0.5
-"""Regions are the cause of an error if at most this share of it is left with them in FP32.
+"""Regions count as an error's cause if keeping them in FP32 leaves at most this share of it.
 
-Independent errors add as squares, so they then make three quarters of the whole.
+Independent errors add in quadrature, so the regions then account for three quarters of the squared
+error.
 """
 
 
@@ -21,10 +22,11 @@ def fewest_in_fp32(
     needed: Container[Region] = (),
     rounds: int = ROUNDS,
 ) -> tuple[Region, ...]:
-    """Adds suspects until a run is cured, and then drops those that it can do without.
+    """Adds suspects until the fault is gone, and then drops the ones that are not needed.
 
-    `suspects` is given the regions so far, and names the next to try. Regions that are known to be
-    `needed` are never dropped, which saves a run each. The result is empty if nothing cured it.
+    `suspects` takes the regions so far and returns the next ones to try. `cures` says whether the
+    fault is gone with the given regions in FP32. Regions in `needed` are never dropped, which saves
+    a run for each. The result is empty if nothing removed the fault.
     """
     kept: tuple[Region, ...] = ()
     for _ in range(rounds):
@@ -32,7 +34,7 @@ def fewest_in_fp32(
             break
         kept = (*kept, *more)
         if cures(kept):
-            # A deep model may have too many to try the run without each.
+            # A deep model may have too many regions to try dropping each, so try only the last.
             for spare in [each for each in kept if each not in needed][-2 * rounds :]:
                 fewer = tuple(each for each in kept if each != spare)
                 if fewer and cures(fewer):

@@ -1,4 +1,4 @@
-"""Measures the errors of the gradients of one update, which is made at equal weights."""
+"""Measures the gradient errors of one update, which starts from the same weights as FP32."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -29,11 +29,11 @@ from ampcheck.run.record import Run
 from ampcheck.text import percent
 
 _NOTABLE = 0.1
-"""The share of a gradient's non-zero elements that must be lost before it is called underflow."""
+"""The fraction of a gradient's non-zero elements that must become zero to count as underflow."""
 
 
 def gradient_error(experiment: Experiment, comparison: Comparison) -> Measure:
-    """The error of each parameter's gradient, and of them all together."""
+    """Measures the error of each parameter's gradient, and of all the gradients together."""
     expected, mode = comparison.reference.first_gradients, experiment.target.mode
     names = compared_parameters(experiment, comparison) or list(expected)
     sizes = _sizes(experiment, expected, names)
@@ -64,7 +64,7 @@ def gradient_error(experiment: Experiment, comparison: Comparison) -> Measure:
 
 
 def gradient_underflow(experiment: Experiment, comparison: Comparison) -> Measure:
-    """The error of each gradient that has lost elements. No control loses any."""
+    """Measures the error of each gradient that has underflowed. Controls never underflow."""
     reference = comparison.reference
     names = [
         name
@@ -102,24 +102,28 @@ def _when(experiment: Experiment, comparison: Comparison) -> str:
 
 
 def compared_parameters(experiment: Experiment, comparison: Comparison) -> list[str]:
+    """Returns the parameters that learn in FP32, and that have a gradient in this comparison."""
     learning = learning_parameters(experiment.comparison.reference)
     return [name for name in learning if name in comparison.reference.first_gradients]
 
 
 def is_still_learning(experiment: Experiment, comparison: Comparison) -> bool:
-    """A model that has converged has little gradient left, and rounding is most of that."""
+    """Whether the gradient is still large enough to compare.
+
+    A model that has converged has little gradient left, and most of that is rounding error.
+    """
     now, first = (each.reference.first_gradients for each in (comparison, experiment.comparison))
     return joint_norm(now, now) >= SMALL_SHARE * joint_norm(first, first)
 
 
 def _dormant(experiment: Experiment, name: str) -> float:
-    """The norm below which a gradient plays no part, as behind a layer scale near zero."""
+    """Returns the norm below which a gradient is negligible, as behind a layer scale near zero."""
     weight = experiment.comparison.reference.state[name]
     return float(IDLE_SHARE * (weight.peak_gradient or 0.0) * weight.size**0.5)
 
 
 def _sizes(experiment: Experiment, expected: Sketches, names: list[str]) -> dict[str, float]:
-    """What each parameter's error is a share of."""
+    """Returns the norm by which each parameter's error is divided to make it relative."""
     elements = experiment.comparison.reference.sizes
     sizes = {name: norm(expected[name]) / max(elements[name], 1) ** 0.5 for name in names}
     typical = median(sizes.values() or [0.0])
@@ -138,10 +142,10 @@ def _sizes(experiment: Experiment, expected: Sketches, names: list[str]) -> dict
 
 
 def lost_shares(run: Run, reference: Run) -> dict[str, float]:
-    """The share of FP32's non-zero gradient elements that are zero, worst parameter first.
+    """Returns the fraction of each gradient that is zero but non-zero in FP32, worst first.
 
-    Most of a softmax's gradient is far too small to be missed. So a gradient is listed only if its
-    error is more than rounding alone would give.
+    Most elements of a softmax's gradient are far too small to matter. So a gradient is listed only
+    if its error is also larger than rounding alone would cause.
     """
     if "float16" not in run.dtypes:
         return {}
@@ -157,21 +161,22 @@ def lost_shares(run: Run, reference: Run) -> dict[str, float]:
 
 
 def own_error(run: Run, reference: Run, name: str) -> float:
+    """Returns the relative error of one parameter's first gradient."""
     expected = reference.first_gradients
     return joint_error(run.first_gradients, expected, [name]) if name in expected else 0.0
 
 
 def _zero_shares(run: Run) -> Iterator[tuple[str, float]]:
-    """Each parameter's first gradient comes last."""
+    """Yields each gradient's fraction of zeros, latest first, so that a dict keeps the earliest."""
     for key, seen in reversed(run.of_kind(Kind.GRADIENT).items()):
         yield key.name, seen.zero_share
 
 
 def uncured_overflows(experiment: Experiment) -> tuple[Run, list[int]]:
-    """The steps whose gradients are not finite at any loss scale, though FP32's are.
+    """Finds the steps whose gradients are inf or NaN at any loss scale, but finite in FP32.
 
-    The scaler skips them like any overflow, so nothing else shows them. Also gives the run at the
-    lowest scale.
+    The scaler skips these steps like any other overflow, so nothing else would reveal them. Returns
+    the run at the lowest scale, and the steps.
     """
     run = experiment.mixed
     if not run.overflowed_steps:
@@ -188,10 +193,10 @@ def uncured_overflows(experiment: Experiment) -> tuple[Run, list[int]]:
 
 
 def _at_the_lowest_scale(run: Run) -> Plan:
-    """The same steps and skips, with the lowest scale in just those steps that overflowed."""
+    """Returns a plan with the same steps and skips, and the lowest scale where they overflowed."""
     steps = run.overflowed_steps[-1] + 1
     plan = replace(run.plan, steps=steps, restarts_after_skips=False, watch_ranges=False)
-    if not run.uses_scaler:  # In float16 the step may scale its loss by hand, to 2**16 or so.
+    if not run.uses_scaler:  # In float16, the step may scale its loss by hand, by about 2**16.
         return replace(plan, extra_loss_scale=2.0**-16 if plan.mode.scales_loss else 1.0)
     scales = dict(enumerate(scales_of(run))) | dict.fromkeys(run.overflowed_steps, LOWEST_SCALE)
     return replace(plan, scales=tuple(scales.items()), feigned_skips=run.skips_to_feign)

@@ -1,4 +1,4 @@
-"""Makes a run again under an inspector, which sees every op."""
+"""Repeats a run under an inspector, which sees every op."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,7 +15,10 @@ from ampcheck.run.watch.inspection import Inspector
 def inspected(
     experiment: Experiment, run: Run, inspector: type[Inspector], steps: range, rank: int = 0
 ) -> Any:
-    """What the inspector finds in these steps of the run, or None if the run ends before it."""
+    """Reruns these steps under the inspector, and returns its result.
+
+    The result is None if the run ends before those steps.
+    """
     plan = replace(
         run.plan,
         steps=steps.stop,
@@ -25,14 +28,14 @@ def inspected(
         snapshot_after=None,
     )
     again = experiment.run(plan, "diagnosis")
-    # The same code got through these steps without the inspector.
+    # The same steps ran without the inspector, so a new exception is ampcheck's own fault.
     if again.crash and not (run.crash or steps.stop > run.plan.steps):
         raise NotTheCasesFault(own_fault(again.crash.headline, again.crash.traceback))
     return again.ranks[rank if again.other_ranks else 0].inspection
 
 
 def analysis_of(experiment: Experiment, run: Run, steps: range, rank: int = 0) -> Analysis:
-    """What FP32 shadows show in these steps of the run."""
+    """Reruns these steps with FP32 shadows, and returns what the shadows found."""
     return inspected(experiment, run, Shadows, steps, rank) or Analysis()
 
 
@@ -45,7 +48,10 @@ def analysis_of_first_update(experiment: Experiment, run: Run) -> Analysis:
 
 
 def analysis_with_set_up(experiment: Experiment, run: Run, step: int) -> Analysis:
-    """From before training up to `step`: features or labels may have been computed in 16 bits."""
+    """Analyses the set-up code as well as the steps up to `step`.
+
+    Features or labels may have been computed in 16 bits before training began.
+    """
     if Moment.CAST_TO_16_BITS not in run.sites:
         return Analysis()
     return analysis_of(experiment, run, range(BEFORE_TRAINING, step + 1))

@@ -1,4 +1,8 @@
-"""Scaling by a power of two is exact in FP32, so a correct step cannot tell two scales apart."""
+"""Checks that the updates do not depend on the loss scale.
+
+Scaling by a power of two is exact in FP32, so a correct step gives the same updates at any such
+scale.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,37 +17,37 @@ from ampcheck.run.plan import Plan
 from ampcheck.run.record import Run
 
 HIGH_SCALE = 2.0**14
-"""Compared with scale 1. It is far enough from 1 for any clipping of scaled gradients to show."""
+"""The loss scale that is compared with 1. It is large enough to reveal clipping while scaled."""
 GROWTH_INTERVAL = 2
 _EXACT = 1e-3
-"""How far gradients may differ between two scales.
+"""How far the gradients may differ between two loss scales.
 
-It is above 0 for code that adds a tiny epsilon to a scaled norm, and is right all the same.
+It is above zero because correct code may add a tiny epsilon to a scaled norm.
 """
 _WEIGHTS = 1e-2
-"""The same for the weights' change. Adam makes more of such an epsilon than gradients show."""
+"""The same limit for the change in the weights. Adam magnifies the effect of such an epsilon."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dependence:
-    """Two runs that differ only in their loss scale, and the first update in which that shows."""
+    """Two runs that differ only in their loss scale, but whose updates differ."""
 
     low: Run
     high: Run
     deviation: Deviation
     update: int
-    """The first update that differs."""
+    """The index of the first update that differs."""
 
 
 def update_period(run: Run) -> int:
-    """How many steps it takes for every optimizer to update."""
+    """Returns the number of steps that it takes for every optimizer to update once."""
     steps = sorted({update.step for update in run.updates if update.optimizer == 0})
     first_round = max(update.step for update in run.first_updates) + 1
     return max(first_round, steps[1] - steps[0] if len(steps) > 1 else 1)
 
 
 def scaled_run(experiment: Experiment, scale: float | None) -> Run:
-    """Two rounds of updates, after which the scale is due to grow."""
+    """Returns an FP32 run at this loss scale, just long enough for the scale to grow once."""
     plan = Plan(
         mode=SCALED_FP32,
         steps=GROWTH_INTERVAL * update_period(experiment.mixed),
@@ -54,10 +58,11 @@ def scaled_run(experiment: Experiment, scale: float | None) -> Run:
 
 
 def scale_dependence(experiment: Experiment) -> Dependence | None:
-    """None if the step gives the same updates at any loss scale."""
+    """Returns how the updates depend on the loss scale, or None if they do not."""
     low, high = scaled_run(experiment, 1.0), scaled_run(experiment, HIGH_SCALE)
     found = _dependence(experiment, low, high)
-    if found is None and len(high.scalers) > 1:  # At one scale, they would pass for one scaler.
+    # Several scalers that all have the same scale act like one, so also try their own scales.
+    if found is None and len(high.scalers) > 1:
         return _dependence(experiment, low, scaled_run(experiment, None))
     return found
 
@@ -85,6 +90,7 @@ def _gradient_errors(number: int, run: Run, expected: Run) -> Errors:
 
 
 def weight_errors(run: Run, expected: Run) -> Errors:
+    """Returns the error of the weights' total change, relative to the change in `expected`."""
     moved, wanted = run.movement, expected.movement
     names = [name for name in expected.weights if name in wanted]
     apart = joint_norm(differences(moved, wanted, names), names)
@@ -104,7 +110,11 @@ def beyond_noise(
     errors: Callable[[Run, Run], Errors],
     floor: float,
 ) -> Deviation:
-    """Demands equality only as far as repeats of one run are equal. Real GPUs' are not."""
+    """Compares two runs that should be equal, allowing for run-to-run noise.
+
+    Real GPUs are not deterministic. So if the error is above `floor`, `expected` is repeated to
+    measure the noise.
+    """
     seen = errors(run, expected)
     allowed = floor
     for repeat in (1, 2):

@@ -11,7 +11,7 @@ from ampcheck.text import number, percent
 
 
 def loss_curve(experiment: Experiment, steps: int | None = None) -> Measure:
-    """The largest drift of each rank's loss, in all steps or in the first ones."""
+    """Measures each rank's largest loss drift from FP32, in all steps or in the first ones."""
     comparison = experiment.comparison
     references = comparison.reference.ranks
 

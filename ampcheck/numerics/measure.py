@@ -1,4 +1,4 @@
-"""A way to measure how far a run is from FP32, and a difference that it has found."""
+"""`Measure`, which says how far a run is from FP32, and `Difference`, an error that it found."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -18,9 +18,12 @@ Aspect = Literal["error", "spread", "underflow", "stall", "decay", "not finite",
 
 @dataclass(frozen=True, kw_only=True)
 class Measure:
-    """One kind of error in one kind of observation, such as the bias of what a step logs.
+    """One kind of error in one kind of observation, such as the bias of the logged values.
 
-    A measure only says how large each error is. `rule.differences` decides which are faults.
+    A measure only computes the size of each error. `rule.differences` decides which are faults:
+
+        for difference in differences(loss_curve(experiment)):
+            print(difference.reason)
     """
 
     experiment: Experiment
@@ -28,25 +31,25 @@ class Measure:
     kind: Kind
     aspect: Aspect = "error"
     errors: Callable[[Run], Errors]
-    """How far any run is from the reference, for each thing that is compared."""
+    """Returns any run's error against the reference, for each subject."""
     floors: Errors
     describe: Callable[[Deviation], tuple[int, str]]
-    """The step at which an error shows, and a sentence that tells the user of it."""
+    """Returns the step at which an error appears, and a sentence that describes it to the user."""
     steps: int | None = None
-    """How many steps `errors` needs, if not all."""
+    """The number of steps that `errors` needs, or None for all of them."""
     tolerance: float | None = None
     """The user's own limit, which replaces the floors and the controls."""
     is_at_equal_weights: bool = False
-    """Whether no update has come before, so that the error is that of one pass's arithmetic."""
+    """Whether no update came before, so that the error comes from a single pass's arithmetic."""
     noise: Callable[[Run], Errors] | None = None
-    """For whatever the code happens to log or keep: the largest error of each in a second FP32 run.
+    """Returns each subject's largest error in a second FP32 run, for arbitrary logged values.
 
-    A time, or a number that holds the loss scale, is not the same there, and cannot be judged.
+    A time, or a number that includes the loss scale, differs even there, so it is not compared.
     """
 
     @cached_property
     def deviation(self) -> Deviation:
-        """Each error beside its limit."""
+        """The worst error beside its limit, with those of all the other subjects."""
         if self.tolerance is not None:
             limits = dict.fromkeys(self.floors, self.tolerance)
             return worst_of(self.errors(self.comparison.mixed), limits)
@@ -59,7 +62,7 @@ class Measure:
         )
 
     def run_with(self, regions: Iterable[Fp32Region], watch_ranges: bool = False) -> Run:
-        """The run that is judged, made again with these regions in FP32."""
+        """Repeats the mixed run with these regions in FP32."""
         plan = self.comparison.mixed.plan
         plan = replace(
             plan,
@@ -71,7 +74,11 @@ class Measure:
         return self.experiment.run(plan, "run with a part in FP32")
 
     def error_in(self, trial: Run, subject: Subject) -> float:
-        """A trial that did not train as the judged run did shows nothing, so the error stands."""
+        """Returns the subject's error in a trial run.
+
+        If the trial failed, ended early or skipped more updates, it proves nothing, and the
+        original error is returned.
+        """
         judged = self.comparison.mixed
         before = self.errors(judged)[subject]
         is_alike = trial.steps >= min(self.steps or judged.steps, judged.steps)
@@ -82,7 +89,7 @@ class Measure:
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """Something in which the mode differs from FP32 by more than rounding explains."""
+    """A value that differs from FP32's by more than rounding explains."""
 
     measure: Measure
     subject: Subject
@@ -90,11 +97,11 @@ class Difference:
     reason: str
     """What was seen, in a sentence for the user."""
     cured_by: tuple[Site, ...] = ()
-    """The lines that remove it when they are computed in FP32, if a run has shown that."""
+    """The lines whose computation in FP32 removes the difference, if a run has shown that."""
     blame: Blame | None = None
     """The op in those lines that is at fault."""
     near_tie: Blame | None = None
-    """If set, it is no fault: the values are right for this choice that the mode made."""
+    """If set, the difference is no fault, because it follows from this choice at a near tie."""
 
     @classmethod
     def of(cls, measure: Measure, part: Deviation) -> "Difference":
@@ -105,7 +112,7 @@ class Difference:
 
     @property
     def changes_training(self) -> bool:
-        """False for a value that no update depends on, as far as is known."""
+        """Whether any update depends on the value, as far as is known."""
         stored = self.measure.comparison.mixed.state.get(self.subject.name)
         is_a_variable = self.subject.rank > 0 or (stored is not None and stored.role == "other")
         if self.measure.kind == Kind.STATE:
@@ -114,5 +121,5 @@ class Difference:
 
     @property
     def shadowed_steps(self) -> range:
-        """The steps in which to look for its cause. An update's passes may span several."""
+        """The steps in which to look for the cause. An accumulated update spans several steps."""
         return range(0 if self.measure.steps else self.step, self.step + 1)

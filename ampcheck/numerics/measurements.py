@@ -1,4 +1,4 @@
-"""A case's time and memory, measured or estimated once for all its targets."""
+"""Measures or estimates a case's time and memory, once for all its targets."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -19,7 +19,7 @@ from ampcheck.performance.tracing import StepFailed
 
 
 class Measurements:
-    """Remembers what an executor measured, since most targets share a baseline and a loader."""
+    """Caches what an executor measured, since most targets share a baseline and a data loader."""
 
     def __init__(self, executor: Executor) -> None:
         self._executor = executor
@@ -29,9 +29,9 @@ class Measurements:
         self.footprint = cache(self._footprint)
 
     def _footprint(self, profile: Profile, mode: Mode) -> Footprint | None:
-        """A step's peak on a real device. None if it runs out of memory."""
+        """Measures a step's peak memory on a real device. Returns None if it runs out of memory."""
         executor = self._executor
-        if profile.is_cpu:  # Its allocator keeps no peak, so the peak is read off a trace.
+        if profile.is_cpu:  # The CPU allocator records no peak, so compute it from a trace.
             peak = live_peak(executor.trace_as_given(profile, mode).trace)
             return Footprint(allocated=peak, reserved=peak)
         footprint = None
@@ -41,26 +41,29 @@ class Measurements:
             except StepFailed as failure:
                 if not isinstance(failure.error, torch.OutOfMemoryError):
                     raise
-            release_memory()  # Only now: the exception's traceback held the step's tensors.
+            release_memory()  # Until now, the exception's traceback held the step's tensors.
         return footprint
 
     def time(self, profile: Profile, mode: Mode, size: int | None, rounds: Rounds) -> Timing:
-        """Rounds of the baseline and of the mode in turn, on a real device."""
+        """Times the baseline and the mode in alternating rounds, on a real device."""
         drive = partial(self._executor.drive, profile, size=size)
         with turn_on(profile, alone=True), self._executor.keeping_models(profile) as keeps_models:
             return time_in_turns(drive, mode, rounds, keeps_models)
 
     def baseline_ms(self, profile: Profile, size: int | None) -> float:
-        """One round of the baseline alone."""
+        """Times one round of the baseline alone."""
         with turn_on(profile, alone=True):
             return self._executor.drive(profile, BASELINE, Stopwatch(1, warm_ups=1), size)[0]
 
     def kernels(self, profile: Profile, mode: Mode) -> Kernels | None:
-        """None where no real GPU can run the step under the profiler. Estimates serve then."""
+        """Returns the kernels that the profiler saw, or None if no real GPU can profile the step.
+
+        The checks then use estimates.
+        """
         if (profile, mode) not in self._kernels:
             found = None
             if profile.real and not profile.is_cpu and not self._executor.is_meta and can_profile():
-                # Timing or weighing the step reports why it fails.
+                # If the step fails, the `speed` or `memory` check reports why.
                 with suppress(StepFailed), turn_on(profile, alone=True):
                     found = self._executor.drive(profile, mode, KernelProbe(), self._executor.size)
             self._kernels[profile, mode] = found if found and found.busy_ms else None
@@ -68,14 +71,17 @@ class Measurements:
 
     @cached_property
     def as_given(self) -> Executor:
-        """The case without the `batch_size` setting, to tell whether resizing broke it."""
+        """The case without the `batch_size` setting, to find out whether resizing broke it."""
         executor = self._executor
         if not executor.settings.batch_size:
             return executor
         return executor.with_settings(replace(executor.settings, batch_size=None))
 
     def loader_ms(self, profile: Profile) -> float | None:
-        """The time to load a batch, which no profile changes. None where it cannot be told."""
+        """Returns the time to load a batch, or None if it is unknown.
+
+        It is the same on all GPUs.
+        """
         if not self._loader_ms:
             self._loader_ms.append(self._executor.loader_ms(profile))
         return self._loader_ms[0]

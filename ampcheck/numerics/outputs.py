@@ -1,4 +1,4 @@
-"""Measures the errors of a served model's outputs, example by example."""
+"""Measures the errors of a model's outputs in inference, example by example."""
 
 from collections.abc import Iterator
 from math import inf
@@ -16,16 +16,19 @@ from ampcheck.text import percent
 
 
 class BatchError(NamedTuple):
-    """How one output differs in one step."""
+    """The error of one output in one step."""
 
     error: float
-    """That of its worst example. For labels and tokens, the share of all that differ."""
+    """The worst example's error. For labels and tokens, it is the fraction that differ."""
     step: int
     example: int
 
 
 def steps_with_the_same_tokens(run: Run, reference: Run) -> int:
-    """How many steps ran before a near tie sent a script's generation another way."""
+    """Returns the number of steps before a script generated different tokens than in FP32.
+
+    A near tie can cause that, and later steps then cannot be compared.
+    """
     tokens = reference.of_kind(Kind.TOKENS)
     apart = (
         key.step or 0
@@ -36,12 +39,14 @@ def steps_with_the_same_tokens(run: Run, reference: Run) -> int:
 
 
 def output_subjects(reference: Run) -> list[Subject]:
+    """Returns a subject for each output on each rank."""
     ranks = enumerate(reference.ranks)
     names = (Subject(key.name, rank=n) for n, run in ranks for key in run.of_kind(Kind.OUTPUT))
     return list(dict.fromkeys(names))
 
 
 def is_discrete(reference: Run, subject: Subject) -> bool:
+    """Whether the output is made of discrete values, such as labels or tokens."""
     return any(expected.is_discrete for _, _, expected in _pairs(reference, reference, subject))
 
 
@@ -57,6 +62,7 @@ def _pairs(
 
 
 def batch_errors(run: Run, reference: Run, subject: Subject) -> list[BatchError]:
+    """Returns the output's error in each step. An output that is missing has an error of 1."""
     found = []
     for step, seen, expected in _pairs(run, reference, subject):
         if seen is None:
@@ -69,11 +75,13 @@ def batch_errors(run: Run, reference: Run, subject: Subject) -> list[BatchError]
 
 
 def output_error(run: Run, reference: Run, subject: Subject) -> float:
+    """Returns the output's worst error in any step or, for a discrete output, its mean error."""
     errors = [each.error for each in batch_errors(run, reference, subject)] or [0.0]
     return fmean(errors) if is_discrete(reference, subject) else max(errors)
 
 
 def worst_example(experiment: Experiment, subject: Subject, floor: float) -> Measure:
+    """Measures one output's error, and names the example in which it is largest."""
     comparison = experiment.inference
 
     def describe(part: Deviation) -> tuple[int, str]:
@@ -102,7 +110,10 @@ def worst_example(experiment: Experiment, subject: Subject, floor: float) -> Mea
 
 
 def lost_variation(experiment: Experiment) -> Measure:
-    """Values on a large offset can be close to FP32's, and yet have lost all that they say."""
+    """Measures each output's error relative to its spread, instead of its size.
+
+    Values with a large offset can be close to FP32's, and still have lost all their information.
+    """
     comparison = experiment.inference
     subjects = output_subjects(comparison.reference)
 

@@ -1,7 +1,7 @@
-"""The scaler's invariants: what must hold in a run in which a gradient overflowed.
+"""The scaler's invariants: what must be true of a run in which a gradient overflowed.
 
 The update is skipped, the loss scale falls once, the next update goes ahead, nothing raises or
-becomes NaN, and all ranks agree. diagnosis/overflows.py explains each breach.
+becomes NaN, and all ranks agree. diagnosis/overflows.py explains each violation.
 """
 
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from ampcheck.run.record import Run, Update
 
 
 class Breach(Enum):
-    """Which invariant did not hold."""
+    """The invariant that was violated."""
 
     NOT_SKIPPED = auto()
     WRONG_SCALE_AFTER = auto()
@@ -26,7 +26,7 @@ class Breach(Enum):
 
 @dataclass(frozen=True)
 class Mishandling:
-    """One breach, with where it was seen."""
+    """One violation, with the update or the rank at which it was seen."""
 
     breach: Breach
     update: Update | None = None
@@ -36,7 +36,7 @@ class Mishandling:
 
 
 def mishandlings(run: Run, clean: Run) -> Iterator[Mishandling]:
-    """Yields the breaches in the order in which they happened.
+    """Yields the violations in the order in which they happened.
 
     `clean` is a run of the same steps with no overflow.
     """
@@ -58,7 +58,7 @@ def mishandlings(run: Run, clean: Run) -> Iterator[Mishandling]:
 
 
 def weights_apart(run: Run, other: Run) -> list[str]:
-    """The weights that two ranks both hold whole, and that differ between them."""
+    """Returns the unsharded weights that differ between two ranks."""
     shared = [name for name in run.weights if name in run.end and name not in run.sharding.shards]
     return [name for name in shared if not run.end[name].equal(other.end[name])]
 
@@ -70,7 +70,10 @@ def _disagree(run: Run, other: Run) -> bool:
 
 
 def _was_planted_near(run: Run, update: Update) -> bool:
-    """On any rank, since this optimizer's last attempt. Clipping spreads it between optimizers."""
+    """Whether an overflow was injected on any rank since this optimizer's last attempt to step.
+
+    Any parameter counts, because clipping spreads an overflow from one optimizer to another.
+    """
     earlier = [
         u.step for u in run.updates if u.optimizer == update.optimizer and u.step < update.step
     ]
@@ -92,17 +95,17 @@ def _wrong_scale_after(run: Run, index: int) -> Iterator[Mishandling]:
 
 
 def _may_fall_further(run: Run, first: int, last: int) -> bool:
-    """Whether the scale may rightly fall by more than its factor between these two updates.
+    """Whether it is correct for the scale to fall by more than its backoff factor here.
 
-    Another optimizer's overflow may lower a shared scale again. And a step that caps the scale
-    brings the initial one down to its cap, with or without an overflow.
+    Between the two updates, another optimizer's overflow may lower a shared scale again. Also, a
+    step that caps the scale lowers the initial one to that cap, with or without an overflow.
     """
     is_initial = any(update is run.updates[first] for update in run.first_updates)
     return is_initial or any(not update.taken for update in run.updates[first + 1 : last])
 
 
 def _skips_by_a_guard(run: Run, clean: Run) -> Iterator[Mishandling]:
-    """A step with a guard of its own may never show the overflow to the scaler."""
+    """Yields the violations of a step that checks for overflow itself, and bypasses the scaler."""
     attempted = {update.step for update in run.updates}
     expected = {update.step for update in clean.updates}
     missing = [step for step in sorted(expected - attempted) if step < run.steps]

@@ -1,7 +1,7 @@
-"""Measures the errors of the values that leave torch, such as validation losses and metrics.
+"""Measures the errors of reads: values that leave torch, such as validation losses and metrics.
 
-What one line reads in each step is a series. A single step of it says little, since a near tie can
-move an accuracy a long way. So a series is judged by its typical error, and by its bias.
+The values that one line reads over the steps form a series. A single step says little, because a
+near tie can change an accuracy a lot. So a series is judged by its median error and its bias.
 """
 
 from collections import defaultdict
@@ -39,16 +39,20 @@ def when(step: int | None) -> str:
 
 
 def step_to_inspect(key: Key, run: Run) -> int:
-    """A thread's read belongs to no step, but most threads read once for each."""
+    """Returns the step in which to look for the cause of a read's error.
+
+    A read in another thread belongs to no step, but most such threads read once per step.
+    """
     return min(key.occurrence, max(run.steps - 1, 0)) if key.step is None else key.step
 
 
 def is_rounding_error(size: float, size_in_fp32: float) -> bool:
-    """Whether a value is itself a rounding error, and so rightly far larger than FP32's."""
+    """Whether a value is itself a rounding error, and so is expected to be far above FP32's."""
     return size_in_fp32 < FP32_NOISE and size > FEW * size_in_fp32
 
 
 def read_measures(experiment: Experiment, comparison: Comparison) -> Iterator[Measure]:
+    """Yields the measures of every series: median error, bias, lost variation and largest error."""
     series = _series(comparison)
 
     def pairs(run: Run, subject: Subject) -> list[Pair]:
@@ -64,11 +68,11 @@ def read_measures(experiment: Experiment, comparison: Comparison) -> Iterator[Me
             each = pairs(comparison.mixed, part.subject)
             first = next((pair for pair in each if error_of([pair]) > part.allowed), each[0])
             error = seen.format(percent(part.seen))
-            told = f"{part.subject} {error}"
+            sentence = f"{part.subject} {error}"
             if first.seen.is_number:
                 values = [number(float(each.values)) for each in (first.seen, first.expected)]
-                told = f"{part.subject} is {' against '.join(values)}. It {error}"
-            reason = f"{when(first.key.step)}, {told}, and {percent(part.allowed)} is allowed."
+                sentence = f"{part.subject} is {' against '.join(values)}. It {error}"
+            reason = f"{when(first.key.step)}, {sentence}, and {percent(part.allowed)} is allowed."
             return step_to_inspect(first.key, comparison.mixed), reason
 
         return Measure(
@@ -77,7 +81,7 @@ def read_measures(experiment: Experiment, comparison: Comparison) -> Iterator[Me
             kind=Kind.READ,
             aspect=aspect,
             errors=partial(errors, error_of),
-            # A user who allows the loss some drift allows it to the logged loss too.
+            # If the user allows the loss to drift, the logged loss may drift as much.
             floors=dict.fromkeys(series, max(floor, experiment.settings.loss_tolerance or 0.0)),
             describe=describe,
             noise=partial(errors, _largest_error),
@@ -86,12 +90,12 @@ def read_measures(experiment: Experiment, comparison: Comparison) -> Iterator[Me
     yield measure(_typical_error, floors.NOISE, "is off by {}")
     yield measure(_bias, floors.BIAS, "is biased by {}")
     yield measure(_lost_variation, floors.MOST, "is off by {} of its variation", "spread")
-    # No single step fails by itself, but the rule looks whether an overflow caused its error.
+    # One step's error never fails by itself, but the rule checks whether an overflow caused it.
     yield measure(_largest_error, inf, "is off by {}")
 
 
 def _series(comparison: Comparison) -> dict[Subject, list[Key]]:
-    """The reads that can be judged, by what they are taken to be the same quantity of."""
+    """Groups the reads that can be compared into series, one for each logged quantity."""
     lines: dict[Subject, list[Key]] = defaultdict(list)
     steps = steps_with_the_same_tokens(comparison.mixed, comparison.reference)
     for rank, run in enumerate(comparison.mixed.ranks):
@@ -100,8 +104,8 @@ def _series(comparison: Comparison) -> dict[Subject, list[Key]]:
                 lines[Subject(key.name, key.site, rank)].append(key)
     found: dict[Subject, list[Key]] = defaultdict(list)
     for subject, keys in lines.items():
-        # A line that reads a few values in each step logs several things. One that reads many, or
-        # reads in one step only, is in a loop over batches.
+        # A line that reads a few values in each step logs several quantities. A line that reads
+        # many values, or reads in only one step, is looping over batches of one quantity.
         is_split = len({key.step for key in keys}) > 1 and all(k.occurrence < FEW for k in keys)
         for key in keys:
             found[subject._replace(part=key.occurrence if is_split else 0)].append(key)
@@ -113,7 +117,11 @@ def _series(comparison: Comparison) -> dict[Subject, list[Key]]:
 
 
 def _pairs(run: Run, reference: Run, rank: int, keys: list[Key]) -> list[Pair]:
-    """A threshold may rightly change what is read. `runs` judges what is not finite."""
+    """Pairs each read with the reference's, leaving out those that cannot be compared.
+
+    A threshold may legitimately change what is read, and the `runs` check handles non-finite
+    values.
+    """
     seen, expected = run.ranks[rank].observed, reference.ranks[rank].observed
     pairs = (Pair(key, seen[key], expected[key]) for key in keys if key in seen and key in expected)
     return [pair for pair in pairs if _can_be_compared(pair.seen, pair.expected)]
@@ -125,7 +133,7 @@ def _can_be_compared(seen: Observation, expected: Observation) -> bool:
 
 
 def _has_a_size(pairs: list[Pair]) -> bool:
-    """False for a number that is noise around zero, of which no share means anything."""
+    """Whether a relative error is meaningful for the series. It is not for noise around zero."""
     if not pairs:
         return False
     numbers = [float(pair.expected.values) for pair in pairs if pair.expected.is_number]
@@ -153,11 +161,11 @@ def _typical_error(pairs: list[Pair]) -> float:
 
 
 def _bias(pairs: list[Pair]) -> float:
-    """How much too large or too small the values typically are, beyond what chance explains."""
+    """Returns how much too large or too small the values typically are, beyond chance."""
     shares = [
         float((seen.values.double() * expected.values).sum()) / norm(expected.values) ** 2 - 1
         for _, seen, expected in pairs
-        # A smaller value may be FP32's own rounding, which has no direction.
+        # A smaller value may be FP32's own rounding error, which has no consistent sign.
         if not expected.is_discrete and norm(expected.values) > FP32_NOISE
     ]
     if not shares:

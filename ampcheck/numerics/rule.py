@@ -1,13 +1,16 @@
-"""The one rule that decides whether an error is a fault, whatever was observed.
+"""The one rule that decides whether an error is a fault, for every kind of value.
 
 1. An error passes if it is below its floor, or if the controls show that this model magnifies any
-   rounding as much. A control is an FP32 run whose weights start off by up to the mode's epsilon.
-   See `Comparison.deviation`.
-2. One that is above its limit is a fault, whether or not an op can be blamed. It is excused only
-   if the shadows show that the values are right for the choices that the mode made at near ties.
-3. One that the controls allow is still a fault if it vanishes with a few lines in FP32. Whatever
-   magnifies rounding magnifies a control's error too, so an ill-conditioned op raises its own
-   limit. But rounding that adds up over a whole network cannot be removed in one place.
+   rounding as much. A control is an FP32 run whose initial weights are perturbed by up to the
+   mode's epsilon. See `Comparison.deviation`.
+
+2. An error above its limit is a fault, whether or not an op can be blamed. The one exception is a
+   near tie: the shadows show that the values are correct, given the choices that the mode made
+   between nearly equal values.
+
+3. An error that the controls allow is still a fault if it vanishes when a few lines run in FP32. An
+   ill-conditioned op magnifies a control's error too, and so raises its own limit. Ordinary
+   rounding adds up over the whole network, and cannot be removed in one place.
 """
 
 from collections.abc import Iterator
@@ -29,7 +32,10 @@ Lines = tuple[Site, ...]
 
 
 def differences(measure: Measure) -> Iterator[Difference]:
-    """The worst comes first. Runs are made only as far as the caller reads."""
+    """Applies the rule to a measure, and yields the differences, worst first.
+
+    The runs that this needs are made lazily, as the caller iterates.
+    """
     has_failed = False
     for part in measure.deviation.failing:
         difference = Difference.of(measure, part)
@@ -45,10 +51,11 @@ def differences(measure: Measure) -> Iterator[Difference]:
 
 
 def _near_tie(difference: Difference) -> Blame | None:
+    """Returns the choice between nearly equal values that explains the difference, if any does."""
     measure, subject = difference.measure, difference.subject
     run, limits = measure.comparison.mixed, measure.deviation.limits
     if measure.aspect == "spread":
-        # The shadows do not measure a spread, so they excuse only a value with no error at all.
+        # The shadows do not measure spread, so they can only excuse a value with no error at all.
         limits = dict.fromkeys(limits, 0.0)
     elif measure.kind in (Kind.LOSS, Kind.STATE) or measure.aspect not in ("error", "underflow"):
         return None
@@ -57,7 +64,7 @@ def _near_tie(difference: Difference) -> Blame | None:
         choice = analysis.choices.get(subject.site or Site())
     else:
         choice = None if analysis.decision else analysis.ranking
-    # A choice in a forward pass changes every gradient, so all of them must be right for it.
+    # A choice in the forward pass changes every gradient, so all of them must be correct for it.
     subjects = limits if measure.kind == Kind.GRADIENT else [subject]
     left = {each: analysis.errors[each.label] for each in subjects if each.label in analysis.errors}
     if choice is None or not left or worst_of(left, limits).fails:
@@ -67,7 +74,7 @@ def _near_tie(difference: Difference) -> Blame | None:
 
 
 def _from_an_overflow(measure: Measure) -> Difference | None:
-    """An infinity that the code clamps is a fault only if a compared value changes through it."""
+    """Detects an overflow that the code clamps, but that still changes a compared value."""
     run = measure.comparison.mixed
 
     def overflowing(trial: Run) -> list[Site]:
@@ -91,11 +98,14 @@ def _from_an_overflow(measure: Measure) -> Difference | None:
 
 
 def _from_an_ill_conditioned_op(measure: Measure) -> Difference | None:
-    """Finds a few lines of one module that account for a large error."""
+    """Detects an ill-conditioned op, whose large error is within the limit.
+
+    The error vanishes when a few lines of one module run in FP32.
+    """
     run, mode = measure.comparison.mixed, measure.comparison.plan.mode
     if not measure.is_at_equal_weights:
         return None
-    # One layer's flipped ReLUs can account for a smaller error, and are no fault.
+    # A smaller error may come from one layer's flipped ReLUs, which is not a fault.
     stretch = floors.of_flipped_signs(mode) / floors.of_a_whole(mode)
     large: Errors = {subject: stretch * floor for subject, floor in measure.floors.items()}
     if not (worst := worst_of(measure.errors(run), large)).fails:
@@ -113,7 +123,8 @@ def _from_an_ill_conditioned_op(measure: Measure) -> Difference | None:
         blame = _suspect(analysis_of(measure.experiment, trial, steps, subject.rank), subject.label)
         if blame is None or any(line.module != blame.site.plain.module for line in kept):
             return []
-        # Most suspects are only where rounding has added up. This run shows it without shadows.
+        # Most suspects are just where rounding has added up. One run with the whole module in FP32
+        # rules those out, without the cost of shadows.
         if blame.site.module and left((Site(module=blame.site.module),)) > CURED * worst.seen:
             return []
         blames.setdefault(blame.site.plain, blame)

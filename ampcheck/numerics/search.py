@@ -1,4 +1,4 @@
-"""Hypothesis's search and shrinking, for trials that each cost a training run."""
+"""Searches for failing inputs with Hypothesis, when each trial costs a training run."""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -22,7 +22,11 @@ Example = TypeVar("Example", bound=Hashable)
 def smallest_failing(
     strategy: SearchStrategy[Example], fails: Callable[[Example], object], examples: int
 ) -> Example | None:
-    """The same examples every time. Shrinking may take three times as many trials again."""
+    """Returns the smallest example that fails, or None if none is found.
+
+    The search tries the same `examples` examples every time. Shrinking may add three times as many
+    trials.
+    """
     outcomes: dict[Example, bool] = {}
 
     def within_budget(example: Example) -> bool:
@@ -40,8 +44,9 @@ def smallest_failing(
     )
     home = getattr(configuration, "__hypothesis_home_directory", None)
     with (
-        TemporaryDirectory() as folder,  # Hypothesis would leave its caches in the user's project.
-        # It looks for what holds its generator, and cannot see objects that are set aside.
+        TemporaryDirectory() as folder,  # Keeps Hypothesis's caches out of the user's project.
+        # Hypothesis warns if it finds no reference to its generator, and it cannot see objects that
+        # the garbage collector has frozen.
         warnings.catch_warnings(action="ignore", category=HypothesisWarning),
     ):
         configuration.set_hypothesis_home_dir(folder)
@@ -57,7 +62,10 @@ Schedule = tuple[Overflow, ...]
 
 
 def schedules(clean: Run, rounds: int) -> strategies.SearchStrategy[Schedule]:
-    """Overflows that start in the first `rounds` rounds of updates."""
+    """Returns a strategy for bursts of overflows that start in the first `rounds` rounds.
+
+    In one round, every optimizer updates once.
+    """
     period = update_period(clean)
     parameters = list(dict.fromkeys(name for u in clean.updates for name in u.parameters))
 
@@ -78,7 +86,10 @@ def schedules(clean: Run, rounds: int) -> strategies.SearchStrategy[Schedule]:
 
 
 def one_for_each_optimizer(clean: Run) -> Iterator[Schedule]:
-    """In its second update, when it has moments to spoil. No search may miss these."""
+    """Yields the schedules that are always tried: one overflow for each optimizer.
+
+    It comes in the optimizer's second update, when there are already moments to corrupt.
+    """
     for first in clean.first_updates:
         if first.parameters:
             step, rank = first.step + update_period(clean), _ranks(clean)[-1]
@@ -90,16 +101,17 @@ def _ranks(run: Run) -> list[int | None]:
 
 
 def plan_for(schedule: Schedule, clean: Run) -> Plan:
-    """Goes on for one round after the last overflow, to see training resume."""
+    """Returns the plan that injects the overflows, and then runs one more round to see recovery."""
     period = update_period(clean)
     rounds = max(overflow.step for overflow in schedule) // period + 2
     return Plan(mode=SCALED_FP32, steps=rounds * period, overflows=schedule)
 
 
 def without_skipped_updates(run: Run, clean: Run, can_omit_steps: bool) -> Iterator[Plan]:
-    """Two ways to leave those updates out with no overflow. A correct step equals one of them.
+    """Yields plans that leave out the run's skipped updates, without any overflow.
 
-    The first is the cheaper, where the steps themselves can be left out.
+    One plan omits the steps entirely. It is cheaper, but not always possible. The other runs them
+    and makes the scaler skip. A correct step matches at least one of the two.
     """
     plain, period = replace(run.plan, overflows=()), update_period(clean)
     omitting = replace(

@@ -27,6 +27,7 @@ from ampcheck.text import percent
 
 
 def state_measures(experiment: Experiment) -> Iterator[Measure]:
+    """Yields the measures of the final state, starting with stalled tensors and the weights."""
     state = _State(experiment)
     yield state.stalls()
     yield from state.weights()
@@ -36,9 +37,10 @@ def state_measures(experiment: Experiment) -> Iterator[Measure]:
 
 
 def changed_elements(reference: Run, name: str) -> Tensor:
-    """Which elements of a variable FP32's steps wrote. The others may never have been initialised.
+    """Returns a boolean mask of the elements of a variable that the FP32 run wrote.
 
-    Masks are left out, since their value depends on the dtype.
+    The other elements may never have been initialised. Large negative mask values are left out,
+    because they depend on the dtype.
     """
     start, end = reference.start[name], reference.end[name]
     written = start != end if start.shape == end.shape else end == end
@@ -46,6 +48,7 @@ def changed_elements(reference: Run, name: str) -> Tensor:
 
 
 def weight_of(moment: str) -> str:
+    """Returns the weight's name from a moment's name, which ends in "of <weight>"."""
     return moment.partition(" of ")[2]
 
 
@@ -61,7 +64,7 @@ class _State:
             Subject(name, rank=rank)
             for rank, (run, expected) in enumerate(self._beside_reference(self.mixed))
             for name, moved in expected.movement.items()
-            # The ranks share their weights, so only what else they keep is each one's own.
+            # The ranks share their weights, so only their other state needs comparing on each.
             if (rank == 0 or expected.state[name].role == "other")
             and name in run.movement
             and run.movement[name].shape == moved.shape
@@ -78,7 +81,7 @@ class _State:
         seen: str,
         aspect: Aspect = "error",
     ) -> Measure:
-        """`seen` says what a tensor did, with {} for its error."""
+        """Builds a measure. `seen` describes what a tensor did, with {} in place of its error."""
 
         def describe(part: Deviation) -> tuple[int, str]:
             step, did = self.mixed.steps - 1, seen.format(percent(part.seen))
@@ -96,7 +99,10 @@ class _State:
         )
 
     def weights(self) -> Iterator[Measure]:
-        """Of all weights together. One weight alone is too noisy, and its gradient is compared."""
+        """Measures how far all the weights moved together, and in which direction.
+
+        A single weight is too noisy for this, and its gradient is compared anyway.
+        """
         expected, names = true_movement(self.reference, self.reference), self.learning
         whole = Subject(WHOLE)
 
@@ -114,7 +120,11 @@ class _State:
         yield self._measure(path, {whole: floors.of_flipped_signs(self.mode)}, changed)
 
     def stalls(self) -> Measure:
-        """A slow average that stands still is close to FP32's for now, and far from it later."""
+        """Measures how much less each tensor has moved than in FP32.
+
+        A slow moving average that is stuck is still close to FP32's after a few steps, but will be
+        far from it later.
+        """
         limits = {each: floor for each in self.moving if (floor := self._stall_floor(each))}
         wanted = [true_movement(each, each) for each in self.reference.ranks]
 
@@ -130,7 +140,10 @@ class _State:
         return self._measure(errors, limits, "has moved {} less than in FP32", "stall")
 
     def _stall_floor(self, subject: Subject) -> float | None:
-        """None for a tensor that may rightly move less, such as one that is computed afresh."""
+        """Returns the tensor's floor for `stalls`, or None if it is allowed to move less.
+
+        A tensor that is recomputed in every step is an example.
+        """
         run, name = self.mixed.ranks[subject.rank], subject.name
         stored = run.state[name]
         if stored.role == "moment" or name in self.reference.peak_gradients:
@@ -139,11 +152,15 @@ class _State:
             return floors.MOST if is_judged and not self._has_remainder(subject) else None
         if stored.rounding:
             return None if self._has_remainder(subject) else floors.NOISE
-        # BatchNorm's kernel updates its statistics without saying so.
+        # BatchNorm's kernel updates its statistics without declaring that it writes them.
         return floors.MOST if stored.is_the_models and stored.is_16_bit else None
 
     def _has_remainder(self, subject: Subject) -> bool:
-        """Kahan summation keeps what did not arrive in a second tensor, and adds it later."""
+        """Whether the tensor seems to use Kahan summation.
+
+        That keeps the part of an update that was rounded away in a second tensor, and adds it
+        later.
+        """
         run, reference = self._beside_reference(self.mixed)[subject.rank]
         if not run.state[subject.name].is_16_bit:
             return False
@@ -158,10 +175,11 @@ class _State:
         )
 
     def buffers(self) -> Measure:
+        """Measures the error of each buffer that changes during training."""
         reference, expected = self.reference, self.reference.movement
         names = [each.name for each in self.moving if each.name in reference.buffers]
         sizes = {name: max(norm(expected[name]), norm(reference.end[name])) for name in names}
-        # A bias with no true gradient wanders under Adam, and the running mean behind it follows.
+        # Under Adam, a bias with no true gradient drifts, and the running mean after it follows.
         wander = max(
             (
                 norm(self.mixed.movement[name] - expected[name]) / reference.sizes[name] ** 0.5
@@ -182,7 +200,10 @@ class _State:
         return self._measure(errors, limits, "differs from FP32's by {}")
 
     def variables(self) -> Measure:
-        """The last values of what the user's code keeps. `reads` has the single numbers."""
+        """Measures the final values of the tensors that the user's code keeps outside the model.
+
+        reads.py handles single numbers.
+        """
         limits: dict[Subject, float] = {}
         elements: dict[Subject, Tensor] = {}
         for each in self.moving:
@@ -210,7 +231,10 @@ class _State:
         return replace(measure, noise=errors)
 
     def lost_decays(self) -> Iterator[Measure]:
-        """A lost decay does harm only after thousands of steps, so it is sought directly."""
+        """Detects a decay that is rounded away.
+
+        It would take thousands of steps to show as an error, so it is looked for directly.
+        """
 
         def by_its_factor(run: Run) -> Errors:
             state = (
@@ -225,7 +249,10 @@ class _State:
         yield from self._with_zero_gradients()
 
     def _with_zero_gradients(self) -> Iterator[Measure]:
-        """With no gradient a moment only decays. That shows a decay that storing rounds away."""
+        """Detects a moment that does not decay, by running one update with zero gradients.
+
+        With no gradient a moment only decays, so it stays unchanged if the decay is rounded away.
+        """
         run = self.mixed
         names = [
             name
@@ -233,7 +260,7 @@ class _State:
             if stored.role == "moment" and stored.is_16_bit and self._stall_floor(Subject(name))
         ]
         steps = sorted({update.step for update in run.updates if update.taken})
-        # Stochastic rounding leaves most values as they are, and is right on average.
+        # Stochastic rounding leaves most values unchanged, but is correct on average.
         if not names or len(steps) < 2 or Moment.RANDOM_IN_UPDATE in run.sites:
             return
         plan = replace(run.plan, steps=steps[1] + 1, zero_gradients_at=steps[1], watch_ranges=False)

@@ -1,1 +1,1 @@
-"""Terminal, JSON, HTML and GitHub reports, from verdicts as plain data."""
+"""Renders the terminal, JSON, HTML and GitHub reports from verdicts, which are plain data."""

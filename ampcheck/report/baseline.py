@@ -1,4 +1,4 @@
-"""Holds each result against an earlier JSON report."""
+"""Compares each result with an earlier JSON report, and fails it if it has regressed."""
 
 import json
 import math
@@ -15,17 +15,19 @@ from ampcheck.verdict import Evidence, Finding, Outcome, Verdict
 
 MAX_BYTES = 256 * 2**20
 NOISE_MULTIPLE = 2
-"""A measured time may also worsen by this many times the two runs' noise together."""
+"""A measured time's margin is widened by this multiple of the two runs' combined noise."""
 _REMEDY = "Write a new one with --ampcheck-json."
 _CODES = {"speed": "speed-regression", "memory": "memory-regression"}
 _LOAD_DEPENDENT = {"slow-data-loader"}
-"""Warnings that rest on a time measured here, even in a verdict that is estimated."""
+"""Warnings that depend on a time measured on this machine, even in an estimated verdict."""
 _NEW = "New since the baseline:"
 _ACCEPT = "If the change is intended, write a new baseline with --ampcheck-json."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Watched:
+    """A metric that is compared with the baseline, and the fraction by which it may get worse."""
+
     metric: str
     label: str
     unit: str
@@ -34,7 +36,8 @@ class Watched:
     higher_is_better: bool = False
 
 
-# A step's time moves with the machine's load between runs. The ratio within one run moves less.
+# The step time varies with the machine's load, so it has a wider margin than the speed-up, which is
+# a ratio within one run.
 _WATCHED = {
     "speed": (
         Watched(
@@ -51,24 +54,28 @@ _WATCHED = {
 
 
 class Baseline:
-    """An earlier report's results, found again by test."""
+    """The results of an earlier report, which later results are compared with.
+
+    baseline = read_baseline(Path("baseline.json"))
+    verdict = baseline.judge(result, ignored=lambda finding: None)
+    """
 
     def __init__(self, results: list[Result], version: str) -> None:
         self.version = version
-        """Of the ampcheck that wrote it. Another may estimate, weigh and warn otherwise."""
+        """The ampcheck version that wrote it. Other versions may estimate and warn differently."""
         self._by_id = {_key(r.id): r for r in results} | {r.id: r for r in results}
         self._by_case: dict[str, list[Result]] = {}
         for result in results:
             self._by_case.setdefault(_key(result.case), []).append(result)
 
     def entry(self, result: Result) -> Result | None:
-        """The same test's earlier result, also after its file or pytest's rootdir has moved."""
+        """Returns the same test's earlier result, even if its file or the rootdir has moved."""
         alike = [old for old in self._of_case(result) if _key(old.name) == _key(result.name)]
         same = self._by_id.get(result.id) or self._by_id.get(_key(result.id))
         return same or (alike[0] if len(alike) == 1 else None)
 
     def judge(self, result: Result, ignored: Callable[[Finding], str | None]) -> Verdict:
-        """The result's verdict, failed where it is worse than the baseline."""
+        """Returns the result's verdict, turned into a failure if it is worse than the baseline."""
         verdict = result.verdict
         if verdict.outcome not in ("passed", "xfailed"):
             return verdict
@@ -90,7 +97,7 @@ class Baseline:
         return replace(verdict, outcome="failed", reason=" ".join(reasons), findings=findings)
 
     def refusal(self, result: Result) -> str | None:
-        """Why this result's figures cannot be held against the baseline's."""
+        """Returns the reason if this result's figures cannot be compared with the baseline's."""
         earlier = self.entry(result)
         if not earlier or result.check not in _WATCHED:
             return None
@@ -112,14 +119,14 @@ class Baseline:
             return []  # These warnings come and go with the machine's load.
         looked = earlier is not None and earlier.verdict.outcome not in ("skipped", "error")
         before = [earlier] if earlier and looked else self._of_case(result)
-        # Not by line: an edit above a finding does not make it new.
+        # Lines are not compared, because an edit above a finding does not make it new.
         known = {(_key(f.code), f.module) for old in before for f in old.verdict.findings}
         findings = [f for f in result.verdict.findings if f.code not in _LOAD_DEPENDENT]
         return [f for f in findings if f.severity != "info" and (f.code, f.module) not in known]
 
 
 def regression_of(verdict: Verdict) -> str | None:
-    """What changed, in a few words, if the verdict fails only against a baseline."""
+    """Returns a few words on what changed, if the verdict fails only because of a baseline."""
     if verdict.outcome != "failed" or not verdict.findings:
         return None
     code = verdict.findings[0].code
@@ -128,7 +135,7 @@ def regression_of(verdict: Verdict) -> str | None:
 
 
 def _key(name: str) -> str:
-    """Forgives the letter case, spaces and backslashes of a baseline that was edited by hand."""
+    """Normalises case, spaces and backslashes, since a baseline may have been edited by hand."""
     return "".join(name.lower().replace("\\", "/").split())
 
 
@@ -146,7 +153,7 @@ def _regressions(earlier: Result, result: Result) -> list[Finding]:
         if not then or not now:
             continue
         if watched.metric == "speedup" and earlier.verdict.outcome == "xfailed":
-            continue  # No gain was expected, so the figure was only overhead and noise.
+            continue  # No speed-up was expected, so the figure was only overhead and noise.
         margin = watched.estimated_margin
         if measured:
             margin = watched.measured_margin + NOISE_MULTIPLE * noise
@@ -162,10 +169,11 @@ def _regressions(earlier: Result, result: Result) -> list[Finding]:
 
 
 def read_baseline(path: Path) -> Baseline:
+    """Reads a JSON report as a baseline. Raises `InputError` if it is unreadable or damaged."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise ValueError(f"it is larger than {MAX_BYTES // 2**20} MiB")
-        # From bytes, json recognises a byte-order mark and UTF-16, as PowerShell writes them.
+        # Given bytes, json detects a byte-order mark and UTF-16, which PowerShell writes.
         document = json.loads(path.read_bytes())
         return Baseline(_results(document), _version(document))
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Groups what went wrong by its cause, so that each is told once."""
+"""Groups failures and warnings by their cause, so that each cause is reported once."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,14 +14,14 @@ _GRAVITY = {"failed": 0, "error": 0, "warning": 1, "note": 2}
 
 @dataclass(kw_only=True)
 class Cause:
-    """One finding or error, and every result that it is behind."""
+    """One finding or error, with all the results that it affects."""
 
     kind: Kind
     finding: Finding | None
-    """None for a failure or an error that has only a reason."""
+    """The finding, or None for a failure or an error that has only a reason."""
     results: list[Result] = field(default_factory=list)
     varies: bool = False
-    """Whether other targets gave the same finding with other figures."""
+    """Whether other targets gave the same finding with different figures."""
 
     @property
     def first(self) -> Result:
@@ -37,7 +37,7 @@ class Cause:
 
     @property
     def account(self) -> list[str]:
-        """What the check saw and what caused it, without saying the same twice."""
+        """The paragraphs on what the check saw and what caused it, without any repetition."""
         seen = self.first.verdict.reason if self.kind in ("failed", "error") else ""
         if seen in self.message:
             return [self.message]
@@ -45,7 +45,7 @@ class Cause:
 
     @property
     def affected(self) -> str:
-        """Such as "runs, parity on t4-fp16, a100-fp16; speed on t4-fp16"."""
+        """The affected tests, as in "runs, parity on t4-fp16, a100-fp16; speed on t4-fp16"."""
         targets_of: dict[str, list[str]] = {}
         for result in self.results:
             if result.profile:
@@ -56,14 +56,14 @@ class Cause:
         return "; ".join(f"{', '.join(checks)} on {on}" for on, checks in checks_of.items())
 
     def scope(self, case: str = "") -> str:
-        """The sentence that says which tests the cause is behind. `case` names their case."""
+        """Returns the sentence that lists the affected tests. `case` is the name of their case."""
         whose = f" The figures shown are from {self.first.target}." if self.varies else ""
         where = ": ".join(filter(None, [case, self.affected]))
         return where and f"In {where}.{whose}"
 
     @property
     def elsewhere(self) -> str:
-        """What to add to the first result's text, so that it speaks for the others."""
+        """The line to add to the first result's text, which names the other affected tests."""
         others = self.results[1:]
         if any(result.check != self.first.check for result in others):
             return f"The same cause affects {self.affected}."
@@ -71,9 +71,10 @@ class Cause:
 
 
 def find_causes(results: list[Result]) -> list[Cause]:
-    """The causes of all cases in one list: failures, warnings and notes, each with cost last.
+    """Returns the causes of all cases in one list: failures, then warnings, then notes.
 
-    Each failed test is behind exactly one cause.
+    Within each group, causes about time and memory come last. Each failed test belongs to exactly
+    one cause.
     """
     causes = [cause for own in by_case(results).values() for cause in _of_one_case(own)]
     return sorted(causes, key=lambda c: (_GRAVITY[c.kind], c.is_about_cost, c.kind == "error"))
@@ -82,7 +83,7 @@ def find_causes(results: list[Result]) -> list[Cause]:
 def _of_one_case(results: list[Result]) -> list[Cause]:
     causes: list[Cause] = []
     for result in results:
-        for kind, finding in _told_by(result):
+        for kind, finding in _findings_of(result):
             cause = next((c for c in causes if _is_same(c, kind, finding, result)), None)
             if cause is None:
                 causes.append(cause := Cause(kind=kind, finding=finding))
@@ -97,7 +98,7 @@ def _of_one_case(results: list[Result]) -> list[Cause]:
     ]
 
 
-def _told_by(result: Result) -> Iterator[tuple[Kind, Finding | None]]:
+def _findings_of(result: Result) -> Iterator[tuple[Kind, Finding | None]]:
     findings = list(result.verdict.findings)
     if result.is_red:
         kind: Kind = "error" if result.verdict.outcome == "error" else "failed"
@@ -115,7 +116,10 @@ def _is_same(cause: Cause, kind: Kind, finding: Finding | None, result: Result) 
 
 
 def _is_alike(one: Finding | None, other: Finding | None) -> bool:
-    """One faulty line often fails several checks, each with its own code but the same fix."""
+    """Whether two findings have the same cause.
+
+    One faulty line often fails several checks, each with its own code but with the same fix.
+    """
     if one is None or other is None:
         return False
     same_place = (one.file, one.line, one.module) == (other.file, other.line, other.module)

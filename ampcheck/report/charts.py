@@ -1,4 +1,4 @@
-"""The geometry of the HTML report's charts. The template draws it."""
+"""Computes the geometry of the HTML report's charts, which the template then draws."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,7 +7,7 @@ from itertools import groupby
 from typing import Any
 
 Values = Sequence[float | None]
-"""One value a step. None stands for one that was not finite."""
+"""One value for each step. None stands for a value that was not finite."""
 
 LEFT, RIGHT, TOP, BOTTOM = 52, 408, 10, 150
 """The plot's edges in the template's viewBox."""
@@ -15,6 +15,8 @@ LEFT, RIGHT, TOP, BOTTOM = 52, 408, 10, 150
 
 @dataclass(frozen=True)
 class Axis:
+    """Maps values from `low` to `high` linearly to positions from `start` to `end`."""
+
     low: float
     high: float
     start: float
@@ -27,7 +29,7 @@ class Axis:
     def ticks(
         self, label: Callable[[float], str] = "{:.4g}".format, least: float = 0
     ) -> list[tuple[float, str]]:
-        """About five round values, each with its position."""
+        """Returns about five round values, each as its position and its label."""
         if not 0 < self.high - self.low < math.inf:
             return [(self(self.low), label(self.low))]
         rough = max((self.high - self.low) / 5, least)
@@ -39,17 +41,21 @@ class Axis:
 
 @dataclass(frozen=True, kw_only=True)
 class Plot:
+    """A line chart, as SVG path data and tick positions."""
+
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     line: str
     reference: str = ""
     band: str = ""
     marks: list[tuple[float, int]] = field(default_factory=list)
-    """Steps to flag, each with its position."""
+    """The steps to highlight, each as its position and its number."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Span:
+    """One layer's bar in the range chart. `start` and `width` are in percent of the axis."""
+
     label: str
     text: str
     start: float
@@ -59,15 +65,18 @@ class Span:
 
 @dataclass(frozen=True, kw_only=True)
 class Ranges:
+    """The range chart: each layer's magnitudes, drawn over the range of the dtype."""
+
     spans: list[Span]
     start: float
     width: float
-    """Of the dtype's own range, in percent of the axis."""
+    """With `start`, the position of the dtype's own range, in percent of the axis."""
     smallest: float
     largest: float
 
 
 def loss_plot(series: Mapping[str, Any]) -> Plot | None:
+    """Returns the chart of the loss beside FP32's and the allowed band, if there is a loss."""
     loss, reference = series.get("loss") or [], series.get("reference_loss") or []
     edges = [
         (step, value - allowed, value + allowed)
@@ -94,6 +103,7 @@ def loss_plot(series: Mapping[str, Any]) -> Plot | None:
 
 
 def scale_plot(series: Mapping[str, Any]) -> Plot | None:
+    """Returns the chart of the loss scale with its skipped steps, if there is a scale."""
     powers = [math.log2(s) if s and s > 0 else None for s in series.get("scale") or []]
     seen = [power for power in powers if power is not None]
     if not seen:
@@ -109,7 +119,7 @@ def scale_plot(series: Mapping[str, Any]) -> Plot | None:
 
 
 def range_chart(series: Mapping[str, Any]) -> Ranges | None:
-    """Each layer's magnitudes on a logarithmic axis, over the range of the dtype."""
+    """Returns the chart of each layer's magnitudes on a logarithmic axis, if there are any."""
     limits, layers = series.get("limits"), list(_layers(series.get("ranges") or []))
     if not limits or not layers:
         return None
@@ -148,7 +158,7 @@ def _layers(ranges: Sequence[Mapping[str, Any]]) -> Iterator[tuple[str, float, f
 
 
 def _path(values: Values, x: Axis, y: Axis) -> str:
-    """Broken where a value is missing. "h0" makes a lone point visible."""
+    """Returns an SVG path with a gap at each missing value. "h0" makes a lone point visible."""
     parts = []
     for _, run in groupby(enumerate(values), key=lambda point: point[1] is None):
         if points := [f"{x(step)},{y(value)}" for step, value in run if value is not None]:

@@ -1,4 +1,4 @@
-"""Writes a report so that a reader finds the old one or the new one, never half of it."""
+"""Writes reports atomically, so that a reader sees the old file or the new one, never a part."""
 
 import os
 import re
@@ -10,7 +10,11 @@ from ampcheck.errors import InputError
 
 
 def check_writable(path: Path, option: str, is_report: Callable[[bytes], bool]) -> None:
-    """Refuses before the training what would fail after it. Leaves nothing behind."""
+    """Raises `InputError` if the report cannot be written here, or would replace another file.
+
+    It is called before training, so that the user need not wait to find out. It leaves no file
+    behind.
+    """
     try:
         if path.is_dir():
             raise InputError(f"{option}: {path} is a folder. Give a file's path.")
@@ -36,7 +40,7 @@ def holds_something(path: Path) -> bool:
 
 
 def is_json_report(start: bytes) -> bool:
-    """Also one that was cut short, or saved again in UTF-16."""
+    """Whether these bytes start a JSON report, even one that is truncated or in UTF-16."""
     keys = rb'"schema"\s*:\s*\d.*"(ampcheck|results)"|"results"\s*:.*"check"'
     return re.search(keys, start.replace(b"\0", b""), re.S) is not None
 
@@ -46,10 +50,11 @@ def is_html_report(start: bytes) -> bool:
 
 
 def write_atomically(path: Path, text: str) -> None:
+    """Writes the text to a temporary file, and then renames that file to `path`."""
     if _is_stream(path):
         path.write_text(text, encoding="utf-8")
         return
-    path = path.resolve()  # A link to the report stays a link.
+    path = path.resolve()  # Replace a symlink's target, and not the symlink itself.
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = _draft(path.parent)
     try:
@@ -67,7 +72,7 @@ def _start_of(path: Path) -> bytes:
 
 
 def _is_stream(path: Path) -> bool:
-    """A pipe or /dev/null must be written to, not replaced."""
+    """Whether the path is a pipe or a device such as /dev/null, which must not be replaced."""
     return path.exists() and not path.is_file()
 
 

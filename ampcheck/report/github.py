@@ -1,4 +1,4 @@
-"""Annotations and the job summary on GitHub Actions."""
+"""Writes the annotations and the job summary for GitHub Actions."""
 
 import re
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ from ampcheck.report.result import Result, by_case, case_labels
 from ampcheck.report.text import first_line, printable
 
 MAX_ANNOTATIONS = 10
-"""GitHub shows this many errors and this many warnings for a step, and drops the rest unsaid."""
+"""GitHub shows this many errors and this many warnings for a step, and silently drops the rest."""
 MAX_SUMMARY_BYTES = 900_000
 """GitHub drops a step's summary that is over 1 MiB."""
 
 
 def annotations(results: list[Result], root: Path, workspace: Path) -> Iterator[str]:
-    """One workflow command for each cause, on the faulty line, as far as GitHub shows them."""
+    """Yields a workflow command that annotates each cause's line, up to GitHub's limit."""
     causes = find_causes(results)
     for level, kinds in ("error", ("failed", "error")), ("warning", ("warning",)):
         shown = [cause for cause in causes if cause.kind in kinds]
@@ -41,6 +41,7 @@ def _annotation(level: str, cause: Cause, root: Path, workspace: Path) -> str:
 
 
 def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:
+    """Returns the job summary as Markdown: the causes first, and then each case's table."""
     blocks = ["## ampcheck", *(f"**{_markdown(notice)}**" for notice in notices)]
     labels = case_labels(results)
     for cause in find_causes(results):
@@ -84,7 +85,7 @@ def _sentences(cause: Cause, case: str = "") -> list[str]:
 
 
 def _markdown(text: str) -> str:
-    """A backslash makes any ASCII punctuation literal. These are the ones with a meaning."""
+    """Escapes the punctuation that has a meaning in Markdown, so that the text stays literal."""
     return re.sub(r"([\\`*_\[\]<>|~&#$@!:])", r"\\\1", printable(text)).replace("\n", "<br>")
 
 

@@ -39,6 +39,7 @@ def record_of(result: Result) -> Record:
 
 
 def render_json(results: list[Result], root: Path, complete: bool) -> str:
+    """Returns the report as JSON text. `complete` is False if the run was stopped early."""
     document = {
         "schema": SCHEMA,
         "versions": versions(),

@@ -1,4 +1,4 @@
-"""A result as JUnit properties. pytest escapes them when it writes the XML."""
+"""Converts a result to JUnit properties. pytest escapes them when it writes the XML."""
 
 from pathlib import Path
 

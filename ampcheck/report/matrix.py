@@ -1,4 +1,4 @@
-"""One case's results as rows of targets and columns of checks, for any report to draw."""
+"""Arranges one case's results in a table, with a row per target and a column per check."""
 
 from dataclasses import dataclass
 
@@ -11,11 +11,13 @@ ESTIMATE_MARK = "~"
 
 @dataclass(frozen=True, kw_only=True)
 class Cell:
+    """One result as the table shows it, such as "ok ~1.80x"."""
+
     result: Result
 
     @property
     def state(self) -> str:
-        """The outcome, or "warning" for a pass that has one."""
+        """The outcome, or "warning" for a pass that has a warning."""
         verdict = self.result.verdict
         warns = any(finding.severity != "info" for finding in verdict.findings)
         return "warning" if verdict.outcome == "passed" and warns else verdict.outcome
@@ -42,13 +44,15 @@ class Cell:
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
+    """The results on one profile and in one mode, by the name of the check."""
+
     profile: str
     mode: str
     cells: dict[str, Cell]
 
     @property
     def evidence(self) -> str:
-        """How the row's numerics were obtained. Estimates are marked in their own cells."""
+        """How the row's numeric results were obtained. Estimates are marked in their own cells."""
         seen = {cell.result.evidence for cell in self.cells.values()}
         return next((kind for kind in ("simulated", "measured", "estimated") if kind in seen), "")
 
@@ -63,6 +67,8 @@ class Row:
 
 @dataclass(frozen=True, kw_only=True)
 class Matrix:
+    """One case's table of results, which every kind of report draws in its own way."""
+
     checks: list[str]
     rows: list[Row]
 

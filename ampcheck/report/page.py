@@ -1,4 +1,4 @@
-"""The HTML report: one file that needs no script and no network."""
+"""The HTML report, which is a single file that needs no JavaScript and no network."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -18,17 +18,22 @@ from ampcheck.report.result import Result, by_case, case_labels, plain
 
 @dataclass(frozen=True, kw_only=True)
 class Bar:
+    """One bar in the speed chart or the memory chart."""
+
     cell: Cell
     width: float
     baseline: float | None
-    """Where FP32 stands. Both are in percent of the longest bar."""
+    """The position of the FP32 mark. Like `width`, it is in percent of the longest bar."""
     note: str
 
 
 def render_page(
     results: list[Result], root: Path, notices: list[str], template: str = "page.html"
 ) -> str:
-    """`report.html` is the page's content alone, for a notebook to show inside its own."""
+    """Returns the report as HTML.
+
+    The template `report.html` gives only the page's content, for embedding in a notebook.
+    """
     environment = Environment(
         loader=PackageLoader("ampcheck.report"),
         autoescape=True,
@@ -75,7 +80,10 @@ def _case(name: str, results: list[Result]) -> dict[str, Any]:
 def _charts(
     results: list[Result], draw: Callable[[Mapping[str, Any]], object]
 ) -> list[tuple[object, list[Result]]]:
-    """Profiles with the same arithmetic give the same chart, which is drawn once for them all."""
+    """Returns each distinct chart once, with the results that share it.
+
+    Profiles with the same arithmetic give identical charts.
+    """
     drawn: list[tuple[object, list[Result]]] = []
     for result in results:
         if chart := draw(result.verdict.series):

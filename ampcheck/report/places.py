@@ -1,4 +1,4 @@
-"""Where a finding points, as a reader wants to see it."""
+"""Formats a finding's location for the reader."""
 
 import linecache
 from pathlib import Path
@@ -7,6 +7,7 @@ from ampcheck.verdict import Finding
 
 
 def relative(file: str, root: Path) -> str:
+    """Returns the file's path relative to `root`, or unchanged if the file is outside it."""
     path = root / file
     for base in (root, root.resolve()):
         if path.is_relative_to(base):
@@ -15,16 +16,17 @@ def relative(file: str, root: Path) -> str:
 
 
 def place(finding: Finding, root: Path) -> str:
-    """Such as "model.py:41 in encoder.ff"."""
+    """Returns the finding's line and module, as in "model.py:41 in encoder.ff"."""
     line = _with_line(relative(finding.file, root), finding.line) if finding.file else ""
     if not finding.module:
         return line
-    # The children of a Sequential are named by numbers, which mean nothing by themselves.
+    # A Sequential's children are named by numbers, which would be confusing on their own.
     module = f"module `{finding.module}`" if finding.module[0].isdigit() else finding.module
     return f"{line} in {module}".strip()
 
 
 def library_place(finding: Finding) -> str:
+    """Returns the finding's line inside a library, without the path to site-packages."""
     if not finding.library_file:
         return ""
     inside = Path(finding.library_file).as_posix().rpartition("-packages/")[2]

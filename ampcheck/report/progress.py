@@ -1,4 +1,4 @@
-"""Shows that a long check is still at work."""
+"""Shows progress, so that the user can see that a long check is still running."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,15 +15,15 @@ LOG_INTERVAL = 20.0
 
 
 class Status(NamedTuple):
-    """How a display shows a line that is later replaced."""
+    """The format strings with which a display shows a status line, and later erases it."""
 
     show: str
     erase: str
 
 
-# Saves the cursor and switches wrapping off, so that pytest's own line goes on undisturbed.
+# This saves the cursor and turns wrapping off, so that pytest's own line is not disturbed.
 TERMINAL = Status(show="\x1b7\x1b[?7l\x1b[K {}\x1b[?7h\x1b8", erase="\x1b[K")
-# Jupyter knows no escape codes, but a carriage return writes over the line.
+# Jupyter does not support these escape codes, but a carriage return overwrites the line.
 NOTEBOOK = Status(show="\rampcheck: {:<80.80}", erase=f"\r{'':<90}\r")
 
 
@@ -32,7 +32,11 @@ def status_for(is_terminal: bool) -> Status | None:
 
 
 class Progress:
-    """A status that changes in place, or without `status` a line now and then, as in a log."""
+    """Reports the progress of the running test.
+
+    With a `status`, one line is updated in place. Without one, as in a CI log, a new line is
+    printed from time to time.
+    """
 
     def __init__(self, write: Callable[[str], object], status: Status | None) -> None:
         self._write, self._status = write, status
@@ -43,7 +47,7 @@ class Progress:
 
     @contextmanager
     def of(self, test: str, left: int = 0) -> Iterator[None]:
-        """`left` is how many tests follow this one."""
+        """Shows the progress of `test` inside the block. `left` is the number of tests after it."""
         self._test, self._left, self._shown = test, left, False
         self._due = monotonic() + (TERMINAL_DELAY if self._status else LOG_INTERVAL)
         try:
@@ -53,7 +57,10 @@ class Progress:
                 self._write(self._status.erase)
 
     def show(self, text: str) -> None:
-        """Called between steps, which is also the safe moment to stop for Ctrl-C."""
+        """Updates the status if it is due.
+
+        It is called between steps, so it also handles Ctrl-C.
+        """
         stop_if_interrupted()
         if monotonic() < self._due:
             return

@@ -1,4 +1,4 @@
-"""A verdict with the test that gave it: what every report reads."""
+"""`Result`, which pairs a verdict with its test. Every report is built from results."""
 
 import math
 from collections import Counter
@@ -12,7 +12,7 @@ from ampcheck.verdict import Finding, Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
-    """A verdict, with the test that gave it."""
+    """A verdict, together with the test that produced it."""
 
     id: str
     case: str
@@ -20,15 +20,15 @@ class Result:
     profile: str = ""
     mode: str = ""
     device: str = ""
-    """The device's own name, which tells two processors behind the profile `cpu` apart."""
+    """The device's own name, which distinguishes two processors that share the profile `cpu`."""
     verdict: Verdict
     position: int = 0
-    """Its place in the collection, since xdist's results arrive in any order."""
+    """The test's index in the collection, since xdist's results arrive in any order."""
     is_script: bool = False
 
     @property
     def case_id(self) -> str:
-        """Unique where `case` is not: two files may share a name."""
+        """The test id without its last part. Unlike `case`, it is unique across files."""
         return self.id.rpartition("::")[0]
 
     @property
@@ -45,14 +45,16 @@ class Result:
 
     @property
     def evidence(self) -> str:
-        """Empty where the check did not get to look."""
+        """How the verdict was obtained, or "" if the check was skipped or met an error."""
         return "" if self.verdict.outcome in ("skipped", "error") else self.verdict.evidence
 
     def metric(self, name: str) -> float | None:
+        """Returns the metric, or None if it is missing or not finite."""
         value = self.verdict.metrics.get(name)
         return value if isinstance(value, int | float) and math.isfinite(value) else None
 
     def pack(self) -> dict[str, Any]:
+        """Returns the result as plain data, which xdist can send to the controller."""
         return plain(asdict(self))
 
     @classmethod
@@ -62,11 +64,11 @@ class Result:
 
 
 def plain(value: Any) -> Any:
-    """Only what JSON and xdist can carry. NaN and the infinities become None."""
+    """Converts a value to types that JSON and xdist can carry. NaN and infinities become None."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str):
-        # An undecodable file name holds lone surrogates, which no encoder takes.
+        # An undecodable file name holds lone surrogates, which cannot be encoded.
         return value.encode("utf-8", "backslashreplace").decode()
     if isinstance(value, Mapping):
         return {str(key): plain(entry) for key, entry in value.items()}
@@ -80,7 +82,10 @@ def plain(value: Any) -> Any:
 
 
 def without_minor_advice(results: list[Result]) -> list[Result]:
-    """What a reader sees without -v. Advice that has failed a limit is always shown."""
+    """Drops the advice that gains under 2%, which is shown only with -v.
+
+    Advice that made a check fail is always kept.
+    """
 
     def shortened(result: Result) -> Result:
         findings = result.verdict.findings
@@ -93,7 +98,7 @@ def without_minor_advice(results: list[Result]) -> list[Result]:
 
 
 def case_labels(results: list[Result]) -> dict[str, str]:
-    """A short name for each case's id. It leaves out a script's arguments, which may be long."""
+    """Maps each case's id to a short label, without a script's arguments, which may be long."""
     labels = {r.case_id: r.id.partition("::")[0] if r.is_script else r.case_id for r in results}
     counts, seen = Counter(labels.values()), Counter[str]()
     for case, label in labels.items():
@@ -111,7 +116,7 @@ def by_case(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def unchecked_cases(results: list[Result]) -> list[str]:
-    """A sentence for each case whose selected checks were all skipped."""
+    """Returns a message for each case whose selected checks were all skipped."""
     return [
         f"Nothing was checked in {case}: all its checks were skipped, so the run fails."
         for case, own in by_case(results).items()

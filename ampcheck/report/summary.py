@@ -1,4 +1,4 @@
-"""What `ampcheck.check` returns."""
+"""`Report`, the object that `ampcheck.check` returns."""
 
 import shutil
 from collections.abc import Sequence
@@ -13,18 +13,26 @@ from ampcheck.verdict import Finding
 
 
 class Report:
-    """The verdicts of one call. Print it, or leave it as the last value of a notebook's cell."""
+    """The verdicts of one call of `ampcheck.check`.
+
+    Print it, or leave it as the last value of a notebook cell to see the HTML report.
+
+        report = ampcheck.check(model, data=loader, compute_loss=loss)
+        for finding in report.findings:
+            print(finding.code, finding.fix)
+        report.raise_on_failure()
+    """
 
     def __init__(self, results: list[Result], root: Path, notes: Sequence[str] = ()) -> None:
         self._results, self._root = results, root
         self._shown = without_minor_advice(results)
         self.notes = list(notes)
-        """What else the reader must know about how the case was checked."""
+        """Remarks on how the case was checked, such as which modules stayed in eval()."""
         self._causes = find_causes(results)
 
     @property
     def passed(self) -> bool:
-        """Whether pytest would exit 0: nothing failed, and every case was looked at."""
+        """Whether pytest would exit with 0: nothing failed, and no case was skipped entirely."""
         return not self._failures()
 
     @property
@@ -34,11 +42,11 @@ class Report:
 
     @property
     def findings(self) -> list[Finding]:
-        """Each cause once, errors first."""
+        """The findings, with each cause listed once and errors first."""
         return [cause.finding for cause in self._causes if cause.finding]
 
     def raise_on_failure(self) -> None:
-        """Raises an `AssertionError` that tells the first cause, unless the report passed."""
+        """Raises an `AssertionError` that describes the first cause, unless the report passed."""
         __tracebackhide__ = True
         if failures := self._failures():
             raise AssertionError(failures[0])

@@ -1,4 +1,4 @@
-"""The summary that ends a run: its verdict, one list of causes, and each case's table."""
+"""The terminal summary: the overall verdict, one list of causes, and a table for each case."""
 
 import textwrap
 from collections import Counter
@@ -13,7 +13,7 @@ from ampcheck.report.result import Result, by_case, case_labels
 from ampcheck.report.text import first_line, printable
 
 Paint = Callable[[str, str], str]
-"""Gives a text the colour of a state, such as "failed"."""
+"""A function that colours a text for a state, such as "failed"."""
 
 _EVIDENCE = {
     "measured": "measured: on this machine's own device",
@@ -30,6 +30,7 @@ def summary_lines(
     verbose: bool = False,
     complete: bool = True,
 ) -> Iterator[str]:
+    """Yields the lines of the summary, with its prose wrapped to `width` columns."""
     if results:
         sentence, state = overall_verdict(results, complete)
         yield from (paint(line, state) for line in textwrap.wrap(sentence, width))
@@ -54,7 +55,7 @@ def summary_lines(
 
 
 def overall_verdict(results: list[Result], complete: bool = True) -> tuple[str, str]:
-    """The run in one sentence, and the state that gives it its colour."""
+    """Returns one sentence that sums up the run, and the state that decides its colour."""
     counts = Counter(Cell(result=result).word for result in results)
     total = len(results) - counts["skip"]
     if not complete and not (counts["FAIL"] or counts["ERROR"]):
@@ -65,10 +66,10 @@ def overall_verdict(results: list[Result], complete: bool = True) -> tuple[str, 
     of_all = f"of {total} check{'s' * (total > 1)}"
     if counts["FAIL"] or counts["ERROR"]:
         words = {"FAIL": "failed", "ERROR": "met an error"}
-        parts = [f"{counts[word]} {told}" for word, told in words.items() if counts[word]]
+        parts = [f"{counts[word]} {text}" for word, text in words.items() if counts[word]]
         return f"Not passed: {of_all}, {' and '.join(parts)}.", "failed"
     words = {"inconclusive": "could not tell", "warn": "warned", "xfail": "expected no gain"}
-    parts = [f"{counts[word]} {told}" for word, told in words.items() if counts[word]]
+    parts = [f"{counts[word]} {text}" for word, text in words.items() if counts[word]]
     if not parts:
         return f"No fault found: {total} {of_all} passed.", "passed"
     state = "warning" if counts["inconclusive"] or counts["warn"] else "passed"
@@ -87,7 +88,7 @@ def _table(matrix: Matrix, paint: Paint) -> Iterator[str]:
             cells = [row.cells.get(check) for check in matrix.checks]
             line += [(row.evidence, ""), *((c.text, c.state) if c else ("", "") for c in cells)]
         table.append(line)
-    # A line's last entry needs no padding, so a long skip reason widens no column.
+    # The last entry of a line is not padded, so a long skip reason does not widen a column.
     widths = [
         max((len(line[column][0]) for line in table if column < len(line) - 1), default=0)
         for column in range(len(table[0]))
@@ -106,7 +107,10 @@ def _title(cause: Cause, root: Path) -> str:
 
 
 def _details(cause: Cause) -> Iterator[str]:
-    """pytest has printed each failure in full above, so only its fix is repeated here."""
+    """Yields the text under a cause's title.
+
+    pytest has already printed each failure in full, so only its fix is repeated.
+    """
     if regression_of(cause.first.verdict):
         yield cause.first.verdict.reason
     elif finding := cause.finding:
@@ -119,7 +123,11 @@ def _details(cause: Cause) -> Iterator[str]:
 def _expected_failures(
     results: list[Result], width: int, paint: Paint, verbose: bool
 ) -> Iterator[str]:
-    """A reason's first sentence is often shared. Its figures, which follow, never are."""
+    """Yields the xfailed tests, grouped by reason.
+
+    Tests often share a reason's first sentence but never its figures, so the figures are shown only
+    with -v.
+    """
     by_reason: dict[str, Cause] = {}
     for result in results:
         if result.verdict.outcome == "xfailed":
@@ -127,8 +135,8 @@ def _expected_failures(
             if not verbose:
                 own = own.partition(". ")[0].removesuffix(".") + "."
                 own = own.replace(f" {result.profile} ", " the GPU ")
-            # `speed` gives the reason that `tensor_cores` does, with its figures after it.
-            reason = next((told for told in by_reason if told.startswith(own)), own)
+            # `speed` gives the same reason as `tensor_cores`, followed by its figures.
+            reason = next((known for known in by_reason if known.startswith(own)), own)
             group = by_reason.setdefault(reason, Cause(kind="note", finding=None))
             group.results.append(result)
     for reason, group in by_reason.items():

@@ -1,4 +1,4 @@
-"""A failure as plain text, with all that the user needs."""
+"""Formats a failure as plain text: what was seen, the line at fault, and the fix."""
 
 import json
 import re
@@ -10,6 +10,7 @@ from ampcheck.verdict import Finding
 
 
 def failure_text(result: Result, root: Path, also: str = "") -> str:
+    """Returns the full text of a failed test. `also` names other tests with the same cause."""
     verdict = result.verdict
     blocks = [headline(result)]
     if verdict.findings:
@@ -25,7 +26,7 @@ def failure_text(result: Result, root: Path, also: str = "") -> str:
 
 
 def headline(result: Result) -> str:
-    """The reason, with its evidence unless it says so itself."""
+    """Returns the verdict's reason. A failure's reason also gets its label, such as "simulated"."""
     verdict = result.verdict
     reason = verdict.reason or next((finding.message for finding in verdict.findings), "")
     if verdict.outcome != "failed" or verdict.evidence in reason.lower():
@@ -37,7 +38,7 @@ def headline(result: Result) -> str:
 
 
 def finding_text(finding: Finding, root: Path, told: str = "") -> str:
-    """The place, its source line and the message, unless `told` already holds that."""
+    """Returns the location, its source line and the message, unless `told` contains the message."""
     source = source_line(finding.file, finding.line, root)
     library = library_place(finding)
     library_source = source_line(finding.library_file, finding.library_line, root)
@@ -51,7 +52,10 @@ def finding_text(finding: Finding, root: Path, told: str = "") -> str:
 
 
 def printable(text: str) -> str:
-    """Keeps the user's text from driving the terminal, or the CI runner that reads the log."""
+    """Escapes control characters and workflow commands in text that came from the user.
+
+    Otherwise the text could control the terminal, or the CI runner that reads the log.
+    """
     text = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]", lambda m: ascii(m[0])[1:-1], text)
     return re.sub(r"(?m)^(\s*)::", r"\1\\::", text).replace("##[", "##\\[")
 

@@ -1,1 +1,1 @@
-"""Closer looks at a run, op by op. Each runs inside it, and returns plain data."""
+"""Inspectors that follow a run op by op. Each runs inside the run, and returns plain data."""

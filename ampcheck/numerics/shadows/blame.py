@@ -1,4 +1,4 @@
-"""What a closer look at a step finds, and where in the user's code each op belongs."""
+"""The results of a shadow analysis, and the mapping from each op to a line of the user's code."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,9 +13,9 @@ from ampcheck.run.watch.state import RunState
 
 Kind = Literal["overflow", "underflow", "flush", "rounding"]
 MASKED = 1e3
-"""The error of a -inf that stands for a large negative number, as in an attention mask.
+"""The error given to a -inf that stands for a large negative number, as in an attention mask.
 
-Other values that are not finite have more, and all finite ones less.
+Other non-finite values get a larger error, and all finite values a smaller one.
 """
 
 
@@ -29,11 +29,11 @@ class Blame:
     dtype: str
     in_backward: bool
     value: float = 0.0
-    """The FP32 magnitude that did not fit, or 0 if the op could not be run in FP32."""
+    """The FP32 magnitude that did not fit the dtype, or 0 if the op could not be run in FP32."""
     error: float = 0.0
     magnified_by: str | None = None
     cancelled_at: Site | None = None
-    """Where a subtraction leaves only the digits that this op had rounded away."""
+    """The site of a subtraction that cancels all but the digits which this op rounded away."""
 
 
 @dataclass
@@ -43,28 +43,28 @@ class Analysis:
     loss: Blame | None = None
     gradients: dict[str, Blame] = field(default_factory=dict)
     values: dict[str | Site, Blame] = field(default_factory=dict)
-    """Of state and outputs by their names, and of reads by their lines."""
+    """The blame for each state tensor and output by name, and for each read by line."""
     largest_roundings: dict[str | Site, Blame] = field(default_factory=dict)
-    """For each output and read, the op that made most of its error, however small that is."""
+    """For each output and read, the op that caused most of its error, however small that is."""
     first_not_finite: Blame | None = None
     overflows: list[Blame] = field(default_factory=list)
     errors: dict[str | Site, float] = field(default_factory=dict)
-    """The error of each gradient, output and read against FP32 that makes the same choices."""
+    """The error of each gradient, output and read, against FP32 with the same discrete choices."""
     choices: dict[Site, Blame] = field(default_factory=dict)
-    """For a read that counts or follows choices, and none that rounding has ruined: one of them."""
+    """For each read that depends on harmless discrete choices, one of those choices."""
     ranking: Blame | None = None
-    """The first choice between near ties, as by argmax, that FP32 would have made otherwise."""
+    """The first choice at a near tie, as in an argmax, that FP32 would have made differently."""
     decision: Blame | None = None
-    """The rounding behind the first integer or boolean result that differs for a worse reason."""
+    """The rounding behind the first integer or boolean result that differs beyond near ties."""
     stale: tuple[str, Site] | None = None
     """A weight whose cached 16-bit copy was used after an update, and where."""
     raised_at: Site | None = None
     opaque: list[Blame] = field(default_factory=list)
-    """The custom ops that were given 16-bit tensors. No shadow can follow them."""
+    """The custom ops that were given 16-bit tensors. Shadows cannot follow them."""
 
 
 class Locator:
-    """Gives each op its line and its name. An op in backward has those of its forward."""
+    """Finds each op's line and name. An op in backward gets those of its forward op."""
 
     def __init__(self, state: RunState) -> None:
         self._state = state

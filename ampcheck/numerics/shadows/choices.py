@@ -1,4 +1,4 @@
-"""Discrete results, such as indices and masks, that rounding decided otherwise than FP32 would."""
+"""Tracks discrete results, such as indices and masks, that differ from FP32's due to rounding."""
 
 from dataclasses import replace
 from math import inf
@@ -15,38 +15,42 @@ from ampcheck.run.plan import Plan
 
 _RANKING = overloads("sort topk argmax argmin max.dim min.dim kthvalue")
 _NOTABLE = 4.0
-"""In epsilons: rounding alone moves about one such share of values across a threshold."""
+"""The fraction of results, in epsilons, that may differ.
+
+Rounding alone moves about one epsilon of the values across a threshold.
+"""
 _NEAR_TIE = 16.0
-"""In epsilons, of the spread of what is ranked. An error above it reorders more than near ties."""
+"""The largest error that reorders only near ties, in epsilons of the ranked values' spread."""
 
 
 _KINDS = ("decision", "ranking", "same")
 
 
 class Choice(NamedTuple):
-    """A discrete result that was made from rounded values."""
+    """A discrete result that was computed from rounded values."""
 
     kind: str
-    """The field of `Analysis` that tells of it, or "same" if nothing is to be told."""
+    """The field of `Analysis` that reports it, or "same" if there is nothing to report."""
     blame: Blame
     is_ruined: bool = False
-    """Whether it differs from FP32's for certain at more than near ties."""
+    """Whether it certainly differs from FP32's result at more than near ties."""
 
 
 _CHOICE = Tag[Choice]("choice")
 
 
 class Choices:
-    """Tells a choice between near ties from one that rounding has ruined.
+    """Distinguishes a choice between near ties from one that rounding has made wrong.
 
-    In training a choice counts once it reaches what is differentiated, which a logged accuracy
-    never does. In inference every choice counts.
+    In training, a choice counts once it reaches a differentiable computation, which a logged
+    accuracy never does. In inference, every choice counts.
     """
 
     def __init__(self, analysis: Analysis, store: Store, locator: Locator, plan: Plan) -> None:
         self._analysis, self._store, self._locator, self._plan = analysis, store, locator, plan
 
     def compare(self, call: ShadowedCall, output: Tensor, exact: Tensor) -> None:
+        """Classifies a discrete output by comparing it with `exact`, its FP32 counterpart."""
         origin, epsilon = call.rounded_by, self._plan.mode.epsilon
         if origin is None or output.shape != exact.shape:
             return
@@ -58,7 +62,7 @@ class Choices:
             else:
                 error, limit = float((output != exact).float().mean()), _NOTABLE * epsilon
             worst = max(call.inputs, key=lambda shadow: shadow.error)
-            # Among few values, one that lies on a threshold is a large share.
+            # With few values, a single one that lies on a threshold is already a large fraction.
             may_be_chance = not is_ranking and not worst.cause
             is_of_an_overflow = worst.error == inf
             if (error > limit or is_of_an_overflow) and not (may_be_chance and self._plan.infers):
@@ -71,7 +75,10 @@ class Choices:
             self._count(choice)
 
     def _error_against_spread(self, call: ShadowedCall) -> float:
-        """A ranking ignores what all its values share, and rounding does not."""
+        """Returns the error of the ranked values, relative to their spread.
+
+        A common offset does not affect a ranking, but it does increase the rounding error.
+        """
         values = call.args[0]
         is_flat = op_name(call.op).startswith("arg")
         dim = by_name(call.op, call.args, call.kwargs).get("dim", None if is_flat else -1)
@@ -83,6 +90,7 @@ class Choices:
         return disagreement(centred + errors, centred)
 
     def follow(self, args: Any, result: Any) -> None:
+        """Passes an input's choice on to the outputs, or counts it if the op is differentiated."""
         inputs, outputs = tensors_in(args), outputs_of(result)
         if (choice := self._weightiest(inputs)) is None:
             return
@@ -93,7 +101,7 @@ class Choices:
                 _CHOICE.set(storage_of(output), self._weightiest([output, *inputs]))
 
     def behind(self, tensor: Tensor) -> Choice | None:
-        """The choice between rounded values from which the tensor was computed, if any."""
+        """Returns the choice between rounded values that the tensor was computed from, if any."""
         return _CHOICE.get(storage_of(tensor))
 
     def _weightiest(self, tensors: list[Tensor]) -> Choice | None:
@@ -101,6 +109,6 @@ class Choices:
         return min(choices, key=lambda choice: _KINDS.index(choice.kind), default=None)
 
     def _count(self, choice: Choice) -> None:
-        """Keeps the first choice of each kind that differs from FP32's."""
+        """Records the first choice of each kind that differs from FP32's."""
         if choice.kind != "same" and getattr(self._analysis, choice.kind) is None:
             setattr(self._analysis, choice.kind, choice.blame)

@@ -21,14 +21,14 @@ _USUAL_SOURCES = {
 
 
 def usual_name(name: str) -> str:
-    """What most often leads to an aten op or a special method of this name."""
+    """Returns the name that users know an aten op or a special method by, such as "matmul"."""
     name = re.sub(r"^__[ri](?=add|sub|mul|truediv|pow|matmul)", "", name).strip("_")
     name = re.sub(r"^(native_|foreach_|safe_)|_(forward|backward)(_data)?$", "", name)
     return _USUAL_SOURCES.get(name, name)
 
 
 class CallNames(TorchFunctionMode):
-    """Knows which of torch's functions the Python code is calling while an op runs."""
+    """Tracks which torch function the Python code is calling while an aten op runs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class CallNames(TorchFunctionMode):
             self._called = before
 
     def name_of(self, op: str) -> str:
-        """Autocast's own casts get the name of the function that they serve."""
+        """Returns the op's name for a message. Autocast's casts are named after the calling op."""
         if self._called is None or self._called == "apply" or in_backward():
             return usual_name(op)
         return CAST if self._called in _CASTS else usual_name(self._called.partition(".")[0])

@@ -1,7 +1,8 @@
-"""Finds the op at which a value stopped being finite, in one run and without a reference.
+"""Finds the op that first produced an inf or NaN, from a single run with no reference.
 
-Each result is summed once. A result that is not finite gets a mark, which later results inherit
-from it. So a mask's -inf, which heals, is told from a NaN that reaches the loss or a gradient.
+Each result is summed once to see whether it is finite. A non-finite result gets a mark, which the
+results computed from it inherit. This distinguishes a mask's -inf, which disappears again, from a
+NaN that reaches the loss or a gradient.
 """
 
 import math
@@ -51,19 +52,21 @@ class Origin:
     """NaN, inf or -inf."""
     in_backward: bool
     in_fp32: float | None
-    """The largest magnitude that FP32 gives from the same inputs, or NaN if that is not finite
-    either. None where the op has overwritten its input."""
+    """The largest magnitude that FP32 gives from the same inputs, or NaN if that is not finite.
+
+    It is None if the op overwrote its input, or has no FP32 kernel.
+    """
     was_given: bool = False
     """Whether the value came in with an input, such as a batch or a loaded weight."""
     is_routine: bool = False
-    """An overflow of scaled gradients, which the scaler is there to meet."""
+    """Whether this is an overflow of scaled gradients, which the scaler is meant to handle."""
 
 
 _ORIGIN = Tag[Origin]("origin")
 
 
 class Origins(Inspector):
-    """Lists the origins that mattered, the first of each line."""
+    """An inspector that lists the origins of harmful infs and NaNs, at most one for each line."""
 
     def __init__(self, state: RunState) -> None:
         super().__init__(state)
@@ -75,7 +78,7 @@ class Origins(Inspector):
         patches.enter_context(nn.modules.module.register_module_forward_pre_hook(self._name))
 
     def _name(self, module: nn.Module, inputs: Any) -> None:
-        """A script that only runs its model never begins to train, which would name its modules."""
+        """Records module names. That usually happens when training begins, which may be never."""
         if not self.state.has_begun and id(module) not in self.state.module_names:
             self.state.module_names.update(module_names(module))
 
@@ -95,13 +98,13 @@ class Origins(Inspector):
         if is_view(op) or op in UNINITIALISED or not inputs:
             return result
         for output in written(op, args, kwargs) if mutates(op) else outputs_of(result):
-            if marks or self._could_spoil(op, inputs, output):
+            if marks or self._could_be_origin(op, inputs, output):
                 with unobserved():
                     self._look(op, args, kwargs, output, marks)
         return result
 
-    def _could_spoil(self, op: Op, inputs: list[Tensor], output: Tensor) -> bool:
-        """Passing over copies, and an FP32 optimizer's arithmetic, saves most of the time."""
+    def _could_be_origin(self, op: Op, inputs: list[Tensor], output: Tensor) -> bool:
+        """Whether to check the output. Skipping copies and FP32 optimizers saves most time."""
         if self.state.is_unscaling or (self.state.update and output.dtype not in HALF):
             return False
         return op not in MOVING or (output.dtype in HALF and output.dtype != inputs[-1].dtype)
@@ -109,7 +112,7 @@ class Origins(Inspector):
     def _look(self, op: Op, args: Any, kwargs: Any, output: Tensor, marks: list[Origin]) -> None:
         origin = min(marks, key=lambda mark: (mark.is_routine, mark.step), default=None)
         if output.dtype == torch.bool and origin and origin.value != -math.inf:
-            self._report(origin)  # A guard's test.
+            self._report(origin)  # The code is testing the value, as `isfinite` does.
         if not (value := _worst_of(output)):
             if origin and output.is_floating_point():
                 _ORIGIN.set(storage_of(output), None)
@@ -124,7 +127,7 @@ class Origins(Inspector):
             self._report(origin)
 
     def _born(self, op: Op, args: Any, kwargs: Any, output: Tensor, value: float) -> Origin | None:
-        """None for an infinity that the code asked for, as a mask does."""
+        """Returns the origin of a new inf or NaN, or None for an intended one, as in a mask."""
         others = [t for t in tensors_in(args) if not mutates(op) or t is not args[0]]
         given = [each for each in map(_worst_of, others) if each]
         constants = [each for each in (*args, *kwargs.values()) if isinstance(each, float)]
@@ -157,7 +160,7 @@ class Origins(Inspector):
             self._report(origin)
 
     def _report(self, origin: Origin) -> None:
-        # Once the weights are spoilt, every line is given values that are not finite.
+        # Once the weights are NaN, every line gets non-finite inputs, so report only the first.
         is_echo = origin.was_given and bool(self._found)
         if not (origin.is_routine or is_echo) and len(self._found) < _MOST_KEPT:
             self._found.setdefault(origin.site, origin)
@@ -168,14 +171,15 @@ def _mark_of(tensor: Tensor) -> Origin | None:
 
 
 def _worst_of(tensor: Tensor) -> float:
-    """NaN, inf or -inf if the tensor holds one, in that order, and else 0."""
+    """Returns NaN, inf or -inf if the tensor holds one, in that order of priority, or else 0."""
     is_dense = tensor.layout == torch.strided and not tensor.is_meta and tensor.numel()
     if not is_dense or not tensor.is_floating_point():
         return 0.0
     fused = unrounded(tensor, compiled_region())
     values = tensor if fused is None else fused
     values = values.float() if values.itemsize == 1 else values
-    if math.isfinite(values.sum()):  # The quickest look, but a sum may overflow by itself.
+    # A sum is the fastest test, but it may overflow even if every value is finite.
+    if math.isfinite(values.sum()):
         return 0.0
     low, high = map(float, torch.aminmax(values))
     return next((value for value in (high, low) if not math.isfinite(value)), 0.0)
@@ -186,5 +190,5 @@ def _in_fp32(op: Op, args: Any, kwargs: Any) -> float | None:
     try:
         exact = outputs_of(op(*mapped(widened, args), **mapped(widened, kwargs)))[0]
     except RuntimeError:
-        return None  # A kernel with no FP32 form.
+        return None  # The op has no FP32 kernel.
     return math.nan if _worst_of(exact) else largest_of(exact)

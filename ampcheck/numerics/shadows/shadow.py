@@ -1,7 +1,8 @@
 """Finds the op at fault by computing every value of a step a second time, in FP32.
 
-The op to blame is the first whose inputs agree with their shadows and whose output does not. The
-blame travels with the error, so a disagreement that heals, as a mask's does, blames nobody.
+The FP32 copy of a value is its shadow. The op to blame is the first whose inputs agree with their
+shadows and whose output does not. Later results inherit the blame along with the error, so no op is
+blamed for an error that disappears again, such as a mask's -inf.
 """
 
 from dataclasses import replace
@@ -54,11 +55,11 @@ _NARROW = (*HALF, *float8.FLOAT8)
 _SUBTRACTING = overloads("sub sub_ rsub")
 _CANCELLING = _SUBTRACTING | overloads("add add_ sum mean var native_layer_norm native_batch_norm")
 _DISAGREES = 4.0
-"""Epsilons of error above which a value no longer agrees with FP32."""
+"""The error, in epsilons, above which a value no longer agrees with FP32."""
 _OWN = 1.25
-"""An error within this multiple of the result's own rounding owes little to the inputs."""
+"""An error within this multiple of the result's own rounding is mostly due to the op itself."""
 _AMPLIFIES = 8.0
-"""An op that multiplies its input's error by more than this is looked at as a cause itself."""
+"""An op that multiplies its input's error by more than this is a possible cause itself."""
 
 
 def _comparable(tensors: list[Tensor]) -> list[Tensor]:
@@ -78,7 +79,7 @@ class Shadows(Inspector):
 
     @property
     def is_active(self) -> bool:
-        """A served model's weights never change, so their own rounding is followed too."""
+        """In inference the weights never change, so the shadows also follow the model's set-up."""
         is_being_built = self.state.plan.infers and not self.state.has_begun
         return is_being_built or super().is_active
 
@@ -87,7 +88,7 @@ class Shadows(Inspector):
         patches.enter_context(self._locator.names)
 
     def wants_update(self, tensors: list[Tensor]) -> bool:
-        """All that it would do with them is to forget what they write."""
+        """Drops these tensors' shadows, since the optimizer overwrites them."""
         for tensor in tensors:
             self._store.forget(tensor)
         return False
@@ -103,9 +104,8 @@ class Shadows(Inspector):
                         self.analysis.largest_roundings[name] = shadow.grown_by
                     if shadow.cause and float(errors.max()) == worst:
                         self.analysis.values[name] = shadow.cause
-                elif self._choices.behind(
-                    tensor
-                ):  # Such as a mask in floats: no arithmetic is off.
+                elif self._choices.behind(tensor):
+                    # A discrete result in floats, such as a mask, has no arithmetic error.
                     self.analysis.errors.setdefault(name, 0.0)
 
     def after_read(self, site: Site, tensor: Tensor) -> None:
@@ -184,9 +184,11 @@ class Shadows(Inspector):
         return result
 
     def _opaque(self, call: ShadowedCall, inputs: list[Tensor]) -> Any:
-        """A custom op or a collective cannot be run twice, so only a value that it spoils shows.
+        """Runs a custom op or a collective, which cannot be run a second time in FP32.
 
-        That value's shadow is the dtype's largest number, so that what follows differs from it.
+        The only fault that can be seen here is a result that becomes inf or NaN. Its shadow is set
+        to a finite value, the dtype's largest for an inf, so that later results differ from their
+        shadows.
         """
         inputs = _comparable(inputs)
         with unobserved():
@@ -197,7 +199,7 @@ class Shadows(Inspector):
             halves = [tensor for tensor in inputs if tensor.dtype in HALF]
             self.analysis.opaque += [self._blame(call, each, "rounding") for each in halves[:1]]
         else:
-            # Every rank does this in the same order, so waiting early cannot make them hang.
+            # Every rank waits in the same order, so waiting early cannot cause a deadlock.
             is_reduction = "reduce" in op_name(call.op)
             outputs = tensors_in(call.args[:1]) if is_reduction else []
             if is_reduction:
@@ -229,13 +231,14 @@ class Shadows(Inspector):
         return result
 
     def _in_fp32(self, call: ShadowedCall, value_of: Any, result: Any) -> list[Tensor]:
+        """Runs the op in FP32 on `value_of` each input. Returns [] if that is not possible."""
         if call.op is aten.native_dropout.default:
             return [value_of(call.args[0]) * result[1] / (1 - call.args[1])]
         if call.op in float8.PRODUCTS:
             wide = mapped(value_of, call.args), mapped(value_of, call.kwargs)
             return [float8.wide_product(call.op, *wide)]
         if call.op is _CAST and (dtype := call.float8_format):
-            # The shadow is rounded alike, so that only a value outside the range is an error.
+            # Round the shadow the same way, so that only a value outside FP8's range is an error.
             return [value_of(call.args[0]).float() + float8.rounding_error(call.args[0], dtype)]
         if call.float8_format:
             return [value_of(call.args[0]).clone()]
@@ -246,12 +249,13 @@ class Shadows(Inspector):
             try:
                 return outputs_of(call.op(*mapped(value_of, call.args), **mapped(value_of, kwargs)))
             except RuntimeError:
-                pass  # A kernel with no FP32 form, such as flash attention.
+                pass  # The op has no FP32 kernel. Flash attention is an example.
         return []
 
     def _judge(
         self, call: ShadowedCall, index: int, output: Tensor, shadow: Shadow, exact: Tensor | None
     ) -> None:
+        """Compares an output with its FP32 value, and records its error and cause in its shadow."""
         if exact is None:
             exact = shadow.view(output)
         elif 0 not in output.stride():
@@ -266,7 +270,7 @@ class Shadows(Inspector):
         by_example = self.state.plan.infers
         error = disagreement(output, exact, by_example)
         if is_float8:
-            # Beside an outlier, which sets the scale, the norm does not miss what was flushed.
+            # If an outlier sets the scale, it dominates the norm and hides the flushed values.
             error = max(error, float(((output == 0) & (exact != 0)).float().mean()))
         if error == MASKED and in_backward():
             error = inf  # A gradient is never a mask.
@@ -313,7 +317,8 @@ class Shadows(Inspector):
             if call.op in _SUBTRACTING:
                 flushed_by = replace(flushed_by, cancelled_at=flushed_by.site)
         elif not flushed_by and not self._passes_zeros_on(call):
-            flushed_by = call.rounded_by  # As in 1 - cos**2, in FP32, of a cos that rounded to 1.
+            # For example, cos was rounded to 1, so 1 - cos**2 is zero even in FP32.
+            flushed_by = call.rounded_by
         shadow.rounded_by, shadow.flushed_by = rounded_by, flushed_by
         if output.dtype in HALF and not in_backward():
             self._note_overflow(call, output, exact)
@@ -322,11 +327,11 @@ class Shadows(Inspector):
                 shadow.weight = name, checksum(call.args[0])
 
     def _passes_zeros_on(self, call: ShadowedCall) -> bool:
-        """Adding an epsilon is where the user meant the zeros to end."""
+        """Whether the op just passes zeros on. An add or a clamp is meant to remove them."""
         return call.op not in _CANCELLING and not op_name(call.op).startswith("clamp")
 
     def _note_overflow(self, call: ShadowedCall, output: Tensor, exact: Tensor) -> None:
-        """Every op that leaves the range by itself, even after an earlier one spoilt the step."""
+        """Records every op that overflows from inputs in range, even after an earlier overflow."""
         limit = torch.finfo(output.dtype).max
         if (largest := largest_of(exact)) > limit and float(exact.nan_to_num().max()) > limit / 2:
             inputs = tensors_in(call.args)
@@ -353,6 +358,7 @@ class Shadows(Inspector):
         error: float,
         inherited: Blame | None,
     ) -> Blame:
+        """Returns the blame for an error that this op created or greatly magnified."""
         info = torch.finfo(output.dtype)
         largest = largest_of(exact)
         if dtype := call.float8_format:
@@ -370,7 +376,7 @@ class Shadows(Inspector):
             and disagreement(output, alone[index], self.state.plan.infers) > self._threshold
         ):
             return own
-        # The op did its own work well, and magnified what had been done to an input.
+        # The op itself was accurate, but it magnified the error of an input.
         flushed_by = call.flushed_by
         if flushed_by and error >= MASKED:
             return replace(flushed_by, error=error, magnified_by=own.op)
@@ -381,6 +387,6 @@ class Shadows(Inspector):
         origin = worst.rounded_by or own
         if call.op not in _CANCELLING:
             return replace(origin, error=error, magnified_by=own.op)
-        if error <= 2 * worst.error:  # A long sum passes the threshold little by little.
+        if error <= 2 * worst.error:  # A long sum crosses the threshold gradually.
             return replace(own, dtype=origin.dtype)
         return replace(origin, error=error, magnified_by=own.op, cancelled_at=own.site)

@@ -1,4 +1,4 @@
-"""Shadows: what each tensor would hold had nothing been rounded to 16 bits."""
+"""Stores shadows: the values that each tensor would hold if nothing were rounded to 16 bits."""
 
 from dataclasses import dataclass, field
 from math import inf, isfinite
@@ -18,30 +18,34 @@ MOVING = overloads(
     "_to_copy copy_ clone cat stack index index_select gather repeat neg flip roll where "
     "masked_fill masked_fill_ _unsafe_view constant_pad_nd"
 )
-"""Ops that copy or choose values, and compute none."""
+"""Ops that copy or select values without computing new ones."""
 UNINITIALISED = overloads("empty empty_like empty_strided new_empty new_empty_strided resize_ set_")
 _SMALLEST_NORM = 1e-12
-"""Squares underflow in FP32 from 1e-19 down. Such elements are nothing beside this norm."""
+"""The smallest norm that can be trusted in FP32.
+
+Squares underflow for elements below 1e-19, and such elements are negligible beside this norm.
+"""
 
 
 @dataclass
 class Shadow:
-    """A storage's values in FP32 arithmetic, how far the real ones are off, and who did that."""
+    """A storage's values in FP32 arithmetic, with the real values' error and its cause."""
 
     owner: object
     dtype: torch.dtype
     values: Tensor
-    """FP32, laid out as the tensor's whole storage."""
+    """The FP32 values, laid out like the tensor's whole storage."""
     error: float = 0.0
     cause: Blame | None = None
     rounded_by: Blame | None = None
     flushed_by: Blame | None = None
     grown_by: Blame | None = None
-    """The last 16-bit op whose own rounding was most of its error."""
+    """The last 16-bit op whose own rounding accounted for most of its output's error."""
     weight: tuple[str, int] | None = None
-    """For a weight's 16-bit copy: its name, and its checksum when it was cast."""
+    """If this is a weight's 16-bit copy, the weight's name and its checksum when it was cast."""
 
     def view(self, tensor: Tensor) -> Tensor:
+        """Returns the part of the shadow that corresponds to this view of the storage."""
         return self.values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
@@ -54,7 +58,11 @@ def is_tracked(tensor: Tensor) -> bool:
 
 
 def disagreement(actual: Tensor, exact: Tensor, by_example: bool = False) -> float:
-    """The relative error. `by_example` gives the worst example's, which a mean would lose."""
+    """Returns the relative error of `actual`.
+
+    With `by_example`, it returns the worst example's error, which the norm of the whole batch would
+    hide.
+    """
     actual = actual.float() if actual.dtype in FLOAT8 else widened(actual)
     error = _norm(actual - exact)
     if not error < inf:
@@ -72,7 +80,7 @@ def disagreement(actual: Tensor, exact: Tensor, by_example: bool = False) -> flo
 
 
 def _norm(values: Tensor) -> float:
-    """float64 takes several times as long, and is needed only where squares leave FP32's range."""
+    """Returns the norm, using the much slower float64 only if squares leave FP32's range."""
     size = float(torch.linalg.vector_norm(values))
     if _SMALLEST_NORM < size < inf:
         return size
@@ -80,15 +88,15 @@ def _norm(values: Tensor) -> float:
 
 
 def flushed_values(actual: Tensor, exact: Tensor) -> Tensor:
-    """The exact values that became zero."""
-    if actual.abs().amin() > 0:  # Most tensors have no zero, and this is five times as quick.
+    """Returns the elements of `exact` that are non-zero, but zero in `actual`."""
+    if actual.abs().amin() > 0:  # Most tensors have no zeros, and this test is five times as fast.
         return exact.new_empty(0)
     values = exact.masked_select(actual.logical_not())
     return values[values != 0]
 
 
 def largest_of(values: Tensor) -> float:
-    """The largest finite magnitude."""
+    """Returns the largest finite magnitude."""
     low, high = map(float, torch.aminmax(values))
     if isfinite(low) and isfinite(high):
         return max(-low, high)
@@ -120,13 +128,16 @@ class ShadowedCall:
 
     @property
     def flushed_by(self) -> Blame | None:
-        """A zero from the forward pass first, since a low loss scale flushes gradients anyway."""
+        """The op that flushed an input to zero.
+
+        An op in the forward pass is preferred, because a low loss scale flushes gradients anyway.
+        """
         blames = (shadow.flushed_by for shadow in self.inputs if shadow.flushed_by)
         return min(blames, key=lambda blame: blame.in_backward, default=None)
 
 
 class Store:
-    """Keeps each shadow on its tensor's storage, so that views share it and it ends with them."""
+    """Keeps each shadow on its tensor's storage, so that views share it and it dies with them."""
 
     def of(self, tensor: Tensor) -> Shadow | None:
         with private.no_function_modes():
@@ -136,6 +147,7 @@ class Store:
             )
 
     def attach(self, tensor: Tensor) -> Shadow:
+        """Gives the tensor's storage a new shadow, which starts as an FP32 copy of it."""
         storage = storage_of(tensor)
         whole = tensor.as_strided((storage.nbytes() // tensor.element_size(),), (1,), 0)
         shadow = Shadow(self, tensor.dtype, whole.to(torch.float32, copy=True))
@@ -143,6 +155,7 @@ class Store:
         return shadow
 
     def exact(self, tensor: Tensor) -> Tensor:
+        """Returns the tensor's shadow values, or the tensor itself in FP32 if it has no shadow."""
         shadow = self.of(tensor)
         return shadow.view(tensor) if shadow else widened(tensor)
 
