@@ -15,8 +15,11 @@ from ampcheck.hooks.sites import user_site
 def describe_call(
     function: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Call:
-    """Tensors are named as in `args[0]` and `kwargs['mask']`. A second one in the same argument is
-    `args[0] (2)`, and one that the function holds itself is `the function's tensor`."""
+    """Returns the call, with a name for every tensor and module that it can reach.
+
+    Tensors are named as in `args[0]` and `kwargs['mask']`. A second one in the same argument is
+    `args[0] (2)`, and one that the function holds itself is `the function's tensor`.
+    """
     roots = {
         **{f"args[{index}]": value for index, value in enumerate(args)},
         **{f"kwargs[{name!r}]": value for name, value in kwargs.items()},

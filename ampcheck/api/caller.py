@@ -169,7 +169,7 @@ def _saved_generator(value: Any) -> Restore | None:
 def reachable(
     roots: Iterable[Any], is_leaf: Callable[[Any], bool] = lambda value: False
 ) -> Iterator[Any]:
-    """Yields the objects that the roots refer to, breadth first, without searching inside a leaf."""
+    """Yields the objects that the roots refer to, breadth first, without looking inside a leaf."""
     pending = deque(roots)
     seen: dict[int, Any] = {}  # Holding the objects keeps their ids from being reused.
     while pending and len(seen) < _MOST_OBJECTS:

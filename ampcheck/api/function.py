@@ -156,7 +156,7 @@ def _runner_for(
 def _inconclusive(target: Target) -> str:
     return (
         f"The check in {target.mode.name} is inconclusive. At these inputs the function magnifies "
-        "any rounding so much that a fault could pass unseen."
+        "any rounding so much that a fault could go unnoticed."
     )
 
 

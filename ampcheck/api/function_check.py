@@ -32,7 +32,7 @@ _SCALED_SIZE = 2.0**9
 _HIGHEST_SCALE = 2.0**15
 """The gradients that enter the function are up to 1.5, and must fit float16 once scaled."""
 _BACKOFF = 16
-"""A `GradScaler` halves its scale after an overflow. Here each try costs a run."""
+"""The divisor of the scale after an overflow. A `GradScaler` uses 2, but each try costs a run."""
 
 
 @dataclass
@@ -92,7 +92,7 @@ def _verdicts(experiment: Experiment) -> Iterator[Verdict]:
         reason = "A gradient is not finite in FP32 too. Change the inputs, or pass gradients=False."
         yield verdict(experiment, "error", reason)
     elif mixed.overflowed_steps:
-        reason = "A gradient is infinite or NaN, and it is finite in FP32."
+        reason = "A gradient is infinite or NaN, but it is finite in FP32."
         yield verdict(experiment, "failed", reason, explain_uncured(experiment, mixed, 0))
     elif reference.first_gradients:
         comparison = experiment.comparison
@@ -128,7 +128,7 @@ def _require_comparable(experiment: Experiment) -> None:
     floor = floors.of_the_worst(experiment.target.mode)
     if all(output_error(mixed, reference, subject) <= floor for subject in subjects):
         return
-    again = experiment.run(replace(reference.plan, repeat=1), "repeat, to see the noise")
+    again = experiment.run(replace(reference.plan, repeat=1), "repeat, to measure noise")
     for subject in subjects:
         if (error := output_error(again, reference, subject)) > REPEATABLE:
             raise InputError(

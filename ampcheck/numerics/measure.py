@@ -56,7 +56,7 @@ class Measure:
         # One overflow is a fault, even if slightly different weights happen to avoid it.
         may_be_luck = self.aspect != "not finite"
         if self.comparison.mixed.plan.infers and self.kind != Kind.GRADIENT:
-            may_be_luck = False  # A served model has only its own weights.
+            may_be_luck = False  # In inference the weights are fixed, so no error is bad luck.
         return self.comparison.deviation(
             self.errors, self.floors, self.steps, self.noise, may_be_luck
         )
