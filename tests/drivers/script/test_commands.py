@@ -73,7 +73,7 @@ def test_a_hang_ends_at_the_timeout(tmp_path):
         ([], "names no script"),
         (["trian.py"], "Did you mean 'train.py'?"),
         (["--profile=t5", "train.py"], "Unknown profile"),
-        (["--profile=cpu", "train.py"], "`cpu` is not a GPU"),
+        (["--profile=cpu", "train.py"], "`cpu` is none"),
         (["--steps=0", "train.py"], "steps"),
     ],
 )
