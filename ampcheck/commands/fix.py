@@ -5,7 +5,9 @@ import ast
 import math
 import re
 import sys
-from contextlib import closing
+from contextlib import closing, redirect_stderr, redirect_stdout
+from functools import partial
+from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +18,15 @@ from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
 from ampcheck.report.files import write_atomically
+from ampcheck.report.progress import Progress
 from ampcheck.report.text import failure_text, printable
 from ampcheck.text import listed, number
 
 if TYPE_CHECKING:
     from ampcheck.api.fixing import FixSearch, Trial
+
+Outcome = tuple[int, list[str]]
+"""The exit status, and the lines to print."""
 
 
 def add_parser(subparsers: Any) -> None:
@@ -43,21 +49,32 @@ def run(options: argparse.Namespace) -> int:
     if not 1 <= options.margin < math.inf:
         raise InputError(f"--margin must be a number of at least 1, not {options.margin:g}.")
     _require_replaceable(out)
+    # The model is built dozens of times, and what it prints each time would bury the result.
+    progress = Progress(partial(print, end="", file=sys.stderr, flush=True), status=None)
+    with redirect_stdout(StringIO()), redirect_stderr(StringIO()), progress.of("fix"):
+        status, lines = _search(options, out, progress)
+    print(printable("\n".join(lines)))
+    return status
+
+
+def _search(options: argparse.Namespace, out: Path, progress: Progress) -> Outcome:
     case, target = _case_and_target(options)
     from ampcheck.api.examination import Examination  # These import torch.
     from ampcheck.api.fixing import FixSearch
     from ampcheck.hooks.sites import call_user
 
-    with closing(Examination(case.source, case.settings, lambda text: None)) as examination:
+    with closing(Examination(case.source, case.settings, progress.show)) as examination:
         experiment = examination.experiment(target)
         if target.mode.casts_model and not experiment.executor.can_cast_model:
             raise InputError(
                 f"The mode {target.mode.name} needs to cast the model, but a script builds its own."
             )
+        search = FixSearch(experiment, options.margin)
         try:
-            return int(call_user(_fix, FixSearch(experiment, options.margin), case, options, out))
+            outcome: Outcome = call_user(_fix, search, case, options, out)
         except NotTheCasesFault as error:
             raise InputError(str(error)) from None
+    return outcome
 
 
 def _case_and_target(options: argparse.Namespace) -> tuple[RequestedCase, Target]:
@@ -86,7 +103,9 @@ def _require_replaceable(out: Path) -> None:
         )
 
 
-def _fix(search: "FixSearch", case: RequestedCase, options: argparse.Namespace, out: Path) -> int:
+def _fix(
+    search: "FixSearch", case: RequestedCase, options: argparse.Namespace, out: Path
+) -> Outcome:
     from ampcheck.diagnosis.repair import cost_of
 
     trial = search.best()
@@ -98,8 +117,7 @@ def _fix(search: "FixSearch", case: RequestedCase, options: argparse.Namespace, 
     if not trial.passes:
         return _without_a_cure(search.trial(()), trial, case, where)
     if not trial.modules:
-        print(printable(f"Nothing to fix: {where} passes its numeric checks, and {margin}."))
-        return 0
+        return 0, [f"Nothing to fix: {where} passes its numeric checks, and {margin}."]
     cost = cost_of(search.trial(()).experiment, trial.experiment.in_fp32)
     _require_replaceable(out)  # Check again, since the search may have taken minutes.
     try:
@@ -114,8 +132,7 @@ def _fix(search: "FixSearch", case: RequestedCase, options: argparse.Namespace, 
         f"Cost: {cost or 'ampcheck has no estimate for this case'}.",
         f"To use it: import {out.stem}, and call {out.stem}.apply(model).",
     ]
-    print(printable("\n".join(lines)))
-    return 0
+    return 0, lines
 
 
 def _modules_in_use(case: RequestedCase, out: Path) -> list[str]:
@@ -129,8 +146,8 @@ def _modules_in_use(case: RequestedCase, out: Path) -> list[str]:
     return list(ast.literal_eval(names[0]))
 
 
-def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: str) -> int:
-    """Prints what still fails when no fix was found, and returns the exit status."""
+def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: str) -> Outcome:
+    """Describes the fault that is left."""
     from ampcheck.api.fixing import first_failure
     from ampcheck.numerics.shadows.names import usual_name
 
@@ -153,5 +170,4 @@ def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: s
             f"The checks pass, but {usual_name(worst.op)} at {worst.site} reaches "
             f"{number(max(worst.largest.values()))}. Compute it in float32, or lower --margin."
         )
-    print(printable("\n".join(lines)))
-    return 1
+    return 1, lines
