@@ -210,7 +210,13 @@ def broken_in_fp32(experiment: Experiment, reference: Run) -> Verdict:
         return verdict(experiment, "error", reason)
     place = f" ({crash.site})" if crash.site.file else ""
     op = f", in {usual_name(crash.op)}" if crash.op else ""
-    reason = f"The case fails in plain FP32 too, {when(crash)}{op}{place}: {crash.headline}"
+    lead = "The case fails in plain FP32 too"
+    if not experiment.mixed.is_broken:
+        lead = (
+            "ampcheck could not make its FP32 reference. The code runs in this mode, but with "
+            "every 16-bit cast replaced by float32 it raises"
+        )
+    reason = f"{lead}, {when(crash)}{op}{place}: {crash.headline}"
     # The user's own check for NaN may have raised it, so look for where a NaN came from.
     causes = [] if crash.step is None or crash.op else _origins(experiment, reference, crash.step)
     return verdict(experiment, "error", f"{reason}\n{crash.traceback}".rstrip(), *causes)

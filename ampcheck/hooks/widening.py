@@ -1,5 +1,8 @@
 """Keeps a reference run in FP32, even where the code calls `.half()` or casts to FP8."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -25,6 +28,7 @@ from ampcheck.hooks.tags import Tag
 
 _STANDS_FOR = Tag[torch.dtype]("float8")
 """Marks the storage of an FP32 tensor with the FP8 dtype that the code asked for."""
+_is_paused = ContextVar("is_paused", default=False)
 
 
 class _Widening(OpMode):
@@ -35,7 +39,7 @@ class _Widening(OpMode):
         self._float8_rounding = float8_rounding
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op in PLAIN_VIEWS:
+        if op in PLAIN_VIEWS or _is_paused.get():
             return pass_on(op, args, kwargs)
         if op in float8.PRODUCTS:
             return float8.wide_product(op, args, kwargs)
@@ -68,6 +72,16 @@ def _is_16_bit_dtype(value: Any) -> bool:
 def _will_get_a_storage(op: Op, args: tuple[Any, ...]) -> bool:
     """Whether this creates the empty tensor that torch.load then points at a file's bytes."""
     return op is aten.empty.memory_format and list(args[0]) == [0]
+
+
+@contextmanager
+def casts_as_written() -> Iterator[None]:
+    """Pauses `keep_everything_fp32` in this thread."""
+    token = _is_paused.set(True)
+    try:
+        yield
+    finally:
+        _is_paused.reset(token)
 
 
 def keep_everything_fp32(patches: Patches, float8_rounding: float = 0.0) -> None:

@@ -1,6 +1,7 @@
 """Builds a case's model, optimizer and scaler on a device, and runs its steps."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -14,8 +15,10 @@ from ampcheck.cases.case import Case
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.hooks import private
+from ampcheck.hooks.isolation import save_random_state
 from ampcheck.hooks.ops import widened
 from ampcheck.hooks.sites import call_case
+from ampcheck.hooks.widening import casts_as_written
 from ampcheck.run.batches import map_batch
 from ampcheck.run.half_weights import StaticScaler, use_master_weights
 from ampcheck.run.precision import apply_tf32, dtype_of
@@ -77,8 +80,23 @@ class Trainer:
             return tensor.to(dtype_of(self.mode))
         return widened(tensor) if self._is_reference else tensor
 
+    def _call_make_model(self) -> Any:
+        """Builds the model. A reference gets its 16-bit casts back only if it raises without them.
+
+        Some code insists on a dtype, as torchao does when it quantizes weights. Such a model is
+        built as written, and is converted to FP32 afterwards.
+        """
+        if not self._is_reference:
+            return call_case(self.case.make_model)
+        restore_random_state = save_random_state()
+        with suppress(Exception):
+            return call_case(self.case.make_model)
+        restore_random_state()
+        with casts_as_written():
+            return call_case(self.case.make_model)
+
     def _make_model(self) -> nn.Module:
-        model = call_case(self.case.make_model)
+        model = self._call_make_model()
         if not isinstance(model, nn.Module):
             raise InputError(f"make_model() returned {type(model).__name__}, not an nn.Module.")
         if self.case.trains and next(model.parameters(), None) is None:

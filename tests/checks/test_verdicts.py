@@ -305,3 +305,31 @@ def test_a_ranking_that_rounding_wipes_out_is_a_fault(tmp_path):
             return F.cross_entropy(logits[chosen], batch[1][chosen])
     """
     assert_fault(tmp_path, sampling, "gradients", "precision-loss", "bf16")
+
+
+def test_a_model_that_insists_on_16_bits_while_it_is_built_still_gets_a_reference(tmp_path):
+    insisting = """
+    plain = make_model
+    def make_model():
+        model = plain().bfloat16()
+        assert model[0].weight.dtype == torch.bfloat16
+        return model
+
+    def compute_outputs(model, batch):
+        return model(batch[0])
+    """
+    verdict = examine(write_model(tmp_path, insisting), "bf16", checks=["outputs"])["outputs"]
+    assert verdict.outcome == "passed", verdict.reason
+    assert verdict.metrics["output_error"] > 0
+
+
+def test_a_reference_that_only_the_widening_breaks_is_not_blamed_on_the_code(tmp_path):
+    insisting = """
+    def compute_loss(model, batch):
+        x = batch[0].half()
+        assert x.dtype == torch.float16
+        return F.cross_entropy(model(x), batch[1])
+    """
+    verdict = examine(write_model(tmp_path, insisting), checks=["parity"])["parity"]
+    assert verdict.outcome == "error"
+    assert verdict.reason.startswith("ampcheck could not make its FP32 reference")
