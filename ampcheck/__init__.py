@@ -8,17 +8,20 @@ if TYPE_CHECKING:
     from ampcheck.api.function import assert_matches_fp32
     from ampcheck.cases.case import Case
     from ampcheck.errors import InputError
+    from ampcheck.recorder.recorder import IncidentError, record
     from ampcheck.report.summary import Report
     from ampcheck.run.keep import keep_fp32
     from ampcheck.virtual.gpu import virtual_gpu
 
 __all__ = [
     "Case",
+    "IncidentError",
     "InputError",
     "Report",
     "assert_matches_fp32",
     "check",
     "keep_fp32",
+    "record",
     "virtual_gpu",
 ]
 __version__ = "0.3.0"
@@ -27,11 +30,13 @@ __version__ = "0.3.0"
 # keeps torch from being imported when ampcheck is not used.
 _HOMES = {
     "Case": "cases.case",
+    "IncidentError": "recorder.recorder",
     "InputError": "errors",
     "Report": "report.summary",
     "assert_matches_fp32": "api.function",
     "check": "api.call",
     "keep_fp32": "run.keep",
+    "record": "recorder.recorder",
     "virtual_gpu": "virtual.gpu",
 }
 

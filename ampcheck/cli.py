@@ -7,11 +7,11 @@ import sys
 from collections.abc import Sequence
 
 from ampcheck import __version__
-from ampcheck.commands import calibrate, compare, fix, init, profiles, run
+from ampcheck.commands import calibrate, compare, fix, init, profiles, record, replay, run
 from ampcheck.errors import InputError
 from ampcheck.interrupts import interrupting_on_sigterm
 
-COMMANDS = (init, run, fix, profiles, compare, calibrate)
+COMMANDS = (init, run, record, replay, fix, profiles, compare, calibrate)
 """The subcommands' modules.
 
 Each has an `add_parser(subparsers)`, which sets the default `run` to a function that takes the

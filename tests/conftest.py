@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("checking")
+pytest.register_assert_rewrite("checking", "recording")
 
 # Importing torch's test lists, the oracles, would freeze torch.backends' switches for all tests.
 torch.backends.disable_global_flags = lambda: None

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ampcheck.diagnosis.crashes import known_cause
 from ampcheck.diagnosis.headroom import headroom_warnings
 from ampcheck.diagnosis.locate import finding
+from ampcheck.diagnosis.not_finite import explain_low_scale
 from ampcheck.diagnosis.overflows import overflow_warnings
 from ampcheck.diagnosis.unused_precision import explain_emulation, explain_unused_precision
 from ampcheck.diagnosis.wording import explain_origin
@@ -15,6 +16,7 @@ from ampcheck.drivers.script.checkpoint import Strained
 from ampcheck.errors import own_fault
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
+from ampcheck.numerics.overflow_handling import LOWEST_USABLE_SCALE
 from ampcheck.performance.advice import unaligned_sizes
 from ampcheck.performance.cost.shares import shares
 from ampcheck.performance.estimates import Estimate
@@ -105,6 +107,9 @@ def _numeric_findings(tally: Tally) -> Iterator[Finding]:
         what = "The loss" if broken.what == "loss" else broken.what
         message = f"{what} is {broken.value} at step {broken.step}."
         yield finding(run, "not-finite", backward, message, _FIND_THE_CAUSE)
+    # After a value that is not finite, a collapse is only that fault's consequence.
+    if run.final_scale is not None and run.final_scale < LOWEST_USABLE_SCALE and not run.inspection:
+        yield explain_low_scale(run, tally.steps - 1, run.final_scale, run.scalers[0].site)
     if not run.dtypes:
         yield replace(explain_unused_precision(run, "cuda"), severity="info")
     elif "float16" in run.dtypes and not run.uses_scaler:

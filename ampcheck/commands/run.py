@@ -92,7 +92,8 @@ def _run(
         script = AsWritten(probe, Origins.from_step(0), steps, timeout, tell_at_once)
         tally = script.run(source)
     facts, findings = account(tally, profile)
-    findings = [*at_start, *findings]
+    # Faults come before warnings and advice.
+    findings = sorted([*at_start, *findings], key=lambda each: each.severity != "error")
     return tally.status, [
         f"ampcheck: on a virtual {profile.name}, {source.path.name} {tally.ending}.",
         *(f"  {label:<10} {text}" for label, text in facts.items()),

@@ -72,7 +72,7 @@ def headroom_warnings(run: Run) -> list[Finding]:
         if share >= _CLOSE or (share >= _WORTH_PROJECTING and left is not None and left < _SOON):
             op = usual_name(seen.op)
             trend = (
-                "It did not grow steadily over the compared steps."
+                "It did not grow steadily over the steps that were watched."
                 if left is None
                 else f"At its current rate of growth it overflows in about {left:,.0f} steps "
                 "(estimated)."

@@ -23,7 +23,7 @@ def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     if cause := explain_sharded_not_finite(experiment, run):
         return cause
     step, what = run.not_finite.step, run.not_finite.what
-    if what in run.weights and (update := _non_finite_update(run, what)):
+    if what in run.weights and (update := explain_non_finite_update(run, what)):
         return update
     analysis = analysis_of_step(experiment, run, step)
     blame = analysis.values.get(what) or analysis.gradients.get(what) or analysis.loss
@@ -40,7 +40,7 @@ def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     )
 
 
-def _non_finite_update(run: Run, name: str) -> Finding | None:
+def explain_non_finite_update(run: Run, name: str) -> Finding | None:
     """Explains a weight that the optimizer's own step made inf or NaN, if that is the cause."""
     update = next((u for u in reversed(run.updates) if name in u.parameters), None)
     if update is None:
@@ -120,3 +120,17 @@ def explain_collapse(experiment: Experiment) -> Finding:
         "Clear the gradients after a skipped update too, and look for an op whose backward is not "
         "finite, such as sqrt or a division at zero.",
     )
+
+
+def explain_low_scale(run: Run, step: int, scale: float, site: Site | None) -> Finding:
+    """For a loss scale that is too low to train with, in a run that is not compared with FP32."""
+    message = (
+        f"At step {step}, the loss scale is {number(scale)}. At such a scale float16 flushes most "
+        "gradients to zero, so the model stops learning although nothing is NaN."
+    )
+    fix = (
+        "If the scale came from a checkpoint or from init_scale, start with a new GradScaler(). If "
+        "it fell during this run, find what made the scaler skip so many updates in a row, such as "
+        "gradients that are not cleared after a skip."
+    )
+    return finding(run, "scale-collapse", site, message, fix)

@@ -50,7 +50,7 @@ def _survey() -> tuple[dict[Profile, int], list[str]]:
                 if getattr(torch.cuda.get_device_properties(index), "is_virtual", False):
                     return {}, ["This code is running on a virtual GPU, which hides the real ones."]
                 _require_kernels(index)
-                usable[_profile_of(index)] = _free_bytes(index)
+                usable[profile_of(index)] = _free_bytes(index)
             except Exception as error:
                 problems.append(f"GPU {index} cannot be used: {error}")
     if count:
@@ -61,7 +61,8 @@ def _survey() -> tuple[dict[Profile, int], list[str]]:
     return {}, ["torch finds no CUDA device or driver.", *problems, *warned]
 
 
-def _profile_of(index: int) -> Profile:
+def profile_of(index: int) -> Profile:
+    """The profile of one GPU. It makes no CUDA context on any other."""
     import torch
 
     card = torch.cuda.get_device_properties(index)

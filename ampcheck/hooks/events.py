@@ -50,6 +50,9 @@ class Event:
         self._subscribers.sort(key=lambda subscriber: -subscriber[0].value)
         patches.callback(self._unsubscribe, (turn, around))
 
+    def has_subscriber(self, turn: Turn) -> bool:
+        return any(each == turn for each, _ in self._subscribers)
+
     def include(self, patches: Patches, subclass: type) -> None:
         """Also patches a subclass that overrides the method without calling the inherited one."""
         patches.wrap(subclass, self._name, self._call)

@@ -311,6 +311,60 @@ def flat_shard(flat: Any) -> Tensor:
     return vars(flat).get("_local_shard", flat)
 
 
+# The recorder
+
+count_function_modes = _find("_C._len_torch_function_stack")
+push_function_mode = _find("_C._push_on_torch_function_stack")
+pop_function_mode = _find("_C._pop_torch_function_stack")
+_DEFAULT_DEVICE_MODES = _find("_GLOBAL_DEVICE_CONTEXT")
+norm_of_each = _find("_foreach_norm")
+CONVERT_TENSORS = _place("nn.Module._apply")
+FSDP1_INNER = "_fsdp_wrapped_module"
+_require(Tensor, "_base")
+
+
+def is_default_device_mode(mode: Any) -> bool:
+    """Whether this is the mode of `torch.set_default_device`, and not of `with torch.device()`."""
+    return mode is getattr(_DEFAULT_DEVICE_MODES, "device_context", None)
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of."""
+    return tensor._base
+
+
+def never_compile_frames_of(function: Any) -> None:
+    """Dynamo then starts no graph in this function, but still traces through calls of it."""
+    _find("_dynamo.eval_frame:skip_code")(function.__code__)
+
+
+def module_call_known_to_dynamo() -> tuple[Any, str]:
+    """While `MODULE_CALL` is this function, Dynamo goes straight to a module's `forward`."""
+    return _place("_dynamo.variables.nn_module:unpatched_nn_module_call_impl")
+
+
+def default_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return _find("distributed.distributed_c10d:_get_default_store")()
+
+
+def fake_store() -> Any:
+    """The store for the backend "fake", whose collectives do nothing. This also registers it."""
+    return _find("testing._internal.distributed.fake_pg:FakeStore")()
+
+
+def reshard_fsdp1(wrapper: Any) -> None:
+    """Frees the weights that an FSDP1 wrapper has gathered, as the end of backward does."""
+    _require(wrapper, "_handle")
+    if wrapper._handle is not None:
+        _find("distributed.fsdp._runtime_utils:_reshard")(wrapper, wrapper._handle, True)
+
+
+def current_scale(scaler: GradScaler) -> Tensor | None:
+    """The tensor by which the scaler multiplies a loss. Unlike `get_scale`, it does not wait."""
+    return scaler._scale
+
+
 # Global switches
 
 SET_MATH_ATTENTION = _place("_C._set_sdp_use_math")

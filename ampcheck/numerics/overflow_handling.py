@@ -11,6 +11,10 @@ from math import isclose
 
 from ampcheck.run.record import Run, Update
 
+LOWEST_USABLE_SCALE = 2.0**-10
+"""A loss scale below this has collapsed: float16 then flushes every gradient under 6e-5 to zero.
+A scale a little below 1 can be right, as for a loss that is summed over a large batch."""
+
 
 class Breach(Enum):
     """The invariant that was violated."""

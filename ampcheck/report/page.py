@@ -27,13 +27,8 @@ class Bar:
     note: str
 
 
-def render_page(
-    results: list[Result], root: Path, notices: list[str], template: str = "page.html"
-) -> str:
-    """Returns the report as HTML.
-
-    The template `report.html` gives only the page's content, for embedding in a notebook.
-    """
+def templates(root: Path) -> Environment:
+    """Returns the pages' templates, which show paths relative to `root`."""
     environment = Environment(
         loader=PackageLoader("ampcheck.report"),
         autoescape=True,
@@ -53,6 +48,17 @@ def render_page(
             "bottom": charts.BOTTOM,
         },
     )
+    return environment
+
+
+def render_page(
+    results: list[Result], root: Path, notices: list[str], template: str = "page.html"
+) -> str:
+    """Returns the report as HTML.
+
+    The template `report.html` gives only the page's content, for embedding in a notebook.
+    """
+    environment = templates(root)
     page = environment.get_template(template).render(
         cases=[_case(name, own) for name, own in by_case(results).items()],
         causes=find_causes(results),

@@ -155,6 +155,10 @@ class Origins(Inspector):
                 if gradient is not None and (origin := _mark_of(gradient)):
                     self._report(origin)
 
+    def origin_of(self, tensor: Tensor) -> Origin | None:
+        """The op from which this tensor's infinity or NaN descends, if it holds one."""
+        return _mark_of(tensor)
+
     def after_outputs(self, outputs: dict[str, Tensor]) -> None:
         for origin in filter(None, map(_mark_of, outputs.values())):
             self._report(origin)

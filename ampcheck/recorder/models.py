@@ -1,0 +1,87 @@
+"""Names a job's models and their modules, alike in the recorded job and in a replay."""
+
+import sys
+import traceback
+import weakref
+from collections import Counter
+
+from torch import nn
+
+from ampcheck.drivers.script.model import unwrapped
+from ampcheck.integrations.fsdp import plain_name
+
+
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def is_redirected(module: nn.Module) -> bool:
+    """Whether Lightning has pointed the module's `forward` at its `training_step` for one call.
+
+    It does so under DDP and FSDP. Repeating that call would log twice.
+    """
+    return getattr(vars(module).get("forward"), "__name__", None) == "wrapped_forward"
+
+
+def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    """By the names that the user knows. A wrapper comes before the module of the same name."""
+    found = []
+    for name, module in model.named_modules():
+        parts = [part for part in plain_name(name).split(".") if part != "_orig_mod"]
+        found.append((".".join(parts), module))
+    return found
+
+
+class Models:
+    """The models that the job has called. Each has a key such as "Net", or "Net#2" for a second.
+
+    Where a module's own method calls its parts, as Lightning's `training_step` does, that module is
+    the model although it is never called itself.
+    """
+
+    def __init__(self) -> None:
+        self._by_key = weakref.WeakValueDictionary[str, nn.Module]()
+        self._keys = weakref.WeakKeyDictionary[nn.Module, str]()
+        self._classes = Counter[str]()
+
+    def __getitem__(self, key: str) -> nn.Module:
+        return self._by_key[key]
+
+    def names(self, key: str) -> list[tuple[str, nn.Module]]:
+        """A model's modules. The names in each model but the first begin with its key."""
+        named = named_modules(self[key])
+        if key == next(iter(self._by_key)):
+            return named
+        return [(f"{key}.{name}".removesuffix("."), module) for name, module in named]
+
+    def all_keys(self) -> list[str]:
+        return list(self._by_key)
+
+    def key_of(self, module: nn.Module) -> str:
+        """The key of the model that holds this module. Ask first while the module is called."""
+        if module not in self._keys or self._keys[module] not in self._by_key:
+            model = unwrapped(_owner_on_the_stack(module))
+            key = next((key for key, each in self._by_key.items() if each is model), None)
+            self._keys[module] = key or self._add(model)
+        return self._keys[module]
+
+    def _add(self, model: nn.Module) -> str:
+        inner = dict(named_modules(model))[""]
+        name = type(inner).__name__.removeprefix("FSDP")  # FSDP2 renames the class.
+        self._classes[name] += 1
+        key = name if self._classes[name] == 1 else f"{name}#{self._classes[name]}"
+        self._by_key[key] = model
+        return key
+
+
+def _owner_on_the_stack(module: nn.Module) -> nn.Module:
+    """The outermost module that holds this one, among those whose methods are running."""
+    owner = module
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_varnames[:1] == ("self",):
+            caller = frame.f_locals.get("self")
+            if isinstance(caller, nn.Module) and any(each is owner for each in caller.modules()):
+                owner = caller
+    # A wrapper such as Fabric's holds DDP, and the user's model is inside that.
+    wrappers = (m for m in owner.modules() if isinstance(m, nn.parallel.DistributedDataParallel))
+    return next((m for m in wrappers if any(each is module for each in m.modules())), owner)

@@ -1,0 +1,229 @@
+"""The record of one forward pass: the calls that led to a loss, and the tensors they were given."""
+
+import random
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ampcheck.hooks import private
+from ampcheck.hooks.sites import Site
+from ampcheck.run.batches import map_batch, tensors_of
+
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class CannotRepeat(Exception):
+    """A forward pass cannot be repeated. The message gives the reason, as a clause."""
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """The switches under which a call ran."""
+
+    has_gradients: bool
+    autocast: dict[str, torch.dtype]
+    """The dtype of each device type for which autocast was enabled."""
+
+    @classmethod
+    def now(cls) -> Self:
+        enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+        dtypes = {kind: torch.get_autocast_dtype(kind) for kind in enabled}
+        return cls(torch.is_grad_enabled(), dtypes)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        present = Context.now().autocast
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.has_gradients))
+            for kind in present.keys() - self.autocast.keys():
+                stack.enter_context(torch.autocast(kind, enabled=False))
+            for kind, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
+
+
+class RandomState:
+    """The state of torch's, Python's and NumPy's generators. Reading it waits for no device."""
+
+    def __init__(self) -> None:
+        generators = torch.default_generator, *torch.cuda.default_generators
+        self._torch = [(generator, generator.get_state()) for generator in generators]
+        self._python = random.getstate()
+        numpy = sys.modules.get("numpy.random")
+        self._numpy = numpy.get_state(legacy=False) if numpy else None
+
+    def restore(self) -> None:
+        for generator, state in self._torch:
+            generator.set_state(state)
+        random.setstate(self._python)
+        if self._numpy is not None:
+            sys.modules["numpy.random"].set_state(self._numpy)
+
+    def of_torch(self) -> dict[str, Tensor]:
+        return {str(generator.device): state for generator, state in self._torch}
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for a tensor among a call's inputs, so that the tape does not keep it alive."""
+
+    number: int
+
+
+@dataclass(slots=True, kw_only=True)
+class Call:
+    """One call of a module, of a compiled function or of one of torch's functions."""
+
+    callee: Any
+    """A module with weights is held by a weak reference, so that the job can still free it."""
+    inputs: Any
+    """`(args, kwargs)`, with a `Slot` in the place of each tensor."""
+    reads: list[int]
+    site: Site
+    context: Context
+    random: RandomState | None
+    outputs: list[int] = field(default_factory=list)
+    changes: list[int] = field(default_factory=list)
+    """The slots that it writes in place."""
+
+    def function(self) -> Any:
+        function = self.callee() if isinstance(self.callee, weakref.ref) else self.callee
+        if function is None:
+            raise CannotRepeat("the model no longer exists")
+        return function
+
+
+class Tape:
+    """The outermost calls of a forward pass, in order.
+
+    For `F.mse_loss(model(x).float(), y)` it holds three calls and the tensors `x` and `y`. It keeps
+    nothing that the calls computed, and it knows nothing of the ops inside `model`.
+    """
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.given: dict[int, Tensor] = {}
+        """The tensors that no call on the tape made, such as the batch, by slot."""
+        self.held_bytes = 0
+        self.is_compiled = False
+        self.obstacle: str | None = None
+        """Why the pass cannot be repeated, if it cannot."""
+        self._slots: dict[int, tuple[weakref.ref[Tensor], int]] = {}
+        self._count = 0
+
+    def slot_of(self, tensor: Tensor) -> int | None:
+        reference, number = self._slots.get(id(tensor), (None, None))
+        return number if reference is not None and reference() is tensor else None
+
+    def _new_slot(self, tensor: Tensor) -> int:
+        self._count += 1
+        self._slots[id(tensor)] = weakref.ref(tensor), self._count
+        return self._count
+
+    def describe(self, inputs: Any) -> tuple[Any, list[int]]:
+        """The inputs with slots in place of tensors, and those slots' numbers."""
+        reads = []
+
+        def to_slot(tensor: Tensor) -> Slot:
+            if (number := self.slot_of(tensor)) is None:
+                number = self._new_slot(tensor)
+                self._hold(number, tensor)
+            reads.append(number)
+            return Slot(number)
+
+        return map_batch(to_slot, inputs), reads
+
+    def _hold(self, number: int, tensor: Tensor) -> None:
+        # A tensor with a history would keep the activations of an earlier pass alive.
+        self.given[number] = tensor if tensor.is_leaf else tensor.detach().requires_grad_()
+        if not isinstance(tensor, nn.Parameter):
+            self.held_bytes += tensor.numel() * tensor.element_size()
+
+    def add(self, call: Call, result: Any) -> None:
+        for tensor in tensors_of(result):
+            if (number := self.slot_of(tensor)) is None:
+                number = self._new_slot(tensor)
+            else:
+                base = private.base_of(tensor)
+                if base is not None and (of_base := self.slot_of(base)) is not None:
+                    call.changes.append(of_base)
+            call.outputs.append(number)
+        self.calls.append(call)
+
+    def give_up(self, obstacle: str) -> None:
+        """Lets go of the tensors, and notes why."""
+        self.obstacle, self.held_bytes = obstacle, 0
+        self.calls, self.given = [], {}
+
+    def leading_to(self, slot: int | None) -> list[Call]:
+        """The calls on which this tensor depends, which leaves out metrics and logging.
+
+        Where the tensor is not on the tape, any call may have led to it.
+        """
+        if slot is None:
+            return self.calls
+        needed, calls = {slot}, []
+        for call in reversed(self.calls):
+            if not needed.isdisjoint([*call.outputs, *call.changes]):
+                needed.update(call.reads)
+                calls.append(call)
+        return calls[::-1]
+
+    def play(
+        self,
+        slot: int | None,
+        stand_in: Callable[[Tensor], Tensor],
+        make_call: Callable[[Call, Any, Any], Any],
+        replaced: dict[int, Tensor],
+    ) -> list[Tensor]:
+        """Computes this slot's tensor again, or with no slot the results of the last call.
+
+        `replaced` holds other values for some slots, whether they were given or computed.
+        """
+        if self.obstacle:
+            raise CannotRepeat(self.obstacle)
+        values: dict[int, Tensor] = {}
+        results: list[Tensor] = []
+
+        def value_of(each: Slot) -> Tensor:
+            if each.number in replaced:
+                return replaced[each.number]
+            if each.number not in values:
+                values[each.number] = stand_in(self.given[each.number])
+            return values[each.number]
+
+        for call in self.leading_to(slot):
+            args, kwargs = map_batch(value_of, call.inputs, Slot)
+            if call.random is not None:
+                call.random.restore()
+            results = tensors_of(make_call(call, args, kwargs))
+            values.update(zip(call.outputs, results, strict=False))
+        return [values[slot]] if slot in values else results
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pass:
+    """A forward pass that has ended in a loss. With accumulation, a step has several."""
+
+    tape: Tape
+    slot: int | None
+    """Where the loss is on the tape, if it is."""
+    loss: Tensor
+    """Multiplied by the loss scale, if there is one."""
+    site: Site
+    """The call of `backward`, or the test that kept the loss from it."""
+
+    def batch(self) -> dict[int, Tensor]:
+        """The tensors from outside on which the loss depends, by slot, without any weights."""
+        read = {number for call in self.tape.leading_to(self.slot) for number in call.reads}
+        return {
+            number: tensor
+            for number, tensor in self.tape.given.items()
+            if number in read and not isinstance(tensor, nn.Parameter)
+        }

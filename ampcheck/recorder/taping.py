@@ -1,0 +1,314 @@
+"""Puts each forward pass of a running job on a tape.
+
+A tape starts when a module with weights is called with gradients enabled, and ends at `backward`.
+Inside a module nothing is watched. Between the modules and `backward`, where the loss usually
+lies, a function mode notes each call of torch's.
+"""
+
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from functools import wraps
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ampcheck.drivers.script.model import unwrapped
+from ampcheck.hooks import private
+from ampcheck.hooks.ops import in_backward, outputs_of
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import user_site
+from ampcheck.recorder.models import Models, has_weights, is_redirected
+from ampcheck.recorder.modes import SwitchedMode
+from ampcheck.recorder.tape import Call, Context, Pass, RandomState, Tape
+from ampcheck.run.batches import tensors_of
+
+MOST_HELD_BYTES = 512 * 2**20
+"""The limit on the batches that are kept alive until a step's update."""
+_MOST_CALLS = 5000
+_TESTS = {"isfinite", "isnan", "isinf"}
+_READS = {"item", "__float__"}
+_SETTERS = {"__setitem__"}
+_BACKWARD_INSIDE = "it calls backward inside a module or a compiled function"
+
+
+class Listener:
+    """What a `Taper` tells its owner."""
+
+    def before_model(self, module: nn.Module) -> SwitchedMode | None:
+        """A module with weights is about to be called. It may return a mode to run it under."""
+        return None
+
+    def before_use(self, tensor: Tensor) -> None:
+        """A call is about to read a tensor that is not yet on the tape."""
+
+    def before_backward(self, ended: Pass) -> None:
+        """A pass has reached `backward`."""
+
+    def after_test(self, tested: Pass) -> None:
+        """The job has looked at a loss itself, and it is not finite."""
+
+    def after_error(self, error: Exception) -> None:
+        """The taper's own code, or one of these methods, has raised."""
+        raise error
+
+
+def add_hooks(
+    patches: Patches,
+    owner: Any,
+    name: str,
+    before: Callable[..., None],
+    after: Callable[[], None] | None = None,
+) -> None:
+    """Calls `before` with the arguments of each call of a function. No hook is ever compiled."""
+    original, before = getattr(owner, name), torch.compiler.disable(before)
+    after = after and torch.compiler.disable(after)
+
+    @wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        before(*args, **kwargs)
+        result = original(*args, **kwargs)
+        if after is not None:
+            after()
+        return result
+
+    private.never_compile_frames_of(wrapper)
+    patches.set(owner, name, wrapper)
+
+
+class Taper(SwitchedMode):
+    """Tapes the forward passes of the thread that made it. No call's result is changed."""
+
+    def __init__(self, listener: Listener) -> None:
+        super().__init__()
+        self.models = Models()
+        self.tape: Tape | None = None
+        """The pass that is under way."""
+        self.is_paused = False
+        self._listener = listener
+        self._thread = threading.get_ident()
+        self._ended = Tape()
+        self._is_inside = False
+        self._inner_mode: SwitchedMode | None = None
+        self._compiled_frame: FrameType | None = None
+        self._compiled_call: Call | None = None
+        self._holds_ddp = weakref.WeakKeyDictionary[nn.Module, bool]()
+
+    def install(self, patches: Patches) -> None:
+        known_to_dynamo = private.module_call_known_to_dynamo()
+        original = getattr(*private.MODULE_CALL)
+
+        @wraps(original)
+        def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            # While it traces, Dynamo stops at the first test. While compiled code runs, it would
+            # try to compile any Python function that is called here, so the others are inline.
+            if (
+                torch.compiler.is_compiling()
+                or self._is_inside
+                or self._compiled_frame
+                or self.is_paused
+                or threading.get_ident() != self._thread
+                or private.current_graph_task() != -1
+            ):
+                return original(module, *args, **kwargs)
+            return self._call_module(original, module, args, kwargs)
+
+        private.never_compile_frames_of(call_module)
+        patches.set(*private.MODULE_CALL, call_module)
+        patches.set(*known_to_dynamo, call_module)
+        patches.wrap(*private.compiler_switches()[1], self._switch_compiler)
+        # A mode cannot remove itself while it handles a call, so it is removed just before.
+        add_hooks(patches, Tensor, "backward", lambda *_, **__: self.switch_off())
+        add_hooks(patches, *private.RUN_BACKWARD, self._before_backward)
+        patches.callback(self.stop)
+
+    def stop(self) -> None:
+        self.is_paused = True
+        self.drop_tape()
+
+    def drop_tape(self) -> None:
+        self.tape, self._ended = None, Tape()
+        self.switch_off()
+
+    def _is_listening(self) -> bool:
+        return not self.is_paused and threading.get_ident() == self._thread and not in_backward()
+
+    def _safely(self, function: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return function(*args)
+        except Exception as error:
+            self._listener.after_error(error)
+            return None
+
+    # Modules
+
+    def _call_module(self, original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self._safely(self._only_passes_on, module):
+            return original(module, *args, **kwargs)
+        self.switch_off()
+        self._is_inside = True
+        try:
+            call = self._safely(self._begin_module, module, args, kwargs)
+            if self._inner_mode:
+                self._inner_mode.switch_on()
+            result = original(module, *args, **kwargs)
+        finally:
+            if self._inner_mode:
+                self._inner_mode.switch_off()
+            self._is_inside, self._inner_mode = False, None
+        self._safely(self._end, call, result)
+        return result
+
+    def _only_passes_on(self, module: nn.Module) -> bool:
+        """DDP must not be called twice, so the calls inside it are taped in its place."""
+        if private.inside_compiled(module) is not None:
+            return False
+        if module not in self._holds_ddp:
+            ddp = nn.parallel.DistributedDataParallel
+            self._holds_ddp[module] = any(isinstance(each, ddp) for each in module.modules())
+        return self._holds_ddp[module] or is_redirected(module)
+
+    def _begin_module(self, module: nn.Module, args: Any, kwargs: Any) -> Call | None:
+        module = unwrapped(module)
+        if not has_weights(module):
+            return self._begin(module, args, kwargs) if self.tape else None
+        if not self._open_tape():
+            return None
+        self.models.key_of(module)
+        self._inner_mode = self._listener.before_model(module)
+        if self.tape and any(map(is_redirected, module.children())):
+            self.tape.give_up("Lightning runs all of training_step inside FSDP's forward pass")
+        return self._begin(weakref.ref(module), args, kwargs)
+
+    def _open_tape(self) -> bool:
+        """Starts a tape where a training pass may be beginning. Returns whether one is open."""
+        if self.tape is None and torch.is_grad_enabled() and not is_capturing():
+            self.tape, self._ended = Tape(), Tape()
+        return self.tape is not None
+
+    def _begin(self, callee: Any, args: Any, kwargs: Any, draws: bool = True) -> Call | None:
+        if self.tape is None or self.tape.obstacle:
+            return None
+        for tensor in tensors_of((args, kwargs)):
+            if self.tape.slot_of(tensor) is None:
+                self._listener.before_use(tensor)
+        inputs, reads = self.tape.describe((args, kwargs))
+        return Call(
+            callee=callee,
+            inputs=inputs,
+            reads=reads,
+            site=user_site(),
+            context=Context.now(),
+            random=RandomState() if draws else None,
+        )
+
+    def _end(self, call: Call | None, result: Any) -> None:
+        tape = self.tape
+        if call is None or tape is None or tape.obstacle:
+            return
+        tape.add(call, result)
+        if len(tape.calls) > _MOST_CALLS or (tape.held_bytes > MOST_HELD_BYTES and tape.calls[1:]):
+            # Such as an evaluation with gradients enabled, which never comes to a backward pass.
+            self.drop_tape()
+        elif call.random is not None:
+            self.switch_on()
+
+    # Compiled code
+
+    def _switch_compiler(self, original: Any, to: Any) -> Any:
+        """Dynamo switches itself on and back from the frame that calls the compiled function."""
+        caller = sys._getframe(2)
+        if self._compiled_frame is None and callable(to) and self._is_listening():
+            self._compiled_frame = caller
+            self._safely(self._enter_compiled, caller)
+        elif caller is self._compiled_frame:
+            self._compiled_frame = None
+            self._safely(self._leave_compiled, caller)
+        return original(to)
+
+    def _enter_compiled(self, frame: FrameType) -> None:
+        """No mode may be on, or Dynamo would trace it into the graph."""
+        self.switch_off()
+        if self._inner_mode:
+            self._inner_mode.switch_off()
+        if not self._is_inside and self._open_tape():
+            names = frame.f_locals
+            function = getattr(names["fn"], "__self__", None)
+            if isinstance(function, nn.Module) and names["fn"].__name__.endswith("call_impl"):
+                # `module.compile()` compiles the module's call, and with it our patch of that.
+                self._compiled_call = self._begin_module(function, names["args"], names["kwargs"])
+                self._inner_mode = None
+            else:
+                self._compiled_call = self._begin(names["fn"], names["args"], names["kwargs"])
+        if self.tape:
+            self.tape.is_compiled = True
+
+    def _leave_compiled(self, frame: FrameType) -> None:
+        call, self._compiled_call = self._compiled_call, None
+        if call is not None:
+            self._end(call, frame.f_locals.get("result"))
+        elif self._inner_mode:
+            self._inner_mode.switch_on()
+
+    # torch's functions between the modules
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self.tape is None or self._is_inside or not self._is_listening():
+            return func(*args, **kwargs)
+        call = self._safely(self._begin, func, args, kwargs, False)
+        result = func(*args, **kwargs)
+        self._safely(self._end_function, call, args, result)
+        return result
+
+    def _end_function(self, call: Call | None, args: Any, result: Any) -> None:
+        if call is None:
+            return
+        name = getattr(call.callee, "__name__", "")
+        if name in _SETTERS:
+            self._end(call, args[0])
+        elif outputs_of(result):
+            self._end(call, result)
+        if args and (name in _TESTS or name in _READS):
+            self._note_test(args[0])
+
+    def _note_test(self, tensor: Tensor) -> None:
+        """A guard may keep a NaN loss from backward. The job waits for the device here anyway."""
+        tape = self.tape
+        is_a_loss = tensor.requires_grad and tensor.numel() == 1 and not tensor.is_leaf
+        if tape and is_a_loss and not is_capturing() and not tensor.detach().isfinite():
+            self._listener.after_test(self._pass(tape, tensor))
+
+    # Backward
+
+    def _before_backward(self, roots: Any, *args: Any, **kwargs: Any) -> None:
+        if kwargs.get("accumulate_grad") and self._is_listening():
+            self._safely(self._end_pass, roots[0])
+
+    def _end_pass(self, root: Any) -> None:
+        self.switch_off()
+        # A second backward pass through the same graph belongs to the tape that has just ended.
+        tape = self._ended = self.tape or self._ended
+        self.tape = None
+        if self._is_inside or self._compiled_frame:
+            tape.give_up(_BACKWARD_INSIDE)
+        elif not tape.calls and not tape.obstacle:
+            tape.give_up("the recorder saw no call of a torch.nn.Module that led to the loss")
+        if isinstance(root, Tensor) and not is_capturing():
+            self._listener.before_backward(self._pass(tape, root))
+
+    def _pass(self, tape: Tape, loss: Tensor) -> Pass:
+        slot = tape.slot_of(loss)
+        slot = None if slot in tape.given else slot
+        values = loss.detach()
+        if values.dim():
+            values = values.mean()
+        return Pass(tape=tape, slot=slot, loss=values, site=user_site())
+
+
+def is_capturing() -> bool:
+    """While a CUDA graph is being captured, nothing may wait for the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

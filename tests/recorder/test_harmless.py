@@ -1,0 +1,187 @@
+"""The recorder never harms the job, whatever the model does and whatever goes wrong."""
+
+import errno
+import random
+import signal
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+from ampcheck.hooks import private
+from ampcheck.recorder import folder, incidents
+
+
+def test_a_repeat_leaves_no_trace_in_a_model_full_of_state(project):
+    project.write("""
+        import random
+        import numpy
+
+        queue = torch.zeros(4)
+
+        class Stateful(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm, self.calls, self.seen = nn.BatchNorm1d(8), 0, []
+                self.weight = nn.Parameter(torch.ones(16))
+                self.generator = torch.Generator().manual_seed(1)
+
+            def forward(self, x):
+                print("called")
+                self.calls += 1
+                self.seen.append(random.random() + numpy.random.rand())
+                queue[self.calls % 4] += 1
+                self.weight.data *= 0.99
+                noise = torch.rand(16, generator=self.generator)
+                return x + self.norm(x) * self.weight + noise
+
+        random.seed(0), numpy.random.seed(0)
+        model.insert(1, stateful := Stateful())
+        total = torch.zeros(())
+
+        def compute_loss(x, step):
+            global total
+            loss = F.mse_loss(model(x).float(), x[..., :8])
+            total += loss.detach().nan_to_num()
+            return loss
+
+        train(loud=[5])
+    """)
+
+    def more(names):
+        own = names["stateful"]
+        draws = random.random(), numpy.random.rand(), own.generator.get_state()
+        gradients = [each.grad for each in names["model"].parameters()]
+        return names["queue"], names["total"], own.calls, own.seen, draws, gradients
+
+    project.run_both_ways(more)
+    assert project.only_incident().finding.line == project.line("scores")
+
+
+def test_the_users_own_modes_and_a_frozen_encoder_are_left_as_they_are(project):
+    project.write("""
+        class Counting(torch.overrides.TorchFunctionMode):
+            def __torch_function__(self, func, types, args=(), kwargs=None):
+                return func(*args, **(kwargs or {}))
+
+        class Frozen(nn.TransformerEncoderLayer):
+            def forward(self, x):
+                with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                    return super().forward(x)
+
+        model.insert(0, Frozen(16, 2, 32, batch_first=True).eval())
+
+        def compute_loss(x, step):
+            with contextlib.ExitStack() as stack:
+                if step % 2:
+                    stack.enter_context(Counting()), stack.enter_context(torch.device("cpu"))
+                output = model(x)
+            return F.mse_loss(output.float(), x[..., :8])
+
+        train(steps=4)
+    """).run_both_ways()
+    assert project.told == "" and private.count_function_modes() == 0
+
+
+def test_closing_undoes_every_change_to_torch(project):
+    def patched():
+        return nn.Module._call_impl, torch.Tensor.backward, torch.amp.GradScaler.step
+
+    before = patched()
+    project.write("with recording():\n model(batch())").run()
+    assert patched() == before and private.count_function_modes() == 0
+    assert "saw no step" in project.told
+    assert "saw no training step" in project.replay(status=2)
+
+
+def test_a_model_that_the_job_lets_go_of_is_freed(project):
+    names = project.write("""
+        import gc, weakref
+        with recording():
+            optimizer = torch.optim.SGD(model.parameters())
+            model(batch()).sum().backward()
+            optimizer.step()
+            weight = weakref.ref(model[0].weight)
+            del model, optimizer
+            gc.collect()
+            is_freed = weight() is None
+    """).run()
+    assert names["is_freed"]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error", "reason"),
+    [
+        (torch, "save", OSError(errno.ENOSPC, "No space left on device"), "No space left"),
+        (incidents, "repeat_step", KeyError("planted"), "an error in its own code"),
+    ],
+)
+def test_its_own_failure_switches_it_off_with_one_message(
+    project, monkeypatch, owner, name, error, reason
+):
+    def fail(*args):
+        raise error
+
+    monkeypatch.setattr(owner, name, fail)
+    project.write("train(loud=[3, 6])").run_both_ways()
+    assert project.told.count("switched itself off") == 1 and reason in project.told
+    assert not list(project.box.rglob("*.partial"))
+    project.replay(status=2)
+
+
+def test_a_folder_that_cannot_be_made_does_not_stop_the_job(project):
+    project.box.write_text("a file")
+    project.write("train(loud=[3])").run_both_ways()
+    assert project.told.count("\n") == 1 and "cannot write to" in project.told
+    assert project.box.read_text() == "a file"
+
+
+def test_a_folder_does_not_outgrow_its_limit_or_hold_a_fault_twice(project, monkeypatch):
+    project.write("train(loud=[3])").run()
+    project.run()
+    assert "forward-overflow" in project.told and project.only_incident().scope
+    monkeypatch.setattr(folder, "MOST_BYTES", 1000)
+    project.write("train(loud=[4])").run()
+    assert "reached its limit" in project.told
+    assert len(list(project.box.rglob("*.pt"))) == 2
+
+
+def test_a_kill_in_the_middle_of_a_write_leaves_a_folder_that_can_be_read(project):
+    project.write("""
+        import signal
+
+        def save_half(data, file, save=torch.save):
+            save(data, file)
+            if "replay" in file.name:
+                file.truncate(file.tell() // 2)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        torch.save = save_half
+        train(loud=[3])
+    """).python("train.py", status=-signal.SIGKILL)
+    with project.file("timeline.jsonl").open("a") as timeline:
+        timeline.write('{"schema": 1, "ste')
+    assert [each.name for each in project.box.rglob("*.pt")] == ["batch.pt"]
+    told = project.replay("--html", "run.html", status=2)
+    assert (
+        f"train.py:{project.line('scores')} in module `2`" in told
+        and "the job ended before" in told
+    )
+    assert "Loss scale" in (project.path / "run.html").read_text()
+
+
+def test_the_command_runs_a_script_as_python_does(project):
+    project.write("""
+        import signal
+        print(sys.argv[1:], __name__, torch.get_num_threads(), signal.getsignal(signal.SIGTERM))
+        train(loud=[3])
+        sys.exit(7)
+    """)
+    project.edit("import torch\n", "os.environ['OMP_NUM_THREADS'] = '2'\nimport torch\n")
+    command = "-m", "ampcheck", "record", "--out", "box", "train.py", "--plain", "--out", "x"
+    done = project.python(*command, status=7)
+    assert done.stdout == f"['--plain', '--out', 'x'] __main__ 2 {signal.SIG_DFL}\n"
+    assert f"train.py:{project.line('scores')} in module `2`" in done.stderr
+    assert folder.read_folder(project.box)[0].job.command == list(command[5:])
+    assert sorted(each.name for each in project.path.iterdir()) == ["box", "train.py"]
