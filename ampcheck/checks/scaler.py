@@ -15,7 +15,7 @@ from ampcheck.checks._shared import broken, uncured_failures, verdict, without_t
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.not_finite import explain_collapse
 from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
-from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
+from ampcheck.diagnosis.scale_dependence import explain_scale_dependence, scaled_log
 from ampcheck.numerics.comparison import SETTLING_MARGIN
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.invariance import (
@@ -23,6 +23,7 @@ from ampcheck.numerics.invariance import (
     HIGH_SCALE,
     beyond_noise,
     scale_dependence,
+    scaled_reads,
     scaled_run,
     update_period,
     weight_errors,
@@ -88,7 +89,10 @@ def scaler(experiment: Experiment) -> Iterator[Verdict]:
     yield from uncured_failures(experiment, **data)
     planted = [_planted(experiment, schedule, clean) for schedule in one_for_each_optimizer(clean)]
     warnings = {found.code: found for run in planted for found in overflow_warnings(run)}
-    yield verdict(experiment, "passed", "", *warnings.values(), *doubts, **data)
+    logs = (
+        [scaled_log(clean, site) for site in scaled_reads(experiment)] if clean.uses_scaler else []
+    )
+    yield verdict(experiment, "passed", "", *warnings.values(), *doubts, *logs, **data)
 
 
 def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
@@ -96,7 +100,7 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
         deviation = dependence.deviation
         yield (
             f"The update depends on the loss scale. In FP32, {deviation.subject} differs by "
-            f"{percent(deviation.seen)} between scale 1 and a larger one, and "
+            f"{percent(deviation.seen)} between two loss scales, and "
             f"{percent(deviation.allowed)} is allowed.",
             explain_scale_dependence(experiment, dependence),
         )

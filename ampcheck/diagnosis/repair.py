@@ -116,6 +116,8 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
             f"Or by hand: {cause.fix[0].lower()}{cause.fix[1:]}"
         )
     elif lines := fewest_in_fp32(trials.next_line, trials.passes):
+        if line_at_fault(cause) not in lines:  # The first suspect turned out to be harmless.
+            cause = trials.causes[lines[0]]
         fix = f"{cause.fix} (Tried: with {_named(lines)} in float32, the check passes.)"
     elif trials.first:
         fix = (
@@ -146,6 +148,8 @@ class _Trials:
         self._verdict = cache(lambda kept: judge(keeping(experiment, kept)))
         self.overflowing: set[Submodule] = set()
         self.first: tuple[Submodule | Site, ...] = ()
+        self.causes: dict[Site, Finding] = {}
+        """The finding that named each line."""
 
     def passes(self, kept: tuple[Submodule | Site, ...]) -> bool:
         self.first = self.first or kept
@@ -170,8 +174,10 @@ class _Trials:
     def next_line(self, kept: tuple[Site, ...]) -> list[Site]:
         """Returns the next line to try, for code outside a submodule or with explicit casts."""
         cause = self._cause_with(kept)
-        line = line_at_fault(cause) if cause else None
-        return [line] if line and line not in self._experiment.in_fp32 else []
+        if cause is None or (line := line_at_fault(cause)) is None:
+            return []
+        self.causes.setdefault(line, cause)
+        return [] if line in self._experiment.in_fp32 else [line]
 
 
 def cost_of(experiment: Experiment, regions: tuple[Fp32Region, ...]) -> str:

@@ -11,8 +11,10 @@ from math import isfinite, log
 from ampcheck.diagnosis.gradient_events import Event, events_of
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.wording import direct_step
+from ampcheck.hooks.sites import Site
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.invariance import HIGH_SCALE, Dependence
+from ampcheck.run.record import Run
 from ampcheck.verdict import Finding
 
 _UNSCALE_LAST = "Call scaler.unscale_(optimizer) after the last backward of the update"
@@ -52,6 +54,12 @@ _UNSCALED_EARLY = (
     "Gradients are unscaled here, but a later backward pass adds scaled gradients to them.",
     f"{_UNSCALE_LAST}.",
 )
+_CHANGED_EARLY = (
+    "scale-dependent",
+    "This call may change the loss scale while another optimizer's gradients are still scaled by "
+    "the old one, so they are then unscaled by the wrong factor.",
+    "Call scaler.update() once, after scaler.step() of the last optimizer.",
+)
 _MIXED_SCALERS = (
     "scale-dependent",
     "Gradients scaled by one scaler are unscaled by another, whose scale differs.",
@@ -84,6 +92,9 @@ def _power(at_one: float, at_high: float) -> float | None:
 def explain_scale_dependence(experiment: Experiment, dependence: Dependence) -> Finding:
     """Returns the finding for the first operation that handles the loss scale wrongly."""
     run = dependence.high
+    if dependence.change:
+        code, message, fix = _CHANGED_EARLY
+        return finding(run, code, dependence.change.site, message, fix)
     if run.plan.initial_scale is None:
         code, message, fix = _MIXED_SCALERS
         return finding(run, code, run.scalers[1].first_used, message, fix)
@@ -110,6 +121,20 @@ def explain_scale_dependence(experiment: Experiment, dependence: Dependence) -> 
     code, message, fix = _UNEXPLAINED
     reads = (each.event.site for each in events if each.event.kind == "read" and each.power)
     return finding(run, code, next(reads, update.site), message, fix)
+
+
+def scaled_log(run: Run, site: Site) -> Finding:
+    """Returns a warning about a value that is read while it is multiplied by the loss scale.
+
+    It is only a warning, because the code may divide the number in Python, where ampcheck cannot
+    see it.
+    """
+    message = (
+        "The value that is read here is still multiplied by the loss scale. If you log it or "
+        "compare it with a threshold, it is thousands of times too large."
+    )
+    fix = "Read gradients after scaler.unscale_(optimizer), or divide by scaler.get_scale()."
+    return finding(run, "scale-dependent", site, message, fix, severity="warning")
 
 
 def _faults(events: list[_Scaled]) -> Iterator[tuple[Event, tuple[str, str, str]]]:

@@ -92,8 +92,11 @@ def _rounding(blame: Blame, op: str, where: str) -> str:
 
 def _in_fp32(run: Run, blame: Blame) -> str:
     """Returns the advice on how to compute this op in FP32, without a final full stop."""
-    if blame.op == CAST and blame.site.file is None and run.plan.mode.casts_model:
-        return "Keep this weight, buffer or input in float32 when the model is cast"
+    is_modes_cast = blame.is_modes_cast or blame.site.file is None
+    if blame.op == CAST and is_modes_cast and run.plan.mode.casts_model:
+        return (
+            "Keep the weight, buffer or input that this line uses in float32 when the model is cast"
+        )
     if blame.op == CAST and not blame.in_backward:
         return f"Remove this cast to {blame.dtype}, or cast to float32"
     if re.fullmatch(_MAKES_VALUES, blame.op):

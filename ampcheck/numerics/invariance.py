@@ -7,14 +7,17 @@ scale.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from math import isclose
 
 from ampcheck.hardware.modes import SCALED_FP32
+from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import Sketches, norm
 from ampcheck.numerics.comparison import CONTROL_MULTIPLE, Deviation, Errors, Subject, worst_of
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.run.distances import NOISE_SHARE, differences, joint_norm, relative
+from ampcheck.run.observations import Kind
 from ampcheck.run.plan import Plan
-from ampcheck.run.record import Run
+from ampcheck.run.record import Run, ScaleChange
 
 HIGH_SCALE = 2.0**14
 """The loss scale that is compared with 1. It is large enough to reveal clipping while scaled."""
@@ -37,6 +40,8 @@ class Dependence:
     deviation: Deviation
     update: int
     """The index of the first update that differs."""
+    change: ScaleChange | None = None
+    """The call of `scaler.update` that came between a backward pass and that update, if any did."""
 
 
 def update_period(run: Run) -> int:
@@ -63,8 +68,42 @@ def scale_dependence(experiment: Experiment) -> Dependence | None:
     found = _dependence(experiment, low, high)
     # Several scalers that all have the same scale act like one, so also try their own scales.
     if found is None and len(high.scalers) > 1:
-        return _dependence(experiment, low, scaled_run(experiment, None))
-    return found
+        found = _dependence(experiment, low, scaled_run(experiment, None))
+    return found or _dependence_on_a_change(experiment, high)
+
+
+def _dependence_on_a_change(experiment: Experiment, high: Run) -> Dependence | None:
+    """Tests a `scaler.update()` that comes between two optimizers' updates in one step.
+
+    It is wrong if the second optimizer's gradients already exist, since they are then unscaled by
+    another scale than they were scaled by. That shows in a run whose scale grows at every call.
+    """
+    for change in high.scale_changes:
+        number = change.after_updates
+        if [update.step for update in high.updates[number - 1 : number + 1]] == [change.step] * 2:
+            plan = replace(high.plan, steps=change.step + 1, growth_interval=1)
+            growing = experiment.run(plan, "scale invariance")
+            if growing.is_broken:
+                return None
+            errors = partial(_gradient_errors, number)
+            deviation = beyond_noise(experiment, growing, high, errors, _EXACT)
+            if not (deviation.fails and "gradient" in deviation.subject.name):
+                return None
+            return Dependence(
+                low=high, high=growing, deviation=deviation, update=number, change=change
+            )
+    return None
+
+
+def scaled_reads(experiment: Experiment) -> list[Site]:
+    """Returns the lines at which the code reads a value that is proportional to the loss scale."""
+    low, high = (scaled_run(experiment, s).of_kind(Kind.READ) for s in (1.0, HIGH_SCALE))
+    sites = []
+    for key in low.keys() & high.keys():
+        if key.site and not low[key].is_discrete and (size := norm(low[key].values)):
+            is_scaled = isclose(norm(high[key].values), HIGH_SCALE * size, rel_tol=_EXACT)
+            sites += [key.site] if is_scaled else []
+    return sorted(set(sites), key=str)
 
 
 def _dependence(experiment: Experiment, low: Run, high: Run) -> Dependence | None:

@@ -1,6 +1,6 @@
 """`Measure`, which says how far a run is from FP32, and `Difference`, an error that it found."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -46,6 +46,8 @@ class Measure:
 
     A time, or a number that includes the loss scale, differs even there, so it is not compared.
     """
+    persistent: Container[Subject] = ()
+    """The subjects whose error is the median of many steps, and so is no accident."""
 
     @cached_property
     def deviation(self) -> Deviation:

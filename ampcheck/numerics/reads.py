@@ -6,6 +6,7 @@ near tie can change an accuracy a lot. So a series is judged by its median error
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from math import inf, sqrt
 from statistics import median
@@ -66,14 +67,15 @@ def read_measures(experiment: Experiment, comparison: Comparison) -> Iterator[Me
     ) -> Measure:
         def describe(part: Deviation) -> tuple[int, str]:
             each = pairs(comparison.mixed, part.subject)
-            first = next((pair for pair in each if error_of([pair]) > part.allowed), each[0])
+            # A small value can be far off by chance, so the largest difference is inspected.
+            worst = max(each, key=lambda pair: (error_of([pair]) > part.allowed, _distance(pair)))
             error = seen.format(percent(part.seen))
             sentence = f"{part.subject} {error}"
-            if first.seen.is_number:
-                values = [number(float(each.values)) for each in (first.seen, first.expected)]
+            if worst.seen.is_number:
+                values = [number(float(each.values)) for each in (worst.seen, worst.expected)]
                 sentence = f"{part.subject} is {' against '.join(values)}. It {error}"
-            reason = f"{when(first.key.step)}, {sentence}, and {percent(part.allowed)} is allowed."
-            return step_to_inspect(first.key, comparison.mixed), reason
+            reason = f"{when(worst.key.step)}, {sentence}, and {percent(part.allowed)} is allowed."
+            return step_to_inspect(worst.key, comparison.mixed), reason
 
         return Measure(
             experiment=experiment,
@@ -87,7 +89,8 @@ def read_measures(experiment: Experiment, comparison: Comparison) -> Iterator[Me
             noise=partial(errors, _largest_error),
         )
 
-    yield measure(_typical_error, floors.NOISE, "is off by {}")
+    long_series = {each for each, keys in series.items() if len({k.step for k in keys}) >= FEW / 4}
+    yield replace(measure(_typical_error, floors.NOISE, "is off by {}"), persistent=long_series)
     yield measure(_bias, floors.BIAS, "is biased by {}")
     yield measure(_lost_variation, floors.MOST, "is off by {} of its variation", "spread")
     # One step's error never fails by itself, but the rule checks whether an overflow caused it.
@@ -150,6 +153,10 @@ def _error(pair: Pair) -> float:
     return relative(
         norm(seen.values - expected.values), max(map(norm, (seen.values, expected.values)))
     )
+
+
+def _distance(pair: Pair) -> float:
+    return norm(pair.seen.values.double() - pair.expected.values.double())
 
 
 def _largest_error(pairs: list[Pair]) -> float:

@@ -62,6 +62,9 @@ def _near_tie(difference: Difference) -> Blame | None:
     analysis = analysis_of(measure.experiment, run, difference.shadowed_steps, subject.rank)
     if measure.kind == Kind.READ:
         choice = analysis.choices.get(subject.site or Site())
+        # Any choice may have flipped by chance as the weights drifted, but not at most steps.
+        if choice and not choice.error and subject in measure.persistent:
+            return None
     else:
         choice = None if analysis.decision else analysis.ranking
     # A choice in the forward pass changes every gradient, so all of them must be correct for it.

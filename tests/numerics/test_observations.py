@@ -54,6 +54,22 @@ FAULTS = {
     """,
         ("parity", "lost-updates", "bf16"),
     ),
+    "integers that are computed in bfloat16": (
+        """
+    def log(model, batch, logits):
+        ids = torch.arange(1001, 1033, device="cuda") + 0 * logits[:, 0].sign()  # fault
+        print(ids.long().tolist())
+    """,
+        ("parity", "precision-loss", "bf16"),
+    ),
+    "a threshold that rounding puts out of reach": (
+        """
+    def log(model, batch, logits):
+        kept = logits.sigmoid() / logits.sigmoid() > 0.999  # fault
+        print((kept & (logits == logits.amax(1, keepdim=True))).float().mean().item() + 0.01)
+    """,
+        ("parity", "precision-loss", "bf16"),
+    ),
     "a queue that keeps an overflow": (
         """
     QUEUE = []
@@ -347,3 +363,62 @@ def test_an_average_that_a_true_mode_has_cast_is_blamed_at_its_update(tmp_path):
     path = write_model(tmp_path, averaging)
     cause = examine(path, "bf16_true", checks=["parity"])["parity"].findings[0]
     assert (cause.code, {cause.line}) == ("lost-updates", marked_lines(path))
+
+
+def test_a_metric_that_is_wrong_at_every_step_is_no_near_tie(tmp_path):
+    metric = """
+    def log(model, batch, logits):
+        scores = logits[:, 0].sigmoid()
+        labels = scores > 0.3 if scores.dtype == torch.float32 else scores
+        print(1 + labels.long().sum().item())
+    """
+    verdict = examine(write_model(tmp_path, metric + AFTER_EACH_STEP), checks=["parity"])["parity"]
+    assert verdict.outcome == "failed"
+
+
+def test_a_bfloat16_draw_can_be_zero_as_on_cuda(tmp_path):
+    gumbel = """
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        draws = torch.rand_like(logits.float() if FIXED else logits)  # fault
+        return F.cross_entropy(logits - 0.1 * draws.float().log(), batch[1])
+    """
+    assert_fault(tmp_path, gumbel, "runs", "flushed-to-zero", "bf16", steps=24)
+
+
+def test_a_logged_gradient_that_is_still_scaled_gets_a_warning(tmp_path):
+    step = """
+    def train_step(model, batch, optimizer, scaler):
+        optimizer.zero_grad()
+        loss = forward(model, batch)
+        scaler.scale(loss).backward()
+        if FIXED:
+            scaler.unscale_(optimizer)
+        print(model[0].weight.grad.norm().item())  # fault
+        scaler.step(optimizer)
+        scaler.update()
+        return loss
+    """
+    path = write_model(tmp_path, step)
+    (warning,) = examine(path, checks=["scaler"])["scaler"].findings
+    assert (warning.code, warning.severity) == ("scale-dependent", "warning")
+    assert {warning.line} == marked_lines(path)
+    assert not examine(write_model(tmp_path, step, True), checks=["scaler"])["scaler"].findings
+
+
+def test_the_scale_must_not_change_between_two_optimizers_of_one_backward(tmp_path):
+    step = """
+    def make_optimizer(model):
+        return [torch.optim.SGD(layer.parameters(), 0.1) for layer in model[::2]]
+
+    def train_step(model, batch, optimizers, scaler):
+        model.zero_grad()
+        loss = forward(model, batch)
+        scaler.scale(loss).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+            if not FIXED or optimizer is optimizers[-1]:
+                scaler.update()  # fault
+        return loss
+    """
+    assert_fault(tmp_path, step, "scaler", "scale-dependent")

@@ -34,6 +34,8 @@ class Blame:
     magnified_by: str | None = None
     cancelled_at: Site | None = None
     """The site of a subtraction that cancels all but the digits which this op rounded away."""
+    is_modes_cast: bool = False
+    """Whether the op is the cast of the whole model or batch. `site` is then its first use."""
 
 
 @dataclass
@@ -51,7 +53,10 @@ class Analysis:
     errors: dict[str | Site, float] = field(default_factory=dict)
     """The error of each gradient, output and read, against FP32 with the same discrete choices."""
     choices: dict[Site, Blame] = field(default_factory=dict)
-    """For each read that depends on harmless discrete choices, one of those choices."""
+    """For each read that depends on harmless discrete choices, one of those choices.
+
+    Its `error` is the share of the choices that FP32 would have made differently.
+    """
     ranking: Blame | None = None
     """The first choice at a near tie, as in an argmax, that FP32 would have made differently."""
     decision: Blame | None = None

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from ampcheck.hooks.ops import by_name, op_name, outputs_of, overloads, storage_of, tensors_in
 from ampcheck.hooks.tags import Tag
+from ampcheck.numerics import floors
 from ampcheck.numerics.shadows.blame import Analysis, Blame, Locator
 from ampcheck.numerics.shadows.shadow_values import ShadowedCall, Store, disagreement
+from ampcheck.run.observations import FEW
 from ampcheck.run.plan import Plan
 
 _RANKING = overloads("sort topk argmax argmin max.dim min.dim kthvalue")
@@ -39,6 +41,18 @@ class Choice(NamedTuple):
 _CHOICE = Tag[Choice]("choice")
 
 
+def _is_widespread(result: Tensor, exact: Tensor) -> bool:
+    """Whether so much of a mask or of a conversion to integers differs that it cannot be chance.
+
+    A mask that selects few values is judged by those, and not by the many that it leaves out.
+    """
+    total = exact.numel()
+    if exact.dtype == torch.bool:
+        selected = int(exact.sum())
+        total = min(selected, total - selected)
+    return int((result != exact).sum()) >= max(FEW / 2, floors.NOISE * total)
+
+
 class Choices:
     """Distinguishes a choice between near ties from one that rounding has made wrong.
 
@@ -55,17 +69,20 @@ class Choices:
         if origin is None or output.shape != exact.shape:
             return
         name = self._locator.name(op_name(call.op))
-        choice = Choice("same", replace(origin, op=name, site=self._locator.site()))
-        if not output.equal(exact):
+        changed = float((output != exact).float().mean()) if output.numel() else 0.0
+        choice = Choice("same", replace(origin, op=name, site=self._locator.site(), error=changed))
+        if changed:
             if is_ranking := call.op in _RANKING:
                 error, limit = self._error_against_spread(call), _NEAR_TIE * epsilon
             else:
-                error, limit = float((output != exact).float().mean()), _NOTABLE * epsilon
+                error, limit = changed, _NOTABLE * epsilon
             worst = max(call.inputs, key=lambda shadow: shadow.error)
+            is_widespread = not is_ranking and _is_widespread(output, exact)
             # With few values, a single one that lies on a threshold is already a large fraction.
-            may_be_chance = not is_ranking and not worst.cause
+            may_be_chance = not (is_ranking or worst.cause or is_widespread)
             is_of_an_overflow = worst.error == inf
-            if (error > limit or is_of_an_overflow) and not (may_be_chance and self._plan.infers):
+            is_too_large = error > limit or is_widespread or is_of_an_overflow
+            if is_too_large and not (may_be_chance and self._plan.infers):
                 blame = worst.cause or replace(origin, error=error, magnified_by=name)
                 choice = Choice("decision", blame, is_ruined=not may_be_chance)
             elif is_ranking or self._plan.infers:
@@ -106,7 +123,11 @@ class Choices:
 
     def _weightiest(self, tensors: list[Tensor]) -> Choice | None:
         choices = filter(None, map(self.behind, tensors))
-        return min(choices, key=lambda choice: _KINDS.index(choice.kind), default=None)
+
+        def rank(choice: Choice) -> tuple[int, bool, float]:
+            return _KINDS.index(choice.kind), not choice.is_ruined, -choice.blame.error
+
+        return min(choices, key=rank, default=None)
 
     def _count(self, choice: Choice) -> None:
         """Records the first choice of each kind that differs from FP32's."""

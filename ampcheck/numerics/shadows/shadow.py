@@ -46,7 +46,7 @@ from ampcheck.numerics.shadows.shadow_values import (
 )
 from ampcheck.run.observations import example_errors, observe
 from ampcheck.run.watch.inspection import Inspector
-from ampcheck.run.watch.randomness import is_random
+from ampcheck.run.watch.randomness import is_random, is_uniform
 from ampcheck.run.watch.state import RunState
 from ampcheck.virtual.compiled import compiled_region, unrounded
 
@@ -164,6 +164,7 @@ class Shadows(Inspector):
             return op(*args, **kwargs)
         tensors = tensors_in([*args, *kwargs.values()])
         call.inputs = [shadow for tensor in tensors if (shadow := self._store.of(tensor))]
+        self._locate_casts(call.inputs)
         dtypes = [kwargs.get("dtype"), *(tensor.dtype for tensor in tensors)]
         is_narrow = any(dtype in _NARROW for dtype in dtypes) or call.float8_format
         if op.is_view or not (call.inputs or is_narrow):
@@ -182,6 +183,14 @@ class Shadows(Inspector):
                 elif not output.is_floating_point() and not in_backward():
                     self._choices.compare(call, output, values)
         return result
+
+    def _locate_casts(self, inputs: list[Shadow]) -> None:
+        """Moves the blame for a `_true` mode's own cast to the first line that uses its result."""
+        for shadow in inputs if self.state.has_begun else ():
+            for name in ("cause", "rounded_by", "flushed_by", "grown_by"):
+                blame = getattr(shadow, name)
+                if blame and blame.site.file is None and (site := self._locator.site()).file:
+                    setattr(shadow, name, replace(blame, site=site, is_modes_cast=True))
 
     def _opaque(self, call: ShadowedCall, inputs: list[Tensor]) -> Any:
         """Runs a custom op or a collective, which cannot be run a second time in FP32.
@@ -234,6 +243,9 @@ class Shadows(Inspector):
         """Runs the op in FP32 on `value_of` each input. Returns [] if that is not possible."""
         if call.op is aten.native_dropout.default:
             return [value_of(call.args[0]) * result[1] / (1 - call.args[1])]
+        if is_uniform(call.op, call.args) and isinstance(result, Tensor):
+            # A draw cannot be repeated. It is exact, except that FP32 hardly ever draws a zero.
+            return [result.float().masked_fill(result == 0, torch.finfo(result.dtype).eps / 8)]
         if call.op in float8.PRODUCTS:
             wide = mapped(value_of, call.args), mapped(value_of, call.kwargs)
             return [float8.wide_product(call.op, *wide)]

@@ -23,6 +23,8 @@ from ampcheck.run.watch.state import RunState
 from ampcheck.virtual import fused
 
 _UNIFORM = {"rand", "rand_like", "uniform_"}
+_MIRRORED = torch.finfo(torch.bfloat16).eps / 4
+"""The draws within this distance of 1 round to 1 in bfloat16."""
 
 
 @cache
@@ -36,7 +38,7 @@ def noted_draw(state: RunState, op: Op, args: tuple[Any, ...], kwargs: dict[str,
 
     Runs with the same recorded layouts have drawn the same numbers.
     """
-    result = _draw(op, args, kwargs)
+    result = _draw(op, args, kwargs, is_compared=state.has_begun and state.plan.imposes_seeds)
     if state.has_begun and state.step == 0:
         for drawn in outputs_of(result)[:1]:
             layout = zip(drawn.shape, drawn.stride(), strict=True)
@@ -44,23 +46,43 @@ def noted_draw(state: RunState, op: Op, args: tuple[Any, ...], kwargs: dict[str,
     return result
 
 
-def _draw(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _draw(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], is_compared: bool) -> Any:
     """Draws in FP32 and rounds, because a kernel's use of the generator depends on the dtype."""
     if op is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
         keep = torch.empty_like(args[0], dtype=torch.float32).bernoulli_(1 - args[1]).bool()
         return fused.dropped(args[0], keep, args[1]), keep
     inputs = tensors_in(args)
-    dtype = kwargs.get("dtype") or (inputs[0].dtype if inputs else None)
-    if dtype not in HALF or "out" in kwargs:
+    dtype = kwargs.get("dtype") or (inputs[0].dtype if inputs else torch.float32)
+    wraps_around = is_uniform(op, args) and (dtype in HALF or is_compared)
+    if not (dtype in HALF or wraps_around) or "out" in kwargs:
         return op(*args, **kwargs)
-    if kwargs.get("dtype"):
+    if kwargs.get("dtype") in HALF:
         kwargs = {**kwargs, "dtype": torch.float32}
     wide = op(*mapped(widened, args), **kwargs)
-    if op_name(op) in _UNIFORM and args[1:] in ((), (0, 1)):
-        wide.clamp_(max=1 - torch.finfo(dtype).eps / 2)  # Rounding must not reach 1.
+    if wraps_around:
+        _wrap_around(wide, dtype)
+    if dtype not in HALF:
+        return wide
     if mutates(op):
         return args[0].copy_(wide)
     return mapped(lambda out: out.to(dtype) if out.is_floating_point() else out, wide)
+
+
+def is_uniform(op: Op, args: tuple[Any, ...]) -> bool:
+    """Whether the op draws from [0, 1), as `torch.rand` does."""
+    return op_name(op) in _UNIFORM and args[1:] in ((), (0, 1))
+
+
+def _wrap_around(draws: torch.Tensor, dtype: torch.dtype) -> None:
+    """Turns the draws that would round to 1 into 0, as CUDA's `uniform_kernel` does.
+
+    That makes one bfloat16 draw in 512 exactly zero, which breaks `log(rand)`. Compared runs must
+    agree on which draws are small, so in every dtype the same ones are mirrored to just above zero.
+    """
+    if not draws.is_floating_point():
+        return
+    becomes_zero = draws.to(dtype) == 1
+    draws.copy_(torch.where(draws >= 1 - _MIRRORED, 1 - draws, draws).masked_fill(becomes_zero, 0))
 
 
 def unfuse_dropout(patches: Patches) -> None:
