@@ -17,6 +17,10 @@ class NotTheCasesFault(Exception):
     """
 
 
+class CannotCheck(InputError, NotTheCasesFault):
+    """No check can look at this script. The first one says why, and the others are skipped."""
+
+
 def own_fault(headline: str, traceback: str) -> str:
     """Returns the message for an exception that ampcheck's own code raised."""
     return (

@@ -52,6 +52,7 @@ CODES = {
     "ran-eagerly": Code(
         _RUNS, "Code under torch.compile was checked without compiling it.", "info"
     ),
+    "not-checked": Code(_RUNS, "No compared run reached this part of the code.", "info"),
     "emulated-bf16": Code(_RUNS, "The GPU has no bfloat16 hardware, and emulates it.", "warning"),
     "precision-loss": Code(_COMPARED, "Rounding in one op changes a result."),
     "gradient-underflow": Code(_COMPARED, "Gradients become zero in float16."),

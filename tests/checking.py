@@ -38,6 +38,8 @@ def finish(loss, optimizer, scaler):
     scaler.update()
     return loss
 
+
+FOR_A_TRAIN_STEP = forward, finish
 """
 
 

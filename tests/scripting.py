@@ -4,6 +4,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+from contextlib import closing
 from dataclasses import replace
 
 from checking import NUMERIC, by_check
@@ -91,7 +92,8 @@ class Project:
     def enter(self, monkeypatch):
         monkeypatch.chdir(self.path)
         monkeypatch.setattr("ampcheck.drivers.script.trials.Launcher", lambda *_: self.launcher)
-        monkeypatch.setattr(Trials, "close", lambda script: None)
+        monkeypatch.setattr("ampcheck.drivers.runner.SCRATCH_PARENT", self.scratch)
+        monkeypatch.setattr(Trials, "close", lambda script: script._start_ups.close())
         return self
 
     def write(self, text, start=LOOP):
@@ -108,7 +110,8 @@ class Project:
     def run(self, steps=3, **settings):
         script = Trials(self.source, make_settings(**settings), self.scratch)
         plan = Plan(mode=find_mode("fp16"), steps=steps)
-        return script.run(find_profile("a100"), plan, lambda step: None)
+        with closing(script):
+            return script.run(find_profile("a100"), plan, lambda step: None)
 
     def marked_line(self):
         lines = self.source.path.read_text().splitlines()

@@ -1,6 +1,5 @@
 """Collects the cases that the user asked for, each with its settings and its tests."""
 
-import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -161,7 +160,7 @@ def _add_cases(cases: dict[str | None, Found], request: Request) -> None:
 
 def _cases(request: Request) -> list[tuple[str | None, Source, object]]:
     if request.script:
-        return [(shlex.join(request.script.arguments) or None, request.script, {})]
+        return [(request.script.case_name, request.script, {"world_size": request.script.ranks})]
     from ampcheck.run.loading import NotAModelModule, find_cases  # Imports torch.
 
     try:

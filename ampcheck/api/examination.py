@@ -10,9 +10,10 @@ import torch
 
 from ampcheck.api.accepting import Judged, judge
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import ScriptSource, Source
+from ampcheck.cases.source import ModuleSource, ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
 from ampcheck.checks._shared import Blocked, explaining
+from ampcheck.diagnosis.not_checked import with_not_checked
 from ampcheck.diagnosis.repair import with_pointer_to_fix, with_tried_fix
 from ampcheck.diagnosis.unused_precision import explain_emulation
 from ampcheck.drivers.runner import Runner
@@ -54,6 +55,9 @@ class Examination:
         self._may_choose_dtype = (
             isinstance(source, ScriptSource) or "train_step" in source.functions
         )
+        is_whole_module = isinstance(source, ModuleSource) and source.case_name is None
+        is_whole = is_whole_module or isinstance(source, ScriptSource)
+        self._whole_file = source.path if is_whole else None
         self._runner = Runner(source, settings, progress)
         self._measurements = Measurements(self._runner.executor)
         self._experiments: dict[Target, Experiment] = {}
@@ -99,6 +103,10 @@ class Examination:
         if mode.float8_layers:
             require_torchao()
         verdict = self._looked(check, experiment, selected)
+        tells_coverage = check.name == "runs" or (check.needs and "runs" not in selected)
+        if tells_coverage and verdict.outcome == "passed":
+            trained = self._judge(REGISTRY["runs"], experiment).beyond
+            verdict = with_not_checked(trained, verdict, self._whole_file) if trained else verdict
         if emulation is None or verdict.outcome in ("skipped", "error"):
             return verdict
         return replace(verdict, findings=(*verdict.findings, emulation))

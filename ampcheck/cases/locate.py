@@ -5,9 +5,12 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
+from ampcheck.cases.launchers import Launch, read_launch
 from ampcheck.cases.source import ScriptSource
 from ampcheck.errors import InputError, nearest
 
@@ -59,11 +62,39 @@ def mentions_a_model(path: Path) -> bool:
 def locate_script(command: str, folder: Path) -> ScriptSource:
     """Finds the script of a command such as "train.py --lr 3e-4" or "-m package.train".
 
-    The command may start with "python".
+    Variables may stand before it, and then "python", "torchrun" or "accelerate launch".
     """
     words = split_command(command)
+    launch = _launch_of(words)
+    source = _script(launch.script, command, folder)
+    if not launch.variables and launch.ranks is None:
+        return source
+    variables = tuple(launch.variables.items())
+    return replace(source, command=tuple(words), variables=variables, ranks=launch.ranks)
+
+
+def script_of_id(path: Path, case_name: str | None, folder: Path) -> ScriptSource:
+    """A test's id names the script's arguments or, if more stood before it, the whole command."""
+    words = split_command(case_name or "")
+    with suppress(InputError):
+        source = locate_script(case_name or "", folder)
+        if source.command and source.path == path:
+            return source
+    return ScriptSource(path=path, arguments=tuple(words))
+
+
+def _launch_of(words: list[str]) -> Launch:
+    variables = {}
+    while words and (assignment := re.fullmatch(r"([A-Z_][A-Z0-9_]*)=(.*)", words[0])):
+        variables[assignment[1]], words = assignment[2], words[1:]
+    variables.pop("CUDA_VISIBLE_DEVICES", None)  # The profile chooses the GPUs.
     if words and re.fullmatch(r"python[\d.]*(\.exe)?", Path(words[0]).name):
-        words = words[1:]
+        words = words[2:] if words[1:2] == ["-u"] else words[1:]
+    launch = read_launch(words) or Launch(words, {})
+    return launch._replace(variables=variables | launch.variables)
+
+
+def _script(words: list[str], command: str, folder: Path) -> ScriptSource:
     if not words or words == ["-m"]:
         raise InputError(f'{command!r} names no script. Write it like "train.py --lr 3e-4".')
     if words[0] == "-m":

@@ -11,7 +11,7 @@ from ampcheck.cases.locate import (
     locate_script,
     mentions_a_model,
     model_files,
-    split_command,
+    script_of_id,
 )
 from ampcheck.cases.source import ScriptSource
 from ampcheck.errors import InputError
@@ -40,7 +40,7 @@ def module_requests(text: str, folders: list[Path]) -> Iterator[Request]:
                 raise InputError(no_models_in(path))
             yield from (Request(path=file, selection=selection, scanned=path) for file in files)
         elif "::" in text and not mentions_a_model(path):
-            script = ScriptSource(path=path, arguments=tuple(split_command(selection.name or "")))
+            script = script_of_id(path, selection.name, folders[0])
             yield Request(path=path, selection=selection, script=script)
         else:
             yield Request(path=path, selection=selection)
@@ -56,8 +56,7 @@ def script_request(text: str, folders: list[Path]) -> Request:
         selection = TestId(file=text)
     try:
         if is_id:
-            arguments = tuple(split_command(selection.name or ""))
-            script = ScriptSource(path=locate(selection.file, folders), arguments=arguments)
+            script = script_of_id(locate(selection.file, folders), selection.name, folders[0])
         else:
             script = _script_in(text, folders)
         return Request(path=script.path, selection=selection, script=script)

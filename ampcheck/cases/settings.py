@@ -46,6 +46,10 @@ class Settings:
     """Seconds that a script or a rank may go without progress."""
     writable: tuple[str, ...] = ()
     """Folders in which a script may really write."""
+    whole_script: bool = True
+    """Whether a script goes on past the compared steps, and is resumed from its checkpoint."""
+    require_coverage: bool = False
+    """Whether code that no compared run reached is a failure."""
     given: frozenset[str] = frozenset()
     """The names of the settings that the user gave, even if the value equals the default."""
 
@@ -91,6 +95,8 @@ _READERS: dict[str, values.Reader] = {
     "input_range": values.interval,
     "timeout": values.between(0.1, MAX_TIMEOUT),
     "writable": values.names,
+    "whole_script": values.switch,
+    "require_coverage": values.switch,
 }
 SETTING_NAMES = tuple(_READERS)
 

@@ -2,6 +2,7 @@
 
 import linecache
 import re
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -40,7 +41,23 @@ class ScriptSource:
     arguments: tuple[str, ...] = ()
     module: str | None = None
     """The dotted name, for a script that is run as `python -m`."""
+    command: tuple[str, ...] = ()
+    """All that the user typed, if a launcher or variables stand before the script."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """The environment variables that this command sets."""
+    ranks: int | None = None
+    """How many processes its launcher starts."""
     functions: ClassVar[frozenset[str]] = frozenset()
+
+    @property
+    def case_name(self) -> str | None:
+        """What a test's id needs, besides the file, to start the script again."""
+        return shlex.join(self.command or self.arguments) or None
+
+    @property
+    def is_from_torchrun(self) -> bool:
+        """torchrun sets the variables of a rank even if there is only one."""
+        return "TORCHELASTIC_RUN_ID" in dict(self.variables)
 
     @property
     def name(self) -> str:

@@ -74,6 +74,12 @@ def positive(value: Any) -> float:
     return number(value)
 
 
+def switch(value: Any) -> bool:
+    if spelling(value) not in ("true", "false", "yes", "no", "on", "off", "1", "0"):
+        raise WrongValue("true or false")
+    return spelling(value) in ("true", "yes", "on", "1")
+
+
 def loss_scale(value: Any) -> str | float:
     if spelling(value) == "dynamic":
         return "dynamic"

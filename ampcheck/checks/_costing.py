@@ -10,6 +10,7 @@ import torch
 
 from ampcheck.checks._shared import WRITTEN_FOR_BF16, WRITTEN_FOR_CUDA, Blocked
 from ampcheck.drivers.base import Executor
+from ampcheck.errors import CannotCheck
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
@@ -79,6 +80,8 @@ def cost_verdicts(
     """
     try:
         yield _written_for_another_mode(experiment) or judge(experiment)
+    except CannotCheck as error:
+        raise Blocked(Verdict(outcome="error", reason=str(error))) from None
     except StepFailed as failure:
         evidence: Evidence = "measured" if experiment.target.profile.real else "estimated"
         verdict = _verdict_on(failure, experiment)

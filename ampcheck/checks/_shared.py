@@ -153,11 +153,18 @@ def when(crash: Crash) -> str:
 def in_fp32(experiment: Experiment, run: Run) -> Run:
     """Returns an FP32 run of the same steps, up to the one at which `run` ended."""
     steps = run.steps + (run.crash is not None)
-    return experiment.run(
-        Plan(mode=FP32, steps=steps, infers=run.plan.infers, extreme=run.plan.extreme),
-        "FP32 reference",
-        run,
-    )
+    plan = Plan(mode=FP32, steps=steps, infers=run.plan.infers, extreme=run.plan.extreme)
+    plan = replace(plan, goes_on_after=run.plan.goes_on_after, resumes=run.plan.resumes)
+    return experiment.run(plan, "FP32 reference", run)
+
+
+def after_resuming(verdicts: Iterable[Verdict]) -> Iterator[Verdict]:
+    """The failures among a resumed run's verdicts, each saying which run it is about."""
+    for each in verdicts:
+        if each.is_red:
+            yield replace(
+                each, reason=f"When the script resumes from its checkpoint: {each.reason}"
+            )
 
 
 def broken(experiment: Experiment, run: Run) -> Verdict:

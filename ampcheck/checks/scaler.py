@@ -15,6 +15,7 @@ from ampcheck.checks._shared import broken, uncured_failures, verdict, without_t
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.not_finite import explain_collapse
 from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
+from ampcheck.diagnosis.resuming import explain_forgotten_scale
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence, scaled_log
 from ampcheck.numerics.comparison import SETTLING_MARGIN
 from ampcheck.numerics.experiment import Experiment
@@ -28,6 +29,7 @@ from ampcheck.numerics.invariance import (
     update_period,
     weight_errors,
 )
+from ampcheck.numerics.resuming import forgotten_scale, resumed
 from ampcheck.numerics.search import (
     Schedule,
     one_for_each_optimizer,
@@ -62,6 +64,8 @@ def without_scaler(experiment: Experiment) -> str | None:
     mode = experiment.target.mode
     if not mode.scales_loss:
         return f"{mode.name} uses no loss scaling."
+    if Moment.GRADIENTS_BY_HAND in experiment.mixed.sites and not experiment.mixed.uses_scaler:
+        return "The script handles its gradients itself, so no overflow can be planted in them."
     return without_training(experiment)
 
 
@@ -109,6 +113,9 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     yield from _settling_fault(experiment)
     if Moment.SAVE_STATE in clean.sites:
         yield from _resume_fault(experiment, clean)
+    if (again := resumed(experiment)) and (scale := forgotten_scale(experiment)):
+        reason = "When the script resumes from its checkpoint, the loss scale is lost."
+        yield reason, explain_forgotten_scale(again.mixed, scale)
 
 
 def _planted(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:

@@ -9,6 +9,7 @@ from ampcheck.checks._shared import (
     WRITTEN_FOR_BF16,
     WRITTEN_FOR_CUDA,
     Judgement,
+    after_resuming,
     broken,
     broken_in_fp32,
     in_fp32,
@@ -19,6 +20,7 @@ from ampcheck.diagnosis.headroom import headroom, headroom_warnings, range_serie
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.lost_updates import batch_norm_in_half
 from ampcheck.diagnosis.not_finite import harmless_overflows
+from ampcheck.diagnosis.resuming import explain_changed_dtypes
 from ampcheck.diagnosis.unused_precision import (
     explain_threads,
     explain_unused_float8,
@@ -26,6 +28,7 @@ from ampcheck.diagnosis.unused_precision import (
 )
 from ampcheck.numerics.events import event_measures, unusual_events
 from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.resuming import changed_dtypes, resumed
 from ampcheck.numerics.search import smallest_failing
 from ampcheck.run.distances import joint_norm
 from ampcheck.run.plan import Extreme
@@ -74,6 +77,8 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
         yield verdict(experiment, "failed", "No layer ran in FP8.", explain_unused_float8(mixed))
     if breaking := _breaking_input(experiment):
         yield breaking
+    if again := resumed(experiment):
+        yield from after_resuming(_of_a_resumed_run(again, mixed))
     yield verdict(
         experiment,
         "passed",
@@ -85,6 +90,16 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
         metrics={"steps": mixed.steps, "headroom": headroom(mixed)},
         series=range_series(mixed) if mode.is_16_bit else {},
     )
+
+
+def _of_a_resumed_run(again: Experiment, first: Run) -> Iterator[Verdict]:
+    if again.mixed.is_broken:
+        yield broken(again, again.mixed)
+        return
+    if names := changed_dtypes(again.mixed, first):
+        cause = explain_changed_dtypes(again.mixed, first, names)
+        yield verdict(again, "failed", f"{names[0]} has another dtype than before.", cause)
+    yield from Judgement(again).failures(event_measures(again, again.comparison))
 
 
 def _without_training(experiment: Experiment, mixed: Run) -> Verdict | None:

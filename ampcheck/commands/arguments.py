@@ -27,6 +27,6 @@ def _requests(text: str, root: Path) -> list[Request]:
     """Treats the text as a script's command, unless it is just the name of a model module."""
     request = script_request(text, [root, root])
     script = request.script
-    if script and (script.arguments or script.module or not mentions_a_model(script.path)):
+    if script and (script.case_name or script.module or not mentions_a_model(script.path)):
         return [request]
     return list(module_requests(text, [root]))

@@ -13,6 +13,7 @@ from typing import Any
 
 from ampcheck.cases.locate import locate_script
 from ampcheck.cases.source import ScriptSource
+from ampcheck.errors import InputError
 
 
 def add_parser(subparsers: Any) -> None:
@@ -39,6 +40,11 @@ def add_parser(subparsers: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     words = options.script if options.module is None else ["-m", *options.module, *options.script]
     source = locate_script(shlex.join(words[1:] if words[:1] == ["--"] else words), Path.cwd())
+    if source.command:
+        raise InputError(
+            "Put the launcher and any variables before ampcheck, as in "
+            '"torchrun --nproc-per-node 8 -m ampcheck record train.py".'
+        )
     folder = Path(options.out).absolute()  # The script may change its directory.
 
     def start() -> None:

@@ -14,6 +14,7 @@ from ampcheck.cases.locate import locate_script
 from ampcheck.cases.settings import Settings, combine, read_layer
 from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.sandbox.protection import SCRATCH_PARENT, gaps, protect
+from ampcheck.drivers.sandbox.stale_reads import stale_read_message
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
@@ -50,6 +51,12 @@ def add_parser(subparsers: Any) -> None:
 def run(options: argparse.Namespace) -> int:
     words = options.script if options.module is None else ["-m", *options.module, *options.script]
     source = locate_script(shlex.join(words[1:] if words[:1] == ["--"] else words), Path.cwd())
+    if source.is_from_torchrun or (source.ranks or 1) > 1:
+        raise InputError(
+            "ampcheck run starts a single process, and no ranks. Give this command to "
+            "pytest --ampcheck-script."
+        )
+    os.environ.update(source.variables)
     typed = {name: getattr(options, name) for name in ("steps", "gpus", "timeout", "writable")}
     settings = combine(read_layer(typed, "the command line", Path.cwd()))
     profile = find_profile(options.profile)
@@ -71,6 +78,7 @@ def _run(
     source: ScriptSource, settings: Settings, profile: Profile, scratch: Path | None
 ) -> tuple[int, list[str]]:
     from ampcheck.commands.account import account, explain_strained
+    from ampcheck.drivers.sandbox.redirection import stale_read
     from ampcheck.drivers.script.as_written import AsWritten
     from ampcheck.numerics.shadows.origins import Origins
     from ampcheck.performance.tracing import TraceProbe
@@ -91,9 +99,12 @@ def _run(
         probe = TraceProbe().open(device, regions={})
         script = AsWritten(probe, Origins.from_step(0), steps, timeout, tell_at_once)
         tally = script.run(source)
+    stale = stale_read() if scratch else None
     facts, findings = account(tally, profile)
     # Faults come before warnings and advice.
     findings = sorted([*at_start, *findings], key=lambda each: each.severity != "error")
+    if stale:
+        facts["error"], tally.status = stale_read_message(stale), tally.status or 1
     return tally.status, [
         f"ampcheck: on a virtual {profile.name}, {source.path.name} {tally.ending}.",
         *(f"  {label:<10} {text}" for label, text in facts.items()),

@@ -7,12 +7,8 @@ from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import analysis_of_step
 from ampcheck.numerics.shadows.names import usual_name
-from ampcheck.run.record import Crash, Moment, Run
+from ampcheck.run.record import DEVICE_MISMATCH, Crash, Moment, Run
 from ampcheck.verdict import Finding
-
-_DEVICE_MISMATCH = (
-    r"same device|can't convert cuda|1D CPU int64 tensor|is on cpu|Input type \(torch\.\w+\)"
-)
 
 # Each entry is a pattern for the exception's message, a finding code and a fix. The first pattern
 # that matches is used.
@@ -24,7 +20,7 @@ _KNOWN = [
         "sigmoid before it.",
     ),
     (
-        _DEVICE_MISMATCH,
+        DEVICE_MISMATCH,
         "device-mismatch",
         "Create the tensor on the same device as the others (device=x.device), register it as a "
         "buffer, or move it to the device that the op expects.",
@@ -87,7 +83,7 @@ _UNKNOWN = (
 
 
 def is_device_mismatch(crash: Crash) -> bool:
-    return re.search(_DEVICE_MISMATCH, crash.message) is not None
+    return crash.is_device_mismatch
 
 
 def known_cause(crash: Crash) -> tuple[str, str] | None:

@@ -26,6 +26,8 @@ class Executor(ABC):
 
     can_cast_model = True
     can_omit_steps = True
+    can_go_on = False
+    """Whether there is more to run after the compared steps, as a script's validation."""
     is_slow_to_start = False
     measures_on_real_ranks = False
     """Whether a step is traced and weighed with its other ranks running, and not alone."""

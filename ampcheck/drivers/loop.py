@@ -76,7 +76,8 @@ class Loop:
         watcher.begin(self.unwrap(trainer.model), vars(trainer.case).values())
         while not watcher.is_done:
             on_step(watcher.state.step)
-            batch = self.batch(watcher.state.step)
+            with watcher.reach.paused():
+                batch = self.batch(watcher.state.step)
             if watcher.state.step == 0:
                 watcher.run.floating_inputs = sum(t.is_floating_point() for t in tensors_of(batch))
                 if watcher.state.plan.extreme is not None:

@@ -63,9 +63,12 @@ class Runner:
 
     def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
         def on_step(step: int) -> None:
-            self.executor.progress(f"{purpose}, step {step + 1} of {plan.steps}")
+            where = f"step {step + 1} of {plan.compared_steps}"
+            is_past = step >= plan.compared_steps
+            self.executor.progress(f"{purpose}, {'end of the epoch' if is_past else where}")
 
-        origin = plan.weights and self.run(profile, plan.weights, "FP32 reference")
+        earlier = plan.weights or plan.resumes
+        origin = earlier and self.run(profile, earlier, "run to start from")
         snapshot = origin.snapshot if origin else None
         with turn_on(profile, alone=False):
             run = self.executor.run(profile, plan, on_step, snapshot)

@@ -1,6 +1,7 @@
 """The switch for ampcheck's fast paths, which save time and must not change any result.
 
-The fast paths are in `run/watch/plain_updates.py` and `drivers/processes/import_time_queries.py`.
+The fast paths are in `run/watch/plain_updates.py`, `drivers/processes/import_time_queries.py` and
+`drivers/script/start_up.py`.
 """
 
 import os

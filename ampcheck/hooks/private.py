@@ -81,6 +81,7 @@ has_kernel = _find("_C._dispatch_has_kernel")
 has_kernel_for_key = _find("_C._dispatch_has_kernel_for_dispatch_key")
 scoped_library = _find("library._scoped_library")
 count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
+count_function_modes = _find("_C._len_torch_function_stack")
 dispatch_mode_at = _find("_C._get_dispatch_stack_at")
 _get_dispatch_mode = _find("_C._get_dispatch_mode")
 _FAKE_MODE = _find("_C._TorchDispatchModeKey.FAKE")
@@ -136,6 +137,8 @@ is_view_of_another = _find("Tensor._is_view")
 sparse_values = _find("Tensor._values")
 is_functorch_wrapper = _find("_C._functorch.is_functorch_wrapped_tensor")
 inside_functorch_wrapper = _find("_C._functorch.get_unwrapped")
+in_torch_func = _find("_C._are_functorch_transforms_active")
+FUNC_GRAD = _place("_functorch.eager_transforms:grad_and_value_impl")
 current_autograd_node = _find("_C._current_autograd_node")
 current_graph_task = _find("_C._current_graph_task_id")
 next_node_number = _find("autograd._get_sequence_nr")
@@ -203,6 +206,10 @@ def new_iterator(loader: DataLoader[Any]) -> Any:
 def end_workers(iterator: Any) -> None:
     if isinstance(iterator, _IteratorWithWorkers):
         iterator._shutdown_workers()
+
+
+def worker_pids(iterator: Any) -> list[int]:
+    return [worker.pid for worker in vars(iterator).get("_workers", ())]
 
 
 def loader_batch_size(iterator: Any) -> int | None:

@@ -127,6 +127,17 @@ def _stack() -> Iterator[tuple[FrameType, int]]:
     return traceback.walk_stack(sys._getframe(1))
 
 
+def users_frames() -> list[FrameType]:
+    """The running frames of a script or a case. They keep their variables after they return."""
+    frames = []
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code is call_user.__code__:
+            break
+        if is_users(frame.f_code.co_filename):
+            frames.append(frame)
+    return frames[::-1]
+
+
 def module_names(model: nn.Module) -> dict[int, str]:
     """Maps the `id` of each module in the model to its qualified name."""
     return {id(module): name for name, module in model.named_modules()}

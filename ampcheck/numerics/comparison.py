@@ -190,6 +190,8 @@ class Comparison:
             steps=self.mixed.steps if self.plan.until_first_update else self.plan.steps,
             initial_scale=1.0 if skips else None,
             overflows=tuple(Overflow(step=step, parameter=name) for step, name in skips),
+            goes_on_after=self.plan.goes_on_after,
+            resumes=self.plan.resumes,
             weights=self.plan.weights,
             snapshot_after=None if self.mixed.plan.infers else self.snapshot_after,
         )
@@ -321,6 +323,7 @@ def _with_ops_of(eager: Run, compiled: Run) -> Run:
         regions=eager.regions,
         engines=eager.engines,
         ranges=eager.ranges,
+        coverage=eager.coverage,
     )
 
 

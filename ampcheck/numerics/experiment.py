@@ -15,6 +15,9 @@ from ampcheck.run.plan import Fp32Region, Plan
 from ampcheck.run.record import Moment, Run
 from ampcheck.verdict import Evidence
 
+_FURTHER_STEPS = 8
+"""The most that a script makes after the compared steps, and the most after it has resumed."""
+
 
 @dataclass
 class Experiment:
@@ -34,6 +37,8 @@ class Experiment:
     target: Target
     in_fp32: tuple[Fp32Region, ...] = ()
     """The regions to keep in FP32, because a fix is being tried or their fault was accepted."""
+    resumes: Plan | None = None
+    """For a script that is started again: the run on whose files it starts."""
     has_costs: ClassVar[bool] = True
     """Whether there is a step whose time and memory can be estimated."""
 
@@ -68,6 +73,11 @@ class Experiment:
         """The comparison of the first `steps` steps with FP32."""
         mode, steps = self.target.mode, self.settings.steps
         plan = Plan(mode=mode, steps=steps, watch_ranges=mode.is_16_bit, in_fp32=self.in_fp32)
+        if self.resumes is not None:
+            plan = replace(plan, steps=min(steps, _FURTHER_STEPS), resumes=self.resumes)
+            return Comparison(self.runner, self.target.profile, plan)
+        if self.executor.can_go_on and self.settings.whole_script:
+            plan = replace(plan, steps=steps + _FURTHER_STEPS, goes_on_after=steps)
         return Comparison(self.runner, self.target.profile, plan, snapshot_after=max(1, steps // 3))
 
     @cached_property

@@ -3,6 +3,8 @@
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 
 from ampcheck.report.baseline import regression_of
@@ -36,7 +38,7 @@ def summary_lines(
         yield from (paint(line, state) for line in textwrap.wrap(sentence, width))
         yield ""
     labels = case_labels(results)
-    if causes := find_causes(results):
+    if causes := list(filterfalse(_is_about_coverage, find_causes(results))):
         for number, cause in enumerate(causes, 1):
             case = labels[cause.first.case_id] if len(labels) > 1 else ""
             yield f"{number}. {paint(cause.kind, cause.kind)}: {printable(_title(cause, root))}"
@@ -49,6 +51,7 @@ def summary_lines(
         yield paint(printable(title), "title")
         yield from _table(matrix_of(own), paint)
         yield from _expected_failures(own, width, paint, verbose)
+        yield from _not_checked(own, root, width, paint)
         yield ""
     seen = {result.evidence for result in results}
     yield from (meaning for kind, meaning in _EVIDENCE.items() if kind in seen)
@@ -118,6 +121,19 @@ def _details(cause: Cause) -> Iterator[str]:
             yield finding.message
         if finding.fix:
             yield f"Fix: {first_line(finding.fix)}"
+
+
+def _is_about_coverage(cause: Cause) -> bool:
+    return cause.finding is not None and cause.finding.code == "not-checked"
+
+
+def _not_checked(results: list[Result], root: Path, width: int, paint: Paint) -> Iterator[str]:
+    """Yields a line for each part of one case that no compared run reached."""
+    if causes := list(filter(_is_about_coverage, find_causes(results))):
+        yield f"  {paint('Not checked', causes[0].kind)}:"
+    for finding in (cause.finding for cause in causes if cause.finding):
+        where = place(replace(finding, module=None), root)
+        yield from _wrapped(f"{where}: {finding.message}" if where else finding.message, width)
 
 
 def _expected_failures(

@@ -46,6 +46,8 @@ class Kind(StrEnum):
     READ = auto()
     """A value that leaves torch, such as through `item`, `print`, `numpy` or `save`."""
     OUTPUT = auto()
+    MOMENTS = auto()
+    """A sample of all the optimizers' state before a step, which a resumed script must match."""
     TOKENS = auto()
     """A checksum of a model's integer input in inference, which may come from earlier outputs."""
 

@@ -104,6 +104,12 @@ class Plan:
     repeat: int = 0
     """Distinguishes repeats of the same plan, which measure the device's own noise."""
 
+    goes_on_after: int | None = None
+    """A script's epoch is cut short after this many steps, so that it validates and saves. The run
+    then ends with the next epoch's first update, and `steps` is only a bound."""
+    resumes: "Plan | None" = None
+    """Start the script on the files that this other plan's run wrote."""
+
     imposes_seeds: bool = True
     imposes_dtype: bool = True
     """`imposes_seeds` and `imposes_dtype` are both False when a script runs as written, with its
@@ -141,6 +147,16 @@ class Plan:
     resume_after: int | None = None
 
     inspection: Inspection | None = None
+
+    @property
+    def compared_steps(self) -> int:
+        """The steps that it makes in any case."""
+        return min(self.steps, self.goes_on_after or self.steps)
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether this is the mixed run itself, whose coverage and checkpoint are of use."""
+        return self.restarts_after_skips and not (self.until_first_update or self.compiles)
 
     @property
     def lines_in_fp32(self) -> tuple[Site, ...]:

@@ -1,5 +1,6 @@
 """`Run`, the record of one run. It is small and picklable, because it keeps tensors as sketches."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,8 +16,13 @@ from ampcheck.errors import full_temporary_folder, own_fault
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import Sketches, norm
 from ampcheck.integrations.fsdp import Sharding
+from ampcheck.run.coverage import Coverage
 from ampcheck.run.observations import Key, Kind, Observation
 from ampcheck.run.plan import Plan
+
+DEVICE_MISMATCH = (
+    r"same device|can't convert cuda|1D CPU int64 tensor|is on cpu|Input type \(torch\.\w+\)"
+)
 
 
 class Moment(Enum):
@@ -35,6 +41,11 @@ class Moment(Enum):
     COMPILE = auto()
     """Compiled code ran, and its fusion was simulated."""
     SAVE_STATE = auto()
+    CHECKPOINT_READ = auto()
+    """A script that was started again opened a file that it had written while it trained."""
+    WEIGHTS_LOADED = auto()
+    GRADIENTS_BY_HAND = auto()
+    """The updates use gradients that `backward` did not put there, as with master weights."""
     FORWARD = auto()
     BACKWARD = auto()
     ZERO_GRAD = auto()
@@ -146,6 +157,10 @@ class Crash:
         lines = [line for line in self.message.splitlines() if line.strip()] or [""]
         text = lines[-1] if lines[0].startswith("Caught ") else lines[0]
         return f"{self.kind}: {text}"
+
+    @property
+    def is_device_mismatch(self) -> bool:
+        return re.search(DEVICE_MISMATCH, self.message) is not None
 
     @property
     def excuse(self) -> str | None:
@@ -265,6 +280,8 @@ class Run:
     """The sizes and strides of each random tensor drawn in the first step."""
     was_compiled: bool = False
     snapshot: Path | None = None
+    """The weights that the plan asked for, or the files of a script that wrote a checkpoint."""
+    coverage: Coverage = field(default_factory=Coverage)
 
     dtypes: set[str] = field(default_factory=set)
     """The 16-bit dtypes in which the model computed."""

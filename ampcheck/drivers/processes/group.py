@@ -44,13 +44,13 @@ def was_left_behind(worker: Worker, step: int, error: BaseException) -> bool:
     return has_ended and re.search(_LOST_PEER, str(error)) is not None
 
 
-def _has_lost_peer(run: Run) -> bool:
-    return run.crash is not None and re.search(_LOST_PEER, run.crash.message) is not None
+def is_lost_peer(crash: Crash | None) -> bool:
+    return crash is not None and re.search(_LOST_PEER, crash.message) is not None
 
 
 def settles(run: Run) -> bool:
     """A lost connection is only the echo of what happened to another rank."""
-    return run.is_broken and not _has_lost_peer(run)
+    return run.is_broken and not is_lost_peer(run.crash)
 
 
 class Patience:

@@ -47,6 +47,9 @@ class Bystanders:
             if gpu is not None and fast_paths.are_on():
                 patches.wrap(gpu, "consult", consult)
             yield
+
+    def note_servers_modules(self) -> None:
+        """None of them is the user's, so `are_used` need not read them."""
         self._servers_modules = set(sys.modules) - {"__main__"}
 
     def are_used(self) -> bool:

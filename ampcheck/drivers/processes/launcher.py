@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -21,7 +21,7 @@ from typing import IO, Any
 from ampcheck.drivers.processes.environment import device_environment
 from ampcheck.drivers.processes.result import WorkerResult
 from ampcheck.drivers.processes.server import Setup
-from ampcheck.drivers.processes.worker import JOB, OUTPUT, STACK_SIGNAL, Job
+from ampcheck.drivers.processes.worker import COMMANDS, JOB, OUTPUT, STACK_SIGNAL, Job
 from ampcheck.hardware.profile import Profile
 from ampcheck.virtual.state import behave_alike
 
@@ -74,13 +74,15 @@ class _Server:
         is_known = self.is_ready or self._wait_for("consulted")
         return is_known and behave_alike(self.profile, profile, self.profile_facts_read)
 
-    def start(self, folders: Sequence[Path]) -> None:
-        assert self.process.stdin is not None
+    def start(self, folders: Sequence[Path] | None, origin: "Parked | None" = None) -> None:
+        """`forking.py` describes the commands. With `origin`, that process gets them instead."""
+        pipe = origin.commands if origin else self.process.stdin
+        assert pipe is not None
         with suppress(OSError):  # Its death is noticed by whoever waits for it.
-            self.process.stdin.write(json.dumps([str(f) for f in folders]).encode() + b"\n")
+            pipe.write(json.dumps(folders and [str(f) for f in folders]).encode() + b"\n")
 
-    def stop_workers(self) -> None:
-        self.start([])
+    def stop_workers(self, origin: "Parked | None" = None, keeps_them: bool = False) -> None:
+        self.start(None if keeps_them else [], origin)
         if not (self.is_ready and self._wait_for("stopped")):
             self.close()
 
@@ -96,9 +98,22 @@ class _Server:
         """Its rank, name and value. Raises `Empty` after a moment without one."""
         _, event, value = found = self.events.get(timeout=_POLL_SECONDS)
         if event in self._facts:
-            self._facts[event] = set(filter(None, value.split(",")))
+            self._facts[event] |= set(filter(None, value.split(",")))
         self.is_ready |= event == "consulted"
         return found
+
+
+@dataclass(frozen=True)
+class Parked:
+    """A worker that has stopped part of the way, and forks the workers that go on from there."""
+
+    server: _Server
+    commands: IO[bytes]
+    folder: Path
+
+    def close(self) -> None:
+        self.commands.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 def _forward(pipe: IO[bytes], events: Events) -> None:
@@ -149,38 +164,78 @@ class Launcher:
         timeout: float,
         on_step: Callable[[int], None],
         settles: Callable[[Any], bool] = lambda result: False,
+        origin: Parked | None = None,
+        files: Path | None = None,
     ) -> list[WorkerResult]:
-        """One outcome for each rank. After a result that `settles` the run, none is waited for."""
-        setup = self._setup(profile)
-        shared = setup.folder / str(next(_numbers))
+        """One outcome for each rank. After a result that `settles` the run, none is waited for.
+
+        With `origin`, the worker is forked from that process and not from a server. The folder
+        that the ranks share starts as a copy of `files`.
+        """
+        outcomes = self._lay_out(profile, job, ranks, files)
+        servers = self._start(profile, outcomes, origin)
+        try:
+            _Wait(servers, outcomes, on_step, settles).until_settled(timeout)
+        finally:
+            _stop(servers, outcomes, origin)
+        self._read_traces(servers, outcomes)
+        shutil.rmtree(outcomes[0].folder.parent, ignore_errors=True)
+        if not behave_alike(servers[0].profile, profile, self.profile_facts_read):
+            # It used libraries that were imported on another GPU. Now it gets a server of its own.
+            return self.run(profile, job, ranks, timeout, on_step, settles, files=files)
+        return outcomes
+
+    def park(
+        self, profile: Profile, job: Job, timeout: float
+    ) -> tuple[WorkerResult, Parked | None]:
+        """Runs a job that answers and stays, if it has opened its pipe for commands by then."""
+        (outcome,) = outcomes = self._lay_out(profile, job, ranks=1)
+        os.mkfifo(pipe := outcome.folder / COMMANDS)
+        (server,) = servers = self._start(profile, outcomes)
+        parked = None
+        try:
+            _Wait(servers, outcomes, lambda step: None, lambda result: True).until_settled(timeout)
+            with suppress(OSError):  # Nobody reads the pipe.
+                commands = os.fdopen(os.open(pipe, os.O_WRONLY | os.O_NONBLOCK), "wb", buffering=0)
+                parked = Parked(server, commands, outcome.folder.parent)
+        finally:
+            server.stop_workers(keeps_them=parked is not None)
+        if parked is None:
+            self._read_traces(servers, outcomes)
+            shutil.rmtree(outcome.folder.parent, ignore_errors=True)
+        return outcome, parked
+
+    def _lay_out(
+        self, profile: Profile, job: Job, ranks: int, files: Path | None = None
+    ) -> list[WorkerResult]:
+        shared = self._setup(profile).folder / str(next(_numbers))
+        if files is not None:
+            shutil.copytree(files, shared, symlinks=True)
         outcomes = [WorkerResult(folder=shared / str(rank)) for rank in range(ranks)]
         for outcome in outcomes:
             outcome.folder.mkdir(parents=True)
             (outcome.folder / JOB).write_bytes(pickle.dumps(job))
-        servers = self._start(setup, [outcome.folder for outcome in outcomes])
-        try:
-            _Wait(servers, outcomes, on_step, settles).until_settled(timeout)
-        finally:
-            _stop(servers, outcomes)
+        return outcomes
+
+    def _read_traces(self, servers: list[_Server], outcomes: list[WorkerResult]) -> None:
         servers[0].counts_bystanders = any(outcome.may_use_bystanders for outcome in outcomes)
         self.profile_facts_read = servers[0].profile_facts_read
         for outcome, server in zip(outcomes, servers, strict=True):
             outcome.read_traces(outcome.folder / OUTPUT if outcome.pid else server.log)
-        shutil.rmtree(shared, ignore_errors=True)
-        if not behave_alike(servers[0].profile, profile, self.profile_facts_read):
-            # It used libraries that were imported on another GPU. Now it gets a server of its own.
-            return self.run(profile, job, ranks, timeout, on_step, settles)
-        return outcomes
 
-    def _start(self, setup: Setup, folders: list[Path]) -> list[_Server]:
+    def _start(
+        self, profile: Profile, outcomes: list[WorkerResult], origin: Parked | None = None
+    ) -> list[_Server]:
         """The server of each rank."""
+        setup, folders = self._setup(profile), [outcome.folder for outcome in outcomes]
         if not CAN_FORK:
             events = Events()
             return [_Server(replace(setup, only_job=f), self._environment, events) for f in folders]
-        server = next((each for each in self._servers if each.serves(setup.profile)), None)
+        usable = (each for each in self._servers if each.serves(profile))
+        server = origin.server if origin else next(usable, None)
         if server is None:
             self._servers.append(server := _Server(setup, self._environment, Events()))
-        server.start(folders)
+        server.start(folders, origin)
         return [server] * len(folders)
 
     def close(self) -> None:
@@ -188,9 +243,9 @@ class Launcher:
             self._servers.pop().close()
 
 
-def _stop(servers: list[_Server], outcomes: list[WorkerResult]) -> None:
+def _stop(servers: list[_Server], outcomes: list[WorkerResult], origin: Parked | None) -> None:
     if CAN_FORK:
-        servers[0].stop_workers()
+        servers[0].stop_workers(origin)
     for outcome, server in zip(outcomes, servers, strict=True):
         if not CAN_FORK:
             server.close()

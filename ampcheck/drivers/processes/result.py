@@ -13,6 +13,8 @@ from ampcheck.hooks.sites import Site, site_among
 
 _TAIL_BYTES = 1500
 _TAIL_LINES = 6
+_CURSOR_CODES = r"\x1b\[[0-9;?]*[A-Za-z]|\x08"
+"""What progress bars print to colour a line and to go back in it."""
 
 
 @dataclass(kw_only=True)
@@ -41,7 +43,8 @@ class WorkerResult:
     def read_traces(self, output: Path) -> None:
         with suppress(OSError), output.open("rb") as file:
             file.seek(max(0, output.stat().st_size - _TAIL_BYTES))
-            lines = filter(str.strip, file.read().decode(errors="replace").splitlines())
+            text = re.sub(_CURSOR_CODES, "", file.read().decode(errors="replace"))
+            lines = filter(str.strip, text.splitlines())
             self.output = "\n".join(list(lines)[-_TAIL_LINES:])
         with suppress(OSError):
             stacks = (self.folder / STACK).read_text(errors="replace")

@@ -4,17 +4,14 @@ Commands arrive on stdin, whose end means that the parent is gone. Nothing here 
 pool or CUDA, since neither survives a fork.
 """
 
-import ctypes
 import gc
-import json
 import os
 import pickle
-import select
 import signal
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,17 +19,15 @@ from typing import NoReturn
 
 import torch
 
+from ampcheck.drivers.processes.forking import Forker
 from ampcheck.drivers.processes.import_time_queries import Bystanders
 from ampcheck.drivers.processes.preload import import_all, preload
-from ampcheck.drivers.processes.worker import IMPORTS, send, work
+from ampcheck.drivers.processes.worker import imports_of, send, work
 from ampcheck.drivers.sandbox.protection import caches
 from ampcheck.drivers.sandbox.redirection import redirect_writes
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import private
 from ampcheck.virtual.gpu import active_gpu, virtual_gpu
-
-_PR_SET_CHILD_SUBREAPER = 36
-_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +61,13 @@ def main() -> None:
     # Libraries remember what they learn of the GPU as they are imported.
     with nullcontext() if setup.profile.real else virtual_gpu(setup.profile, setup.gpus):
         is_on_gpu = setup.profile.real and not setup.profile.is_cpu
-        server = _Server(commands, events, threads, is_on_gpu)
+        server = _Server(events, is_on_gpu)
         if setup.redirects_writes:
             redirect_writes(setup.folder / "imports", [setup.folder, *caches()])
         if server.may_import(partial(preload, setup.file)):
             with server.bystanders.set_apart():
                 server.learns_imports = preload(setup.file)
-        server.serve()
+        server.serve(commands, threads)
 
 
 def leaves_cuda_usable(imports: Callable[[], object]) -> bool:
@@ -106,45 +101,24 @@ def _end_with_parent(commands: int) -> None:
 
 
 class _Server:
-    def __init__(self, commands: int, events: int, threads: int, is_on_gpu: bool) -> None:
-        self.commands, self.events, self.threads = commands, events, threads
-        self.is_on_gpu = is_on_gpu
-        self.parent = os.getppid()
-        self.ranks: dict[int, int] = {}
-        """Of the running workers, by process id."""
-        self.groups: list[int] = []
+    def __init__(self, events: int, is_on_gpu: bool) -> None:
+        self.events, self.is_on_gpu = events, is_on_gpu
         self.bystanders = Bystanders()
         self.learns_imports = False
         """Whether to import, after the first run, what that run imported."""
-        if sys.platform == "linux":
-            # What a script detaches from its process group then comes here, not to init.
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def may_import(self, imports: Callable[[], object]) -> bool:
         return not self.is_on_gpu or leaves_cuda_usable(imports)
 
-    def serve(self) -> NoReturn:
-        """A command is a list of folders to start workers in. An empty one only stops them."""
-        folders: list[Path] = []
-        try:
-            self._imports_are_done()
-            with open(self.commands, "rb", buffering=0) as lines:
-                while self._await_command() and (line := lines.readline()):
-                    self._stop()
-                    if self.learns_imports and folders:
-                        self._learn_from(folders[0])
-                    for folder in (folders := list(map(Path, json.loads(line)))):
-                        self._start(folder)
-                    if not folders:
-                        send(self.events, 0, "stopped", 0)
-        finally:
-            self._stop()
-            os._exit(0)
+    def serve(self, commands: int, threads: int) -> NoReturn:
+        self._imports_are_done()
+        folder = Forker(commands, self.events).serve(self._learn_from)
+        torch.set_num_threads(threads)
+        work(folder, self.events, self.learns_imports, self.bystanders)
 
     def _learn_from(self, folder: Path) -> None:
-        with suppress(OSError):
-            imports = partial(import_all, (folder / IMPORTS).read_text(encoding="utf-8").split())
-            if self.may_import(imports):
+        if self.learns_imports and (names := imports_of(folder)) is not None:
+            if self.may_import(imports := partial(import_all, names)):
                 with self.bystanders.set_apart():
                     imports()
             self.learns_imports = False
@@ -152,59 +126,7 @@ class _Server:
 
     def _imports_are_done(self) -> None:
         gpu = active_gpu()
+        self.bystanders.note_servers_modules()
         send(self.events, 0, "bystanders", ",".join(self.bystanders.profile_facts_read))
         send(self.events, 0, "consulted", ",".join(gpu.consulted if gpu else ()))
         gc.freeze()  # A worker's collections would otherwise copy every page.
-
-    def _await_command(self) -> bool:
-        while not select.select([self.commands], [], [], _POLL_SECONDS if self.ranks else 1)[0]:
-            if os.getppid() != self.parent:
-                return False
-            for pid in list(self.ranks):
-                if (ended := os.waitpid(pid, os.WNOHANG))[0]:
-                    status = os.waitstatus_to_exitcode(ended[1])
-                    send(self.events, self.ranks.pop(pid), "exit", status)
-        return True
-
-    def _start(self, folder: Path) -> None:
-        sys.stdout.flush()
-        if (pid := os.fork()) == 0:
-            os.setpgid(0, 0)
-            os.close(self.commands)
-            torch.set_num_threads(self.threads)
-            work(folder, self.events, self.learns_imports, self.bystanders)
-        with suppress(OSError):  # Both set it, since either may run first.
-            os.setpgid(pid, pid)
-        self.ranks[pid] = int(folder.name)
-        self.groups.append(pid)
-        send(self.events, int(folder.name), "pid", pid)
-
-    def _stop(self) -> None:
-        while self.groups:
-            with suppress(OSError):
-                os.killpg(self.groups.pop(), signal.SIGKILL)
-        while self.ranks:
-            os.waitpid(self.ranks.popitem()[0], 0)
-        while orphans := _children():
-            for pid in orphans:
-                with suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
-
-
-def _children() -> list[int]:
-    """On Linux. Elsewhere orphans are not handed to this process."""
-    found = []
-    for stat in Path("/proc").glob("[0-9]*/stat") if _has_children() else ():
-        with suppress(OSError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(stat.parent.name))
-    return found
-
-
-def _has_children() -> bool:
-    try:
-        os.waitpid(-1, os.WNOHANG)
-    except ChildProcessError:
-        return False
-    return True

@@ -19,6 +19,8 @@ from ampcheck.drivers.processes.preload import LateImports
 from ampcheck.hooks.patching import unobserved
 
 JOB, RESULT, OUTPUT, STACK, IMPORTS = "job", "result", "output", "stack", "imports"
+COMMANDS = "commands"
+"""The named pipe on which a worker that stays, to fork others, gets the launcher's commands."""
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
 """Harmless to a process that does not expect it, and no training framework claims it."""
 _LINGER_SECONDS = 1.0
@@ -38,6 +40,11 @@ class Worker:
     def rank(self) -> int:
         return int(self.folder.name)
 
+    @property
+    def case_folder(self) -> Path:
+        """The folder that holds those of all the case's runs."""
+        return self.folder.parents[1]
+
     def has_built_its_model(self) -> None:
         """Without this call, the run counts as one that uses the bystanders."""
         bystanders = self.bystanders
@@ -47,14 +54,20 @@ class Worker:
     def progress(self, step: int) -> None:
         send(self.events, self.rank, "step", step)
 
-    def finish(self, result: Any) -> NoReturn:
-        """Ends without unwinding, so that no `except` or `finally` of the user's code runs."""
+    def job(self) -> Any:
+        return pickle.loads((self.folder / JOB).read_bytes())
+
+    def answer(self, result: Any) -> None:
         with unobserved():
             (self.folder / RESULT).write_bytes(pickle.dumps(result))
         if self.imports is not None:
             (self.folder / IMPORTS).write_text("\n".join(self.imports.names()), encoding="utf-8")
-        _unlink_semaphores()
         send(self.events, self.rank, "done", 0)
+
+    def finish(self, result: Any) -> NoReturn:
+        """Ends without unwinding, so that no `except` or `finally` of the user's code runs."""
+        _unlink_semaphores()
+        self.answer(result)
         time.sleep(_LINGER_SECONDS)  # Other ranks may still be reading what this one sent.
         os._exit(0)
 
@@ -76,20 +89,32 @@ def send(events: int, rank: int, event: str, value: object) -> None:
     os.write(events, f"{rank} {event} {value}\n".encode())
 
 
+def imports_of(folder: Path) -> list[str] | None:
+    """The libraries' modules that the worker in this folder imported, if it noted them."""
+    try:
+        return (folder / IMPORTS).read_text(encoding="utf-8").split()
+    except OSError:
+        return None
+
+
+def report_into(folder: Path) -> None:
+    """Sends this process's output there, and its stack when the launcher asks for that."""
+    output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    if STACK_SIGNAL is not None:
+        stack = os.open(folder / STACK, os.O_WRONLY | os.O_CREAT)
+        faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
+
+
 def work(
     folder: Path, events: int, notes_imports: bool = False, bystanders: Bystanders | None = None
 ) -> NoReturn:
     gc.enable()
     try:
-        output = os.open(folder / OUTPUT, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        os.dup2(output, 1)
-        os.dup2(output, 2)
-        if STACK_SIGNAL is not None:
-            stack = os.open(folder / STACK, os.O_WRONLY | os.O_CREAT)
-            faulthandler.register(STACK_SIGNAL, stack, all_threads=True)
+        report_into(folder)
         worker = Worker(folder, events, LateImports() if notes_imports else None, bystanders)
-        job: Job = pickle.loads((folder / JOB).read_bytes())
-        worker.finish(job(worker))
+        worker.finish(worker.job()(worker))
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)
     finally:

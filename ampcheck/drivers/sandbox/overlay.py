@@ -1,10 +1,13 @@
 """A view of the file system in which every change lands in a scratch folder."""
 
 import errno
+import filecmp
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+
+from ampcheck.drivers.sandbox.stale_reads import StaleReads
 
 _DEVICES = ("/dev/", "/proc/")
 _MOST_LINKS = 40
@@ -14,11 +17,51 @@ _MOST_LINKS = 40
 class Overlay:
     """Maps each path to the user's file or to its copy. Its methods must see the real files."""
 
-    def __init__(self, root: Path, writable: Iterable[Path]) -> None:
+    def __init__(self, root: Path, writable: Iterable[Path], is_shared: bool = False) -> None:
+        """`root` may hold an earlier run's changes, and with `is_shared` other processes' too."""
         self.root = os.path.realpath(root)
-        self._writable = tuple(os.path.join(os.path.realpath(p), "") for p in (root, *writable))
-        self._removed: set[str] = set()
-        self.is_empty = True
+        self.allow_writing_in(writable)
+        self._removals = Path(f"{self.root}.removed")
+        """Lists the user's paths that the script has deleted, for a run that resumes this one."""
+        listed = self._removals.read_bytes().split(b"\0")[:-1] if self._removals.exists() else []
+        self._removed = set(map(os.fsdecode, listed))
+        self.is_empty = not (is_shared or self._removed or os.path.exists(self.root))
+        copies = (os.path.join(top, name) for top, _, names in os.walk(self.root) for name in names)
+        self._hidden = {os.path.join(*self._parts_of(copy)) for copy in copies} | self._removed
+        self.watch_for_stale_reads()
+        self.on_open: Callable[[str], None] = lambda path: None
+        """Called with the path at which the script opens a file for reading."""
+
+    def allow_writing_in(self, folders: Iterable[Path]) -> None:
+        paths = map(os.path.realpath, [Path(self.root), *folders])
+        self._writable = tuple(os.path.join(path, "") for path in paths)
+
+    def watch_for_stale_reads(self) -> None:
+        """A forked process must call this again, or it would share its parent's findings."""
+        self._stale_reads = StaleReads()
+        for real in self._hidden:
+            self._stale_reads.watch(real)
+
+    def stale_read(self) -> str | None:
+        """A file of the user's that was opened after the script had given it other contents."""
+        for real in self._stale_reads.opened():
+            copy = self.copy_of(real)
+            if not (os.path.isfile(copy) and filecmp.cmp(real, copy, shallow=False)):
+                return real
+        return None
+
+    def _hide(self, real: str) -> None:
+        """The user's file at this path is no longer what the script should see."""
+        if real not in self._hidden and os.path.isfile(real):
+            self._hidden.add(real)
+            self._stale_reads.watch(real)
+
+    def _note_removal(self, real: str) -> None:
+        self._removed.add(real)
+        self.is_empty = False
+        self._hide(real)
+        with self._removals.open("ab") as file:
+            file.write(os.fsencode(real) + b"\0")
 
     def protected(self, path: str, follow: bool = True) -> str | None:
         """The path without links, or None where it may really be written."""
@@ -93,6 +136,7 @@ class Overlay:
             os.makedirs(copy, exist_ok=True)
         elif keep and seen != copy and os.path.lexists(seen):
             shutil.copy2(seen, copy, follow_symlinks=follow)
+        self._hide(real)
         return copy
 
     def for_creating(self, path: str) -> str:
@@ -123,8 +167,7 @@ class Overlay:
         elif os.path.lexists(copy):
             os.remove(copy)
         if os.path.lexists(real):
-            self._removed.add(real)
-            self.is_empty = False
+            self._note_removal(real)
 
     def move(self, source: str, target: str) -> None:
         real = self.protected(source, follow=False)
@@ -133,7 +176,7 @@ class Overlay:
             shutil.copytree(real, moved, copy_function=self._copy_up, dirs_exist_ok=True)
         os.replace(moved, self.for_writing(target, keep=False, follow=False))
         if real and os.path.lexists(real) and real != self.protected(target, follow=False):
-            self._removed.add(real)
+            self._note_removal(real)
 
     def _copy_up(self, real: str, copy: str) -> None:
         if not os.path.lexists(copy) and not self._is_removed(real):

@@ -1,8 +1,6 @@
 """Keeps a trial run from changing the user's files or reporting to their trackers."""
 
-import ctypes
 import os
-import struct
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -11,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ampcheck.drivers.sandbox.kernel import landlock_version, refuse_writes_outside
 from ampcheck.integrations.trackers import trackers_off
 
 SCRATCH_PARENT = "/tmp" if sys.platform == "darwin" else None
@@ -30,13 +29,12 @@ _COMPILER_VARIABLES = (
 _CACHES = ("~/.cache", "~/Library/Caches", "~/.nv", "~/.triton", "~/.cupy")
 _CACHE_OF_PACKAGE = {"torch": "~/.cache", "triton": "~/.triton", "cupy": "~/.cupy"}
 
-_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
-_PR_SET_NO_NEW_PRIVS = 38
-_WRITE_FILE, _REMOVE_AND_MAKE, _REFER, _TRUNCATE = 1 << 1, 0x1FF0, 1 << 13, 1 << 14
 
+def protect(scratch: Path, writable: Iterable[Path], is_shared: bool = False) -> None:
+    """For the rest of this process's life, changes to files land in `scratch / "files"`.
 
-def protect(scratch: Path, writable: Iterable[Path]) -> None:
-    """For the rest of this process's life, changes to files land in `scratch / "files"`."""
+    `is_shared` says that other processes, such as the other ranks, change files there too.
+    """
     from ampcheck.drivers.sandbox.redirection import real_files, redirect_writes
     from ampcheck.hooks import private  # These import torch.
 
@@ -47,10 +45,11 @@ def protect(scratch: Path, writable: Iterable[Path]) -> None:
     tempfile.tempdir = os.environ["TMPDIR"] = str(temporary)
     os.environ.update(trackers_off(temporary))
     folders = [scratch, *writable, *caches()]
-    redirect_writes(scratch / "files", folders)
+    redirect_writes(scratch / "files", folders, is_shared)
     _keep_compilers_in(folders, temporary)
-    if version := landlock_version():
-        _refuse_other_writes(version, [*folders, Path("/dev"), Path("/proc")])
+    if landlock_version():  # Native code and subprocesses bypass the redirection.
+        with real_files():
+            refuse_writes_outside(filter(os.path.isdir, folders))
 
 
 def gaps() -> str | None:
@@ -99,27 +98,3 @@ def _keep_compilers_in(writable: list[Path], spare: Path) -> None:
     Patches().wrap(type(os.environ), "__setitem__", set_variable)
     for name in os.environ.keys() & _COMPILER_VARIABLES:
         os.environ[name] = os.environ[name]
-
-
-def landlock_version() -> int:
-    """0 where it is missing. The first version refuses every move between folders: no use here."""
-    version = _call(_CREATE_RULESET, None, 0, 1) if sys.platform == "linux" else 0
-    return version if version >= 2 else 0
-
-
-def _refuse_other_writes(version: int, folders: list[Path]) -> None:
-    """Native code and subprocesses bypass the redirection, so Linux's Landlock stops them."""
-    rights = _WRITE_FILE | _REMOVE_AND_MAKE | _REFER | (_TRUNCATE if version >= 3 else 0)
-    ruleset = _call(_CREATE_RULESET, struct.pack("=Q", rights), 8, 0)
-    for folder in filter(os.path.isdir, folders):
-        descriptor = os.open(folder, os.O_PATH)
-        _call(_ADD_RULE, ruleset, 1, struct.pack("=Qi", rights, descriptor), 0)
-        os.close(descriptor)
-    ctypes.CDLL(None).prctl(_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
-    _call(_RESTRICT_SELF, ruleset, 0)
-    os.close(ruleset)
-
-
-def _call(*arguments: int | bytes | None) -> int:
-    words = (ctypes.c_long(each) if isinstance(each, int) else each for each in arguments)
-    return int(ctypes.CDLL(None).syscall(*words))

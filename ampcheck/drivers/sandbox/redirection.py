@@ -14,6 +14,7 @@ from functools import partial, update_wrapper
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote, urlsplit
 
 import torch
 
@@ -36,23 +37,35 @@ class _State(threading.local):
 _state = _State()
 
 
-def redirect_writes(root: Path, writable: Iterable[Path]) -> None:
+def redirect_writes(root: Path, writable: Iterable[Path], is_shared: bool = False) -> None:
     """Changes go below `root`, except in the `writable` folders. A later call starts afresh."""
     is_first = _State.overlay is None
     _State.overlay = None
     if is_first:
         _install()
-    _State.overlay = Overlay(root, writable)
+    _State.overlay = Overlay(root, writable, is_shared)
+
+
+def current_overlay() -> Overlay:
+    """Call its methods inside `real_files`."""
+    assert _State.overlay is not None
+    return _State.overlay
 
 
 @contextmanager
 def real_files() -> Iterator[None]:
     """For a look into the scratch folder, whose paths otherwise stand for the user's."""
-    _state.is_inside = True
+    was_inside, _state.is_inside = _state.is_inside, True
     try:
         yield
     finally:
-        _state.is_inside = False
+        _state.is_inside = was_inside
+
+
+def stale_read() -> str | None:
+    """The path of a file that native code read, although the script had changed it."""
+    with real_files():
+        return current_overlay().stale_read()
 
 
 class _Redirected:
@@ -98,6 +111,12 @@ def _read(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: Any)
     return original(overlay.for_reading(path, kwargs.get("follow_symlinks", True)), *args, **kwargs)
 
 
+def _load(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: Any) -> Any:
+    """For a function that reads a file's contents, and not only its name or its size."""
+    overlay.on_open(seen := overlay.for_reading(path))
+    return original(seen, *args, **kwargs)
+
+
 def _read_link(overlay: Overlay, original: Any, path: str, **kwargs: Any) -> Any:
     return original(overlay.for_reading(path, follow=False), **kwargs)
 
@@ -119,7 +138,7 @@ def _open(overlay: Overlay, original: Any, path: str, mode: str = "r", *a: Any, 
         _state.is_inside = False  # The opener's own call is the one to redirect.
         return original(path, mode, *a, **kw)
     rules = {"x": _create, "w": _write, "a": _change, "+": _change}
-    rule = next((rule for letter, rule in rules.items() if letter in mode), _read)
+    rule = next((rule for letter, rule in rules.items() if letter in mode), _load)
     return rule(overlay, original, path, mode, *a, **kw)
 
 
@@ -220,9 +239,20 @@ def _link(overlay: Overlay, original: Any, path: str, dst: Any, **kwargs: Any) -
 
 
 def _connect(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-    if path in ("", ":memory:") or path.startswith("file:"):
+    """A SQLite database may have its latest rows in a second file, which must go with it."""
+    uri = urlsplit(path) if path.startswith("file:") else None
+    file, query = (unquote(uri.path), uri.query) if uri else (path, "")
+    if file in ("", ":memory:") or "mode=memory" in query:
         return original(path, *args, **kwargs)
-    return _change(overlay, original, path, *args, **kwargs)
+    seen = overlay.for_reading(file)
+    if "mode=ro" in query and not os.path.exists(f"{seen}-wal"):
+        copy = seen  # It may be a large data set, and nothing will be written.
+    else:
+        copy = overlay.for_writing(file, keep=True)
+    for suffix in ("-wal", "-journal") if copy != seen else ():
+        if os.path.exists(seen + suffix) and not os.path.exists(copy + suffix):
+            shutil.copy2(seen + suffix, copy + suffix)
+    return original(f"file:{quote(copy)}?{query}" if uri else copy, *args, **kwargs)
 
 
 def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
@@ -251,13 +281,15 @@ def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
     # These open their files outside Python.
     yield *private.OPEN_ZIP_WRITER, _write, 0
     if hasattr(torch.jit, "load"):  # torch 2.16 has no TorchScript.
-        yield torch.jit, "load", _read, 0
-    yield torch.UntypedStorage, "from_file", _read, 0
+        yield torch.jit, "load", _load, 0
+    yield torch.UntypedStorage, "from_file", _load, 0
     with suppress(ImportError):
         yield import_module("sqlite3"), "connect", _connect, 0
     with suppress(ImportError):
         yield import_module("safetensors"), "serialize_file", _write, 1
-        yield import_module("safetensors"), "safe_open", _read, 0
+        yield import_module("safetensors"), "safe_open", _load, 0
+    with suppress(ImportError):  # Each of pyarrow's readers calls it.
+        yield import_module("pyarrow.util"), "_stringify_path", _read, 0
 
 
 def _install() -> None:
@@ -267,6 +299,7 @@ def _install() -> None:
         replacements[id(original)] = _Redirected(original, rule, position)
         setattr(owner, name, replacements[id(original)])
     _redirect_tokenizers()
+    _redirect_numpy()
     for owner in torch.jit.ScriptModule, torch.jit.RecursiveScriptModule, torch.jit.ScriptFunction:
         if hasattr(owner, "save"):
             _redirect_saving(owner)
@@ -288,6 +321,13 @@ def _install() -> None:
 def _redirect_saving(kind: Any) -> None:
     save = _Redirected(kind.save, _write, 1)
     kind.save = lambda *args, **kwargs: save(*args, **kwargs)
+
+
+def _redirect_numpy() -> None:
+    """`loadtxt` and `savetxt` take Python's `open` from a table that was filled at import."""
+    with suppress(ImportError):
+        openers = vars(import_module("numpy.lib._datasource"))["_file_openers"]
+        vars(openers)["_file_openers"][None] = builtins.open
 
 
 def _redirect_tokenizers() -> None:

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ampcheck.drivers.script.model import Modules, as_one_model, unwrapped
 from ampcheck.drivers.script.steps import Inputs
@@ -15,7 +15,7 @@ from ampcheck.hooks.sites import Site
 
 
 class Calls:
-    """What `Steps` is for a script that trains.
+    """Calls back at the start and the end of each step, as `Steps` does for a script that trains.
 
     A step is a call of a module that has weights, from outside any other such call. So each token
     of a `generate` is a step.
@@ -23,7 +23,7 @@ class Calls:
 
     was_skipped = False
 
-    def __init__(self) -> None:
+    def __init__(self, modules: Modules | None = None) -> None:
         self.on_begin: Callable[[nn.Module, Inputs], Inputs] = lambda model, inputs: inputs
         self.on_start: Callable[[], None] = lambda: None
         self.on_end: Callable[[], None] = lambda: None
@@ -35,12 +35,12 @@ class Calls:
         self.inputs: Any = None
         self.outputs: Any = None
         """Those of the call that is ending, while `on_end` runs."""
-        self._modules, self._finding = Modules(), Patches()
+        self._modules = modules or Modules()
         self._process = os.getpid()
         self._busy = threading.Lock()
 
     def install(self, patches: Patches) -> None:
-        self._modules.install(patches.enter_context(self._finding))
+        self._modules.install(patches)
         patches.wrap(*private.MODULE_CALL, self._call)
 
     @property
@@ -49,7 +49,7 @@ class Calls:
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         is_inner = self.is_inside or os.getpid() != self._process
-        if is_inner or next(module.parameters(), None) is None:
+        if is_inner or next(module.parameters(), None) is None or _is_symbolic(args):
             return original(module, *args, **kwargs)
         while self.repeats_first:
             self._step(original, module, args, kwargs)
@@ -70,9 +70,23 @@ class Calls:
     def _begin(self, module: nn.Module, inputs: Inputs) -> Inputs:
         roots = self._modules.roots(set(map(id, module.parameters())), module)
         self.model_site = self._modules.site_of(unwrapped(roots[0]))
-        self._finding.close()
+        self._modules.stop()
         self.has_begun = True
         return self.on_begin(as_one_model(roots), inputs)
 
     def end_last(self) -> None:
         """Nothing is left to end: a call's step ends when it returns."""
+
+
+def _is_symbolic(arguments: tuple[Any, ...]) -> bool:
+    """Whether a module is only given shapes, as when Keras builds a model. That is no step."""
+
+    def is_shape(value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return value.is_meta
+        sizes = value if isinstance(value, tuple) else getattr(value, "shape", None)
+        if not isinstance(sizes, tuple) or not all(isinstance(n, int | None) for n in sizes):
+            return False
+        return sizes is value or None in sizes
+
+    return bool(arguments) and all(map(is_shape, arguments))

@@ -13,7 +13,7 @@ from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.base import Executor, OnStep
 from ampcheck.drivers.script.measuring import Measure, Measurement
 from ampcheck.drivers.script.trials import Trials, why_it_gave_up
-from ampcheck.errors import InputError
+from ampcheck.errors import CannotCheck, InputError
 from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.integrations.torch_compile import can_compile
@@ -31,7 +31,7 @@ class Script(Executor):
     """Runs a script as it is, and watches. Every run and measurement is a process of its own."""
 
     can_cast_model = can_omit_steps = False
-    is_slow_to_start = measures_on_real_ranks = True
+    can_go_on = is_slow_to_start = measures_on_real_ranks = True
 
     def __init__(
         self,
@@ -85,16 +85,16 @@ class Script(Executor):
         return self._carry_out(profile, job)
 
     def _carry_out(self, profile: Profile, job: Measure) -> Measurement:
-        outcome = self.trials.launch(profile, job, lambda step: None)[0]
-        found: Measurement = outcome.result or Measurement()
+        result, outcome = self.trials.measure(job, None if job.probe.is_passive else job.mode)
+        found = Measurement(crash=result) if isinstance(result, Crash) else result or Measurement()
         if found.crash is not None:
             reason = why_it_gave_up(found.crash, outcome)
-            raise InputError(reason) if reason else _as_error(found.crash)
-        if found.value is None and job.stage.infers and not job.repeats_first_call:
+            raise CannotCheck(reason) if reason else _as_error(found.crash)
+        if found.value is None and job.stage.kind == "infers" and not job.repeats_first_call:
             self._repeats_first_call = True
             return self._carry_out(profile, replace(job, repeats_first_call=True))
         if found.value is None:
-            raise InputError(
+            raise CannotCheck(
                 "The script did not take enough updates to be measured: it ended too soon, or "
                 f"its scaler skipped them all.{outcome.last_words}"
             )
@@ -135,7 +135,7 @@ class Script(Executor):
 def _as_error(crash: Crash) -> Exception:
     """What the script raised, as far as the checks need to tell it apart."""
     if crash.is_bad_input:
-        return InputError(crash.message)
+        return CannotCheck(crash.message)
     if crash.written_for_cuda:
         return StepFailed(WrittenForCuda())
     if crash.unsimulated:

@@ -1,179 +1,303 @@
-"""What happens in a script's own process."""
+"""Carries out a plan inside a script's own process."""
 
 import math
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import partial
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 import torch
 from torch import nn
 
-from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.loop import with_extreme
 from ampcheck.drivers.processes import group
 from ampcheck.drivers.processes.worker import Worker
-from ampcheck.drivers.sandbox.protection import protect
+from ampcheck.drivers.sandbox.kernel import can_refuse_the_network
+from ampcheck.drivers.sandbox.redirection import stale_read
+from ampcheck.drivers.sandbox.seal import CannotSeal, Seal, refusal_behind
 from ampcheck.drivers.script.calls import Calls
+from ampcheck.drivers.script.custom_training import (
+    CustomSteps,
+    copies_of_master_weights,
+    notice_updates_by_hand,
+)
 from ampcheck.drivers.script.guards import Guards
-from ampcheck.drivers.script.launch import become_rank, run_unattended, seed_the_unseeded
+from ampcheck.drivers.script.loop_end import call_after_the_loop
+from ampcheck.drivers.script.resuming import Checkpoints
+from ampcheck.drivers.script.short_epochs import ShortEpochs
+from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.drivers.script.steps import Inputs, Steps
-from ampcheck.hardware.profile import Profile
-from ampcheck.hooks.isolation import isolated
-from ampcheck.hooks.patching import Patches, unobserved
-from ampcheck.hooks.sites import Site
+from ampcheck.hooks.patching import unobserved
+from ampcheck.hooks.sites import Site, user_site
 from ampcheck.hooks.sketch import sketch
 from ampcheck.run.batches import tensors_of
+from ampcheck.run.coverage import CutOff
+from ampcheck.run.observations import Key, Kind
 from ampcheck.run.plan import Plan
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Crash, Moment, Run
 from ampcheck.run.watch.watcher import Watcher
-from ampcheck.virtual.gpu import open_device
 from ampcheck.virtual.transfers import update_one_tensor_at_a_time
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stage:
-    """What any run of a script needs around it."""
-
-    source: ScriptSource
-    settings: Settings
-    profile: Profile
-    folder: Path
-    infers: bool = False
-    """Whether the script is known to only run a model."""
-
-    def steps(self) -> Steps | Calls:
-        return Calls() if self.infers else Steps()
-
-    def start_up(self, worker: Worker) -> Patches:
-        """What holds while the script builds its model. Close it at the first step."""
-        patches = Patches()
-        patches.callback(worker.has_built_its_model)
-        return patches
-
-    @property
-    def gpus(self) -> int:
-        return max(self.settings.gpus, self.settings.world_size)
-
-    @contextmanager
-    def entered(self, worker: Worker) -> Iterator[torch.device]:
-        protect(
-            worker.folder, [self.folder, worker.folder.parent, *map(Path, self.settings.writable)]
-        )
-        warnings.simplefilter("ignore")
-        with (
-            open_device(replace(self.profile, device_index=0), self.gpus) as device,
-            isolated(self.settings.seed),
-            Patches() as patches,
-        ):
-            torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
-            seed_the_unseeded(self.settings.seed, patches)
-            if self.settings.world_size > 1:
-                become_rank(worker, self.settings.world_size, patches)
-            yield device
 
 
 class Trial(NamedTuple):
     """What a script's process sends back."""
 
     run: Run
-    fingerprint: tuple[float, ...]
-    """Of the first weights and the first batch, which every run must share."""
-    has_ended: bool
+    fingerprint: tuple[float, ...] = ()
+    """A summary of the first weights and the first batch, which every run must share."""
+    has_ended: bool = False
     """Whether the script came to its own end."""
+    trains_in_its_own_way: bool = False
+    """Whether the run was given up, because the script needs `CustomSteps`."""
+    late_crash: Crash | None = None
+    """An exception in a shortened epoch or a resumed run, which ampcheck may have caused."""
+    stale_read: str | None = None
 
 
 @dataclass(frozen=True)
-class TrainingJob:
-    """Carries out a plan."""
+class TrainingJob(ScriptJob):
+    """The job that runs a script as a plan says."""
 
-    stage: Stage
     plan: Plan
     weights: Path | None
 
-    def __call__(self, worker: Worker) -> NoReturn:
-        with self.stage.entered(worker) as device:
-            _ScriptRun(self, worker, device).run()
+    def attach(self, worker: Worker, device: torch.device, started: Started) -> Session:
+        if self.stage.kind == "infers":
+            return _ServingRun(self, worker, device, started)
+        return _TrainingRun(self, worker, device, started)
 
 
 class _ScriptRun:
     """Connects a script's step boundaries to a watcher, and ends the process when it is done."""
 
-    def __init__(self, job: TrainingJob, worker: Worker, device: torch.device) -> None:
-        self.source, self.worker = job.stage.source, worker
-        self.is_real = job.stage.profile.real
+    def __init__(
+        self,
+        job: TrainingJob,
+        worker: Worker,
+        device: torch.device,
+        started: Started,
+        steps: Steps | Calls,
+    ) -> None:
+        self.stage, self.worker, self.plan = job.stage, worker, job.plan
         self.watcher = Watcher(
             job.plan, job.stage.settings.seed, device, job.stage.folder, job.weights
         )
-        self.watcher.state.rank = worker.rank
-        self.steps = job.stage.steps()
-        self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
+        self.state, self.run = self.watcher.state, self.watcher.run
+        self.state.rank = worker.rank
+        self.run.sites |= started.sites
+        self.trial = Trial(self.run)
         self.guards = Guards(self._end_with_refused_loss)
         self.watcher.reads.on_not_finite = self.guards.refuse
-        if isinstance(self.steps, Calls):
-            self.steps.on_start = self._stop_if_done
-            self.watcher.reads.on_copy = partial(self._note_copy, self.steps)
-        self.fingerprint: tuple[float, ...] = ()
-        self.start_up = job.stage.start_up(worker)
+        self.watcher.reach.lines = started.lines(if_wanted=job.plan.is_judged)
+        self._watching = ExitStack()
+        self._watching.enter_context(self.watcher.watching())
+        if not job.stage.profile.real:
+            update_one_tensor_at_a_time(self.state.patches)
+        steps.on_begin, steps.on_end = self._begin, self._end_step
+        steps.install(self.state.patches)
+        self.steps = steps
 
-    def run(self) -> NoReturn:
-        with self.watcher.watching():
-            if not self.is_real:
-                update_one_tensor_at_a_time(self.watcher.state.patches)
-            self.steps.install(self.watcher.state.patches)
-            try:
-                run_unattended(self.source)
-            except Exception as error:
-                self._end_with_refused_loss()
-                if not group.was_left_behind(self.worker, self.watcher.state.step, error):
-                    raise
+    def end(self, error: Exception | None) -> NoReturn:
+        with self._watching:
             self._end_with_refused_loss()
+            if error is not None and not self._excuses(error):
+                raise error
             self.steps.end_last()
-        self._report(has_ended=True)
+            self._before_finishing()
+        self.trial = self.trial._replace(has_ended=True)
+        self._report()
+
+    def _excuses(self, error: Exception) -> bool:
+        return group.was_left_behind(self.worker, self.state.step, error)
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
-        self.start_up.close()
-        watcher, tensors = self.watcher, tensors_of(inputs)
-        self.fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
-        watcher.run.sites[Moment.MODEL_MADE] = self.steps.model_site
-        watcher.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
-        watcher.begin(model)
-        self.guards.install(watcher.state.patches)
+        self.worker.has_built_its_model()
+        tensors = tensors_of(inputs)
+        fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
+        self.trial = self.trial._replace(fingerprint=fingerprint)
+        self.run.sites[Moment.MODEL_MADE] = self.steps.model_site
+        self.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
+        self.watcher.begin(model)
+        self.guards.install(self.state.patches)
         self.worker.progress(0)
-        extreme = watcher.state.plan.extreme
-        return inputs if extreme is None else with_extreme(inputs, extreme)
+        return inputs if self.plan.extreme is None else with_extreme(inputs, self.plan.extreme)
 
     def _end_with_refused_loss(self) -> None:
         if self.guards.refused:
             self._end_step(self.guards.refused[0])
 
     def _end_step(self, loss: float | None = None) -> None:
-        if isinstance(self.steps, Calls):
-            self.watcher.end_inference(self.steps.outputs, self.steps.inputs)
-        else:
-            self.watcher.end_step(loss)
-        # A served model's run goes on to its next call, to see what is made of these outputs.
-        if not isinstance(self.steps, Calls) or self.watcher.run.not_finite:
-            self._stop_if_done()
-        self.worker.progress(self.watcher.state.step)
+        raise NotImplementedError
 
-    def _note_copy(self, calls: Calls, site: Site, tensor: torch.Tensor) -> None:
-        if not calls.is_inside:
+    def _before_finishing(self) -> None:
+        """Called while the watcher still holds the model."""
+
+    def _stop(self) -> NoReturn:
+        self._before_finishing()
+        self.watcher.finish()
+        self._report()
+
+    def _report(self) -> NoReturn:
+        if self.run.crash is None:
+            group.note_last_step(self.worker, self.state.step)
+        self.worker.finish(self.trial._replace(stale_read=stale_read()))
+
+
+class _ServingRun(_ScriptRun):
+    """A run of a script that only calls its model."""
+
+    steps: Calls
+
+    def __init__(
+        self, job: TrainingJob, worker: Worker, device: torch.device, started: Started
+    ) -> None:
+        super().__init__(job, worker, device, started, Calls(started.modules))
+        self.steps.on_start = self._stop_if_done
+        self.watcher.reads.on_copy = self._note_copy
+
+    def _end_step(self, loss: float | None = None) -> None:
+        self.watcher.end_inference(self.steps.outputs, self.steps.inputs)
+        # Otherwise the run goes on to the next call, to see what is made of these outputs.
+        if self.run.not_finite:
+            self._stop()
+        self.worker.progress(self.state.step)
+
+    def _note_copy(self, site: Site, tensor: torch.Tensor) -> None:
+        if not self.steps.is_inside:
             self.watcher.add_later_output(site, tensor)
 
     def _stop_if_done(self) -> None:
         if self.watcher.is_done:
-            self.watcher.finish()
-            self._report(has_ended=False)
+            self._stop()
 
-    def _report(self, has_ended: bool) -> NoReturn:
-        if self.watcher.run.crash is None:
-            group.note_last_step(self.worker, self.watcher.state.step)
-        self.worker.finish(Trial(self.watcher.run, self.fingerprint, has_ended))
+
+class _TrainingRun(_ScriptRun):
+    """A run of a script that trains.
+
+    At the last compared update the process is sealed. If the plan goes on, the epoch is then cut
+    short, and the run ends with the next epoch's first update.
+    """
+
+    steps: Steps
+
+    def __init__(
+        self, job: TrainingJob, worker: Worker, device: torch.device, started: Started
+    ) -> None:
+        stage, settings = job.stage, job.stage.settings
+        kind = CustomSteps if stage.kind == "custom" else Steps
+        super().__init__(job, worker, device, started, kind(started.modules))
+        self.steps.on_start, self.steps.on_update = self._start_step, self._after_update
+        if stage.kind == "unknown":
+            self.steps.on_custom_training = self._give_up
+            notice_updates_by_hand(self.state.patches, self.steps, self._give_up)
+        self.seal = Seal(worker.case_folder, settings.writable, stage.has_ranks)
+        self.seal.on_stuck = self.end
+        self.epochs, self.checkpoints = ShortEpochs(), Checkpoints(self.state)
+        self.epochs.install(self.state.patches)
+        self._is_past_compared_steps = self._is_shortened = False
+        self._copies: list[str] = []
+        self._has_a_use_for_files = (
+            self.plan.is_judged
+            and self.plan.goes_on_after is not None
+            and can_refuse_the_network(stage.has_ranks)
+        )
+        if self.plan.resumes is not None:
+            self.checkpoints.watch_loading()
+            if reason := self._close_seal():
+                self.run.coverage.cut_off = CutOff(f"It was not resumed, because {reason}.", Site())
+                self._stop()
+
+    def _give_up(self) -> NoReturn:
+        self.worker.finish(Trial(Run(plan=self.plan), trains_in_its_own_way=True))
+
+    def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
+        if self.plan.resumes is not None and Moment.CHECKPOINT_READ not in self.run.sites:
+            self._stop()  # It starts afresh, so these steps have been checked already.
+        inputs = super()._begin(model, inputs)
+        self.checkpoints.begin()
+        if self.stage.may_end_early and self.stage.settings.whole_script:
+            call_after_the_loop(self.state.patches, self._after_the_loop)
+        return inputs
+
+    def _start_step(self) -> None:
+        if self._has_a_use_for_files or self.plan.resumes is not None:
+            self.checkpoints.sample_moments(self.steps.optimizers)
+
+    def _close_seal(self) -> str | None:
+        """Returns the reason, if the process cannot be sealed."""
+        try:
+            if not self.seal.is_closed:
+                self.seal.close(self.epochs.worker_processes)
+        except CannotSeal as error:
+            return str(error)
+        return None
+
+    def _after_the_loop(self) -> None:
+        """The script has fewer steps than are compared, and its last lines are about to run."""
+        self._close_seal()
+        if self.steps.has_updated and not self._is_past_compared_steps:
+            self.watcher.observe_last_state()
+
+    def _after_update(self) -> None:
+        self.epochs.note_update()
+        if self.state.step + 1 >= self.plan.compared_steps:
+            self._pass_compared_steps()
+            if self.plan.goes_on_after is not None:
+                self.watcher.observe_last_state()
+
+    def _pass_compared_steps(self) -> None:
+        if self._is_past_compared_steps or not self.stage.settings.whole_script:
+            return
+        self._is_past_compared_steps = True
+        reason = self._close_seal()
+        if self.plan.steps == self.plan.compared_steps:
+            return
+        if reason is None:
+            self.epochs.start()
+            self._is_shortened = self.epochs.is_under_way
+            self.worker.progress(self.plan.compared_steps)
+        elif self.epochs.has_a_loader:
+            message = f"The script was stopped before the end of its epoch, because {reason}."
+            self.run.coverage.cut_off = CutOff(message, user_site())
+
+    def _end_step(self, loss: float | None = None) -> None:
+        if self.steps.has_own_gradients:
+            self.state.note(Moment.GRADIENTS_BY_HAND)
+        self.watcher.end_step(self.steps.loss if loss is None else loss)
+        if self.state.step >= self.plan.compared_steps:
+            self._pass_compared_steps()  # The script may have left out that step's update.
+            if not self.epochs.is_under_way:
+                self._stop()
+        if self.watcher.is_done:
+            self._stop()
+        self.worker.progress(self.state.step)
+
+    def _excuses(self, error: Exception) -> bool:
+        if super()._excuses(error):
+            return True
+        crash = self.watcher.crash_from(error)
+        if self.seal.is_closed and (refusal := refusal_behind(error)):
+            message = f"The script was stopped here, to keep your data safe: {refusal.strerror}."
+            self.run.coverage.cut_off = CutOff(message, crash.site)
+            return True
+        if self._is_shortened or self.plan.resumes is not None:
+            self.trial = self.trial._replace(late_crash=crash)
+            return True
+        return False
+
+    def _before_finishing(self) -> None:
+        if self.state.has_begun:
+            self._start_step()
+        is_custom = self.stage.kind == "custom" and self.state.has_begun
+        self._copies = copies_of_master_weights(self.state) if is_custom else []
+
+    def _report(self) -> NoReturn:
+        if not self.run.is_broken:
+            for name in self._copies:  # It is the master weight that has to move as in FP32.
+                self.run.observed.pop(Key(Kind.STATE, name, self.run.steps), None)
+            if self._has_a_use_for_files and self.worker.rank == 0 and self.run.steps:
+                self.run.snapshot = self.checkpoints.keep(self.stage.folder)
+        super()._report()
 
 
 def _fingerprint(tensors: list[torch.Tensor]) -> tuple[float, ...]:

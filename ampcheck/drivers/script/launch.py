@@ -30,7 +30,7 @@ def search_path(source: ScriptSource) -> tuple[str, ...]:
 
 
 def run_script(source: ScriptSource) -> None:
-    """`sys.path` must be its `search_path`."""
+    """Runs it as `__main__`. `sys.path` must have been set to its `search_path`."""
     sys.argv = [str(source.path), *source.arguments]
     if source.module:
         call_user(runpy.run_module, source.module, None, "__main__", True)
@@ -94,11 +94,13 @@ def seed_the_unseeded(seed: int, patches: Patches) -> None:
 
 
 def become_rank(worker: Worker, world_size: int, patches: Patches) -> None:
-    """As torchrun starts a script, except that the ranks meet in a file and not at a port."""
+    """Does what torchrun would, except that the ranks meet in a file and not at a port."""
     rank, size = str(worker.rank), str(world_size)
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(GROUP_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
-    os.environ.update(TORCHELASTIC_RUN_ID="ampcheck")
+    os.environ.update(GROUP_WORLD_SIZE="1", ROLE_RANK=rank, ROLE_WORLD_SIZE=size)
+    os.environ.update(ROLE_NAME="default", TORCHELASTIC_RUN_ID="ampcheck")
+    os.environ.update(TORCHELASTIC_RESTART_COUNT="0", TORCHELASTIC_MAX_RESTARTS="0")
     torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
 
     def meet(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:

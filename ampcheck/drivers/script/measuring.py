@@ -1,5 +1,6 @@
 """Runs a script's steps for a probe, in the script's own process and without the watcher."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -8,10 +9,12 @@ from torch import nn
 from torch.amp import GradScaler
 
 from ampcheck.drivers.processes.worker import Worker
+from ampcheck.drivers.sandbox.seal import CannotSeal, Seal, refusal_behind
 from ampcheck.drivers.script.calls import Calls
-from ampcheck.drivers.script.jobs import Stage
-from ampcheck.drivers.script.launch import run_unattended
-from ampcheck.drivers.script.steps import Inputs
+from ampcheck.drivers.script.custom_training import CustomSteps
+from ampcheck.drivers.script.loop_end import call_after_the_loop
+from ampcheck.drivers.script.stage import ScriptJob, Session, Started
+from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import Mode
 from ampcheck.hooks import events, private
 from ampcheck.hooks.events import Turn
@@ -34,10 +37,9 @@ class Measurement(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Measure:
+class Measure(ScriptJob):
     """The job that runs a script until a probe has its figure."""
 
-    stage: Stage
     mode: Mode
     probe: Probe[Any]
     resize: tuple[int, int] | None = None
@@ -46,40 +48,55 @@ class Measure:
     repeats_first_call: bool = False
     """For a script that calls its model too few times to be warmed up and measured."""
 
-    def __call__(self, worker: Worker) -> Measurement:
-        with self.stage.entered(worker) as device:
-            try:
-                _Measuring(self, worker, device).run()
-            except Exception as error:
-                return Measurement(crash=crash_of(error, device))
+    def attach(self, worker: Worker, device: torch.device, started: Started) -> Session:
+        return _Measuring(self, worker, device, started)
 
 
 class _Measuring:
-    def __init__(self, job: Measure, worker: Worker, device: torch.device) -> None:
+    def __init__(
+        self, job: Measure, worker: Worker, device: torch.device, started: Started
+    ) -> None:
         self.job, self.worker, self.device = job, worker, device
-        self.probe, self.steps, self.patches = job.probe, job.stage.steps(), Patches()
-        self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
-        self.steps.on_start = self._start_step
-        if isinstance(self.steps, Calls):
-            self.steps.repeats_first = job.repeats_first_call
-        self.start_up = job.stage.start_up(worker)
+        self.probe, self.patches = job.probe, Patches()
         self.size: int | None = None
         self.loader_size: int | None = None
+        self.steps = self._steps(started)
+        self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
+        self.steps.on_start = self._start_step
+        self.seal = Seal(worker.case_folder, job.stage.settings.writable, job.stage.has_ranks)
+        started.lines(if_wanted=False)
+        self._install(self.patches)
 
-    def run(self) -> NoReturn:
+    def _steps(self, started: Started) -> Steps | Calls:
+        if self.job.stage.kind == "infers":
+            calls = Calls(started.modules)
+            calls.repeats_first = self.job.repeats_first_call
+            return calls
+        if self.job.stage.kind == "custom":
+            return CustomSteps(started.modules, keeps_gradients=False)
+        return Steps(started.modules)
+
+    def _install(self, patches: Patches) -> None:
         in_mode = precision(self.job.mode, self.device.type, widens=not self.probe.is_passive)
-        with in_mode as regions, self.patches as patches:
-            self.probe.open(self.device, regions.seen)
-            if self.job.compiles:
-                allow_compiling(patches)
-            else:
-                patches.enter_context(torch.compiler.set_stance("force_eager"))
-            events.SCALER_MADE.subscribe(patches, Turn.WATCHER, _starting_at_one)
-            patches.wrap(private.LoaderIterator, "__next__", self._load)
-            self.steps.install(patches)
-            run_unattended(self.job.stage.source)
-            self.steps.end_last()
-            self.worker.finish(Measurement(batch_size=self.size))
+        self.probe.open(self.device, patches.enter_context(in_mode).seen)
+        if self.job.compiles:
+            allow_compiling(patches)
+        else:
+            patches.enter_context(torch.compiler.set_stance("force_eager"))
+        events.SCALER_MADE.subscribe(patches, Turn.WATCHER, _starting_at_one)
+        patches.wrap(private.LoaderIterator, "__next__", self._load)
+        self.steps.install(patches)
+
+    def end(self, error: Exception | None) -> NoReturn:
+        is_refused = self.seal.is_closed and refusal_behind(error)
+        if error is not None and not is_refused:
+            self.worker.finish(Measurement(crash=crash_of(error, self.device)))
+        self.steps.end_last()
+        self.worker.finish(Measurement(batch_size=self.size))
+
+    def _after_the_loop(self) -> None:
+        with suppress(CannotSeal):
+            self.seal.close()
 
     def _load(self, original: Any, loader: Any) -> Any:
         batch, resize = original(loader), self.job.resize
@@ -90,7 +107,12 @@ class _Measuring:
         return batch
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
-        self.start_up.close()
+        self.worker.has_built_its_model()
+        stage = self.job.stage
+        # Tracing would slow a step down that is being timed.
+        is_short = stage.may_end_early and stage.kind != "infers" and not self.probe.is_passive
+        if is_short and stage.settings.whole_script:
+            call_after_the_loop(self.patches, self._after_the_loop)
         self.size = batch_size_of(inputs, self.loader_size)
         self.probe.begin(model, self.patches)
         return inputs

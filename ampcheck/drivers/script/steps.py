@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ampcheck.drivers.script.model import Modules, as_one_model, unwrapped
-from ampcheck.errors import InputError
+from ampcheck.errors import CannotCheck, InputError
 from ampcheck.hooks import events, private
 from ampcheck.hooks.events import Turn
 from ampcheck.hooks.ops import in_backward
@@ -31,7 +31,7 @@ Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 class Steps:
     """Watches forward passes, backward passes and updates, and calls back at each boundary."""
 
-    def __init__(self, may_begin_late: bool = False) -> None:
+    def __init__(self, modules: Modules | None = None, may_begin_late: bool = False) -> None:
         """With `may_begin_late`, a model that cannot be told sooner is told by its first update."""
         self._may_begin_late = may_begin_late
         self.on_begin: Callable[[nn.Module, Inputs], Inputs] = lambda model, inputs: inputs
@@ -39,12 +39,18 @@ class Steps:
         self.on_start: Callable[[], None] = lambda: None
         """Called before each step's first training pass."""
         self.on_end: Callable[[], None] = lambda: None
+        self.on_update: Callable[[], None] = lambda: None
+        """Called after each optimizer's attempt to update, and so before the step has ended."""
+        self.on_custom_training: Callable[[], None] = lambda: None
+        """Called if it turns out that the script needs `CustomSteps`."""
         self.has_begun = False
+        self.has_own_gradients = False
+        """Whether the updates use gradients that `backward` did not put there."""
         self.model_site = Site()
         self.count = 0
         self.was_skipped = False
         """Whether the step that is ending left out an update."""
-        self._modules, self._finding = Modules(), Patches()
+        self._modules = modules or Modules()
         self._process, self._thread = os.getpid(), threading.get_ident()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._has_scaler = False
@@ -62,9 +68,11 @@ class Steps:
         self._attempted: dict[int, set[int]] = {}
         self._has_started = self._has_gradients = self._may_be_cleared = False
         self._has_rescaled = self.was_skipped = False
+        self.loss: float | None = None
+        """The step's loss, if it never goes through `backward`."""
 
     def install(self, patches: Patches) -> None:
-        self._modules.install(patches.enter_context(self._finding))
+        self._modules.install(patches)
         events.OPTIMIZER_MADE.subscribe(patches, Turn.STEPS, self._create_optimizer)
         events.SCALER_MADE.subscribe(patches, Turn.STEPS, self._create_scaler)
         patches.wrap(*private.MODULE_CALL, self._forward)
@@ -98,12 +106,18 @@ class Steps:
         here = os.getpid(), threading.get_ident()
         return here == (self._process, self._thread) and not in_backward()
 
-    def _live_optimizers(self) -> list[Optimizer]:
+    @property
+    def has_updated(self) -> bool:
+        """Whether the step that is under way has tried an update."""
+        return bool(self._attempted)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
         return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
 
     def _parameters_to_train(self, module: nn.Module) -> list[Tensor]:
-        if optimizers := self._live_optimizers():
-            return [p for optimizer in optimizers for p in _parameters(optimizer)]
+        if optimizers := self.optimizers:
+            return [p for optimizer in optimizers for p in parameters_in(optimizer)]
         # An optimizer that is not torch's shows itself only later, to the scaler.
         return list(module.parameters()) if self._has_scaler and _is_in_autocast() else []
 
@@ -116,16 +130,21 @@ class Steps:
         return bool(own) and any(id(p) in own for p in self._parameters_to_train(module))
 
     def _begin(self, trained: list[Tensor], module: nn.Module, inputs: Inputs) -> Inputs:
-        self._trained, self._first_call = trained, None
-        if any(map(nn.parameter.is_lazy, self._trained)):
+        if any(map(nn.parameter.is_lazy, trained)):
             raise InputError("The model has lazy layers. Call it once before making the optimizer.")
-        roots = self._modules.roots(set(map(id, self._trained)), module) or [module]
+        roots = self._modules.roots(set(map(id, trained)), module) or [module]
         self.model_site = self._modules.site_of(unwrapped(roots[0]))
-        self._finding.close()
+        return self._start_watching(trained, roots, as_one_model(roots), inputs)
+
+    def _start_watching(
+        self, trained: list[Tensor], roots: list[nn.Module], model: nn.Module, inputs: Inputs
+    ) -> Inputs:
+        self._trained, self._first_call = trained, None
+        self._modules.stop()
         self._is_sharded = any(map(is_sharded, roots))
         self._members = {id(member) for root in roots for member in root.modules()}
         self.has_begun, self._thread = True, threading.get_ident()
-        return self.on_begin(as_one_model(roots), inputs)
+        return self.on_begin(model, inputs)
 
     def _scale(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._first_call:  # Gradient caching has its loss before any pass with gradients.
@@ -151,10 +170,10 @@ class Steps:
             result = original(scaler, optimizer, *args, **kwargs)
         finally:
             self._in_scaler = False
-        self._note_attempt(optimizer)
         if scaler.is_enabled():
             with unobserved():
                 self.was_skipped |= any(private.overflow_flags(scaler, optimizer))
+        self._note_attempt(optimizer)
         return result
 
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
@@ -163,17 +182,21 @@ class Steps:
 
     def _note_attempt(self, optimizer: Any) -> None:
         if not self.has_begun and self._may_begin_late:
-            self._begin(_parameters(optimizer), nn.Module(), ((), {}))
+            self._begin(parameters_in(optimizer), nn.Module(), ((), {}))
             self._has_gradients = True
         elif not self.has_begun:
-            raise InputError(
-                "The script updates weights before it has called a torch.nn.Module that holds "
-                "them, so ampcheck cannot tell its model. Call the model as model(inputs), and "
-                "make the optimizer before that."
+            self.on_custom_training()
+            raise CannotCheck(
+                "The script updates weights before it has called a torch.nn.Module or entered "
+                "autocast, so ampcheck cannot tell its model. Call the model as model(inputs), "
+                "outside vmap, and make the optimizer before that."
             )
+        elif not (self._has_gradients or self.count) and self._has_any_gradient():
+            self.on_custom_training()  # They come from torch.autograd.grad.
         if id(optimizer) in self._attempted:
             self._irregular.update(map(id, self._awaited()))
-        self._attempted[id(optimizer)] = set(map(id, _parameters(optimizer)))
+        self._attempted[id(optimizer)] = set(map(id, parameters_in(optimizer)))
+        self.on_update()
 
     def _rescale(self, original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -184,9 +207,9 @@ class Steps:
         updated = set().union(*self._attempted.values())
         return [
             optimizer
-            for optimizer in self._live_optimizers()
+            for optimizer in self.optimizers
             if id(optimizer) not in self._irregular
-            and updated.isdisjoint(map(id, _parameters(optimizer)))
+            and updated.isdisjoint(map(id, parameters_in(optimizer)))
         ]
 
     def _before_work(self, is_training: bool, look_again: bool = False) -> None:
@@ -205,9 +228,11 @@ class Steps:
 
     def _may_have_gradients(self) -> bool:
         """Not after a backward pass that stops at cached activations."""
+        return self._has_any_gradient() or self._is_sharded or bool(self._attempted)
+
+    def _has_any_gradient(self) -> bool:
         with unobserved():
-            has_some = any(p.is_leaf and p.grad is not None for p in self._trained)
-        return has_some or self._is_sharded or bool(self._attempted)
+            return any(p.is_leaf and p.grad is not None for p in self._trained)
 
     def _gradients_are_cleared(self) -> bool:
         if self._is_sharded:
@@ -230,7 +255,7 @@ class Steps:
             self._end()
 
 
-def _parameters(optimizer: Any) -> list[Tensor]:
+def parameters_in(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 

@@ -11,19 +11,24 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.base import OnStep
 from ampcheck.drivers.processes import group
-from ampcheck.drivers.processes.launcher import Launcher
+from ampcheck.drivers.processes.launcher import Launcher, Parked
 from ampcheck.drivers.processes.result import WorkerResult
 from ampcheck.drivers.processes.server import Setup
-from ampcheck.drivers.processes.worker import Job
-from ampcheck.drivers.script.jobs import Stage, TrainingJob, Trial
+from ampcheck.drivers.sandbox.stale_reads import stale_read_message
+from ampcheck.drivers.script.custom_training import untold_training
+from ampcheck.drivers.script.jobs import TrainingJob, Trial
 from ampcheck.drivers.script.launch import search_path
-from ampcheck.errors import InputError
+from ampcheck.drivers.script.stage import ScriptJob, ScriptKind, Stage
+from ampcheck.drivers.script.start_up import SharedStartUps
+from ampcheck.errors import CannotCheck, InputError
 from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.modes import FP32, MODES
+from ampcheck.hardware.modes import FP32, MODES, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.integrations.trackers import trackers_off
-from ampcheck.run.plan import Plan
+from ampcheck.run.coverage import Coverage, CutOff
+from ampcheck.run.plan import BEFORE_TRAINING, Plan
 from ampcheck.run.record import Crash, Moment, Run
+from ampcheck.virtual.state import behave_alike
 
 FEWEST_STEPS = 3
 """One to fill the optimizer's state, one to overflow in, and one to see training resume."""
@@ -31,20 +36,43 @@ _SAME_START = 0.02
 _LAUNCHER_VARIABLE = (
     r"(?:KeyError: '|environment variable )((?:LOCAL_)?(?:RANK|WORLD_SIZE)|MASTER_\w+)"
 )
+_WRONG_ARGUMENTS = "The script exits with status 2."
+"""What argparse and click do, on any device."""
+
+
+class _Unfinished(InputError):
+    """The script's process hung or died."""
+
+    def __init__(self, outcome: WorkerResult) -> None:
+        super().__init__(_why_unfinished(outcome))
+        self.outcome = outcome
+
+
+class _FailsToStart(Exception):
+    """The script crashes before its first step, and would in any mode."""
+
+    def __init__(self, crash: Crash, outcome: WorkerResult, facts: set[str]) -> None:
+        self.crash, self.outcome, self.profile_facts_read = crash, outcome, facts
 
 
 class Trials:
-    """Starts a script, once for each job, in a process of its own."""
+    """Runs a script once for each job, in a process of its own."""
 
     def __init__(self, source: ScriptSource, settings: Settings, folder: Path) -> None:
         self.source, self.settings, self.folder = source, settings, folder
-        self.launcher = Launcher(self._setup, trackers_off(folder))
+        self.launcher = Launcher(self._setup, dict(source.variables) | trackers_off(folder))
+        self._start_ups = SharedStartUps(self.launcher)
         self._patience = group.Patience(settings.timeout)
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
-        self._is_warm = False
-        self._infers: bool | None = None
-        """Whether the script only runs a model. None until a run has shown it."""
+        self._kind: ScriptKind = "unknown"
+        self._is_warm = self._trusts_forks = self._has_all_steps = False
         self._stuck: InputError | None = None
+        self._failed_starts: dict[Profile, _FailsToStart] = {}
+        self._unusable: dict[tuple[Profile, Plan], CannotCheck] = {}
+        self._stops_short: CutOff | None = None
+        """Set once the script has hung or died after the compared steps."""
+        self._in_fp32_too: dict[tuple[object, ...], bool] = {}
+        """For each late crash, whether FP32 has it as well."""
 
     def _setup(self, profile: Profile) -> Setup:
         return Setup(
@@ -57,8 +85,8 @@ class Trials:
         )
 
     def stage(self, profile: Profile) -> Stage:
-        """For a job that measures, which must know whether the script trains."""
-        if self._infers is None and self.settings.world_size == 1:
+        """For a job that measures, which must know how the script's steps are found."""
+        if self._kind == "unknown" and self.settings.world_size == 1:
             self._try(profile, Plan(mode=FP32, steps=1))
         return self._stage(profile)
 
@@ -68,7 +96,8 @@ class Trials:
             settings=self.settings,
             profile=profile,
             folder=self.folder,
-            infers=bool(self._infers),
+            kind=self._kind,
+            may_end_early=not self._has_all_steps,
         )
 
     @property
@@ -76,49 +105,138 @@ class Trials:
         return self.launcher.profile_facts_read
 
     def close(self) -> None:
+        self._start_ups.close()
         self.launcher.close()
 
     def launch(
         self,
-        profile: Profile,
-        job: Job,
-        on_step: OnStep,
+        job: ScriptJob,
+        shares_in: Mode | None,
+        on_step: OnStep = lambda step: None,
         settles: Callable[[Any], bool] = lambda result: False,
+        files: Path | None = None,
     ) -> list[WorkerResult]:
-        """A single process that hangs or dies is an error, since there is no run to judge."""
-        size = self.settings.world_size
+        """Runs the job, from the start-up that is shared in the mode `shares_in` if that is given.
+
+        A single process that hangs or dies is an error, since there is no run to judge.
+        """
+        profile, size, timeout = job.stage.profile, self.settings.world_size, self._patience.timeout
         if size > 1:
             group.require_ranks(profile, size)
         if self._stuck is not None:
             raise self._stuck  # Each further profile and mode would wait as long again.
-        outcomes = self.launcher.run(profile, job, size, self._patience.timeout, on_step, settles)
+        if failure := self._known_failure(profile):
+            raise failure
+        origin = self._start_ups.find(job.stage, shares_in, timeout) if shares_in else None
+        if isinstance(origin, WorkerResult):
+            outcomes = [origin]
+            if origin.is_done:
+                facts = self.profile_facts_read | origin.result.profile_facts_read
+                self._failed_starts[profile] = _FailsToStart(origin.result.crash, origin, facts)
+                raise self._failed_starts[profile]
+        else:
+            outcomes = self.launcher.run(
+                profile, job, size, timeout, on_step, settles, origin, files
+            )
+        if isinstance(origin, Parked) and self._may_be_spoilt_by_the_fork(outcomes[0]):
+            self._start_ups.close()
+            return self.launch(job, None, on_step, settles)
         self._patience.learn(outcomes)
         if size == 1 and not outcomes[0].is_done:
-            error = InputError(_why_unfinished(outcomes[0]))
-            self._stuck = error if outcomes[0].silent_for and not self._starts else None
+            error = _Unfinished(outcomes[0])
+            self._stuck = error if outcomes[0].silent_for and not self._is_warm else None
             raise error
         return outcomes
 
+    def _may_be_spoilt_by_the_fork(self, outcome: WorkerResult) -> bool:
+        """A library's native threads do not survive a fork, and neither does a download."""
+        if self._trusts_forks or not self._start_ups.may_spoil_runs:
+            return False
+        if not outcome.is_done:
+            return True
+        crash = outcome.result.run.crash if isinstance(outcome.result, Trial) else None
+        return (
+            crash is not None and re.search(r"Errno 107|not connected", crash.message) is not None
+        )
+
+    def _known_failure(self, profile: Profile) -> _FailsToStart | None:
+        for other, failure in self._failed_starts.items():
+            are_virtual = not (profile.real or other.real)
+            is_alike = are_virtual and behave_alike(other, profile, failure.profile_facts_read)
+            if is_alike or other == profile or failure.crash.message == _WRONG_ARGUMENTS:
+                return failure
+        return None
+
+    def measure(self, job: ScriptJob, shares_in: Mode | None) -> tuple[Any, WorkerResult]:
+        """The job's result, or else the `Crash` that keeps the script from starting."""
+        try:
+            outcome = self.launch(job, shares_in)[0]
+        except _FailsToStart as failure:
+            return failure.crash, failure.outcome
+        return outcome.result, outcome
+
     def run(
-        self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None = None
+        self, profile: Profile, plan: Plan, on_step: OnStep, snapshot: Path | None = None
     ) -> Run:
-        if not self._is_warm and self.settings.world_size == 1:
-            # A first run fills caches and imports late, and may draw other random numbers for it.
-            self._try(profile, replace(plan, steps=1, weights=None))
-            self._is_warm = True
-        trial, outcome = self._try(profile, plan, on_step, weights)
+        """`snapshot` holds the weights that the plan starts from, or the files that it resumes."""
+        if plan.resumes is not None:
+            return self._resume(profile, plan, on_step, snapshot)
+        if (profile, plan) in self._unusable:
+            raise self._unusable[profile, plan]
+        trial, outcome = self._after_warming_up(profile, plan, on_step, snapshot)
         run = trial.run
         run.profile_facts_read |= self.profile_facts_read
-        if profile.is_cpu and self._needs_cuda(run):
+        if profile.is_cpu and self._needs_cuda(profile, run, outcome):
             message = "The script is written for CUDA."
             site = run.crash.site if run.crash else outcome.site
             crash = Crash(step=None, kind="", message=message, site=site, written_for_cuda=True)
             return replace(run, crash=crash)
         if problem := _why_unusable(trial, outcome):
-            raise InputError(problem)
+            raise self._unusable.setdefault((profile, plan), CannotCheck(problem))
         if not self._has_known_start(trial):
             self._require_repeatable()
             self._starts.append((profile, plan, trial.fingerprint))
+        self._has_all_steps |= run.steps >= self.settings.steps
+        self._trusts_forks |= self._has_all_steps or trial.has_ended
+        return run
+
+    def _after_warming_up(
+        self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None
+    ) -> tuple[Trial, WorkerResult]:
+        """A first run fills caches and imports late, and may draw other random numbers for it."""
+        if not self._is_warm and self.settings.world_size == 1:
+            short = replace(plan, steps=1, weights=None, restarts_after_skips=False)
+            trial, outcome = self._try(profile, short)
+            self._is_warm = True
+            if not trial.run.sizes:  # It did not get as far as a step, and would not next time.
+                trial.run.plan = replace(plan, infers=trial.run.plan.infers)
+                return trial, outcome
+        if self._stops_short is None:
+            try:
+                return self._try(profile, plan, on_step, weights)
+            except _Unfinished as error:
+                if not _is_past_compared_steps(error.outcome, plan):
+                    raise
+                self._stops_short = _cut_off_by(error.outcome, "After the compared steps")
+        short = replace(plan, steps=plan.compared_steps)
+        trial, outcome = self._try(profile, short, on_step, weights)
+        trial.run.coverage.cut_off = self._stops_short
+        return trial, outcome
+
+    def _resume(self, profile: Profile, plan: Plan, on_step: OnStep, files: Path | None) -> Run:
+        """A script that does not get going again is no error, since its first run was checked."""
+        if files is None:
+            return Run(plan=plan)
+        try:
+            trial, _ = self._try(profile, plan, on_step, files)
+        except _Unfinished as error:
+            cut_off = _cut_off_by(error.outcome, "When it was started again")
+            return Run(plan=plan, coverage=Coverage(cut_off=cut_off))
+        run = trial.run
+        run.profile_facts_read |= self.profile_facts_read
+        if (site := run.sites.get(Moment.CHECKPOINT_READ)) and not (run.steps or run.is_broken):
+            message = "Resuming was not checked: the script loads this and has no step left to do."
+            run.coverage.cut_off = run.coverage.cut_off or CutOff(message, site)
         return run
 
     def _try(
@@ -126,25 +244,89 @@ class Trials:
         profile: Profile,
         plan: Plan,
         on_step: OnStep = lambda step: None,
-        weights: Path | None = None,
+        snapshot: Path | None = None,
     ) -> tuple[Trial, WorkerResult]:
-        job = TrainingJob(self._stage(profile), replace(plan, infers=bool(self._infers)), weights)
-        outcomes = self.launch(profile, job, on_step, lambda trial: group.settles(trial.run))
-        trial = outcomes[0].result or Trial(Run(plan=plan), (), has_ended=False)
-        if len(outcomes) > 1:
-            ranks = [replace(each, result=each.result and each.result.run) for each in outcomes]
-            trial = trial._replace(run=group.joined(plan, ranks))
-        if self._infers is None:
-            self._infers = _only_infers(trial)
-            if self._infers:
-                return self._try(profile, plan, on_step, weights)
+        if self._kind == "infers":
+            plan = replace(plan, infers=True, steps=plan.compared_steps, goes_on_after=None)
+        else:
+            plan = replace(plan, infers=False)
+        files, weights = (snapshot, None) if plan.resumes else (None, snapshot)
+        is_shared = not (plan.resumes or _inspects_the_start_up(plan))
+        try:
+            outcomes = self.launch(
+                TrainingJob(self._stage(profile), plan, weights),
+                plan.mode if is_shared else None,
+                on_step,
+                lambda trial: trial.trains_in_its_own_way or group.settles(trial.run),
+                files,
+            )
+        except _FailsToStart as failure:
+            facts = set(failure.profile_facts_read)
+            return Trial(
+                Run(plan=plan, crash=failure.crash, profile_facts_read=facts)
+            ), failure.outcome
+        trial = self._joined(profile, plan, outcomes, snapshot)
+        if self._kind == "unknown" and (kind := _kind_of(trial)) != "unknown":
+            self._kind = kind
+            if kind != "optimizer":
+                return self._try(profile, plan, on_step, snapshot)
+        crash = trial.run.crash
+        is_in_any_mode = plan.mode == FP32 or (crash and crash.message == _WRONG_ARGUMENTS)
+        if crash and crash.step is None and is_in_any_mode and not self._starts:
+            facts = self.profile_facts_read | trial.run.profile_facts_read
+            self._failed_starts[profile] = _FailsToStart(crash, outcomes[0], facts)
         return trial, outcomes[0]
 
-    def _needs_cuda(self, run: Run) -> bool:
+    def _joined(
+        self, profile: Profile, plan: Plan, outcomes: list[WorkerResult], snapshot: Path | None
+    ) -> Trial:
+        """The trial of rank 0, with the other ranks' runs in its own."""
+        trials: list[Trial] = [each.result for each in outcomes if each.is_done]
+        for each in trials:
+            if each.trains_in_its_own_way or each.stale_read:
+                return each
+            if each.late_crash:
+                self._judge_late_crash(profile, each.run, each.late_crash, snapshot)
+        trial = outcomes[0].result or Trial(Run(plan=plan))
+        if len(outcomes) == 1:
+            return trial
+        unfinished = [each for each in outcomes if each.status is not None or each.silent_for]
+        if unfinished and (plan.resumes or _is_past_compared_steps(unfinished[0], plan)):
+            raise _Unfinished(unfinished[0])
+        ranks = [replace(each, result=each.result and each.result.run) for each in outcomes]
+        return trial._replace(run=group.joined(plan, ranks))
+
+    def _judge_late_crash(
+        self, profile: Profile, run: Run, crash: Crash, snapshot: Path | None
+    ) -> None:
+        """It is the run's own crash if FP32 gets past it. Otherwise the short epoch is to blame."""
+        if group.is_lost_peer(crash):
+            return  # The rank that stopped first says why.
+        plan, key = run.plan, (run.plan.resumes is None, crash.kind, crash.site.plain)
+        is_a_limit = crash.unsimulated or crash.is_bad_input or crash.is_out_of_memory
+        if plan.mode.is_16_bit and not is_a_limit and key not in self._in_fp32_too:
+            again = Plan(
+                mode=FP32, steps=plan.steps, goes_on_after=plan.goes_on_after, resumes=plan.resumes
+            )
+            self._try(profile, again, snapshot=snapshot if plan.resumes else None)
+        self._in_fp32_too[key] = self._in_fp32_too.get(key, False) or not plan.mode.is_16_bit
+        is_of_the_mode = not (is_a_limit or self._in_fp32_too[key])
+        if is_of_the_mode or crash.is_ours or crash.is_device_mismatch:
+            run.crash = crash
+            return
+        when = "When it was started again" if plan.resumes else "With its epoch cut short"
+        also = "" if is_a_limit else ", in FP32 too"
+        message = f"{when}, the script ended here{also}: {crash.headline}"
+        run.coverage.cut_off = CutOff(message, crash.site)
+
+    def _needs_cuda(self, profile: Profile, run: Run, outcome: WorkerResult) -> bool:
         """Without a GPU, many scripts refuse to start, and others switch their AMP off."""
         if run.crash is not None and run.crash.written_for_cuda:
             return False
         if not run.sizes:
+            on_a_gpu = self._on_a_gpu.crash
+            if run.crash and on_a_gpu and run.crash.headline == on_a_gpu.headline:
+                self._failed_starts[profile] = _FailsToStart(run.crash, outcome, set())
             return bool(self._on_a_gpu.sizes)
         if run.uses_autocast:
             return False
@@ -180,16 +362,36 @@ class Trials:
                 )
 
 
-def _only_infers(trial: Trial) -> bool | None:
+def _inspects_the_start_up(plan: Plan) -> bool:
+    return plan.inspection is not None and plan.inspection.first_step <= BEFORE_TRAINING
+
+
+def _kind_of(trial: Trial) -> ScriptKind:
     """Only a script's end shows that it never trains: it may evaluate for long before it does."""
-    if trial.run.sizes or Moment.OPTIMIZER_MADE in trial.run.sites:
-        return False
-    return True if trial.has_ended and trial.run.crash is None else None
+    run = trial.run
+    if trial.trains_in_its_own_way:
+        return "custom"
+    if run.updates:
+        return "optimizer"
+    may_train = run.sizes or Moment.OPTIMIZER_MADE in run.sites
+    return "infers" if trial.has_ended and run.crash is None and not may_train else "unknown"
 
 
 def _is_close(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
     pairs = zip(one, other, strict=False)
     return len(one) == len(other) and all(abs(a - b) <= _SAME_START for a, b in pairs)
+
+
+def _is_past_compared_steps(outcome: WorkerResult, plan: Plan) -> bool:
+    return plan.steps > plan.compared_steps and (outcome.step or 0) >= plan.compared_steps
+
+
+def _cut_off_by(outcome: WorkerResult, when: str) -> CutOff:
+    if outcome.silent_for is None:
+        return CutOff(f"{when}, the script {outcome.death}.", outcome.site)
+    return CutOff(
+        f"{when}, the script was stuck here for {outcome.silent_for:.3g} s.", outcome.site
+    )
 
 
 def _why_unfinished(outcome: WorkerResult) -> str:
@@ -206,14 +408,17 @@ def _why_unfinished(outcome: WorkerResult) -> str:
 
 def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
     run, steps = trial.run, trial.run.steps
+    if trial.stale_read:
+        return stale_read_message(trial.stale_read)
     if run.crash is not None:
         return why_it_gave_up(run.crash, outcome)
-    is_served = run.plan.infers and steps and not run.passes["backward", 0]
-    if is_served or (not run.plan.infers and not trial.has_ended) or run.not_finite is not None:
+    if run.plan.infers and Moment.BACKWARD in run.sites:
+        return str(untold_training())
+    if (steps if run.plan.infers else not trial.has_ended) or run.not_finite is not None:
         return None
     if not run.updates:
-        return f"The script ended without stepping a torch.optim optimizer.{outcome.last_words}"
-    if run.plan.restarts_after_skips and steps < min(FEWEST_STEPS, run.plan.steps):
+        return f"The script ended without updating any weight.{outcome.last_words}"
+    if run.plan.restarts_after_skips and steps < min(FEWEST_STEPS, run.plan.compared_steps):
         return (
             f"The script ended after {steps} update{'s' * (steps != 1)}, and the checks need "
             f"{FEWEST_STEPS} or more. Give it arguments for a longer run, which ampcheck stops."
@@ -222,13 +427,14 @@ def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
 
 
 def why_it_gave_up(crash: Crash, outcome: WorkerResult) -> str | None:
-    """For the crashes that have nothing to do with training."""
+    """Explains the crashes that have nothing to do with training."""
     if crash.kind.startswith("ScriptExit") and crash.step is None:
         return f"{crash.message[:-1]} before it trains ({crash.site}).{outcome.last_words}"
     if crash.step is None and (missing := re.search(_LAUNCHER_VARIABLE, crash.headline)):
         return (
-            f"The script needs {missing[1]}, which torchrun sets ({crash.site}). Set `world_size` "
-            "(-o ampcheck_world_size=2), and ampcheck starts the ranks as torchrun would."
+            f"The script needs {missing[1]}, which torchrun sets ({crash.site}). Give ampcheck the "
+            'command that you use, such as "torchrun --nproc-per-node 2 train.py", or set '
+            "`world_size`."
         )
     if "Permission denied" in crash.message:
         return (

@@ -38,7 +38,7 @@ class LastingTensors:
         state = self._state
         for name, tensor in state.tensors.items():
             self._add(name, tensor, "buffer" if name in buffers else "weight")
-        self._record(sketches_of(state.tensors))
+        self._record(sketches_of(state.tensors), state.step)
         self._find_variables()
 
     def note_dtypes(self) -> None:
@@ -53,13 +53,14 @@ class LastingTensors:
             self._find_moments()
             self._find_variables()
 
-    def finish(self) -> None:
+    def finish(self, steps: int) -> None:
+        """Records the state as that after `steps` steps."""
         state = self._state
         self._find_moments()
         started = (name for name in state.tensors if Key(Kind.STATE, name, 0) in state.run.observed)
         model = {name: state.tensors[name] for name in started}
         moments, variables = state.moments(), state.variable_tensors()
-        self._record(sketches_of(model) | _norms(moments) | _samples(variables))
+        self._record(sketches_of(model) | _norms(moments) | _samples(variables), steps)
         for name, tensor in (model | moments | variables).items():
             stored = state.run.state[name]
             stored.rounding = stored.rounding or lineage.rounding_of(name, tensor)
@@ -70,10 +71,9 @@ class LastingTensors:
         self._state.run.state[name] = StateTensor(role=role, size=size, dtype=dtype)
         lineage.start_following(name, tensor)
 
-    def _record(self, values: Sketches) -> None:
-        state = self._state
+    def _record(self, values: Sketches, step: int) -> None:
         for name, each in values.items():
-            state.run.observed[Key(Kind.STATE, name, state.step)] = Observation(values=each)
+            self._state.run.observed[Key(Kind.STATE, name, step)] = Observation(values=each)
 
     def _find_moments(self) -> None:
         run = self._state.run
@@ -101,7 +101,7 @@ class LastingTensors:
                     state.variables[variable.name], found[variable.name] = variable, tensor
                     self._add(variable.name, tensor, "other")
         self.files |= search.files
-        self._record(_samples(found))
+        self._record(_samples(found), state.step)
 
 
 def _norms(tensors: Mapping[str, Tensor]) -> Sketches:

@@ -121,7 +121,7 @@ class OpRecorder(OpMode):
                 self._note_range(op, args, output)
 
     def _is_in_watched_step(self) -> bool:
-        return self.state.step in _watched_steps(self.state.plan.steps)
+        return self.state.step in _watched_steps(self.state.plan.compared_steps)
 
     def _note_range(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
         """Records an output's range: float16's maximum in every step, and the rest in a few."""

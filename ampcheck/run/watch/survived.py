@@ -1,15 +1,14 @@
 """Records what goes wrong in a step without ending it: a caught exception, or a NumPy warning."""
 
 import ast
-import linecache
 import sys
-import threading
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+from ampcheck.hooks import line_events
 from ampcheck.hooks.patching import Patches
-from ampcheck.hooks.sites import is_users
+from ampcheck.run.coverage import syntax_of
 from ampcheck.run.record import Event
 from ampcheck.run.watch.crash import crash_of
 from ampcheck.run.watch.state import RunState
@@ -38,35 +37,18 @@ class Survived:
         step = state.step_or_before
         state.note_event(Event(kind="numpy", what=what, step=step, site=state.site()))
 
-    def watch_exceptions(
-        self, patches: Patches, files: Iterable[str], frames: Iterable[FrameType]
-    ) -> None:
+    def watch_exceptions(self, patches: Patches, files: Iterable[str]) -> None:
         """Records exceptions that pass through the user's code, by means of `sys.settrace`.
 
         Tracing slows all code down, so it is enabled only if one of `files` can catch an exception.
-        `frames` are the user's frames that are already running.
         """
-        if not any(map(_can_catch, files)):
-            return
-        patches.callback(sys.settrace, sys.gettrace())
-        patches.callback(threading.settrace, threading.gettrace())
-        sys.settrace(self._on_call)
-        threading.settrace(self._on_call)
-        for frame in frames:
-            frame.f_trace = self._on_call(frame, "call", None)
+        if any(map(_can_catch, files)):
+            line_events.subscribe(patches, "exception", self._in_users_frame)
 
-    def _on_call(self, frame: FrameType, event: str, details: Any) -> Any:
-        if not is_users(frame.f_code.co_filename):
-            return None
-        frame.f_trace_lines = False
-        return self._in_users_frame
-
-    def _in_users_frame(self, frame: FrameType, event: str, details: Any) -> Any:
-        if event == "exception":
-            _, error, traceback = details
-            if isinstance(error, Exception) and not isinstance(error, _CONTROL_FLOW):
-                self._note_exception(error.with_traceback(traceback))
-        return self._in_users_frame
+    def _in_users_frame(self, frame: FrameType, details: Any) -> None:
+        _, error, traceback = details
+        if isinstance(error, Exception) and not isinstance(error, _CONTROL_FLOW):
+            self._note_exception(error.with_traceback(traceback))
 
     def _note_exception(self, error: Exception) -> None:
         state = self._state
@@ -78,8 +60,7 @@ class Survived:
 
 def _can_catch(file: str) -> bool:
     """Whether the file has an `except` or a `suppress` around anything but imports."""
-    linecache.checkcache(file)
-    for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+    for node in ast.walk(syntax_of(file)):
         if isinstance(node, ast.Try | ast.TryStar) and node.handlers:
             if not all(isinstance(each, ast.Import | ast.ImportFrom) for each in node.body):
                 return True

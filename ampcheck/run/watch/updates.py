@@ -225,6 +225,8 @@ class Updates:
             update.changed = tuple(key for key, value in after if before.get(key, value) != value)
             update.unchanged = tuple(key for key, value in after if before.get(key) == value)
         update.taken = self._was_called and (bool(update.changed) or not update.overflowed)
+        # What stands in for a script's own updates steps after them, and knows what came of them.
+        update.taken = getattr(optimizer, "has_changed_weights", update.taken)
         self.state.run.updates.append(update)
         self.first.setdefault(update.optimizer, update)
         self.state.latest_updates[update.optimizer] = update

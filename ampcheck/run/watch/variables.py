@@ -6,7 +6,6 @@ model, and goes through containers and attributes. It never runs any of the user
 
 import re
 import sys
-import traceback
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -19,7 +18,7 @@ from torch import Tensor, nn
 
 from ampcheck.hooks import private
 from ampcheck.hooks.ops import HALF
-from ampcheck.hooks.sites import call_user, is_users
+from ampcheck.hooks.sites import is_users
 
 _MOST_ITEMS, _MOST_OBJECTS = 512, 20_000
 """Limits on the items searched per container and in total.
@@ -48,20 +47,6 @@ class Variable(NamedTuple):
         except (LookupError, TypeError):
             return None
         return value if _can_be_observed(value) else None
-
-
-def users_frames() -> list[FrameType]:
-    """Returns the user's running frames, outermost first.
-
-    They keep their locals after returning.
-    """
-    frames = []
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code is call_user.__code__:
-            break
-        if is_users(frame.f_code.co_filename):
-            frames.append(frame)
-    return frames[::-1]
 
 
 class Search:

@@ -18,7 +18,7 @@ from ampcheck.hooks.events import Turn
 from ampcheck.hooks.isolation import derived_seed, seed_everything
 from ampcheck.hooks.ops import in_backward
 from ampcheck.hooks.patching import unobserved
-from ampcheck.hooks.sites import Site, module_names
+from ampcheck.hooks.sites import Site, module_names, users_frames
 from ampcheck.hooks.sketch import checksum, norms, total
 from ampcheck.integrations import fsdp
 from ampcheck.integrations.fsdp import BUFFERS
@@ -27,18 +27,18 @@ from ampcheck.run.keep import keep_regions
 from ampcheck.run.observations import Key, Kind, named_tensors, observe, observe_number
 from ampcheck.run.plan import Plan
 from ampcheck.run.precision import Regions, apply_tf32, precision
-from ampcheck.run.record import Moment, NotFinite, Run
+from ampcheck.run.record import Crash, Moment, NotFinite, Run
 from ampcheck.run.watch import compiling, interventions, plain_updates, randomness, threads
 from ampcheck.run.watch.crash import crash_of
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.lasting import LastingTensors
 from ampcheck.run.watch.ops import OpRecorder
+from ampcheck.run.watch.reach import Reach
 from ampcheck.run.watch.reads import Reads
 from ampcheck.run.watch.scalers import Scalers
 from ampcheck.run.watch.state import RunState
 from ampcheck.run.watch.survived import Survived
 from ampcheck.run.watch.updates import Updates
-from ampcheck.run.watch.variables import users_frames
 from ampcheck.virtual import compiled
 from ampcheck.virtual.arithmetic import replace_emulated_products, replace_products
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
@@ -71,7 +71,7 @@ class Watcher:
         self._updates = Updates(self.state)
         self._scalers = Scalers(self.state, self._updates)
         self._lasting, self._survived = LastingTensors(self.state), Survived(self.state)
-        self.reads = Reads(self.state)
+        self.reads, self.reach = Reads(self.state), Reach(self.state)
         self.reads.on_read = self._show_read
         # A script that runs as written has no reference to compare its reads with.
         self._compared_reads = self.reads if plan.imposes_seeds else None
@@ -84,6 +84,7 @@ class Watcher:
         """The values on which backward was called in this step."""
         self._finite: list[str] = []
         """The names of the tensors that started finite. A mask may hold infinities on purpose."""
+        self._state_observed_at: int | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -100,10 +101,13 @@ class Watcher:
                 state.patches.push(installed)
                 yield
         except (Exception, SystemExit) as error:
-            step = state.step if state.has_begun else None
-            names, failed = state.module_names, self._ops.failed
-            self.run.crash = self.run.crash or crash_of(error, state.device, step, names, failed)
+            self.run.crash = self.run.crash or self.crash_from(error)
         self.finish()
+
+    def crash_from(self, error: BaseException) -> Crash:
+        state = self.state
+        step = state.step if state.has_begun else None
+        return crash_of(error, state.device, step, state.module_names, self._ops.failed)
 
     def _install(self) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
@@ -119,6 +123,8 @@ class Watcher:
         if state.device.type == "cuda" and not active_gpu():
             randomness.unfuse_dropout(patches)
         events.BACKWARD.subscribe(patches, Turn.WATCHER, self._backward)
+        if plan.is_judged:
+            self.reach.install(patches)
         if compiles:
             compiling.install(state, patches)
         else:
@@ -206,11 +212,11 @@ class Watcher:
         # clearing the cache would hide it.
         if (self._weights or run.plan.perturbation) and cache_keeps_gradients():
             torch.clear_autocast_cache()
-        frames = users_frames()
-        self._lasting.roots = [model, *frames, *functions]
+        self._lasting.roots = [model, *users_frames(), *functions]
+        self.reach.begin()
         self._lasting.begin(buffers)
         if run.plan.imposes_seeds and not run.plan.compiles:
-            self._survived.watch_exceptions(self.state.patches, self._lasting.files, frames)
+            self._survived.watch_exceptions(self.state.patches, self._lasting.files)
         self._finite = [
             n
             for n, size in zip(tensors, norms(tensors.values()), strict=True)
@@ -347,6 +353,7 @@ class Watcher:
         self._ops.end_step()
         self.run.steps = state.step = state.step + 1
         self._lasting.before_step()
+        self.reach.end_step()
         if state.step == state.plan.snapshot_after and (
             state.rank == 0 or self.run.sharding.shards
         ):
@@ -365,11 +372,19 @@ class Watcher:
         is_settling = plan.restarts_after_skips and began_with_a_skip and run.scale_fell
         return has_updated and (plan.until_first_update or is_settling)
 
+    def observe_last_state(self) -> None:
+        """Call it after an update that may be the last, before a script casts or swaps weights."""
+        self.state.tensors |= weights.of(self._model)
+        self._state_observed_at = self.state.step + 1
+        self._lasting.finish(self._state_observed_at)
+
     def finish(self) -> None:
         """Completes the record. `watching` calls it, unless the process exits inside that block."""
         run = self.run
         if run.crash is None:
-            self._lasting.finish()
+            if self._state_observed_at != run.steps:
+                self._lasting.finish(run.steps)
+            self.reach.finish(self._model)
             self.reads.end_step()  # A script may validate after its last update.
         if self._inspector is not None:
             run.inspection = self._inspector.result()

@@ -97,7 +97,7 @@ def test_writes_that_bypass_python_are_refused(project, files):
     "ending, told",
     [
         ("print('no data here'); sys.exit(3)", "exits with status 3 before it trains"),
-        ("print('no data here')", "ended without stepping a torch.optim optimizer"),
+        ("print('no data here')", "ended without updating any weight"),
         ("print('no data here'); os._exit(4)", "exited with status 4 before it trained"),
         ("step(next(iter(loader)))", "ended after 1 update,"),
         ("input('Overwrite? ')", "waits for input at train.py:"),

@@ -50,7 +50,7 @@ def test_what_a_script_makes_of_its_outputs_is_checked_too(project, read, check)
 def test_a_script_that_trains_by_hand_is_not_taken_for_a_served_one(project):
     project.write("nn.Linear(16, 1).cuda()(x.cuda()).sum().backward()", start=DATA)
     verdict = project.verdict("outputs")
-    assert verdict.outcome == "error" and "without stepping" in verdict.reason
+    assert verdict.outcome == "error" and "cannot tell what it trains" in verdict.reason
 
 
 def test_a_script_that_calls_its_model_once_is_measured_too(project):

@@ -169,7 +169,7 @@ def test_what_cuda_scripts_use_works_and_repeats(project):
 
 
 def test_a_seed_from_the_clock_is_an_error_and_no_verdict(project):
-    project.write("train()", start=f"import time, torch\ntorch.manual_seed(time.time_ns())\n{LOOP}")
+    project.write("import time; torch.manual_seed(time.time_ns()); train()")
     verdict = project.verdict("parity")
     assert verdict.outcome == "error" and "fixed seed" in verdict.reason
 

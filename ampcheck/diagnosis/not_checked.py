@@ -1,0 +1,83 @@
+"""Says what no compared run reached: optimizers, modules, and the user's own tensor code."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from ampcheck.diagnosis.locate import finding
+from ampcheck.hooks.sites import Site
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.resuming import restarted
+from ampcheck.run.coverage import Coverage, Unreached, unreached
+from ampcheck.run.record import Run
+from ampcheck.text import listed
+from ampcheck.verdict import Finding, Verdict
+
+_MOST_PLACES = 3
+_REACH_IT = "Raise `steps`, or change the case so that this is reached sooner."
+
+
+def with_not_checked(experiment: Experiment, verdict: Verdict, whole_file: Path | None) -> Verdict:
+    """Adds the notes to a verdict that passed. With `require_coverage`, they make it fail.
+
+    `whole_file` is the case's file, if all the code in it belongs to the case.
+    """
+    notes = list(_not_checked(experiment, whole_file))
+    settings = experiment.settings
+    is_required = settings.require_coverage
+    errors = [
+        note for note in notes if is_required and not settings.ignored(note, experiment.target)
+    ]
+    if not errors:
+        return replace(verdict, findings=(*verdict.findings, *notes))
+    return replace(
+        verdict,
+        outcome="failed",
+        reason="Part of the code was not checked, and `require_coverage` is set.",
+        findings=(*(replace(note, severity="error") for note in errors), *verdict.findings),
+    )
+
+
+def _not_checked(experiment: Experiment, whole_file: Path | None) -> Iterator[Finding]:
+    run, runs = experiment.mixed, _compared_runs(experiment)
+    for cut_off in dict.fromkeys(each.cut_off for each in runs if each.cut_off):
+        fix = "Give the script arguments that leave this out, or raise `steps`."
+        yield finding(run, "not-checked", cut_off.site, cut_off.message, fix)
+    for site in dict.fromkeys(run.coverage.idle_optimizers):
+        message = f"The optimizer that is made here did not step in {run.steps} steps."
+        yield finding(run, "not-checked", site, message, _REACH_IT)
+    traced = [each for each in runs if each.training_lines]
+    names = run.coverage.uncalled_modules
+    if names := [name for name in names if all(name in each.uncalled_modules for each in traced)]:
+        told = (
+            f"The module {names[0]} was" if len(names) == 1 else f"The modules {listed(names)} were"
+        )
+        yield finding(run, "not-checked", Site(module=names[0]), f"{told} never called.", _REACH_IT)
+    places = unreached(runs, str(whole_file) if whole_file else None)
+    for place in places[:_MOST_PLACES]:
+        yield _of_a_place(run, place)
+    if others := places[_MOST_PLACES:]:
+        first = _of_a_place(run, others[0])
+        where = listed([f"{Path(each.file).name}:{each.lines[0]}" for each in others], 4)
+        yield first if len(others) == 1 else replace(first, message=f"More never ran, at {where}.")
+
+
+def _compared_runs(experiment: Experiment) -> list[Coverage]:
+    runs = [experiment.mixed]
+    if experiment.trains and "compute_outputs" in experiment.runner.functions:
+        runs.append(experiment.inference.mixed)
+    if again := restarted(experiment):
+        runs.append(again.mixed)
+    return [rank.coverage for run in runs for rank in run.ranks]
+
+
+def _of_a_place(run: Run, place: Unreached) -> Finding:
+    first, *later = dict.fromkeys(place.lines)
+    lines = listed([f"{Path(place.file).name}:{line}" for line in later], 4)
+    if place.function:
+        message = f"{place.function}() never ran. It has tensor code at {lines or 'this line'}."
+    elif later:
+        message = f"This tensor code never ran, and neither did {lines}."
+    else:
+        message = "This tensor code never ran."
+    return finding(run, "not-checked", Site(file=place.file, line=first), message, _REACH_IT)

@@ -1,0 +1,36 @@
+"""Explains what a script loses when it resumes from its own checkpoint."""
+
+from ampcheck.diagnosis.locate import finding
+from ampcheck.hooks.sites import Site
+from ampcheck.run.record import Moment, Run
+from ampcheck.text import listed, number
+from ampcheck.verdict import Finding
+
+
+def _where_it_loads(again: Run) -> Site:
+    return again.sites.get(Moment.WEIGHTS_LOADED) or again.sites[Moment.CHECKPOINT_READ]
+
+
+def explain_changed_dtypes(again: Run, first: Run, names: list[str]) -> Finding:
+    before, after = first.state[names[0]].dtype, again.state[names[0]].dtype
+    message = f"The first run keeps {listed(names)} in {before}, and the resumed run in {after}."
+    fix = (
+        "Copy the saved values into the tensors that exist: call load_state_dict() without "
+        "assign=True, and load a pretrained model with the dtype in which it trained."
+    )
+    return finding(again, "resume-differs", _where_it_loads(again), message, fix)
+
+
+def explain_lost_moments(again: Run) -> Finding:
+    message = (
+        "The script goes on from trained weights, but the optimizer's moments are not those that "
+        "it had when they were saved."
+    )
+    fix = "Save optimizer.state_dict() without casting it, and restore it with load_state_dict()."
+    return finding(again, "resume-differs", _where_it_loads(again), message, fix)
+
+
+def explain_forgotten_scale(again: Run, scale: float) -> Finding:
+    message = f"The resumed run starts at a loss scale of {number(scale)}, whatever it was before."
+    fix = "Save scaler.state_dict(), and restore it with scaler.load_state_dict()."
+    return finding(again, "scaler-not-saved", _where_it_loads(again), message, fix)

@@ -1,0 +1,114 @@
+"""What every job does around a script: it protects files, opens the device and sets the seeds."""
+
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Literal, NoReturn, Protocol
+
+import torch
+
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import ScriptSource
+from ampcheck.drivers.processes.worker import Worker
+from ampcheck.drivers.sandbox.protection import protect
+from ampcheck.drivers.script.launch import become_rank, run_unattended, seed_the_unseeded
+from ampcheck.drivers.script.model import Modules
+from ampcheck.hardware.profile import Profile
+from ampcheck.hooks.isolation import isolated
+from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import Site
+from ampcheck.run.record import Moment
+from ampcheck.run.watch.reach import Lines
+from ampcheck.virtual.gpu import open_device
+
+ScriptKind = Literal["unknown", "optimizer", "custom", "infers"]
+"""How a script's steps are found: by `Steps`, by `CustomSteps` or by `Calls`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """The script, and the surroundings in which a job runs it."""
+
+    source: ScriptSource
+    settings: Settings
+    profile: Profile
+    folder: Path
+    kind: ScriptKind = "unknown"
+    may_end_early: bool = True
+    """False once a run has shown that the script has at least the steps that are compared."""
+
+    @property
+    def gpus(self) -> int:
+        return max(self.settings.gpus, self.settings.world_size)
+
+    @property
+    def has_ranks(self) -> bool:
+        return self.settings.world_size > 1 or self.source.is_from_torchrun
+
+    @contextmanager
+    def entered(self, worker: Worker) -> Iterator[torch.device]:
+        """The ranks of a run see each other's files, as they would on one machine."""
+        writable = [worker.case_folder, *map(Path, self.settings.writable)]
+        protect(worker.folder.parent, writable, is_shared=self.settings.world_size > 1)
+        os.environ.update(self.source.variables)
+        warnings.simplefilter("ignore")
+        with (
+            open_device(replace(self.profile, device_index=0), self.gpus) as device,
+            isolated(self.settings.seed),
+            Patches() as patches,
+        ):
+            torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
+            seed_the_unseeded(self.settings.seed, patches)
+            if self.has_ranks:
+                become_rank(worker, self.settings.world_size, patches)
+            yield device
+
+
+@dataclass
+class Started:
+    """What a shared start-up saw, for the job that joins the script afterwards."""
+
+    modules: Modules = field(default_factory=Modules)
+    sites: dict[Moment, Site] = field(default_factory=dict)
+    traced: Lines | None = None
+
+    def lines(self, if_wanted: bool) -> Lines | None:
+        """Hands over the tracing of lines, or else ends it."""
+        if self.traced is not None and not if_wanted:
+            self.traced.stop()
+        return self.traced if if_wanted else None
+
+
+class Session(Protocol):
+    """A job that is attached to a running script. It ends the process when it has its result."""
+
+    def end(self, error: Exception | None) -> NoReturn:
+        """Called if the script ends first, with what it raised."""
+
+
+@dataclass(frozen=True)
+class ScriptJob(ABC):
+    """Something to find out by running a script, from its first line or from a shared start-up."""
+
+    stage: Stage
+
+    @abstractmethod
+    def attach(self, worker: Worker, device: torch.device, started: Started) -> Session:
+        """Installs whatever the job needs to watch the script."""
+
+    def __call__(self, worker: Worker) -> NoReturn:
+        with self.stage.entered(worker) as device:
+            session = self.attach(worker, device, Started())
+            run_to_its_end(self.stage.source, session.end)
+
+
+def run_to_its_end(source: ScriptSource, end: Callable[[Exception | None], NoReturn]) -> NoReturn:
+    try:
+        run_unattended(source)
+    except Exception as error:
+        end(error)
+    end(None)

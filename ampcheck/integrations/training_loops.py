@@ -1,0 +1,47 @@
+"""Lightning's and transformers' trainers: makes them validate, save and end the epoch now.
+
+Both may do so only every N steps, which a trial would never reach.
+"""
+
+import sys
+from datetime import timedelta
+from traceback import walk_stack
+from typing import Any
+
+
+def end_the_epoch() -> bool:
+    """Call it from inside an update. Returns False if no such trainer is making that update."""
+    known = {
+        "transformers.trainer": _end_in_transformers,
+        "lightning.pytorch.trainer.trainer": _end_in_lightning,
+        "pytorch_lightning.trainer.trainer": _end_in_lightning,
+    }
+    for frame, _ in walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        trainer = frame.f_locals.get("self") if module in known else None
+        if trainer is not None and isinstance(trainer, frame.f_globals["Trainer"]):
+            known[module](trainer)
+            return True
+    return False
+
+
+def _end_in_transformers(trainer: Any) -> None:
+    """What is done once an epoch follows from `should_epoch_stop`."""
+    arguments, control = trainer.args, trainer.control
+    control.should_log |= arguments.logging_strategy == "steps"
+    control.should_evaluate |= arguments.eval_strategy == "steps"
+    control.should_save |= arguments.save_strategy == "steps"
+    control.should_epoch_stop = True
+
+
+def _end_in_lightning(trainer: Any) -> None:
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+    trainer.val_check_batch = trainer.check_val_every_n_epoch = 1
+    # Lightning has no public way to change these once it is running.
+    vars(trainer)["_val_check_time_interval"] = None
+    for callback in trainer.checkpoint_callbacks:
+        checkpoint: dict[str, Any] = vars(callback)
+        for name in "_every_n_train_steps", "_every_n_epochs":
+            checkpoint[name] = min(checkpoint.get(name) or 0, 1)
+        if checkpoint.get("_train_time_interval"):
+            checkpoint["_train_time_interval"] = timedelta(0)
