@@ -1,6 +1,6 @@
 """A script whose loss turns NaN at step 300 in float16. docs/nan.md mends it.
 
-ampcheck run --profile t4 examples/late_nan.py
+ampcheck record --out box examples/late_nan.py
 """
 
 import torch
@@ -19,15 +19,16 @@ class Attention(nn.Module):
 
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(16, 32), Attention(32), nn.Linear(32, 16)).cuda()
+device = "cuda" if torch.cuda.is_available() else "cpu"
+model = nn.Sequential(nn.Linear(16, 32), Attention(32), nn.Linear(32, 16)).to(device)
 optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
-scaler = torch.amp.GradScaler()
+scaler = torch.amp.GradScaler(device)
 
 for step in range(320):
-    x = torch.randn(8, 16, 16, device="cuda")
+    x = torch.randn(8, 16, 16, device=device)
     if step == 300:
         x[0] *= 500  # One record in other units, as real data has.
-    with torch.autocast("cuda"):
+    with torch.autocast(device, torch.float16):
         loss = nn.functional.mse_loss(model(x), x)
     optimizer.zero_grad()
     scaler.scale(loss).backward()

@@ -5,8 +5,10 @@ import os
 import runpy
 import shlex
 import signal
+import subprocess
 import sys
 from collections.abc import Callable
+from functools import wraps
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -45,19 +47,38 @@ def run(options: argparse.Namespace) -> int:
             "Put the launcher and any variables before ampcheck, as in "
             '"torchrun --nproc-per-node 8 -m ampcheck record train.py".'
         )
-    folder = Path(options.out).absolute()  # The script may change its directory.
+    root, folder = Path.cwd(), Path(options.out).absolute()  # The script may change its directory.
 
     def start() -> None:
-        from ampcheck.recorder.recorder import record
+        from ampcheck.recorder.project import Project
+        from ampcheck.recorder.recorder import start_recorder
 
-        record(folder, options.on_incident)
+        start_recorder(folder, options.on_incident, Project.of(source, root))
 
     # A job that is preempted must end as it does under plain Python.
     if callable(signal.getsignal(signal.SIGTERM)):
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    sys.meta_path.insert(0, _AfterImport("torch", start))
+    if "torch" in sys.modules:
+        start()
+    else:
+        sys.meta_path.insert(0, _AfterImport("torch", start))
+    _record_relaunches(source, ["--out", str(folder), "--on-incident", options.on_incident])
     _run_as_main(source)
     return 0
+
+
+def _record_relaunches(source: ScriptSource, options: list[str]) -> None:
+    """Lightning starts its other ranks as `python train.py ...`. They are recorded too."""
+    script = ["-m", source.module] if source.module else [str(source.path)]
+    again, original = [sys.executable, *script], subprocess.Popen.__init__
+
+    @wraps(original)
+    def start(process: Any, args: Any, *more: Any, **kwargs: Any) -> None:
+        if isinstance(args, list) and args[: len(again)] == again:
+            args = [sys.executable, "-m", "ampcheck", "record", *options, *args[1:]]
+        original(process, args, *more, **kwargs)
+
+    subprocess.Popen.__init__ = start  # type: ignore[method-assign, assignment]
 
 
 def _run_as_main(source: ScriptSource) -> None:

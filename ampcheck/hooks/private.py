@@ -195,7 +195,8 @@ def set_children(module: nn.Module, children: dict[str, Any]) -> None:
 
 def inside_compiled(module: nn.Module) -> nn.Module | None:
     """Returns the module that `torch.compile` wrapped, or None if this is not such a wrapper."""
-    return module._modules.get("_orig_mod")
+    # A TorchScript module keeps its children in a table that has no `get`.
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None  # noqa: SIM401
 
 
 def new_iterator(loader: DataLoader[Any]) -> Any:
@@ -324,6 +325,7 @@ count_function_modes = _find("_C._len_torch_function_stack")
 push_function_mode = _find("_C._push_on_torch_function_stack")
 pop_function_mode = _find("_C._pop_torch_function_stack")
 _DEFAULT_DEVICE_MODES = _find("_GLOBAL_DEVICE_CONTEXT")
+is_in_functorch = _find("_C._are_functorch_transforms_active")
 norm_of_each = _find("_foreach_norm")
 CONVERT_TENSORS = _place("nn.Module._apply")
 FSDP1_INNER = "_fsdp_wrapped_module"

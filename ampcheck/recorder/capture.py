@@ -107,7 +107,7 @@ class Capture:
     def _candidates(self, faulty_name: str | None) -> Iterator[_Candidate]:
         """The small modules around the fault from the outside in, or else the innermost one."""
         models = self.repeater.models
-        for root in dict.fromkeys(self.repeater.called):
+        for root in self.repeater.called:
             key = models.key_of(root)
             faulty = dict(models.names(key)).get(faulty_name)  # type: ignore[arg-type]
             inside = set(root.modules())
@@ -157,6 +157,7 @@ class Capture:
             is_partial=module is not dict(named_modules(candidate.root))[""],
             is_sharded=sharded,
             follows_autocast=saved.autocast == catcher.outer_autocast,
+            has_gradients=self.repeater.called.get(candidate.root, True),
             trace=trace,
         )
         return Replayable(scope, vars(saved))
@@ -174,6 +175,7 @@ class Capture:
         assert self.cause.taped and self.cause.look
         taped, models = self.cause.taped, self.repeater.models
         keys = list(dict.fromkeys(map(models.key_of, self.repeater.called)))
+        has_gradients = next(iter(self.repeater.called.values()))
         _require_room([[tensors_by_name(models[key]) for key in keys], taped.batch()])
         self.repeater.run(taped, None, draws := SavedDraws(), has_gradients=False)
         # Tensors that only a metric reads are saved too, so that all are met in the same order.
@@ -189,7 +191,7 @@ class Capture:
             "draws": draws.draws,
             "backward": not self.cause.look.failed_in_forward,
         }
-        return Replayable(Scope(kind="step"), data)
+        return Replayable(Scope(kind="step", model=keys[0], has_gradients=has_gradients), data)
 
 
 def _weight_bytes(module: nn.Module) -> int:

@@ -72,6 +72,8 @@ class Scope:
     is_sharded: bool = False
     follows_autocast: bool = True
     """Whether the module ran under the same autocast as the call of the whole model."""
+    has_gradients: bool = True
+    """Whether the model was called with gradients. Another call of it may be an evaluation."""
     trace: str | None = None
     """A digest of the functions that the module ran."""
 
@@ -131,7 +133,7 @@ class Writer:
     def add_tensors(self, path: Path, incident: Incident, name: str, data: Any) -> None:
         draft = path / f"{name}.partial"
         try:
-            with open(draft, "wb") as file:  # torch reports a full disk clearly only on a file.
+            with open(draft, "wb") as file:  # Given a path, torch hides why a write failed.
                 torch.save(data, file)
             incident.files[name] = _digest(draft)
             draft.replace(path / name)

@@ -15,7 +15,7 @@ from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.detect import profile_of
 from ampcheck.hardware.profile import Profile
 from ampcheck.numerics.overflow_handling import LOWEST_USABLE_SCALE
-from ampcheck.recorder import folder, project
+from ampcheck.recorder import folder
 from ampcheck.recorder.capture import Capture, Replayable, batch_of
 from ampcheck.recorder.folder import Incident, Job, Scope, Writer
 from ampcheck.recorder.investigation import (
@@ -28,6 +28,7 @@ from ampcheck.recorder.investigation import (
     unexplained,
 )
 from ampcheck.recorder.models import Models
+from ampcheck.recorder.project import Project, imported_sources
 from ampcheck.recorder.ranks import Meetings, local_world_size, rank_and_size
 from ampcheck.recorder.repeat import Repeater
 from ampcheck.recorder.saved import bytes_of
@@ -62,13 +63,12 @@ def describe(finding: Finding, step: int, root: Path) -> str:
 class Incidents:
     """Follows up the steps of one process, and keeps that process's part of the folder."""
 
-    def __init__(self, path: Path, models: Models) -> None:
+    def __init__(self, path: Path, models: Models, project: Project) -> None:
         self.found: list[Incident] = []
         self.first_scalars: dict[str, dict[str, Any]] = {}
         self.device = torch.device("cpu")
         self._path, self._models = path, models
-        self._root = Path.cwd()
-        self._command = project.running_command(self._root)
+        self._root, self._command = project.root, project.command
         self._meetings = Meetings()
         self._holds_collectives = self._are_weights_non_finite = self._has_collapsed = False
         self._fruitless = 0
@@ -147,7 +147,7 @@ class Incidents:
         if not step.may_be_routine and (cause is None or cause.came_with_an_input):
             cause = non_finite_weight(step, self._models) or cause
         if cause is None and not step.may_be_routine:
-            if step.bad_passes or rank_and_size()[1] == 1:
+            if step.bad_passes or obstacle or rank_and_size()[1] == 1:
                 cause = unexplained(step, obstacle)
             else:
                 tell(
@@ -178,7 +178,9 @@ class Incidents:
             raise HoldsCollectives
         calls = [len(each.tape.leading_to(each.slot)) for each in step.passes]
         if not self._meetings.agree(f"{step.number} {calls}", is_wanted and bool(step.bad_passes)):
-            raise HoldsCollectives
+            if step.bad_passes:
+                raise HoldsCollectives
+            raise CannotRepeat("it cannot repeat a backward pass that talks to other ranks")
         repeater = Repeater(models=self._models, scale=step.scale_tensor, with_all_ranks=True)
         if (cause := repeat_step(step, repeater, self.profile)) is None:
             for taped in step.passes:
@@ -203,7 +205,7 @@ class Incidents:
             return None
         self.found.append(incident)
         tell(describe(incident.finding, step.number, self._root))
-        incident.sources = project.imported_sources(self._root)
+        incident.sources = imported_sources(self._root)
         is_saved_already = folder.holds_fault(self._path, incident)
         if not is_saved_already:
             self._save(incident, cause, capture)

@@ -40,6 +40,8 @@ class Models:
     """
 
     def __init__(self) -> None:
+        self.main: str | None = None
+        """The key of the first model that was called with gradients."""
         self._by_key = weakref.WeakValueDictionary[str, nn.Module]()
         self._keys = weakref.WeakKeyDictionary[nn.Module, str]()
         self._classes = Counter[str]()
@@ -48,9 +50,9 @@ class Models:
         return self._by_key[key]
 
     def names(self, key: str) -> list[tuple[str, nn.Module]]:
-        """A model's modules. The names in each model but the first begin with its key."""
+        """A model's modules. The names in each model but the main one begin with its key."""
         named = named_modules(self[key])
-        if key == next(iter(self._by_key)):
+        if key == self.main:
             return named
         return [(f"{key}.{name}".removesuffix("."), module) for name, module in named]
 

@@ -4,21 +4,37 @@ import ast
 import hashlib
 import os
 import sys
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
+from ampcheck.cases.source import ScriptSource
 from ampcheck.hooks.sites import is_users
 from ampcheck.report.places import relative
 
 
-def running_command(root: Path) -> list[str]:
-    """What followed `python` when this process started, with a path relative to the project."""
-    main = sys.modules["__main__"]
-    file, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
-    if file is None or not is_users(file):
-        return []
-    if spec is not None:
-        return ["-m", spec.name.removesuffix(".__main__"), *sys.argv[1:]]
-    return [relative(os.path.abspath(file), root), *sys.argv[1:]]
+@dataclass(frozen=True)
+class Project:
+    """The folder in which a job was started, and what followed `python` on its command line."""
+
+    root: Path
+    command: list[str]
+
+    @classmethod
+    def of(cls, source: ScriptSource, root: Path) -> Self:
+        start = ["-m", source.module] if source.module else [relative(str(source.path), root)]
+        return cls(root, [*start, *source.arguments])
+
+    @classmethod
+    def running(cls) -> Self:
+        """The command is empty where no script of the user's is running, as in a notebook."""
+        main = sys.modules["__main__"]
+        file, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
+        if file is None or not is_users(file):
+            return cls(Path.cwd(), [])
+        module = spec and spec.name.removesuffix(".__main__")
+        path, arguments = Path(os.path.abspath(file)), tuple(sys.argv[1:])
+        return cls.of(ScriptSource(path=path, arguments=arguments, module=module), Path.cwd())
 
 
 def imported_sources(root: Path) -> dict[str, str]:

@@ -76,10 +76,13 @@ class Ranges(SwitchedMode):
     def end_sample(self, step: int, values: list[float]) -> dict[str, float]:
         """Takes the values of `unread`. Returns the largest magnitudes, by their places."""
         sample: dict[tuple[Site, str], float] = {}
+        overflowed = set()
         for place, low, high in zip(self._places, values[::2], values[1::2], strict=True):
             largest = max(high, -low) if place[1] in _PRODUCTS else high
             if 0 < largest < math.inf:
                 sample[place] = max(largest, sample.get(place, 0.0))
+            elif not largest <= 0:
+                overflowed.add(_label(*place))
         self.uses_float16 = bool(self._ranges or self._places)
         self.unread, self._places, self._names = [], [], {}
         for (site, op), largest in sample.items():
@@ -88,7 +91,9 @@ class Ranges(SwitchedMode):
             seen.largest = dict([*seen.largest.items(), (step, largest)][-_KEPT_SAMPLES:])
         self._schedule(step, max(sample.values(), default=0.0))
         closest = sorted(sample.items(), key=lambda each: -each[1])[:_MOST_LISTED]
-        return {_label(*place): largest for place, largest in reversed(closest)}
+        labelled = {_label(*place): largest for place, largest in reversed(closest)}
+        # A module's other ops of the same name would make its range seem to have fallen.
+        return {label: largest for label, largest in labelled.items() if label not in overflowed}
 
     def _schedule(self, step: int, peak: float) -> None:
         gap = min(step / 4, _LONGEST_GAP)

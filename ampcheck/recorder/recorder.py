@@ -21,9 +21,11 @@ from ampcheck.hooks import events, private
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import user_site
 from ampcheck.recorder import folder as folders
+from ampcheck.recorder.children import record_spawned
 from ampcheck.recorder.incidents import Incidents, describe, tell
 from ampcheck.recorder.investigation import Step, headline
 from ampcheck.recorder.modes import SwitchedMode
+from ampcheck.recorder.project import Project
 from ampcheck.recorder.ranges import Ranges, is_unchanged_by_modes
 from ampcheck.recorder.readings import largest_magnitude, read_all
 from ampcheck.recorder.repeat import Repeater
@@ -61,9 +63,13 @@ def record(
         raise unknown("on_incident", str(on_incident), _ON_INCIDENT)
     if not isinstance(folder, str | PathLike) or not os.fspath(folder):
         raise InputError(f"ampcheck.record needs the path of a folder, and was given {folder!r}.")
-    recorder = Recorder(Path(folder).expanduser().absolute(), raises=on_incident == "raise")
+    return start_recorder(Path(folder).expanduser().absolute(), on_incident, Project.running())
+
+
+def start_recorder(folder: Path, on_incident: str, project: Project) -> "Recorder":
+    recorder = Recorder(folder, on_incident, project)
     # A script that records is also run by the checks and by replay, which watch it themselves.
-    if not events.BACKWARD.has_subscriber(events.Turn.WATCHER):
+    if not any(map(events.BACKWARD.has_subscriber, (events.Turn.WATCHER, events.Turn.STEPS))):
         recorder.start()
     return recorder
 
@@ -75,15 +81,18 @@ class Recorder(Listener):
     device reads whether the losses and gradients are finite. Only if not does any real work begin.
     """
 
-    def __init__(self, folder: Path, raises: bool) -> None:
-        self.folder, self._raises = folder, raises
+    def __init__(self, folder: Path, on_incident: str, project: Project) -> None:
+        self.folder, self._raises = folder, on_incident == "raise"
+        self._in_child = partial(start_recorder, folder, on_incident, project)
+        self._is_handed_on = False
+        """Whether another recorder has taken over, in this process or in those that it started."""
         self._taper, self._ranges, self._patches = Taper(self), Ranges(), Patches()
-        self._incidents = Incidents(folder, self._taper.models)
+        self._incidents = Incidents(folder, self._taper.models, project)
         self._thread = threading.get_ident()
         self._is_on = self._has_warned = False
         self._passes: list[Pass] = []
         self._refused: tuple[Pass, list[Any]] | None = None
-        """A loss that the job found not finite, and the modules that must outlive it."""
+        """A loss that the job has tested and not yet passed to backward, with its modules."""
         self._scaling: tuple[GradScaler, Any] | None = None
         """The scaler whose `step` is running, and the optimizer that it was given."""
         self._step = 0
@@ -100,6 +109,7 @@ class Recorder(Listener):
 
     def start(self) -> None:
         for other in list(_running):  # Such as that of a notebook's cell that is run again.
+            other.hand_on()
             other.close()
         _running.add(self)
         self._is_on = True
@@ -108,8 +118,12 @@ class Recorder(Listener):
             folders.create(self.folder)
             self._taper.install(self._patches)
             add_hooks(self._patches, GradScaler, "step", self._enter_scaler, self._leave_scaler)
+            record_spawned(self._patches, self._in_child, self.hand_on)
             hook = torch.compiler.disable(self._before_optimizer)
             self._patches.enter_context(register_optimizer_step_pre_hook(hook))
+
+    def hand_on(self) -> None:
+        self._is_handed_on = True
 
     def close(self) -> None:
         """Stops recording, and undoes the changes to torch."""
@@ -141,7 +155,7 @@ class Recorder(Listener):
             self._examine_without_update(self._passes)
         if self._updated:
             self._incidents.writer.note({"step": self._step}, is_essential=True)
-        elif not self._incidents.found:
+        elif not self._incidents.found and not self._is_handed_on:
             tell(
                 "The recorder saw no step of a torch.optim optimizer in this process and thread, "
                 "so it checked nothing."
@@ -161,10 +175,13 @@ class Recorder(Listener):
     def after_error(self, error: Exception) -> None:
         if isinstance(error, IncidentError):
             raise error
+        if not self._is_on:
+            return
         self._is_on, self._passes, self._refused = False, [], None
         self._taper.stop()
-        if isinstance(error, OSError):
-            reason = f"it cannot write to {self.folder} ({error.strerror or error})"
+        # After a write has failed, torch.save raises an error of its own as it closes the file.
+        if cause := next((e for e in (error, error.__context__) if isinstance(e, OSError)), None):
+            reason = f"it cannot write to {self.folder} ({cause.strerror or cause})"
         else:
             reason = f"of an error in its own code ({headline(error)})"
         tell(f"The recorder has switched itself off, because {reason}. The job goes on.")
@@ -187,6 +204,7 @@ class Recorder(Listener):
         models, known = self._taper.models, self._incidents.first_scalars
         if (key := models.key_of(module)) not in known:
             known[key] = scalars_by_name(models[key])
+        if self._incidents.device.type == "cpu":
             self._incidents.device = next(module.parameters()).device
         is_due = self._coming_step >= self._ranges.next_step and not self._passes
         if is_due and self._ranges.uses_float16 and is_unchanged_by_modes(module):

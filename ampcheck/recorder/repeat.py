@@ -28,26 +28,32 @@ class Repeater:
     with_all_ranks: bool = False
     """Whether every rank is doing the same now. Only the forward pass is then repeated, since
     FSDP's backward pass would write the job's gradients."""
-    called: list[nn.Module] = field(default_factory=list)
-    """The outermost modules with weights that the latest repeat called."""
+    called: dict[nn.Module, bool] = field(default_factory=dict)
+    """The outermost modules with weights that the latest repeat called, and for each whether the
+    job had called it with gradients."""
 
     def run(self, taped: Pass, look: Look | None, *modes: Any, has_gradients: bool = True) -> None:
         """The modes, which are context managers, are open during the repeat."""
         has_gradients = has_gradients and not self.with_all_ranks
-        undo, self.called = Undo(self.with_all_ranks), []
+        undo, self.called = Undo(self.with_all_ranks), {}
         known: set[int] = set()
+        calls: list[Call] = []
         replaced, first_gradient = self._at_lowest_scale(taped.tape)
 
         def before_module(module: nn.Module, inputs: Any) -> None:
             if id(module) not in known:
                 known.update(map(id, module.modules()))
                 if has_weights(module):
-                    self.called.append(module)
-                    self.on_model(key := self.models.key_of(module))
+                    self.called[module] = calls[-1].context.has_gradients
+                    key = self.models.key_of(module)
+                    # The taper does not see a model that a compiled function calls.
+                    self.models.main = self.models.main or key
+                    self.on_model(key)
                     if look:
                         look.name(self.models, key)
 
         def make_call(call: Call, args: Any, kwargs: Any) -> Any:
+            calls.append(call)
             function = call.function()
             context = call.context if has_gradients else replace(call.context, has_gradients=False)
             with context.entered():

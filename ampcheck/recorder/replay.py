@@ -73,7 +73,7 @@ class Replayer:
         name = find_profile(profile).name
         where = "on the CPU (measured)" if name == "cpu" else f"on a virtual {name} (simulated)"
         if scope.is_partial:
-            where += f", in module {scope.module} alone"
+            where += f", in module `{scope.module}` alone"
         answer = self._ask(job, path, profile, on_meta=scope.is_partial)
         if answer.obstacle and scope.is_partial and scope.model_bytes <= _LARGEST_BUILT_BYTES:
             answer = self._ask(job, path, profile, on_meta=False)
@@ -152,9 +152,15 @@ def _require_inside_project(command: str) -> None:
     """A folder may come from anywhere, so it must not be able to start just any program."""
     root = Path.cwd().resolve()
     try:
-        path = locate_script(command, root).path.resolve()
+        source = locate_script(command, root)
     except InputError as error:
         raise InputError(f"{error} Run replay from the folder in which the job ran.") from None
+    if source.command:
+        raise InputError(
+            "Replay starts the script by itself, with no launcher. Give --script only the script "
+            "and its arguments, and set any variables before `ampcheck replay`."
+        )
+    path = source.path.resolve()
     if not path.is_relative_to(root) or not is_users(str(path)):
         raise InputError(
             f"Replay starts only a script of the project in the current folder, and {path} is not "

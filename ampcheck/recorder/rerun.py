@@ -31,7 +31,7 @@ from ampcheck.numerics.overflow_handling import LOWEST_USABLE_SCALE
 from ampcheck.recorder import folder, staging
 from ampcheck.recorder.draws import GivenDraws
 from ampcheck.recorder.folder import Incident
-from ampcheck.recorder.inspection import Look
+from ampcheck.recorder.inspection import Look, is_finite
 from ampcheck.recorder.investigation import headline
 from ampcheck.recorder.models import named_modules
 from ampcheck.recorder.saved import SavedCall, load_state
@@ -91,6 +91,10 @@ class _Rerun(Listener):
     def after_error(self, error: Exception) -> None:
         self.give_up(f"running it raised {headline(error)} at {site_of_error(error)}")
 
+    def is_the_saved_call(self, module: nn.Module) -> bool:
+        is_alike = torch.is_grad_enabled() == self.scope.has_gradients
+        return is_alike and self.taper.models.key_of(module) == self.scope.model
+
     def give_up(self, obstacle: str) -> NoReturn:
         self.finish(Answer(obstacle=obstacle))
 
@@ -116,7 +120,7 @@ class _ModuleRerun(_Rerun):
 
     def before_model(self, module: nn.Module) -> None:
         models = self.taper.models
-        if models.key_of(module) != self.scope.model:
+        if not self.is_the_saved_call(module):
             return
         faulty = dict(named_modules(models[self.scope.model])).get(self.scope.module)
         if faulty is None:
@@ -197,7 +201,8 @@ class _StepRerun(_Rerun):
 
     def before_model(self, module: nn.Module) -> None:
         models = self.taper.models
-        if (key := models.key_of(module)) not in self._unloaded:
+        key = models.key_of(module)
+        if key not in self._unloaded or not (self._has_begun or self.is_the_saved_call(module)):
             return
         self.load(models[key], self._unloaded.pop(key))
         self._look.name(models, key)
@@ -215,7 +220,7 @@ class _StepRerun(_Rerun):
                 return
 
     def after_test(self, tested: Pass) -> None:
-        if self._has_begun:
+        if self._has_begun and not is_finite(tested.loss):
             self._look.judge([tested.loss])
             self._answer()
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ampcheck.hooks import private
 from ampcheck.hooks.patching import Patches
+from ampcheck.integrations import huggingface
 from ampcheck.recorder.folder import Job
 
 
@@ -50,6 +51,7 @@ def build_on_the_meta_device(patches: Patches) -> None:
 
         return original(module, change_unless_meta, *args, **kwargs)
 
+    huggingface.install(patches)  # transformers refuses to choose kernels for the meta device.
     patches.wrap(nn.Module, "register_parameter", register)
     patches.wrap(*private.CONVERT_TENSORS, convert)
     if torch.distributed.is_available():

@@ -1,10 +1,11 @@
 """Puts each forward pass of a running job on a tape.
 
-A tape starts when a module with weights is called with gradients enabled, and ends at `backward`.
+A tape starts when a module with weights is called, and ends at `backward`.
 Inside a module nothing is watched. Between the modules and `backward`, where the loss usually
 lies, a function mode notes each call of torch's.
 """
 
+import math
 import sys
 import threading
 import weakref
@@ -49,7 +50,7 @@ class Listener:
         """A pass has reached `backward`."""
 
     def after_test(self, tested: Pass) -> None:
-        """The job has looked at a loss itself, and it is not finite."""
+        """The job has tested whether a loss is finite, or has read one that is not."""
 
     def after_error(self, error: Exception) -> None:
         """The taper's own code, or one of these methods, has raised."""
@@ -91,7 +92,7 @@ class Taper(SwitchedMode):
         self._listener = listener
         self._thread = threading.get_ident()
         self._ended = Tape()
-        self._is_inside = False
+        self._is_inside = self._is_evaluating = False
         self._inner_mode: SwitchedMode | None = None
         self._compiled_frame: FrameType | None = None
         self._compiled_call: Call | None = None
@@ -175,22 +176,42 @@ class Taper(SwitchedMode):
         module = unwrapped(module)
         if not has_weights(module):
             return self._begin(module, args, kwargs) if self.tape else None
+        self._note_evaluation(module)
         if not self._open_tape():
             return None
-        self.models.key_of(module)
+        key = self.models.key_of(module)
+        if torch.is_grad_enabled():
+            self.models.main = self.models.main or key
         self._inner_mode = self._listener.before_model(module)
         if self.tape and any(map(is_redirected, module.children())):
             self.tape.give_up("Lightning runs all of training_step inside FSDP's forward pass")
         return self._begin(weakref.ref(module), args, kwargs)
 
+    def _note_evaluation(self, module: nn.Module) -> None:
+        """A step may begin with frozen models, such as a text encoder, without gradients.
+
+        A second call of one with none in between shows an evaluation, which is not taped.
+        """
+        if self.tape and not torch.is_grad_enabled():
+            calls = [call for call in self.tape.calls if isinstance(call.callee, weakref.ref)]
+            has_gradients = any(call.context.has_gradients for call in calls)
+            if not has_gradients and any(call.callee() is module for call in calls):
+                self._is_evaluating = True
+                self.drop_tape()
+
     def _open_tape(self) -> bool:
         """Starts a tape where a training pass may be beginning. Returns whether one is open."""
-        if self.tape is None and torch.is_grad_enabled() and not is_capturing():
+        is_evaluation = self._is_evaluating or torch.is_inference_mode_enabled()
+        if (
+            self.tape is None
+            and (torch.is_grad_enabled() or not is_evaluation)
+            and not _is_traced()
+        ):
             self.tape, self._ended = Tape(), Tape()
         return self.tape is not None
 
     def _begin(self, callee: Any, args: Any, kwargs: Any, draws: bool = True) -> Call | None:
-        if self.tape is None or self.tape.obstacle:
+        if self.tape is None or self.tape.obstacle or _is_traced():
             return None
         for tensor in tensors_of((args, kwargs)):
             if self.tape.slot_of(tensor) is None:
@@ -234,7 +255,7 @@ class Taper(SwitchedMode):
         self.switch_off()
         if self._inner_mode:
             self._inner_mode.switch_off()
-        if not self._is_inside and self._open_tape():
+        if not self._is_inside and (self.tape or torch.is_grad_enabled()) and self._open_tape():
             names = frame.f_locals
             function = getattr(names["fn"], "__self__", None)
             if isinstance(function, nn.Module) and names["fn"].__name__.endswith("call_impl"):
@@ -272,15 +293,14 @@ class Taper(SwitchedMode):
             self._end(call, args[0])
         elif outputs_of(result):
             self._end(call, result)
-        if args and (name in _TESTS or name in _READS):
+        is_bad_read = name in _READS and isinstance(result, float) and not math.isfinite(result)
+        if args and (name in _TESTS or is_bad_read):
             self._note_test(args[0])
 
     def _note_test(self, tensor: Tensor) -> None:
-        """A guard may keep a NaN loss from backward. The job waits for the device here anyway."""
-        tape = self.tape
-        is_a_loss = tensor.requires_grad and tensor.numel() == 1 and not tensor.is_leaf
-        if tape and is_a_loss and not is_capturing() and not tensor.detach().isfinite():
-            self._listener.after_test(self._pass(tape, tensor))
+        """A guard may keep a NaN loss from backward."""
+        if self.tape and tensor.grad_fn is not None and tensor.numel() == 1:
+            self._listener.after_test(self._pass(self.tape, tensor))
 
     # Backward
 
@@ -292,7 +312,7 @@ class Taper(SwitchedMode):
         self.switch_off()
         # A second backward pass through the same graph belongs to the tape that has just ended.
         tape = self._ended = self.tape or self._ended
-        self.tape = None
+        self.tape, self._is_evaluating = None, False
         if self._is_inside or self._compiled_frame:
             tape.give_up(_BACKWARD_INSIDE)
         elif not tape.calls and not tape.obstacle:
@@ -303,12 +323,15 @@ class Taper(SwitchedMode):
     def _pass(self, tape: Tape, loss: Tensor) -> Pass:
         slot = tape.slot_of(loss)
         slot = None if slot in tape.given else slot
-        values = loss.detach()
-        if values.dim():
-            values = values.mean()
-        return Pass(tape=tape, slot=slot, loss=values, site=user_site())
+        # A new tensor, since the job or a CUDA graph may overwrite its own before the update.
+        return Pass(tape=tape, slot=slot, loss=loss.detach().mean(), site=user_site())
 
 
 def is_capturing() -> bool:
     """While a CUDA graph is being captured, nothing may wait for the device."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def _is_traced() -> bool:
+    """Tensors are then placeholders or wrappers, which must not outlive the call."""
+    return torch.jit.is_tracing() or private.is_in_functorch() or is_capturing()

@@ -51,7 +51,7 @@ def _charts(recording: Recording) -> list[Chart]:
             (at, v) for (step, v), end in zip(scales, ends, strict=True) for at in (step, end)
         ]
         skips = [row.step for row in rows if row.skipped]
-        plot, legend = _log_plot(stairs, x, skips), f"{len(skips):,} skipped updates"
+        plot, legend = _log_plot(stairs, x, skips), f"There were {len(skips):,} skipped updates."
         title = "Loss scale"
         charts.append(Chart(kind="scale", title=title, plot=plot, marked="skipped", legend=legend))
     ranges = {

@@ -98,6 +98,10 @@ class Undo(OpMode):
                 self._restoring.callback(holder.__setitem__, slice(None), list(holder))
             elif isinstance(holder, dict) and type(holder).__module__ in _PLAIN_MODULES:
                 self._restoring.callback(_refill, holder, dict(holder))
+        if isinstance(module, torch.jit.ScriptModule):  # Its tables are not dicts.
+            for table in private.tensor_tables(module):
+                for name, tensor in table.items():
+                    self._restoring.callback(table.__setitem__, name, tensor)
 
     def _swap_tensors(self, module: nn.Module, swaps_weights: bool) -> None:
         weights, buffers = private.tensor_tables(module)

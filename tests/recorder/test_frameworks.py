@@ -179,3 +179,23 @@ def test_accelerates_incident_replays_on_the_jobs_own_kind_of_gpu(project):
     assert "on a virtual t4 (simulated)" in project.replay(status=1)
     project.mend()
     project.replay(status=0)
+
+
+@pytest.mark.slow
+def test_a_pretrained_model_is_built_on_the_meta_device_under_trainer(project, monkeypatch):
+    monkeypatch.setattr("ampcheck.recorder.capture.SMALL_BYTES", 45_000)
+    project.write(LLAMA.replace("3e38", "torch.nn.init.normal_(torch.empty(32))"), TRAINER)
+    project.edit(
+        "model = hf.LlamaForCausalLM(config)",
+        """if not os.path.exists("saved"):
+    hf.LlamaForCausalLM(config).save_pretrained("saved")
+model = hf.LlamaForCausalLM.from_pretrained("saved")
+model.model.layers[1].mlp.up_proj.weight.data.fill_(3e38)""",
+    )
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with monkeypatch.context() as patch:
+        patch.setenv("USE_HUB_KERNELS", "NO")
+        project.run()
+    assert project.only_incident().scope.module == "model.layers.1"
+    project.edit("fit([", "assert model.lm_head.weight.is_meta\nfit([")
+    assert "in module `model.layers.1` alone" in project.replay(status=1)

@@ -84,6 +84,23 @@ def test_the_users_own_modes_and_a_frozen_encoder_are_left_as_they_are(project):
     assert project.told == "" and private.count_function_modes() == 0
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_exporting_and_functorch_work_while_it_records(project):
+    project.write("""
+        with recording():
+            x = batch()
+            traced = torch.jit.trace(model.eval(), x)
+            torch.export.export(model, (x,))
+            print(torch.func.vmap(torch.func.grad(lambda one: model(one).sum()))(x).sum())
+            optimizer = torch.optim.SGD(model.parameters())
+            for is_loud in False, True:
+                (traced(x).half() * (1e6 if is_loud else 1)).sum().backward()  # product
+                optimizer.step()
+            assert all(a is b for a, b in zip(traced.parameters(), model.parameters()))
+    """).run_both_ways()
+    assert project.only_incident().finding.line == project.line("product")
+
+
 def test_closing_undoes_every_change_to_torch(project):
     def patched():
         return nn.Module._call_impl, torch.Tensor.backward, torch.amp.GradScaler.step
@@ -128,6 +145,27 @@ def test_its_own_failure_switches_it_off_with_one_message(
     assert project.told.count("switched itself off") == 1 and reason in project.told
     assert not list(project.box.rglob("*.partial"))
     project.replay(status=2)
+
+
+def test_a_real_write_that_fails_is_told_as_that(project):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    project.write(f"""
+        import resource
+        resource.setrlimit(resource.RLIMIT_FSIZE, (6000, {limits[1]}))
+        try:
+            train(loud=[3], steps=5)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, {limits})
+    """).run()
+    assert "cannot write to" in project.told and "File too large" in project.told
+
+
+@pytest.mark.slow
+def test_a_script_that_records_does_not_do_so_under_ampcheck_run(project):
+    project.write("train(loud=[3], steps=5)")
+    done = project.python("-m", "ampcheck", "run", "--unprotected", "train.py")
+    assert "forward-overflow" in done.stderr and not project.box.exists()
 
 
 def test_a_folder_that_cannot_be_made_does_not_stop_the_job(project):

@@ -63,6 +63,7 @@ def test_an_overflow_inside_a_module_is_told_once_with_its_op_line_and_step(proj
     [
         "",
         "model = torch.compile(model, backend='aot_eager', fullgraph=True)",
+        pytest.param("model = torch.compile(model, fullgraph=True)", marks=pytest.mark.slow),
         "model.compile(backend='eager')",
         "model[2] = torch.compile(model[2], backend='aot_eager')",
         "compute_loss = torch.compile(compute_loss, backend='eager')",
@@ -122,6 +123,12 @@ def test_a_loss_outside_the_model_is_blamed_and_its_batch_is_saved(project):
     saved = torch.load(project.file("batch.pt"), weights_only=True)
     assert [tuple(each.shape) for each in saved["tensors"]] == [(4, 8, 16), (32,)]
     assert (saved["tensors"][1] == -100).all() and "cpu" in saved["generators"]
+
+
+@pytest.mark.slow
+def test_a_fault_in_the_loss_is_replayed_on_the_saved_labels_until_it_is_mended(project):
+    ending = "with recording():\n for loss in losses(): loss.backward(); optimizer.step()"
+    project.write(ending, BF16_LOOP).run()
     assert f"train.py:{project.line('loss')}" in project.replay(status=1)
     project.mend()
     assert "It is fixed" in project.replay(status=0)
@@ -165,6 +172,35 @@ def test_a_zero_that_only_float16_makes_is_blamed_on_the_op_that_flushed_it(proj
         train()
     """).run()
     assert place(project.only_incident()) == ("flushed-to-zero", 4, project.line("flush"), "1")
+
+
+FROZEN = """
+    encoder, model = network(), nn.Linear(8, 8)
+
+    def compute_loss(x, step):
+        with torch.no_grad():
+            if step == 2:  # An evaluation, whose NaN is no incident.
+                for _ in range(3):
+                    model(encoder(batch(is_loud=True)))
+            features = encoder(x)
+        return F.mse_loss(model(features).float(), x[..., :8])
+
+    train(loud=[5])
+"""
+
+
+def test_an_overflow_in_a_frozen_model_is_found_and_an_evaluations_is_passed_over(project):
+    project.write(FROZEN).run_both_ways()
+    wanted = "forward-overflow", 5, project.line("scores"), "Sequential.2"
+    assert place(project.only_incident()) == wanted
+
+
+@pytest.mark.slow
+def test_a_frozen_models_incident_is_replayed(project):
+    project.write(FROZEN).run()
+    assert 'keep_fp32(model, "2")' in project.replay(status=1)
+    project.mend()
+    project.replay(status=0)
 
 
 def test_routine_skips_are_no_incident_and_few_are_repeated(project):

@@ -160,3 +160,23 @@ def test_lightning_under_ddp_does_not_repeat_the_training_step(project, torchrun
     assert "(rank 1): error forward-overflow at step 6" in torchrun("train.py").stderr
     assert project.only_incident().finding.module == "net.2"
     project.replay(status=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
+def test_the_command_follows_the_ranks_that_lightning_starts(project, monkeypatch, strategy):
+    from recorder.test_frameworks import LIGHTNING
+
+    ending = f"""
+        Task.on_before_batch_transfer = lambda self, pair, _: (
+            pair[0] * (1000 if (self.global_rank, self.seen) == (1, 4) else 1), pair[1]
+        )
+        if __name__ == "__main__":
+            fit(plugins=[FP16], devices=2, strategy="{strategy}", use_distributed_sampler=False)
+    """
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    project.write(ending, LIGHTNING)
+    done = project.python("-m", "ampcheck", "record", "--out", "box", "train.py", "--plain")
+    assert "(rank 1): error forward-overflow at step 4" in done.stderr
+    assert "saw no step" not in done.stderr
+    assert project.only_incident().finding.module == "net.2"

@@ -111,7 +111,7 @@ def test_of_a_large_model_only_the_faulty_module_is_saved_and_built(project, mon
     saved = torch.load(project.file("replay.pt"), weights_only=True)
     assert sorted(saved["state"]) == ["project.bias", "project.weight"]
     project.edit("train(loud", "assert model[3].weight.is_meta\ntrain(loud")
-    assert "in module 2 alone" in project.replay(status=1)
+    assert "in module `2` alone" in project.replay(status=1)
 
 
 def test_a_cpus_dropout_mask_serves_the_op_that_a_gpu_uses():
@@ -166,6 +166,7 @@ def test_only_a_script_of_the_project_is_started(released, command):
         (["--html", "train.py"], "would replace the Python file"),
         (["--timeout", "0"], "must be above 0"),
         (["--script", "trian.py"], "Did you mean"),
+        (["--script", "SIZE=1 train.py"], "set any variables before"),
     ],
 )
 def test_a_bad_option_is_refused(released, options, told):

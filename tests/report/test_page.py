@@ -6,9 +6,14 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from ampcheck.recorder.folder import read_folder
+from ampcheck.recorder.replay import Replayed
+from ampcheck.recorder.timeline import render_timeline
 from ampcheck.report.charts import BOTTOM, LEFT, RIGHT, TOP, loss_plot, range_chart, scale_plot
 from ampcheck.report.page import render_page
 
@@ -38,6 +43,7 @@ PROBE = """<iframe src="report.html" style="width: %dpx; height: 900px" onload="
 
 @pytest.fixture
 def look(tmp_path, result, finding):
+    """Shows `report.html`, which begins as a report with every chart, and tells what it saw."""
     names = ("chromium", "chromium-browser", "google-chrome")
     browser = next(filter(None, map(shutil.which, names)), None)
     if browser is None:
@@ -117,3 +123,20 @@ def test_ranges_stand_on_a_log_axis_with_the_dtype_in_its_middle():
         (0, 50, False),
         (50, 50, True),
     ]
+
+
+def test_a_recordings_page_charts_its_scale_skips_and_ranges(look, tmp_path):
+    (recording,) = read_folder(Path(__file__).parents[1] / "recorder/released/box")
+    (incident,) = recording.incidents.values()
+    cause = replace(incident.finding, message=HOSTILE, module=HOSTILE)
+    replayed = Replayed(incident=incident, rank=0, outcome="reproduced", reason="", finding=cause)
+    page = render_timeline([recording], [replayed], [], tmp_path)
+    (tmp_path / "report.html").write_text(page, "utf-8")
+    seen = look(360)
+    assert seen["figures"] == ["loss", "scale", *["range"] * 4]
+    skips = sum(row.skipped for row in recording.rows)
+    # Each chart has a line. The scale's has a mark for each skip, and the others for the incident.
+    assert len(seen["drawn"]) == 6 + skips + 5 and min(seen["drawn"]) > 0
+    assert (seen["active"], seen["overflow"]) == (0, 0)
+    for text in HOSTILE, "forward-overflow at step 30", f"{skips} skipped", "matmul in 2":
+        assert text in seen["text"]

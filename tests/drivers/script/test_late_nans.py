@@ -2,6 +2,7 @@
 
 import re
 
+import pytest
 import torch
 from scripting import DATA, LOOP, SERVING, account
 
@@ -74,3 +75,10 @@ def test_a_loop_that_passes_over_a_nan_does_not_hide_it(project):
     """)
     verdict = project.verdict("runs")
     assert (verdict.outcome, verdict.findings[0].code) == ("failed", "forward-overflow")
+
+
+@pytest.mark.slow
+def test_a_collapsed_scale_is_told_before_any_advice(tmp_path):
+    ending = "scaler = torch.amp.GradScaler(init_scale=2.0**-20)\ntrain(epochs=1)"
+    told = account(tmp_path, LOOP + ending)
+    assert re.search(r"^  (error|warning|info) +(\S+)", told, re.M)[2] == "scale-collapse"
