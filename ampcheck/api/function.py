@@ -155,8 +155,8 @@ def _runner_for(
 
 def _inconclusive(target: Target) -> str:
     return (
-        f"The check in {target.mode.name} is inconclusive. At these inputs the function magnifies "
-        "any rounding so much that a fault could go unnoticed."
+        f"The check in {target.mode.name} is inconclusive. At these inputs the function is so "
+        "flat, or so sensitive to rounding, that a fault could go unnoticed."
     )
 
 
@@ -168,6 +168,8 @@ def _message(target: Target, verdict: Verdict) -> str:
     reason = re.sub(r"^The (step|case)\b", "It", reason)
     blocks = [f"The function {problem} {where}.\n{reason[:1].upper()}{reason[1:]}"]
     for cause in verdict.findings[:1]:
-        blocks.append(finding_text(cause, Path.cwd(), told=verdict.reason))
+        blocks.append(
+            finding_text(cause, Path.cwd(), told=verdict.reason).replace("At step 0, ", "")
+        )
         blocks.append(f"Fix: {cause.fix}\nFinding: {cause.code}")
     return printable("\n\n".join(blocks))

@@ -108,7 +108,7 @@ def _smallest_boost(
         return experiment.run(replace(plan, extra_loss_scale=2.0**exponent), "search for a scale")
 
     def overflows(run: Run) -> bool:
-        return run.is_broken or any(each.overflowed for each in run.updates)
+        return run.is_broken or bool(run.overflowed_steps) or any(u.overflowed for u in run.updates)
 
     low, high = 0, _LARGEST_BOOST
     while high - low > 1:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Self
 
 import torch
@@ -26,6 +27,7 @@ from ampcheck.hooks.isolation import seed_everything
 from ampcheck.hooks.ops import mapped
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site, call_case
+from ampcheck.run.batches import map_batch
 from ampcheck.run.observations import named_tensors
 from ampcheck.run.plan import Plan
 from ampcheck.run.precision import dtype_of
@@ -34,6 +36,8 @@ from ampcheck.run.watch.watcher import Watcher
 from ampcheck.virtual.gpu import open_device
 
 _SEED = 0
+_AT_THE_CALL = (Moment.MODEL_MADE, Moment.OPTIMIZER_MADE, Moment.FORWARD, Moment.BACKWARD)
+"""What a training loop does in lines of its own, and a check of a call in the line that asks."""
 _CASTS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 """A module's methods. Unlike `to`, they leave its complex tensors alone."""
 
@@ -126,10 +130,11 @@ class CallRunner(Runner):
 
 
 def _run(call: Call, plan: Plan, device: torch.device) -> Run:
-    # A function has no logs or training state, so the watcher need not look for any. Only
+    # A call has no logs, training state or coverage, so the watcher need not look for any. Only
     # diagnosis uses the values that leave torch, to follow an output through `item` or NumPy.
-    watcher = Watcher(replace(plan, imposes_seeds=bool(plan.inspection)), _SEED, device, Path())
-    watcher.run.sites[Moment.MODEL_MADE] = call.site
+    lean = replace(plan, imposes_seeds=bool(plan.inspection), restarts_after_skips=False)
+    watcher = Watcher(lean, _SEED, device, Path())
+    watcher.run.sites |= dict.fromkeys(_AT_THE_CALL, call.site)
     with warnings.catch_warnings(action="ignore"), watcher.watching():
         model = _CallAsModel(call, plan.mode, device)
         watcher.begin(model)
@@ -144,7 +149,8 @@ def _run(call: Call, plan: Plan, device: torch.device) -> Run:
         # The watcher records the gradients that an optimizer is given.
         if (leaves := _backward(model, outputs)) and not watcher.run.overflowed_steps:
             _NoUpdate(leaves, {}).step()
-        watcher.end_inference(outputs)
+        # An empty tensor has no values to compare, but it has a shape.
+        watcher.end_inference(map_batch(lambda t: t if t.numel() else list(t.shape), outputs))
     watcher.run.plan = plan
     return watcher.run
 
@@ -183,7 +189,18 @@ class _CallAsModel(nn.Module):
             self._copies.add(tensor, source.to(self._device, copy=True))
         function, args, kwargs = self._copies.of((call.function, call.args, call.kwargs))
         with self._copies.in_place_of_originals(call.has_captured):
-            return call_case(partial(function, *args, **kwargs))
+            return call_case(_caller_at(call.site), partial(function, *args, **kwargs))
+
+
+def _caller_at(site: Site) -> Callable[[Callable[[], Any]], Any]:
+    """Returns a function that calls its argument, in a frame that shows as the user's line.
+
+    A function of torch's has no Python line of its own. This gives its ops one to be blamed on.
+    """
+    code = (lambda function: function()).__code__
+    if site.file and site.line:
+        code = code.replace(co_filename=site.file, co_firstlineno=site.line)
+    return FunctionType(code, globals())
 
 
 class _Copies(TorchFunctionMode):

@@ -83,7 +83,7 @@ def line_of(function):
 )
 def test_a_fault_names_its_line_and_its_finding(function, make_input, mode, code):
     with pytest.raises(AssertionError) as failure:
-        assert_matches_fp32(function, make_input(), modes=mode)
+        assert_matches_fp32(function, make_input(), profiles="a100", modes=mode)
     for part in (f"test_function.py:{line_of(function)}\n", code, mode, "simulated"):
         assert part in str(failure.value)
 
@@ -116,8 +116,8 @@ def test_a_layers_fault_names_the_submodule_and_tries_the_fix():
 
 def test_a_fault_in_torchs_own_function_points_at_the_call():
     line = inspect.currentframe().f_lineno + 2
-    with pytest.raises(AssertionError, match=rf"(?s)test_function.py:{line}\n.*forward-overflow"):
-        assert_matches_fp32(torch.exp, torch.full((4,), 20.0))
+    with pytest.raises(AssertionError, match=rf"(?s)test_function.py:{line}\n.*the check passes"):
+        assert_matches_fp32(torch.exp, torch.full((4,), 20.0), gradients=False)
 
 
 @dataclass
@@ -149,6 +149,8 @@ HEALTHY = {
     "half input": lambda x: (F.gelu, x.half()),
     "double": lambda x: (nn.Linear(16, 4).double(), x.double()),
     "tiny gradients": lambda x: (lambda x: LAYER(x).float().square().mean() * 1e-2, x),
+    "empty": lambda x: (nn.LayerNorm(16), x[:0]),
+    "on an offset": lambda x: (torch.log_softmax, x.view(1, -1) / 100, -1),
     "minus infinity": lambda x: (lambda x: x.masked_fill(x < 0, -torch.inf), x),
 }
 
@@ -163,6 +165,26 @@ def test_the_loss_scale_is_not_blamed_for_gradients_that_a_scaler_would_keep():
     for factor in (1e-7, 1e5):
         loss = partial(lambda x, factor: LAYER(x).float().square().mean() * factor, factor=factor)
         assert_matches_fp32(loss, torch.randn(16, 16), modes="fp16")
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (torch.tanh, torch.tensor([3.5, -4.0])),
+        (F.normalize, torch.linspace(0.01, 0.02, 32)[:, None]),
+    ],
+    ids=["saturated", "constant"],
+)
+def test_a_flat_function_is_inconclusive_and_no_failure(function, x):
+    with pytest.warns(UserWarning, match="inconclusive"):
+        assert_matches_fp32(function, x)
+
+
+def test_gradients_that_underflow_without_a_scaler_fail():
+    with pytest.raises(AssertionError, match="gradient-underflow"):
+        assert_matches_fp32(
+            lambda x: (x * 1e-4).float().sum() * 1e-4, torch.rand(16, 16) + 9, modes="fp16_true"
+        )
 
 
 def test_the_reference_gets_the_same_rounded_inputs():

@@ -98,3 +98,13 @@ def test_what_one_kind_of_gpu_left_behind_does_not_fail_the_other(profiles):
     first, second = ampcheck.check(case, profiles=profiles, **QUICK | {"checks": "runs"}).results
     assert "not on this card" in first.reason
     assert second.outcome == "passed", second.reason
+
+
+@pytest.mark.parametrize(("profile", "evidence"), [(None, "measured"), ("a100", "simulated")])
+def test_a_function_of_tensors_on_a_real_card_is_checked(profile, evidence):
+    layer, x = nn.Linear(16, 8).cuda(), torch.randn(4, 16, device="cuda")
+    ampcheck.assert_matches_fp32(layer, x, profiles=profile)
+    ampcheck.assert_matches_fp32(lambda x: layer(x).tanh(), x, profiles=profile)
+    with pytest.raises(AssertionError, match=rf"(?s){evidence}.*forward-overflow"):
+        ampcheck.assert_matches_fp32(torch.exp, x + 20, profiles=profile)
+    assert layer.weight.is_cuda and layer.weight.grad is None
