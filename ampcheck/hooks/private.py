@@ -453,6 +453,14 @@ STORAGE_LOCATIONS = _place("serialization._package_registry")
 MAKE_WRAPPER = _place("Tensor._make_wrapper_subclass")
 SAVE = _place("serialization._save")
 OPEN_ZIP_WRITER = _place("serialization._open_zipfile_writer")
+MAKE_FAKE = _place("_subclasses.fake_tensor:FakeTensorConverter.from_real_tensor")
+DLPACK_EXPORTS = [
+    _place("_C._to_dlpack"),
+    _place("_C._to_dlpack_versioned"),
+    _place("utils.dlpack:to_dlpack"),
+    (torch, "to_dlpack"),
+]
+DLPACK_IMPORT = _place("_C._from_dlpack")
 GROUP_TENSORS = _place("_C._group_tensors_by_device_and_dtype")
 FOREACH_DEVICES = _place("optim.optimizer:_get_foreach_kernels_supported_devices")
 GATHER_FOR_ADAM = _place("optim.Adam._init_group")

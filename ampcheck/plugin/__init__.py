@@ -1,4 +1,8 @@
-"""The pytest plugin. pytest loads this in every run, so all else waits until it is asked for."""
+"""The pytest plugin's entry point.
+
+pytest loads this module in every run, so it imports torch and the rest of ampcheck only when an
+option or a marker asks for them.
+"""
 
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any

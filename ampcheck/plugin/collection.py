@@ -13,7 +13,9 @@ from ampcheck.plugin.items import BrokenItem, items_of
 
 
 class Group(pytest.Collector):
-    """A file or a named case. Not a `pytest.File`, which --lf would pass over unopened."""
+    """A collector for a file or a named case. It is no `pytest.File`, because --lf skips those
+    without collecting them.
+    """
 
     children: list[pytest.Item | pytest.Collector]
 

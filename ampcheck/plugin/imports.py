@@ -18,6 +18,6 @@ class _PlainImports:
 
 
 def import_plainly() -> None:
-    """From now on."""
+    """Installs the finder. Modules that are already imported are not affected."""
     others = [finder for finder in sys.meta_path if finder is not _PlainImports]
     sys.meta_path[:] = [_PlainImports, *others]

@@ -1,4 +1,4 @@
-"""The tests: each asks for one verdict and turns it into a pytest outcome."""
+"""The pytest items. Each asks for one verdict, and turns it into a pytest outcome."""
 
 from collections.abc import Generator, Iterator
 from dataclasses import replace
@@ -103,7 +103,9 @@ class ResultItem(pytest.Item):
 
 
 class BrokenItem(ResultItem):
-    """A module that could not be loaded. A collection error would stop the others too."""
+    """Reports a module that could not be loaded. A collection error would stop the other modules
+    too.
+    """
 
     def __init__(self, *, case: BrokenCase, **node: Any) -> None:
         super().__init__(**node)
@@ -151,7 +153,7 @@ class CheckItem(ResultItem):
         return replace(result, position=self.position)
 
     def _hand_to_benchmark(self, verdict: Verdict) -> None:
-        """As pytest-benchmark's fixture would, which only test functions can ask for."""
+        """Gives the timings to pytest-benchmark, whose fixture only test functions can request."""
         session = self.config.pluginmanager.get_plugin("pytest-benchmark")
         if session is None or session.disabled:
             return
@@ -219,7 +221,7 @@ class Outcomes:
 
 
 def _last_lines(output: str) -> str:
-    """A step's own prints come again in every run, and would push the verdict off the screen."""
+    """Shortens captured output. A step prints again in every run, which would bury the verdict."""
     lines = output.rstrip("\n").split("\n")
     if (earlier := len(lines) - _SHOWN_LINES) <= 1:
         return output
@@ -227,7 +229,7 @@ def _last_lines(output: str) -> str:
 
 
 def _cut_off(call: pytest.CallInfo[None]) -> Verdict:
-    """No verdict came: something skipped the test, or ampcheck itself raised."""
+    """Makes a verdict for a test that gave none, because it was skipped or ampcheck raised."""
     assert call.excinfo is not None
     if call.excinfo.errisinstance((pytest.skip.Exception, pytest.xfail.Exception)):
         return Verdict(outcome="skipped", reason=str(call.excinfo.value))
@@ -235,7 +237,7 @@ def _cut_off(call: pytest.CallInfo[None]) -> Verdict:
 
 
 def _as_reported(verdict: Verdict, report: pytest.TestReport) -> Verdict:
-    """A conftest may have marked the test xfail."""
+    """Adjusts the verdict if a conftest.py has marked the test as xfail."""
     if verdict.outcome in ("failed", "error") and hasattr(report, "wasxfail"):
         return replace(verdict, outcome="xfailed")
     return verdict

@@ -56,7 +56,10 @@ def _ini_layer(config: pytest.Config, override_ini: list[str] | None) -> dict[st
 
 
 def _refuse_own_section(folders: list[Path], chosen: Path | None) -> None:
-    """Its limits would be ignored in silence. pytest may not even have chosen the file."""
+    """Refuses an `[ampcheck]` section, whose settings would otherwise be ignored in silence.
+
+    All the usual files are searched, since pytest may not have chosen the one that has it.
+    """
     for path in filter(None, [chosen, *(folder / name for folder in folders for name in _FILES)]):
         text = path.read_text(encoding="utf-8-sig", errors="replace") if path.is_file() else ""
         if section := re.search(r"^\[\s*(tool[.:])?ampcheck\b.*\]", text, re.M | re.I):
@@ -73,7 +76,7 @@ def _our_layer(options: Mapping[str, Any], where: str, folder: Path) -> dict[str
 
 
 def _ini_file(path: Path) -> Mapping[str, Any]:
-    """Read again here: `getini` hides misspelt names, and takes no TOML table or mixed types."""
+    """Parses the ini file again, since `getini` hides misspelt names and takes no TOML table."""
     text = path.read_text(encoding="utf-8-sig")
     if path.suffix != ".toml":
         sections = IniConfig(path, data=text).sections
@@ -84,7 +87,7 @@ def _ini_file(path: Path) -> Mapping[str, Any]:
 
 
 def _value(key: str, value: Any) -> Any:
-    """An empty option is unset, and a dict or a list may be pasted from a module."""
+    """Parses an ini value. An empty one is unset, and a dict or a list is written as in Python."""
     if not isinstance(value, str):
         return value
     is_prose = spelling(key).endswith("ignore")  # A reason may well say "see bug #12".

@@ -28,7 +28,7 @@ _TARGET = pytest.StashKey[tuple[Target, int]]()
 
 @dataclass(frozen=True, kw_only=True)
 class AmpTarget:
-    """The profile and the mode that a test is running in."""
+    """The value of the `ampcheck_target` fixture: the profile and the mode of the running test."""
 
     profile: Profile
     mode: Mode
@@ -46,14 +46,14 @@ class AmpTarget:
         return getattr(torch, self.mode.dtype)
 
     def autocast(self) -> "torch.autocast":
-        """Enabled in fp16 and bf16."""
+        """Returns an autocast region, which is enabled in the modes fp16 and bf16."""
         import torch
 
         dtype = self.dtype if self.mode.autocast else None
         return torch.autocast(self.profile.device, dtype=dtype, enabled=self.mode.autocast)
 
     def scaler(self) -> "torch.amp.GradScaler":
-        """Enabled in fp16."""
+        """Returns a `GradScaler`, which is enabled in the mode fp16."""
         import torch
 
         enabled = self.mode.autocast and self.mode.scales_loss

@@ -1,4 +1,4 @@
-"""The command line's options and the ini file's."""
+"""Declares and reads the plugin's command-line options and ini settings."""
 
 import re
 from pathlib import Path
@@ -17,9 +17,10 @@ _OPTIONS = (
     (
         "--ampcheck-mode",
         "NAMES",
-        "Of fp32, tf32, fp16, bf16, fp16_master, fp16_true and bf16_true. Default: fp16,bf16.",
+        "Precision modes, comma-separated or repeated: fp32, tf32, fp16, bf16, fp16_master, "
+        "fp16_true, bf16_true or fp8. Default: fp16,bf16.",
     ),
-    ("--ampcheck-steps", "N", "Steps compared with FP32. Default: 30."),
+    ("--ampcheck-steps", "N", "How many steps to compare with FP32. Default: 30."),
     ("--ampcheck-seed", "N", "The seed. Default: 0."),
     ("--ampcheck-json", "PATH", "Write a JSON report."),
     ("--ampcheck-html", "PATH", "Write a self-contained HTML report."),
@@ -29,16 +30,16 @@ _OPTIONS = (
 INI_PREFIX = "ampcheck_"
 VIRTUAL_GPU = f"{INI_PREFIX}virtual_gpu"
 INI_HELP = {
-    "steps": "Steps compared with FP32",
+    "steps": "How many steps to compare with FP32",
     "seed": "The seed",
     "profiles": "The GPU profiles",
     "modes": "The precision modes",
     "checks": "The checks to run",
     "batch_size": "The batch size at which memory and speed are estimated",
-    "min_speedup": "The least speed-up over FP32",
-    "max_memory_mib": "The most peak memory, in MiB",
-    "max_memory_ratio": "The most peak memory, as a share of FP32's",
-    "min_tensor_core_share": "The least share of matmul and convolution work on Tensor Cores",
+    "min_speedup": "The minimum speed-up over FP32",
+    "max_memory_mib": "The maximum peak memory, in MiB",
+    "max_memory_ratio": "The maximum peak memory, as a share of FP32's",
+    "min_tensor_core_share": "The minimum share of matmul and convolution work on Tensor Cores",
     "loss_tolerance": "Replaces the calibrated limit on the loss",
     "gradient_tolerance": "Replaces the calibrated limit on gradients",
     "ignore": "Accepted findings, one a line, as 'code: reason'",
@@ -101,11 +102,11 @@ def session_profile(config: pytest.Config) -> str | None:
 
 
 def given(config: pytest.Config, flag: str) -> list[str]:
-    """An option's values. Those that were typed replace those from addopts."""
+    """Returns an option's values. Those on the command line replace those from addopts."""
     return typed(config, flag) or config.getoption(flag) or []
 
 
 def typed(config: pytest.Config, flag: str) -> list[str]:
-    """pytest puts addopts before the command line, so the typed values are the last ones."""
+    """Returns the values that were typed on the command line. pytest puts them after addopts."""
     count = sum(str(word).partition("=")[0] == flag for word in config.invocation_params.args)
     return (config.getoption(flag) or [])[-count:] if count else []

@@ -3,16 +3,22 @@
 import subprocess
 from collections import Counter
 from collections.abc import Generator
-from contextlib import ExitStack
 from typing import Any
 
 import pytest
+import torch
 
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
+from ampcheck.hooks.patching import Patches
 from ampcheck.plugin.items import ResultItem
 from ampcheck.virtual.children import virtual_gpu_with_children
-from ampcheck.virtual.limits import feature_named_in, feature_that_stopped_a_test
+from ampcheck.virtual.limits import (
+    NotSimulated,
+    feature_that_stopped_a_child,
+    feature_that_stopped_a_test,
+)
+from ampcheck.virtual.stand_ins import replace_function
 
 _SKIPPED = "The virtual GPU cannot simulate"
 
@@ -25,10 +31,11 @@ class SessionGpu:
         self._profile = find_profile(profile)
         if self._profile.is_cpu:
             raise InputError("The virtual GPU needs the profile of a GPU, such as t4, and not cpu.")
-        self._stack = ExitStack()
+        self._stack = Patches()
 
     def open(self) -> None:
         self._stack.enter_context(virtual_gpu_with_children(self._name, self._count))
+        replace_function(self._stack, torch.cuda, "set_sync_debug_mode", _refuse_sync_debugging)
 
     def close(self) -> None:
         self._stack.close()
@@ -78,6 +85,12 @@ class SessionGpu:
             )
 
 
+def _refuse_sync_debugging(mode: int | str) -> None:
+    """A test that asserts that its code never synchronises would otherwise pass unchecked."""
+    if mode not in (0, "default"):
+        raise NotSimulated("the detection of synchronising calls (set_sync_debug_mode)")
+
+
 def _skip_if_unsimulated(report: Any, call: Any, node: Any, line: int) -> None:
     if not (report.failed and call and call.excinfo):
         return
@@ -85,7 +98,9 @@ def _skip_if_unsimulated(report: Any, call: Any, node: Any, line: int) -> None:
     feature = feature_that_stopped_a_test(error)
     if feature is None and isinstance(error, subprocess.CalledProcessError):
         # The child's traceback is in the error if the test captured it, and else with pytest.
-        feature = feature_named_in(str(error.stderr or error.output or report.capstderr))
+        feature = feature_that_stopped_a_child(
+            str(error.stderr or error.output or report.capstderr)
+        )
     if feature:
         report.outcome = "skipped"
         report.longrepr = (str(node.path), line, f"Skipped: {_SKIPPED} {feature}.")

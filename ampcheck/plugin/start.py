@@ -1,4 +1,4 @@
-"""Refuses bad options before any training, then registers the parts of the plugin."""
+"""Checks the options before any training starts, and registers the parts of the plugin."""
 
 import os
 import sys
@@ -47,7 +47,7 @@ def start(config: pytest.Config) -> None:
 
 
 def _take_requests(config: pytest.Config) -> list[Request]:
-    """Also takes from pytest's arguments what it must not collect as usual tests."""
+    """Returns the cases to check. It removes their test ids from the paths that pytest collects."""
     modules, scripts = typed(config, "--ampcheck"), typed(config, "--ampcheck-script")
     has_paths = config.args_source == pytest.Config.ArgsSource.ARGS
     # An editor reruns one test by giving its id as a path.

@@ -15,7 +15,9 @@ class CaseScheduling(LoadGroupScheduling):
         return super()._split_scope(nodeid)
 
     def remove_node(self, node: Any) -> str | None:
-        """Gives up on the test that killed a worker. xdist would let it kill the next one too."""
+        """Drops the test that killed a worker. xdist would otherwise give it to the next worker
+        too.
+        """
         work = self.assigned_work[node]
         crashed = next((test for tests in work.values() for test in tests if not tests[test]), None)
         if crashed is not None:

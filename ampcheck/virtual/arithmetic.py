@@ -1,4 +1,4 @@
-"""The ops that multiply matrices, and a fast way to run their 16-bit forms on the CPU."""
+"""Lists the ops that multiply matrices, and runs their 16-bit forms quickly on the CPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,22 +22,24 @@ MATMULS = (
     | overloads("_grouped_mm _scaled_mm.default _scaled_mm_v2.default")
 )
 _ATTENTION_BACKWARD = overloads("_scaled_dot_product_flash_attention_for_cpu_backward.default")
-"""Its products are inside it. One of its inputs is FP32 whatever the others are."""
+"""This op has matmuls inside its kernel. One of its inputs is always FP32."""
 _SLOW_IN_16_BITS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | CONVOLUTIONS | _ATTENTION_BACKWARD
 _KEY = private.DispatchKey.BackendSelect
-"""The last before the kernel. It is always on, and torch has nothing on it for these ops."""
+"""The last dispatch key before the kernel. It is always active, and these ops do not use it."""
 
 Kernel = Callable[..., Any]
 
 
 def replace_emulated_products(patches: Patches, run: Callable[..., Any] = summed_in_fp32) -> None:
-    """Only on a processor without 16-bit instructions, whose own are many times slower."""
+    """Calls `replace_products` if the processor has no 16-bit instructions, since torch's own
+    kernels are then many times slower.
+    """
     if not private.cpu_has_bf16():
         replace_products(patches, run)
 
 
 def replace_products(patches: Patches, run: Callable[..., Any] = summed_in_fp32) -> None:
-    """Has `run` compute the CPU's 16-bit products. No other op passes through Python for this."""
+    """Makes `run` compute the CPU's 16-bit matmuls and convolutions. Other ops are not slowed."""
 
     def replacement(op: Op, keys: Any, *args: Any, **kwargs: Any) -> Any:
         with private.no_function_modes():

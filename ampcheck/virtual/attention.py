@@ -1,11 +1,15 @@
-"""`scaled_dot_product_attention` as CUDA's backends compute it.
+"""Computes `scaled_dot_product_attention` as CUDA's backends do.
 
-All of them keep the scores in FP32. They differ in what they accept, and in two kinds of mask:
+All backends keep the scores in FP32. With 16-bit queries, they differ on two kinds of mask. cuDNN
+is the default on Hopper and on data-centre Blackwell cards.
 
-| Mask | cuDNN | memory-efficient | math |
-|---|---|---|---|
-| Boolean, with a row that is all False | Before 2.12, the row attends to all keys | Zeros | Zeros |
-| FP32, for 16-bit queries | Before 2.14, it is read as 16-bit numbers | Raises | Right |
+    Mask                         cuDNN                                  efficient  math
+    Boolean, a row all False     attends to all keys before torch 2.12  zeros      zeros
+    FP32, outside autocast       misread as 16-bit before torch 2.14    raises     right
+
+The first change is PyTorch's pull request 177868, and the second is 191612. torch 2.11's behaviour
+was recorded on an H200. The release of each change is inferred from the date of its pull request,
+and what cuDNN computes after them has not been recorded.
 """
 
 from typing import Any
@@ -79,7 +83,7 @@ def is_jagged(query: Any = None, *args: Any, **kwargs: Any) -> bool:
 
 
 def install_flex_attention(gpu: VirtualGpu, patches: Patches) -> None:
-    """Its kernel needs a compiler. torch's plain form of it needs none, and autograd follows it."""
+    """Replaces `flex_attention`, whose kernel needs a compiler, by torch's plain implementation."""
     operator, plain, skips_compiling, indexing = private.flex_attention_parts()
 
     def in_fp32(query: Tensor, key: Tensor, value: Tensor, *args: Any) -> Any:
@@ -142,7 +146,11 @@ def kind_of_call(given: dict[str, Any]) -> Attention:
 
 
 def _backend(gpu: VirtualGpu, given: dict[str, Any]) -> str | None:
-    """Ask only where the answer matters: a run that has asked is not shared between cards."""
+    """Returns the backend that the card would choose.
+
+    Call it only where the answer matters, because the run can then no longer be shared between
+    cards.
+    """
     gpu.consult("capability")
     gpu.consult("cudnn")
     return kind_of_call(given).choice(gpu.profile)

@@ -78,8 +78,11 @@ def is_eligible(value: Any) -> bool:
 
 
 class Autocast:
-    """Takes the place of torch's CUDA autocast kernels, which leave CPU tensors alone. Like them,
-    it casts each op's inputs by `POLICIES`, and caches a weight's cast until the region ends."""
+    """Replaces torch's CUDA autocast kernels, which would ignore the virtual GPU's CPU tensors.
+
+    Like them, it casts each op's inputs as `POLICIES` says, and caches a weight's cast until the
+    autocast region ends.
+    """
 
     def __init__(self, gpu: VirtualGpu) -> None:
         self._context = gpu.context
@@ -116,7 +119,7 @@ class Autocast:
             return op(*mapped(cast, args), **mapped(cast, kwargs))
 
     def _with_lower_result(self, op: Op, args: Any, kwargs: Any) -> Any:
-        """The result is rounded below autograd, which must save it in 16 bits as on CUDA."""
+        """Has the kernel round the result, so that autograd saves it in 16 bits as on CUDA."""
         if is_eligible(args[0]):
             self._context.matmul_dtype = torch.get_autocast_dtype("cuda")
         try:
@@ -150,9 +153,9 @@ def _cached_copy(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 @cache
 def cache_keeps_gradients() -> bool:
-    """Whether a weight first cast under no_grad still gets gradients. Releases of torch differ.
+    """Whether a weight that autocast first casts under `no_grad` still gets gradients later.
 
-    CPU autocast shares the cache's code, so it can be asked.
+    This differs between releases of torch. CPU autocast uses the same cache, so it is tried there.
     """
     with (
         private.no_function_modes(),

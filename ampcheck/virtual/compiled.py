@@ -1,12 +1,13 @@
-"""What `torch.compile` does to rounding, without compiling anything.
+"""Simulates how `torch.compile` changes rounding, without compiling anything.
 
 Inductor fuses pointwise ops and reductions into kernels that load 16-bit values, compute in FP32,
-and round only what they store. So this overflows in eager float16 and not when compiled:
+and round only what they store. So this overflows in eager float16, but not when compiled:
 
     x / (x * x).mean(-1, keepdim=True).sqrt()
 
 Here compiled code runs eagerly, and each 16-bit result of a fusable op keeps its FP32 values beside
-it. The next fusable op of the same call reads those. Matmuls, and code outside, read the 16 bits.
+it. The next fusable op of the same call reads those. Matmuls, and code outside the compiled call,
+read the 16-bit values.
 """
 
 import sys
@@ -79,8 +80,12 @@ def compiled_region() -> int | None:
 
 
 def follow_compiled_calls(patches: Patches) -> None:
-    """Dynamo switches itself on and off around compiled and excluded functions. Its switch is
-    replaced by one that only notes the region, so this holds for what was compiled earlier too."""
+    """Tracks which code is inside a compiled function.
+
+    Dynamo switches itself on and off around compiled and excluded functions. This replaces that
+    switch with one that only notes the region, so it also covers functions that were compiled
+    earlier.
+    """
     switch_off, switch, choose = private.compiler_switches()
     patches.set(*switch_off, _interrupt)
     patches.set(*switch, _enter)
@@ -119,7 +124,7 @@ def is_fusable(op: Op) -> bool:
 
 
 class _Unrounded(NamedTuple):
-    """Kept on the storage of a 16-bit result, so that its views find it too."""
+    """The FP32 values behind a 16-bit result. They are kept on its storage, for its views too."""
 
     region: int
     dtype: torch.dtype
@@ -166,7 +171,7 @@ class _Fusion(OpMode):
 
 
 def simulate_on_real_device(patches: Patches) -> None:
-    """The same rounding on a real GPU or the CPU, for runs in which each op must be seen."""
+    """Simulates compiled code on a real GPU or the CPU, for runs in which every op must be seen."""
     follow_compiled_calls(patches)
     # A GPU's backward pass has a thread of its own, which would not know the regions of this one.
     patches.enter_context(torch.autograd.set_multithreading_enabled(False))

@@ -1,4 +1,4 @@
-"""Autocast rules that other libraries register for their own ops, such as torchvision's."""
+"""Applies the autocast rules that other libraries, such as torchvision, register for their ops."""
 
 from functools import cache
 from typing import Any
@@ -22,7 +22,7 @@ def has_autocast_rule(op: Any) -> bool:
 
 
 class _Probe(private.EagerDispatchMode):
-    """Notes the dtypes with which a library's op arrives below autocast."""
+    """Records the dtypes that a library's op receives after autocast has cast its inputs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -36,7 +36,10 @@ class _Probe(private.EagerDispatchMode):
 
 
 def _ask_the_rule(op: Any, args: Any, kwargs: Any) -> tuple[list[torch.dtype], list[torch.dtype]]:
-    """The rule acts only on CUDA tensors, so it is shown fake ones."""
+    """Returns the dtypes that the rule gives to the op's inputs and outputs.
+
+    The rule acts only on CUDA tensors, so the op is called on fake ones.
+    """
 
     def fake(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda")

@@ -1,4 +1,4 @@
-"""The virtual GPU's upper half: Python sees `cuda` where torch itself sees the CPU."""
+"""The Python side of the virtual GPU, which shows `cuda` where torch itself sees the CPU."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +14,7 @@ from ampcheck.hooks.ops import in_backward, tensors_in, wraps_tensors
 from ampcheck.virtual import attention, extensions, real_tensors, spectral, streams
 from ampcheck.virtual.placement import CPU, device_at, place_of
 from ampcheck.virtual.state import VirtualGpu
-from ampcheck.virtual.tensor_methods import METHODS
+from ampcheck.virtual.tensor_methods import METHODS, as_pinned
 
 _CPU_AUTOCAST = private.DispatchKeySet(private.DispatchKey.AutocastCPU)
 _CPU_DEVICE = torch.device("cpu")
@@ -36,8 +36,11 @@ _UNCHECKED = {
 
 
 class Functions(TorchFunctionMode):
-    """Sits between Python and torch. It answers questions such as `x.device` from a tensor's place,
-    and turns `device="cuda"` into the CPU and a note of where the results belong."""
+    """A torch function mode that translates devices between Python code and torch.
+
+    It answers questions such as `x.device` from the tensor's place. It replaces `device="cuda"` by
+    the CPU, and notes on which virtual GPU the results belong.
+    """
 
     def __init__(self, gpu: VirtualGpu) -> None:
         super().__init__()
@@ -65,7 +68,8 @@ class Functions(TorchFunctionMode):
         if type(func) is _GETTER:
             return func(*args, **kwargs)
         if kwargs.get("pin_memory"):
-            kwargs = {**kwargs, "pin_memory": False}
+            made = self.__torch_function__(func, types, args, {**kwargs, "pin_memory": False})
+            return as_pinned(made)
         device = kwargs.get("device")
         if device == _CPU_DEVICE and isinstance(func, private.OpOverload) and in_backward():
             device = None  # A subclass passes on what autograd takes for the device of its input.
@@ -115,13 +119,20 @@ class Functions(TorchFunctionMode):
         if func is Tensor.__repr__:
             with self:
                 return private.tensor_text(*args, **kwargs)
+        if func is Tensor.__format__ and args[0].dim() and not args[1]:
+            with self:
+                return str(args[0])
         result = func(*args, **kwargs)
         if func is Tensor.__deepcopy__:
             self.gpu.put(result, place)
         return result
 
     def during_backward(self, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Hooks and custom backwards are user code, but `backward` itself left this mode."""
+        """Runs a backward pass with this mode active again.
+
+        torch leaves a function mode while it handles a call, and that includes `backward`. But
+        hooks and custom backward functions are the user's code, and must see `cuda` too.
+        """
         context = self.gpu.context
         before = context.call, context.checked
         context.call, context.checked = None, False
@@ -158,7 +169,7 @@ def _place_of_call(func: Any, args: Any, kwargs: Any) -> int:
 
 
 def _as_subclass(result: Any, args: Any, types: Any) -> Any:
-    """A tensor subclass keeps its class and attributes when it is moved."""
+    """Gives a moved tensor the subclass and the attributes of the original, as torch does."""
     if not types or type(result) is not Tensor or type(args[0]) not in types:
         return result
     with private.no_function_modes():

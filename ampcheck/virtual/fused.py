@@ -1,4 +1,4 @@
-"""Ops that CUDA runs as one kernel, where the CPU would round after each part."""
+"""Ops that CUDA runs as a single kernel, and the CPU as several, rounding after each."""
 
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ def run_composite(gpu: VirtualGpu, op: Op, *args: Any, **kwargs: Any) -> Any:
 def _cumprod_backward(
     gpu: VirtualGpu, gradient: Tensor, factors: Tensor, dim: int, products: Tensor
 ) -> Any:
-    """The formula that a GPU uses. Under a dispatch mode torch takes one of quadratic cost."""
+    """Uses the formula that a GPU uses. Under a dispatch mode, torch would take a quadratic one."""
     with unobserved():
         is_plain = factors.dim() and not private.is_functorch_wrapper(factors)
         can_divide = is_plain and factors.is_floating_point() and gpu.rounds and factors.all()
@@ -53,7 +53,7 @@ def _dropout(tensor: Tensor, p: float, train: bool) -> Any:
 
 
 def native_dropout(tensor: Tensor, p: float, train: bool | None) -> Any:
-    """As on CUDA, the mask depends on the dtype, since that decides the kernel's layout."""
+    """Dropout whose mask depends on the dtype, as CUDA's does through the layout of its kernel."""
     if train is False or not 0 < p < 1:
         return aten.native_dropout.default(tensor, p, train)
     draws = torch.empty(tensor.shape, dtype=torch.float32, device=tensor.device).uniform_()

@@ -1,4 +1,4 @@
-"""Puts the parts of the virtual GPU together."""
+"""`virtual_gpu`, which installs all parts of the virtual GPU and removes them afterwards."""
 
 import warnings
 from collections.abc import Iterator
@@ -27,16 +27,24 @@ _open: list[VirtualGpu] = []
 
 
 def active_gpu() -> VirtualGpu | None:
+    """Returns the virtual GPU that is open in this process, if there is one."""
     return _open[-1] if _open else None
 
 
 @contextmanager
 def virtual_gpu(profile: Profile | str | PathLike[str], count: int = 1) -> Iterator[VirtualGpu]:
-    """Runs CUDA code on the CPU as `count` GPUs of this profile would."""
+    """Runs CUDA code on the CPU, as `count` GPUs of this profile would run it.
+
+        with ampcheck.virtual_gpu("t4"):
+            assert torch.ones(2).cuda().is_cuda
+
+    `profile` is the name of a built-in profile, or the path of a profile's file. torch is left as
+    it was found.
+    """
     if not isinstance(profile, Profile):
         profile = find_profile(str(profile))
     if profile.is_cpu:
-        raise InputError("virtual_gpu needs a GPU's profile, and `cpu` is none.")
+        raise InputError("virtual_gpu needs the profile of a GPU, such as t4, and not cpu.")
     if count < 1:
         raise InputError(f"virtual_gpu needs a count of 1 or more, not {count}.")
     if warning := untested_torch():
@@ -84,14 +92,14 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
 
 @contextmanager
 def _replacing(gpu: VirtualGpu, profile: Profile, count: int) -> Iterator[VirtualGpu]:
-    """A virtual GPU inside another takes its place for the time being."""
-    before = gpu.profile, gpu.count, gpu.consulted, gpu.limits_memory
-    gpu.profile, gpu.consulted, gpu.limits_memory = profile, set(), True
+    """Handles nesting: the open virtual GPU takes on the inner profile until the block ends."""
+    before = gpu.profile, gpu.count, gpu.consulted, gpu.is_in_a_check
+    gpu.profile, gpu.consulted, gpu.is_in_a_check = profile, set(), False
     gpu.resize(count)
     try:
         yield gpu
     finally:
-        gpu.profile, gpu.count, gpu.consulted, gpu.limits_memory = before
+        gpu.profile, gpu.count, gpu.consulted, gpu.is_in_a_check = before
 
 
 @contextmanager
@@ -102,8 +110,7 @@ def open_device(profile: Profile, count: int = 1) -> Iterator[torch.device]:
         yield torch.device("cpu")
     elif not profile.real:
         with virtual_gpu(profile, max(count, index + 1)) as gpu, torch.cuda.device(index):
-            # An FP32 reference need not fit on the card. The `memory` check judges what must.
-            gpu.limits_memory = False
+            gpu.is_in_a_check = True
             yield torch.device("cuda", index)
     elif index == 0 and not torch.cuda.is_initialized():
         # It is current already. CUDA is left for a script to start: until then the script may

@@ -1,4 +1,4 @@
-"""The virtual GPU's lower half: every aten op runs here, on the place of its inputs."""
+"""The kernel side of the virtual GPU, through which every aten op passes."""
 
 from functools import partial
 from typing import Any
@@ -34,8 +34,11 @@ _DROPOUT = aten.native_dropout.default
 
 
 class Kernels(OpMode):
-    """Stands where CUDA's kernels would. It refuses an op whose inputs are on different devices,
-    computes it by CUDA's rules, and marks the results with the inputs' place."""
+    """A dispatch mode that takes the place of CUDA's kernels.
+
+    It refuses an op whose inputs are on different devices, computes the op by CUDA's rules, and
+    marks the results as being on the same virtual GPU as the inputs.
+    """
 
     def __init__(self, gpu: VirtualGpu) -> None:
         super().__init__()
@@ -63,10 +66,10 @@ class Kernels(OpMode):
             place, kwargs = gpu.place_named(device) or 0, {**kwargs, "device": _CPU_DEVICE}
         if place == CPU:
             return op(*args, **kwargs)
-        if gpu.limits_memory:
-            result = self._compute_if_it_fits(op, args, kwargs, tensors, place)
-        else:
+        if gpu.is_in_a_check:
             result = self._compute(op, args, kwargs, tensors)
+        else:
+            result = self._compute_if_it_fits(op, args, kwargs, tensors, place)
         if op in ENDS_IN_A_MATMUL and gpu.context.matmul_dtype is not None:
             result = result.to(gpu.context.matmul_dtype)
         if makes_new_tensors(op):

@@ -1,4 +1,4 @@
-"""Keeps other libraries, and TorchScript, from reaching past the virtual GPU."""
+"""Keeps other libraries and TorchScript from calling the real CUDA runtime."""
 
 import inspect
 import sys
@@ -12,17 +12,18 @@ import torch
 from torch import nn
 
 from ampcheck.hooks import private
-from ampcheck.hooks.ops import tensors_in
+from ampcheck.hooks.ops import storage_of, tensors_in
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import is_users
 from ampcheck.virtual.limits import NotSimulated
-from ampcheck.virtual.placement import CPU, place_of
+from ampcheck.virtual.placement import ALLOCATION, CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
 
 # DeepSpeed would run, but with master weights and a loss scale of its own that no check can see.
 _ENGINES = {"deepspeed.runtime.": "DeepSpeed", "transformer_engine.": "Transformer Engine"}
+_DDP = nn.parallel.DistributedDataParallel.__module__
 _CUDA_VERSION = "13.0"
-"""That of the recorded GPU."""
+"""The version with which the H200 was recorded."""
 
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
@@ -39,12 +40,16 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     patches.set(torch.mps, "is_available", lambda: False)
     patches.wrap(nn.Module, "__init__", _refuse_engines)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_the_cpu_alone)
+    patches.wrap(*private.MAKE_FAKE, _refuse_fake_weights)
     for kind in torch.ScriptFunction, torch.ScriptMethod:
         patches.wrap(kind, "__call__", partial(_run_script, gpu))
 
 
 def engine_of(module: nn.Module) -> str | None:
-    """Importing these libraries is harmless, and others do so. Building their modules is use."""
+    """Returns the name of the unsupported library that this module comes from, if any.
+
+    Importing such a library is harmless. Only building one of its modules shows that it is in use.
+    """
     origin = type(module).__module__
     return next((name for prefix, name in _ENGINES.items() if origin.startswith(prefix)), None)
 
@@ -55,17 +60,27 @@ def _refuse_engines(original: Any, module: nn.Module, *args: Any, **kwargs: Any)
     original(module, *args, **kwargs)
 
 
+def _refuse_fake_weights(
+    original: Any, converter: Any, fake_mode: Any, t: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Autograd would call the CUDA runtime for such a fake tensor, and abort the process."""
+    if t.requires_grad and t.is_cuda and ALLOCATION.get(storage_of(t)):
+        raise NotSimulated("tracing with fake CUDA tensors, as torch.export does")
+    return original(converter, fake_mode, t, *args, **kwargs)
+
+
 def _cuda_version(name: str) -> str | None:
     """What `torch.version.cuda` is on torch's CPU build. Code asks before it allows bf16 or FP8.
 
     torch itself gets None, and so does a library that is being imported, since either would go on
-    to load CUDA's own libraries. transformers is an exception: it only remembers the answer.
+    to load CUDA's own libraries. transformers and DistributedDataParallel load nothing.
     """
     if name != "cuda":
         raise AttributeError(f"module 'torch.version' has no attribute {name!r}")
     caller = sys._getframe(1)
     package = _package_of(caller)
-    if package == "transformers" or is_users(caller.f_code.co_filename):
+    only_compares = package == "transformers" or caller.f_globals.get("__name__") == _DDP
+    if only_compares or is_users(caller.f_code.co_filename):
         return _CUDA_VERSION
     bodies = (frame for frame, _ in walk_stack(caller) if frame.f_code.co_name == "<module>")
     is_being_imported = any(_package_of(body) == package for body in bodies)
@@ -77,18 +92,21 @@ def _package_of(frame: FrameType) -> str:
 
 
 def _profile_the_cpu_alone(original: Any, *args: Any, **options: Any) -> None:
-    """With no driver, the profiler's CUDA events fail for every op, each with a C++ backtrace."""
+    """Limits the profiler to the CPU. Its CUDA events would print a C++ backtrace for every op."""
     options.pop("use_cuda", None)
     original(*args, **options | {"use_device": None, "use_cpu": True})
 
 
 def scripts_run_op_by_op() -> AbstractContextManager[None]:
-    """TorchScript's optimiser would fuse ops and resolve autocast as for CPU tensors."""
+    """Turns off TorchScript's optimiser, which would fuse ops and apply CPU autocast's rules."""
     return torch.jit.optimized_execution(False)
 
 
 def _run_script(gpu: VirtualGpu, original: Any, script: Any, *args: Any, **kwargs: Any) -> Any:
-    """Scripted code sees `x.device` as the CPU, so what it makes goes where its arguments are."""
+    """Runs a scripted function, and puts the tensors that it makes on its arguments' device.
+
+    Scripted code does not go through the function mode, so it sees `x.device` as the CPU.
+    """
     places = map(place_of, tensors_in([*args, *kwargs.values()]))
     with Patches() as patches:
         patches.callback(setattr, gpu.context, "call", gpu.context.call)

@@ -1,4 +1,4 @@
-"""What the virtual GPU cannot run, told apart from faults in the code that it runs."""
+"""Recognises errors that come from a limit of the virtual GPU, and not from the user's code."""
 
 import dis
 import re
@@ -16,7 +16,11 @@ _NEEDS_A_DRIVER = {
     r"not compiled with CUDA|no NVIDIA driver|CUDA driver|libcuda\.so": "a call to the CUDA driver",
     r"no attribute '_cuda_|dummy base class|Cannot access accelerator": "a call to the CUDA driver",
     r"not linked with support for cuda|doesn't support events": "torch.Stream or torch.Event",
-    r"nvidia-ml-py|NVML": "a reading from NVML, such as a GPU's temperature",
+    r"nvidia-ml-py|NVML|nvidia-smi": "a reading from NVML, such as a GPU's temperature",
+    r"'ProcessGroupNCCL'|doesn't have NCCL built in": "NCCL's own options",
+    r"(?i)gloo does not support|Cannot use \S+ with Gloo": "a collective that gloo lacks",
+    r"without ATen_cuda library|not been compiled with cu": "a setting of CUDA's own libraries",
+    r"__cuda_array_interface__|Storage device not recognized: cuda": "direct use of GPU memory",
     r"USE_HUB_KERNELS": "a CUDA kernel from the Hugging Face Hub",
     r"not available in CPU-only version of bitsandbytes": "a CUDA-only part of bitsandbytes",
     # Installing these would not help, and on a machine without CUDA is often impossible.
@@ -32,7 +36,7 @@ _PACKAGES = {
     "deepspeed": "DeepSpeed",
     "transformer_engine": "Transformer Engine",
     "flash_attn": "the flash-attn package",
-    _SPAWN: "a spawned process, only the ranks that `world_size` starts",
+    _SPAWN: "a process that the case spawns itself (the `world_size` setting can start ranks)",
     "torch/utils/cpp_extension": "a CUDA extension",
     "torch/_higher_order_ops/(?!flex_attention)\\w+": "a compiled operator such as torch.cond",
 }
@@ -50,7 +54,10 @@ class NotSimulated(RuntimeError):
 
 
 def refuse_nested(tensors: list[torch.Tensor]) -> None:
-    """They have no shape to price. Jagged ones never come here, only the tensors inside them."""
+    """Refuses strided nested tensors, which have no shape that the cost model could use.
+
+    Jagged tensors work, because only the plain tensors inside them reach the kernels.
+    """
     for tensor in tensors:
         if tensor.is_nested:
             raise NotSimulated("nested tensors of the strided layout")
@@ -72,8 +79,10 @@ def feature_that_stopped_a_test(error: BaseException) -> str | None:
     if isinstance(error, BaseExceptionGroup):
         features = [feature_that_stopped_a_test(each) for each in error.exceptions]
         return features[0] if all(features) else None
-    if isinstance(error, NotSimulated):
-        return error.feature
+    # `pytest.raises` may have caught the refusal, and then failed on its text.
+    for each in error, error.__context__:
+        if isinstance(each, NotSimulated):
+            return each.feature
     # Child processes inherit the session's GPU, so an error that passes through spawn is real.
     packages = {path: feature for path, feature in _PACKAGES.items() if path != _SPAWN}
     messages = dict(_NEEDS_A_DRIVER)
@@ -81,16 +90,21 @@ def feature_that_stopped_a_test(error: BaseException) -> str | None:
         del messages[_WANTS_A_CUDA_TENSOR]
         if isinstance(error, AssertionError):
             messages.clear()
-    feature = _by_traceback(error, packages) or _by_message(str(error), messages)
-    if feature := feature or feature_named_in(str(error)):
+    if "Traceback (most recent call last)" in str(error):
+        return feature_that_stopped_a_child(str(error))
+    if feature := _by_traceback(error, packages) or _by_message(str(error), messages):
         return feature
     return feature_that_stopped_a_test(error.__cause__) if error.__cause__ else None
 
 
-def feature_named_in(text: str) -> str | None:
-    """Finds `NotSimulated` in the traceback that a child process printed or passed on."""
-    found = re.search(r"NotSimulated: The virtual GPU cannot simulate (.+?)\.(?!\w)", text)
-    return found[1] if found else None
+def feature_that_stopped_a_child(output: str) -> str | None:
+    """The same for a child process, from the traceback that it printed or passed on."""
+    if found := re.search(r"NotSimulated: The virtual GPU cannot simulate (.+?)\.(?!\w)", output):
+        return found[1]
+    # Its warnings and the source lines in its traceback may mention anything.
+    errors = "\n".join(re.findall(r"\b(?:Runtime|Attribute|ModuleNotFound)Error: .*", output))
+    patterns = {key: name for key, name in _NEEDS_A_DRIVER.items() if key != _WANTS_A_CUDA_TENSOR}
+    return _by_message(errors, patterns)
 
 
 def _was_raised_by_python_outside_torch(error: BaseException) -> bool:
@@ -120,7 +134,7 @@ def _by_message(message: str, patterns: dict[str, str]) -> str | None:
 
 
 def untested_torch() -> str | None:
-    """A warning for a release outside the tested range."""
+    """Returns a warning if the installed torch is outside the tested range of releases."""
     if OLDEST_TORCH <= torch_release() <= NEWEST_TORCH:
         return None
     return "ampcheck is tested with torch {}.{} to {}.{}, and this is {}.".format(

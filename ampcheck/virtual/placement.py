@@ -1,4 +1,7 @@
-"""Which virtual device each tensor is on, and what CUDA allows between devices."""
+"""Records which virtual device each tensor is on, and refuses the mixes that CUDA refuses.
+
+A tensor's "place" is the index of its GPU, or `CPU`.
+"""
 
 import threading
 from typing import Any, ClassVar
@@ -11,7 +14,7 @@ from ampcheck.hooks.tags import Tag
 from ampcheck.virtual.memory import Memory
 
 CPU = -1
-"""A place is CPU or a GPU's index, as `Tensor.get_device` has it."""
+"""The place of a CPU tensor, which is also what `Tensor.get_device` returns for it."""
 
 _CPU_DEVICE = torch.device("cpu")
 _CROSS_DEVICE = overloads(
@@ -45,15 +48,16 @@ ALLOCATION = Tag[Allocation]("allocation")
 
 
 class Context(threading.local):
-    """What this thread is doing, for ops whose arguments do not say where they run."""
+    """What the current thread is doing. It places the ops whose arguments name no device."""
 
     current = 0
     """As `torch.cuda.current_device`."""
     call: int | None = None
     """The place of the torch function that is running. Its temporaries go there too."""
     forced = False
-    """Whether that function was told its device, so that its inputs have no say."""
+    """Whether that function was told its device, which then overrules its inputs' devices."""
     checked = False
+    """Whether the ops of that function must have all their tensors on one device."""
     last = CPU
     """The place of the latest op. Backward formulas make their temporaries there."""
     matmul_dtype: torch.dtype | None = None
@@ -74,7 +78,7 @@ def device_at(place: int) -> torch.device:
 
 
 def check_mix(op: Op, args: tuple[Any, ...], tensors: list[Tensor], place: int) -> None:
-    """Raises as CUDA does for an op whose tensors are not all at `place`."""
+    """Raises CUDA's error if the op has a tensor that is not at `place`, and may not have one."""
     if op in _CROSS_DEVICE or op.namespace != "aten" or op.__name__.startswith("_foreach"):
         return
     if op in _INDEXING:

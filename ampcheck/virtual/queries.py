@@ -1,4 +1,4 @@
-"""`torch.cuda` and `torch.accelerator`, answered from the profile."""
+"""Answers the queries of `torch.cuda` and `torch.accelerator` from the GPU's profile."""
 
 import warnings
 from collections.abc import Callable
@@ -30,7 +30,9 @@ def _always(value: Any) -> Callable[..., Any]:
 
 
 class Properties:
-    """As `torch.cuda.get_device_properties`. Facts are consulted only when they are read."""
+    """The result of `torch.cuda.get_device_properties`. A fact counts as consulted only when the
+    code reads it.
+    """
 
     is_virtual = True
     """Keeps ampcheck's own detection from taking this for a real GPU."""
@@ -62,7 +64,7 @@ class Properties:
 
 
 class _Runtime:
-    """As `torch.cuda.cudart()`, which scripts use to tell Nsight when to record."""
+    """The result of `torch.cuda.cudart()`, which scripts use to tell Nsight when to record."""
 
     cudaProfilerStart = cudaProfilerStop = staticmethod(lambda: 0)
 
@@ -71,8 +73,7 @@ class _Runtime:
 
 
 class Queries:
-    """Replaces the functions that would ask the driver. Each fact that they read from the profile
-    is noted, since a run can stand for another card only if the two agree on all of those."""
+    """Replaces the functions of torch that would ask the CUDA driver."""
 
     def __init__(self, gpu: VirtualGpu) -> None:
         self.gpu = gpu
@@ -97,7 +98,8 @@ class Queries:
             for owner, name in product(owners, answers):
                 replace_function(patches, owner, name, answers[name])
         for owners, objects in (
-            ([torch.cuda], {"Stream": streams.Stream, "Event": streams.Event} | _legacy_types()),
+            ([torch.cuda], _legacy_types()),
+            ([torch.cuda, torch.cuda.streams], {"Stream": streams.Stream, "Event": streams.Event}),
             ([torch.cuda], {"default_generators": (torch.default_generator,) * self.gpu.count}),
             ([torch.cuda, torch.cuda.graphs], _graphs()),
             ([torch.autograd.profiler.emit_nvtx], {"__enter__": _nothing, "__exit__": _nothing}),
@@ -106,6 +108,8 @@ class Queries:
         ):
             for owner, name in product(owners, objects):
                 patches.set(owner, name, objects[name])
+        patches.callback(streams.CURRENT.streams.clear)
+        patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
         self._install_internals(patches)
 
     def index(self, device: Any = None) -> int:
@@ -145,16 +149,23 @@ class Queries:
         }
 
     def _streams(self) -> dict[str, Any]:
-        """Every op runs at once, so each device's default stream can stay the current one."""
+        """Every op runs at once, so the current stream is only remembered for those who ask."""
 
         def default_stream(device: Any) -> streams.Stream:
             return self._default_streams(self.index(device))
 
+        def current_stream(device: Any) -> streams.Stream:
+            return streams.CURRENT.streams.get(self.index(device)) or default_stream(device)
+
+        def set_stream(stream: Any) -> None:
+            if stream is not None:
+                streams.CURRENT.streams[stream.device_index] = stream
+
         return {
-            "current_stream": default_stream,
+            "current_stream": current_stream,
             "default_stream": default_stream,
-            "set_stream": lambda: None,
-            "stream": lambda: nullcontext(),
+            "set_stream": set_stream,
+            "stream": lambda stream: stream or nullcontext(),
         }
 
     def _memory_of(self, device: Any = None) -> Memory:
@@ -191,7 +202,7 @@ class Queries:
         }
 
     def _install_internals(self, patches: Patches) -> None:
-        """What torch's own Python code calls directly."""
+        """Replaces the private functions that torch's own Python code calls."""
         patches.set(*private.CUDA_IS_STARTED, True)
         patches.set(*private.GET_ACCELERATOR, _always(torch.device("cuda")))
         patches.set(*private.GET_DEVICE, self.index)
@@ -230,8 +241,15 @@ def _legacy_type(name: str) -> type:
     return OnGpu(name, (), {"__module__": "torch.cuda", "dtype": on_cpu.dtype, "is_cuda": True})
 
 
+def _set_default_tensor_type(original: Any, t: Any) -> None:
+    """The old way to choose both the default dtype and the default device."""
+    name = t if isinstance(t, str) else f"{t.__module__}.{t.__name__}"
+    original(name.replace(".cuda.", "."))
+    torch.set_default_device("cuda" if ".cuda." in name else None)
+
+
 def _random() -> dict[str, Any]:
-    """The virtual GPU draws from the CPU's generator."""
+    """The random functions of `torch.cuda`. The virtual GPU draws from the CPU's generator."""
     generator = torch.default_generator
 
     def set_state(state: torch.Tensor) -> None:

@@ -21,7 +21,7 @@ _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def bytes_on_real_gpus() -> dict[int, int]:
-    """What this process holds on each GPU on which it holds anything. It does not start CUDA."""
+    """Returns the bytes that this process holds on each real GPU. It does not start CUDA."""
     count = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
     return {index: size for index in range(count) if (size := torch.cuda.memory_allocated(index))}
 

@@ -1,4 +1,4 @@
-"""cuFFT's 16-bit transforms, which the CPU lacks."""
+"""Simulates cuFFT's 16-bit transforms, which the CPU does not have."""
 
 import math
 from typing import Any
@@ -22,13 +22,15 @@ if torch_release() >= (2, 14):
 
 
 def is_16_bit(args: Any, kwargs: Any) -> bool:
-    """False with an FP32 window too, since that widens the signal."""
+    """Whether all inputs are 16-bit. An FP32 window widens the signal, so it makes this false."""
     tensors = tensors_in([*args, *kwargs.values()])
     return bool(args and tensors) and all(tensor.dtype in _WIDER for tensor in tensors)
 
 
 def transform(function: Any, args: Any, kwargs: Any) -> Tensor:
-    """float16 takes powers of two only. bfloat16 takes any size and gives FP32, as op_db has it."""
+    """Runs a 16-bit FFT. float16 accepts only powers of two. bfloat16 accepts any size and returns
+    FP32, as torch's op_db lists.
+    """
     signal = args[0]
     result: Tensor = function(*mapped(_widened, args), **mapped(_widened, kwargs))
     if signal.dtype == torch.bfloat16:
@@ -48,7 +50,7 @@ def transform(function: Any, args: Any, kwargs: Any) -> Tensor:
 
 
 def _divisor(name: str, size: int, args: Any, kwargs: Any) -> float:
-    """By what the transform is normalised."""
+    """Returns the number by which the transform is divided to normalise it."""
     if name == "stft":
         return math.sqrt(size) if kwargs.get("normalized") else 1
     norm = (args[3] if len(args) > 3 else kwargs.get("norm")) or "backward"

@@ -16,6 +16,7 @@ from ampcheck.virtual.placement import ALLOCATION, CPU, Allocation, Context, pla
 
 
 def fact_of(profile: Profile, name: str) -> Any:
+    """Returns a field of the profile, or `has_tf32`, which follows from its compute capability."""
     return profile.capability >= (8, 0) if name == "has_tf32" else getattr(profile, name)
 
 
@@ -35,7 +36,7 @@ class VirtualGpu:
         self.profile = profile
         self.is_open = True
         self.rounds = True
-        """Off while a step is traced on tensors that have no values to round."""
+        """Whether CUDA's rounding is simulated. It is not while a step is traced without values."""
         self.may_meet_real_tensors = False
         """Whether the process had tensors on a real GPU when this one was opened."""
         self.copies_of_real = WeakIdKeyDictionary()
@@ -43,8 +44,9 @@ class VirtualGpu:
         self.copies_of_generators: dict[Any, Any] = {}
         self.context = Context()
         self.memories: list[Memory] = []
-        self.limits_memory = True
-        """Whether an allocation that does not fit on the card raises an out-of-memory error."""
+        self.is_in_a_check = False
+        """Whether ampcheck's own checks are using it. It then never runs out of memory, because an
+        FP32 reference need not fit on the card. The `memory` check judges what must."""
         self.resize(count)
         self.consulted: set[str] = set()
         self.fused: dict[Op, Callable[..., Any]] = {}
@@ -57,11 +59,15 @@ class VirtualGpu:
         self.memories += [Memory() for _ in range(count - len(self.memories))]
 
     def consult(self, name: str) -> Any:
-        """A fact of the profile. Runs are shared between profiles that agree on those consulted."""
+        """Returns a fact about the GPU, and notes that the code depended on it.
+
+        Two profiles can share a run only if they agree on all the facts that it consulted.
+        """
         self.consulted.add(name)
         return fact_of(self.profile, name)
 
     def put(self, tensor: Tensor, place: int) -> None:
+        """Marks the tensor's memory as being at `place`, without copying it."""
         for plain in plain_tensors(tensor):
             self.put_storage(storage_of(plain), place)
 
@@ -79,7 +85,7 @@ class VirtualGpu:
     def require_room(self, size: int, place: int) -> None:
         """Raises `torch.OutOfMemoryError` if `size` more bytes do not fit on that GPU."""
         memory, capacity = self.memories[place], self.profile.memory_bytes
-        if self.limits_memory and memory.bytes.current + size > capacity * memory.fraction:
+        if not self.is_in_a_check and memory.bytes.current + size > capacity * memory.fraction:
             memory.refuse(size, place, capacity)
 
     def place_named(self, device: Any) -> int | None:
@@ -102,7 +108,7 @@ class VirtualGpu:
 
     @contextmanager
     def making_at(self, place: int) -> Iterator[None]:
-        """Everything made inside lands at `place`, wherever its inputs are."""
+        """Puts every tensor that is made inside the block at `place`, wherever its inputs are."""
         context = self.context
         before = context.call, context.forced
         context.call, context.forced = place, True
@@ -112,7 +118,7 @@ class VirtualGpu:
             context.call, context.forced = before
 
     def moved(self, tensor: Tensor, place: int, **conversion: Any) -> Tensor:
-        """`tensor.to(place, ...)`. The gradient comes back to where the tensor was."""
+        """Implements `tensor.to(place, ...)`. The gradient flows back to the original's place."""
         origin = place_of(tensor)  # `Tensor.to`, since a subclass's own `to` has had its turn.
         if origin == place and not tensor.is_meta:
             return Tensor.to(tensor, **conversion)
@@ -125,7 +131,9 @@ class VirtualGpu:
         return copy
 
     def _move_parts(self, wrapper: Tensor, place: int) -> None:
-        """A subclass sees a move from the CPU to the CPU, and may leave its parts as they are."""
+        """Moves the tensors inside a subclass. Its own `to` sees only a move from the CPU to the
+        CPU, and may have skipped them.
+        """
         for name, part in parts_of(wrapper).items():
             if part.numel() and place_of(part) != place:
                 setattr(wrapper, name, moved := self.moved(part.detach(), place))

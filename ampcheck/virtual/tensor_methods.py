@@ -1,6 +1,7 @@
-"""The functions that ask where a tensor is, or move it.
+"""Replacements for the tensor methods that ask where a tensor is, or that move it.
 
-Each takes the virtual GPU and the call's arguments. NotImplemented leaves the call to torch.
+Each takes the virtual GPU and then the call's arguments. If it returns NotImplemented, torch's own
+method runs.
 """
 
 from collections.abc import Callable
@@ -44,7 +45,7 @@ METHODS[Tensor.is_pinned] = lambda gpu, tensor, device=None: bool(_PINNED.get(st
 
 
 def _with_indices_as_cuda(args: Any, kwargs: Any) -> tuple[Any, Any]:
-    """A bare index means a GPU, which torch's parser refuses on a machine without one."""
+    """Spells a bare device index as "cuda:N". torch refuses the index on a machine with no GPU."""
     if args and type(args[0]) is int:
         args = (f"cuda:{args[0]}", *args[1:])
     if type(kwargs.get("device")) is int:
@@ -124,14 +125,18 @@ def _numpy(gpu: VirtualGpu, tensor: Tensor, *args: Any, force: bool = False, **k
 def _pin_memory(gpu: VirtualGpu, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if place_of(tensor) != CPU:
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
-    copy = tensor.clone()
-    _PINNED.set(storage_of(copy), True)
-    return copy
+    return as_pinned(tensor.clone())
+
+
+def as_pinned(tensor: Tensor) -> Tensor:
+    """Makes `is_pinned` true of a CPU tensor. Nothing is really pinned."""
+    _PINNED.set(storage_of(tensor), True)
+    return tensor
 
 
 @_replaces(_TENSOR.grad.__get__)
 def _grad(gpu: VirtualGpu, tensor: Tensor) -> Any:
-    """A gradient is where its parameter is, however autograd came by the memory."""
+    """Puts a gradient on its parameter's device, since autograd may have made it outside any op."""
     if (tensor.is_leaf or tensor.retains_grad) and (gradient := tensor.grad) is not None:
         gpu.put(gradient, place_of(tensor))
     return NotImplemented

@@ -1,4 +1,8 @@
-"""Code in torch that works on devices below the level of ops: files, collectives, grouping."""
+"""Patches the parts of torch that handle devices without going through an op.
+
+These are serialization, sharing between processes, DataParallel's copies, process groups, and the
+optimizers' grouping of tensors by device.
+"""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -6,8 +10,10 @@ from contextlib import contextmanager
 from functools import cache, partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
+import torch.cuda.nccl
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_storage
 from torch.nn.parallel import comm
@@ -20,6 +26,9 @@ from ampcheck.virtual.placement import ALLOCATION, CPU, device_at, place_of
 from ampcheck.virtual.stand_ins import replace_function
 from ampcheck.virtual.state import VirtualGpu
 
+_NCCL_VERSION = (2, 27, 7)
+"""Code compares it with old releases, to ask whether NCCL has bfloat16, for example."""
+
 
 def install(gpu: VirtualGpu, patches: Patches) -> None:
     entry = (0, _saved_location, partial(_restored, gpu))
@@ -31,6 +40,7 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
         patches.wrap(*private.SAVE, _save_keeping_places)
     make_wrapper = partial(_wrapper_on_the_cpu, getattr(*private.MAKE_WRAPPER))
     patches.set(*private.MAKE_WRAPPER, staticmethod(make_wrapper))
+    _follow_dlpack(patches)
     patches.wrap(*private.GROUP_TENSORS, _grouped)
     checks = getattr(*private.CHECKPOINT_CHECKS)
     patches.set(
@@ -44,17 +54,41 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     patches.set(*private.SCATTER_STREAM, streams.Stream)
     if torch.distributed.is_available():
         patches.wrap(torch.distributed, "init_process_group", _gloo_for_nccl)
+        patches.wrap(torch.distributed, "new_group", _group_over_gloo)
         # torch 2.9 asks for NCCL again in each mesh's group.
         patches.wrap(torch.distributed.device_mesh, "new_group", _group_over_gloo)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
+        patches.set(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
         patches.wrap(torch.distributed.DeviceMesh, "__init__", partial(_make_mesh, gpu))
         make_fake, draw_shard = private.dtensor_stand_ins()
         patches.set(*make_fake, _fake_on_the_cpu)
         patches.set(*draw_shard, _stream_of_shard)
 
 
+def _follow_dlpack(patches: Patches) -> None:
+    """A DLPack capsule says that the memory is on the CPU, so the place is noted by its address."""
+    exported: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+    def export(original: Any, tensor: Tensor, /, **options: Any) -> Any:
+        if place_of(tensor) != CPU:
+            exported[tensor.data_ptr()] = tensor.untyped_storage()
+        return original(tensor, **options)
+
+    def receive(original: Any, capsule: Any) -> Tensor:
+        tensor: Tensor = original(capsule)
+        if allocation := ALLOCATION.get(exported.get(tensor.data_ptr())):
+            ALLOCATION.set(tensor.untyped_storage(), allocation)
+        return tensor
+
+    for place in private.DLPACK_EXPORTS:
+        patches.wrap(*place, export)
+    patches.wrap(*private.DLPACK_IMPORT, receive)
+
+
 def _wrapper_on_the_cpu(original: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """A tensor subclass copies the device of what it wraps, and autograd must not see `cuda`."""
+    """Creates a wrapper subclass's tensor on the CPU. The subclass asks for the device of the
+    tensor that it wraps, and autograd would abort on `cuda`.
+    """
 
     def on_the_cpu(value: Any) -> Any:
         is_gpu = isinstance(value, (str, torch.device)) and str(value).startswith("cuda")
@@ -65,7 +99,9 @@ def _wrapper_on_the_cpu(original: Any, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _as_torch_sees_it(describe: Any, tensor: Tensor) -> Any:
-    """Checkpointing compares a tensor seen from inside an op with one seen from outside."""
+    """Describes a tensor by its real device. Checkpointing compares a description made inside an
+    op, where the device is the CPU, with one made outside.
+    """
     with private.no_function_modes():
         return describe(tensor)
 
@@ -102,7 +138,9 @@ def _collector_strips_storages() -> bool:
 
 
 def _save_keeping_places(original: Any, *args: Any, **kwargs: Any) -> None:
-    """torch.save leaves such a cycle behind, so the storages are held until it is gone."""
+    """Runs `torch.save`, and holds the storages until the garbage cycle that it leaves has been
+    collected.
+    """
     held = []
 
     def hold(location_tag: Any, storage: Any) -> Any:
@@ -127,7 +165,7 @@ def _storage_cuda(gpu: VirtualGpu, storage: Any, device: Any = None, **kwargs: A
 
 
 def _grouped(original: Any, lists: Sequence[Sequence[Any]], with_indices: bool = False) -> Any:
-    """Optimizers and gradient clipping batch their tensors by device."""
+    """Groups tensors by their virtual device, for optimizers and gradient clipping."""
     groups = {}
     with private.no_function_modes():
         places = [place_of(tensor) for tensor in lists[0]]
@@ -141,7 +179,9 @@ def _grouped(original: Any, lists: Sequence[Sequence[Any]], with_indices: bool =
 
 
 def update_one_tensor_at_a_time(patches: Patches) -> None:
-    """Optimizers default to foreach on CUDA. On the CPU it gives the same numbers more slowly."""
+    """Turns off the optimizers' default of `foreach`, which on the CPU gives the same numbers more
+    slowly.
+    """
     patches.set(*private.FOREACH_DEVICES, list)
 
 
@@ -174,7 +214,7 @@ def _reduce_add(inputs: Sequence[Sequence[Tensor]], destination: Any) -> Any:
 
 
 def _make_mesh(gpu: VirtualGpu, original: Any, *args: Any, **kwargs: Any) -> None:
-    """A device mesh picks the rank's GPU itself, in a process that has not used CUDA yet."""
+    """Lets a device mesh choose the rank's GPU, which it does only if CUDA is still unused."""
     has_used_cuda = gpu.context.current != 0 or any(each.bytes.peak for each in gpu.memories)
     with Patches() as patches:
         patches.set(torch.cuda, "is_initialized", lambda: has_used_cuda)
@@ -182,7 +222,9 @@ def _make_mesh(gpu: VirtualGpu, original: Any, *args: Any, **kwargs: Any) -> Non
 
 
 def _fake_on_the_cpu(spec: Any) -> Tensor:
-    """Some ops ask CUDA's runtime for the device even of a fake tensor."""
+    """Makes DTensor's fake tensors on the CPU, because some ops would call CUDA's runtime even for
+    a fake one.
+    """
     meta = spec.tensor_meta
     return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device="cpu")
 

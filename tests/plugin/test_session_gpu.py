@@ -46,6 +46,10 @@ def graph():
 
 def test_graph_in_a_fixture(graph): ...
 
+def test_synchronises():
+    with pytest.raises(RuntimeError, match="called a synchronizing CUDA operation"):
+        torch.cuda.set_sync_debug_mode("error")
+
 def test_wrong_device(layer):
     layer(torch.ones(4))
 
@@ -71,6 +75,9 @@ def rank_of_two(rank, file, shared):
     total = torch.ones(1, device="cuda")
     dist.all_reduce(total)
     assert (total.item(), total.get_device(), shared.get_device()) == (2, rank, 1)
+    flat = torch.empty(8, device="cuda")  # NCCL ignores the shapes, and gloo does not.
+    dist.all_gather_into_tensor(flat, total.expand(2, 2) + rank, dist.new_group(backend="nccl"))
+    assert flat.tolist() == [2] * 4 + [3] * 4
     dist.destroy_process_group()
 
 def test_spawn(tmp_path):
@@ -110,11 +117,11 @@ def test_a_cuda_suite_runs_and_only_what_cannot_be_simulated_is_skipped(project)
     project.write("pytest.ini", "[pytest]\nampcheck_gpus = 2")
     environment, is_available = dict(os.environ), torch.cuda.is_available
     run = project.run("--ampcheck-virtual-gpu", "t4", "-rsf")
-    run.assert_outcomes(passed=4, failed=3, skipped=3)
+    run.assert_outcomes(passed=4, failed=3, skipped=4)
     run.stdout.fnmatch_lines(
         [
             "ampcheck: The GPU was virtual (2 x Tesla T4)*",
-            "ampcheck: 3 tests were skipped for what it cannot simulate: CUDA graphs (3).",
+            "ampcheck: 4 tests were skipped for what it cannot simulate: CUDA graphs (3), *",
             "SKIPPED*The virtual GPU cannot simulate CUDA graphs.",
             "FAILED*test_wrong_device*",
             "FAILED*test_own_device_check*",

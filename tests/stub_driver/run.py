@@ -4,7 +4,16 @@
 
 The stub's memory is the host's (`driver.c`), and its kernels are the CPU's (`kernels.py`). All
 else is torch's own, so ampcheck detects a card and takes its path for real GPUs.
-docs/simulation.md lists the variables that describe the cards, and what the stub cannot show.
+It needs Linux on x86-64, and gcc. A kernel that the CPU lacks is added in `kernels.py`.
+
+    STUB_GPUS        How many cards, up to 4. Default: 1.
+    STUB_FREE_MIB    Each card's free memory, such as "79000 80000".
+    STUB_CAPABILITY  75 for a T4, 80 for an A100, or another for an unknown card. Default: 90.
+    STUB_PASCAL      The index of one card of capability 6.1.
+
+torch's dispatch, autocast, autograd threads, generators, caching allocator and choice of attention
+backend are real. Missing are CUDA's rounding and timing, its libraries' workspaces, NCCL, the
+profiler, Triton kernels, cuDNN's RNNs, sparse tensors, and dropout inside fused attention.
 """
 
 import os

@@ -56,7 +56,8 @@ def test_tf32_follows_the_switches_and_the_card(profile, switches, rounds):
     with restoring_tf32(), virtual_gpu(profile):
         set_tf32(*switches)
         x, one = torch.full((1, 1, 1), 1 + 2**-12).cuda(), torch.ones(1, 1, 1).cuda()
-        assert [(x @ one).item() == 1, F.conv1d(x, one).item() == 1] == rounds
+        convolved = F.conv1d(x.expand(1, 8, 1), one.expand(1, 8, 1))
+        assert [(x @ one).item() == 1, convolved.item() == 8] == rounds
 
 
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])

@@ -56,7 +56,7 @@ def test_torch_is_left_as_found_even_after_an_error():
 def test_bad_arguments_are_named():
     for arguments, message in [
         (["t5"], "t4"),
-        (["cpu"], "GPU's profile"),
+        (["cpu"], "profile of a GPU"),
         (["t4", 0], "1 or more"),
     ]:
         with pytest.raises(InputError, match=message), virtual_gpu(*arguments):

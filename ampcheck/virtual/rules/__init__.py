@@ -6,6 +6,7 @@ runs the CPU's own kernel, which for most ops rounds just as CUDA's does.
 
 from ampcheck.virtual.rules import (  # noqa: F401
     atomics,
+    collectives,
     float8,
     products,
     refusals,

@@ -67,7 +67,7 @@ def _index_put(
 
 
 def _is_ordinary(target: Tensor, dim: int, index: Tensor, terms: Tensor) -> bool:
-    """False for a call with nothing to sum, and for one that the CPU's kernel should refuse."""
+    """Whether the call is valid and has something to sum. Others are left to the CPU's kernel."""
     return (
         -target.dim() <= dim < target.dim() == terms.dim()
         and target.dtype == terms.dtype
@@ -79,7 +79,7 @@ def _is_ordinary(target: Tensor, dim: int, index: Tensor, terms: Tensor) -> bool
 
 
 def _without_repeats(index: Tensor) -> Tensor:
-    """What an index was before it was expanded."""
+    """Undoes `expand` on an index tensor."""
     return index[tuple(slice(None) if stride else slice(1) for stride in index.stride())]
 
 

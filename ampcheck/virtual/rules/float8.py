@@ -103,7 +103,7 @@ def _check_bias(bias: Tensor | None, dtype: torch.dtype) -> None:
 
 
 def _scaling(rows: Tensor, scale: Tensor) -> str | None:
-    """What shares a scale, or None if the scale does not fit these rows."""
+    """Returns what shares one scale: "tensor", "row" or "block". None if the scale does not fit."""
     count, blocks = len(rows), math.ceil(rows.shape[1] / BLOCK)
     if scale.dtype != torch.float32:
         return None

@@ -20,6 +20,7 @@ WITH_OUT_DTYPE = overloads(
     "mm.dtype_out addmm.dtype_out bmm.dtype_out baddbmm.dtype_out"
 )
 CONVOLUTIONS = overloads("convolution.default _convolution.default convolution_backward.default")
+_IMAGE_CHANNELS = 4
 _TENSOR_CORE_DEPTH = 16
 """How many 16-bit products one instruction adds to its accumulator."""
 
@@ -32,7 +33,7 @@ def plain_product(call: Call, *args: Any, **kwargs: Any) -> Any:
 
 
 def summed_in_fp32(op: Op, kernel: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A product of 16-bit factors, by the CPU's `kernel` for `op`, and rounded only at the end."""
+    """Multiplies 16-bit factors in FP32 with the CPU's `kernel`, and rounds only the result."""
     return rounded_once(op, args, kwargs, args[0].dtype, kernel)
 
 
@@ -110,8 +111,15 @@ def _uses_tf32(call: Call, args: Any) -> bool:
 
 
 def _is_depthwise(given: dict[str, Any]) -> bool:
-    """torch's own kernel runs these in FP32, and it uses no Tensor Cores."""
+    """Whether the convolution is depthwise. torch runs those in FP32, without Tensor Cores."""
     return 1 < given["groups"] == given["input"].shape[1] and not given["transposed"]
+
+
+def _reads_an_image(given: dict[str, Any]) -> bool:
+    """Whether the convolution has as few input channels as an image. The recorded H200 then used
+    TF32 only for the weight's gradient.
+    """
+    return given["input"].shape[1] <= _IMAGE_CHANNELS and not given["transposed"]
 
 
 @rule(MATRIX_PRODUCTS | WITH_OUT_DTYPE | CONVOLUTIONS | overloads("_grouped_mm"), (torch.float32,))
@@ -119,9 +127,15 @@ def _in_tf32(call: Call, *args: Any, **kwargs: Any) -> Any:
     """Rounds the two factors. What is added to their product stays FP32."""
     if not _uses_tf32(call, args):
         return NotImplemented
-    if call.op is aten.convolution_backward.default:
-        factors = range(3)
-    else:
-        factors = range(1, 3) if "add" in op_name(call.op) else range(2)
+    is_backward = call.op is aten.convolution_backward.default
+    is_thin = call.op in CONVOLUTIONS and _reads_an_image(by_name(call.op, args, {}))
+    if is_thin and not is_backward:
+        return NotImplemented
+    first = 1 if "add" in op_name(call.op) else 0
+    factors = range(first, 3 if is_backward else first + 2)
     rounded = [rounded_to_tf32(each) if at in factors else each for at, each in enumerate(args)]
-    return call.op(*rounded, **kwargs)
+    result = call.op(*rounded, **kwargs)
+    if is_thin and result[0] is not None:
+        exact = call.op(*args[:-1], [True, False, False])
+        return exact[0], *result[1:]
+    return result

@@ -35,5 +35,5 @@ def _refuse(call: Call, *args: Any, **kwargs: Any) -> None:
 
 @rule("histc.default", dtypes=(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 def _count_integers(call: Call, values: Tensor, *args: Any) -> Tensor:
-    """Only CUDA has this."""
+    """Computes `histc` of integers, which only CUDA can."""
     return call.op(values.double(), *args).to(call.dtype)

@@ -59,7 +59,9 @@ def _multiply_each(call: Call, tensors: list[Tensor], scalar: Tensor) -> Any:
     dtypes=None,
 )
 def _fill(call: Call, *args: Any, **kwargs: Any) -> Any:
-    """The CPU skips this test for a single element, such as the constant that `where` makes."""
+    """Refuses a constant that overflows the dtype. The CPU skips this test for a single element,
+    such as the constant that `where` makes.
+    """
     given = by_name(call.op, args, kwargs)
     dtype = given.get("dtype") or getattr(given.get("self"), "dtype", None)
     value = given.get("fill_value", given.get("value", given.get("s", 0)))

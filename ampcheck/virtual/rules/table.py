@@ -1,8 +1,8 @@
-"""The table of rules, and how an op finds its own.
+"""The table of rules, in which each op is looked up.
 
-A rule takes a `Call` and then the op's arguments. It returns the results, or NotImplemented where
-the CPU's kernel will do. Rules are written for an op's plain form, and serve its in-place and
-`out=` forms too:
+A rule takes a `Call` and then the op's arguments. It returns the results, or NotImplemented if the
+CPU's kernel gives the same. A rule is written for an op's plain form, and also serves its in-place
+and `out=` forms:
 
     @rule("trace.default")
     def _trace(call, matrix):
@@ -36,8 +36,11 @@ _RULES: dict[Op, list[tuple[Rule, tuple[torch.dtype, ...] | None]]] = {}
 def rule(
     ops: str | frozenset[Op], dtypes: tuple[torch.dtype, ...] | None = HALF
 ) -> Callable[[Rule], Rule]:
-    """Makes a function the rule of these ops when an input has one of `dtypes`, or with None
-    always. Of several rules for an op, the one that was added last is asked first."""
+    """A decorator that registers a rule for these ops.
+
+    The rule applies when an input has one of `dtypes`, or always if that is None. If an op has
+    several rules, the one that was registered last is tried first.
+    """
 
     def register(function: Rule) -> Rule:
         for op in overloads(ops) if isinstance(ops, str) else ops:
@@ -63,7 +66,7 @@ def run_as_cuda(gpu: VirtualGpu, op: Op, args: Any, kwargs: Any, tensors: list[T
 
 @cache
 def _rules_of(op: Op) -> tuple[Op, list[tuple[Rule, tuple[torch.dtype, ...] | None]]]:
-    """With the form of the op that they are written for."""
+    """Returns the form of the op for which its rules are written, and those rules."""
     plain = op if op in _RULES else plain_form(op)
     return plain, _RULES.get(plain, [])
 
@@ -75,7 +78,7 @@ def _inputs(op: Op) -> list[tuple[str, str]]:
 
 @cache
 def plain_form(op: Op) -> Op:
-    """The op that returns what an in-place or `out=` op writes, or else the op itself."""
+    """Returns the out-of-place form of an in-place or `out=` op, and any other op unchanged."""
     if mutates(op) and op.namespace == "aten":
         for other in overloads(op_name(op).removesuffix("_")):
             if not mutates(other) and _inputs(other) == _inputs(op):

@@ -74,14 +74,14 @@ def _in_fp32(call: Call, *args: Any, **kwargs: Any) -> Any:
 
 @rule("_embedding_bag_backward.default")
 def _bag_backward(call: Call, *args: Any) -> Any:
-    """The gradient of a maximum is added atomically instead, as the CPU's kernel has it."""
+    """Sums in FP32, except for the gradient of a maximum, which both devices add in 16 bits."""
     is_maximum = by_name(call.op, args, {})["mode"] == _BAG_MAXIMUM
     return NotImplemented if is_maximum else _in_fp32(call, *args)
 
 
 @rule("segment_reduce.default")
 def _segment_reduce(call: Call, values: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A vector goes to CUB, whose tree of sums does not stall. More dimensions do, on both."""
+    """Sums a vector in FP32, like CUB's tree of sums. With more dimensions, both devices stall."""
     return _in_fp32(call, values, *args, **kwargs) if values.dim() == 1 else NotImplemented
 
 
