@@ -17,6 +17,10 @@ _ACCELERATE = (
     ["accelerate-launch"],
     ["-m", "accelerate.commands.launch"],
 )
+_NO_DEEPSPEED = (
+    "ampcheck cannot check DeepSpeed, which scales the loss and keeps master weights in its own "
+    "way. Check the same script without it."
+)
 
 
 class Launch(NamedTuple):
@@ -32,6 +36,8 @@ class Launch(NamedTuple):
 def read_launch(words: list[str]) -> Launch | None:
     """Returns None if the command starts with no launcher."""
     named = [Path(word).name for word in words[:1]] + words[1:]
+    if named[:1] == ["deepspeed"]:
+        raise InputError(_NO_DEEPSPEED)
     for spellings, read in (_TORCHRUN, _read_torchrun), (_ACCELERATE, _read_accelerate):
         for spelling in spellings:
             if named[: len(spelling)] == spelling:
@@ -65,10 +71,7 @@ def _read_accelerate(words: list[str]) -> Launch:
     except (ValueError, OSError, RuntimeError) as error:
         raise InputError(f"accelerate launch refuses this command: {error}") from None
     if options.use_deepspeed:
-        raise InputError(
-            "ampcheck cannot check DeepSpeed, which scales the loss and keeps master weights in "
-            "its own way. Check the same script without it."
-        )
+        raise InputError(_NO_DEEPSPEED)
     variables = {name: value for name, value in wanted.items() if os.environ.get(name) != value}
     variables.pop("OMP_NUM_THREADS", None)  # The ranks share the threads that ampcheck has.
     if options.gradient_accumulation_steps:

@@ -1,4 +1,4 @@
-"""The short account with which `ampcheck run` closes. One run gives findings, but no verdicts."""
+"""Writes the summary that ends `ampcheck run`. A single run gives findings, but no verdicts."""
 
 import math
 from collections.abc import Iterator
@@ -25,11 +25,11 @@ from ampcheck.run.record import Moment, Run
 from ampcheck.text import listed, number
 from ampcheck.verdict import Finding
 
-_FIND_THE_CAUSE = "`pytest --ampcheck-script` finds the op and the line."
+_FIND_THE_CAUSE = "Run `pytest --ampcheck-script`, which finds the op and the line."
 
 
 def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Finding]]:
-    """Facts by their labels, and findings."""
+    """Returns the summary's lines by their labels, and the run's findings."""
     run, facts = tally.run, {}
     origins = [explain_origin(profile, run, origin) for origin in run.inspection or []]
     findings = [*origins, *_crash_findings(tally)]
@@ -45,7 +45,7 @@ def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Findin
         facts["precision"] += f". {reason}"
         findings.append(explain_emulation(run, profile))
     elif tally.probed is None:
-        facts["cost"] = "not estimated: that needs two updates that are not skipped"
+        facts["cost"] = "not estimated, because fewer than two updates were taken"
     else:
         estimate = Estimate(tally.probed, profile, priced_as(run.plan.mode, tally.probed))
         facts |= _costs(estimate)
@@ -56,17 +56,18 @@ def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Findin
 
 
 def explain_strained(run: Run, tensors: list[Strained]) -> Iterator[Finding]:
-    """For the state that a script has loaded, before it trains on it."""
+    """Yields findings for the loaded tensors that are not finite, or close to overflowing."""
     if spoilt := [each for each in tensors if not math.isfinite(each.largest)]:
-        message = (
-            f"Before the first step, not finite already: {listed([t.name for t in spoilt], 8)}."
-        )
+        names = listed([each.name for each in spoilt], 8)
+        message = f"These tensors are not finite even before the first step: {names}."
         fix = "Resume from an earlier checkpoint: the fault happened before this one was saved."
         yield finding(run, "not-finite", spoilt[0].site, message, fix)
     if close := [each for each in tensors if math.isfinite(each.largest)]:
         close.sort(key=lambda each: -each.largest)
         sizes = [f"{each.name} ({number(each.largest)} in {each.dtype})" for each in close]
-        message = f"Before the first step, close to the end of their range: {listed(sizes, 8)}."
+        message = (
+            f"These tensors are close to overflowing before the first step: {listed(sizes, 8)}."
+        )
         fix = "Keep their modules in float32 with ampcheck.keep_fp32, or use bf16."
         yield finding(run, "low-headroom", close[0].site, message, fix)
 

@@ -1,4 +1,4 @@
-"""`ampcheck run`: runs a training script on the virtual GPU, and gives a short account."""
+"""`ampcheck run`: runs a training script once on a virtual GPU, and prints a summary."""
 
 import argparse
 import os
@@ -38,12 +38,14 @@ def add_parser(subparsers: Any) -> None:
         help="stop after this long without an update (default: 300 with --steps, else never)",
     )
     parser.add_argument(
-        "--writable", action="append", metavar="FOLDER", help="let it really write there"
+        "--writable", action="append", metavar="FOLDER", help="let the script really write there"
     )
     parser.add_argument(
-        "--unprotected", action="store_true", help="let it write anywhere, and use its trackers"
+        "--unprotected", action="store_true", help="let the script write anywhere and use trackers"
     )
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as python -m")
+    parser.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m"
+    )
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the file and its arguments")
     parser.set_defaults(run=run)
 
@@ -120,7 +122,7 @@ def _describe(finding: Finding) -> Iterator[str]:
 
 
 def _set_aside(scratch: Path | None, is_certain: bool) -> Iterator[str]:
-    """What the script wrote is kept, since the run may have been long."""
+    """Yields the line that says where the script's files are. They are kept for the user."""
     if scratch is None:
         return
     from ampcheck.drivers.sandbox.redirection import real_files
@@ -131,5 +133,5 @@ def _set_aside(scratch: Path | None, is_certain: bool) -> Iterator[str]:
         shutil.rmtree(scratch / "files", ignore_errors=True)
         return
     folder = os.path.commonpath([file.parent for file in files])
-    told = f"the {len(files):,} that {'it wrote' if is_certain else 'were redirected'}: {folder}"
+    told = f"{len(files):,} {'written' if is_certain else 'redirected'} to {folder}"
     yield f"  {'files':<10} {'yours are unchanged; ' if is_certain else ''}{told}"

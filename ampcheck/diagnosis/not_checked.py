@@ -56,10 +56,10 @@ def _not_checked(experiment: Experiment, whole_file: Path | None) -> Iterator[Fi
     places = unreached(runs, str(whole_file) if whole_file else None)
     for place in places[:_MOST_PLACES]:
         yield _of_a_place(run, place)
-    if others := places[_MOST_PLACES:]:
-        first = _of_a_place(run, others[0])
+    if len(places) > _MOST_PLACES:
+        last, others = _of_a_place(run, places[_MOST_PLACES]), places[_MOST_PLACES + 1 :]
         where = listed([f"{Path(each.file).name}:{each.lines[0]}" for each in others], 4)
-        yield first if len(others) == 1 else replace(first, message=f"More never ran, at {where}.")
+        yield replace(last, message=f"This never ran, and neither did {where}.") if others else last
 
 
 def _compared_runs(experiment: Experiment) -> list[Coverage]:

@@ -1,4 +1,4 @@
-"""What the checks need of anything that drives the user's code."""
+"""The interface through which the checks run the user's code."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -41,17 +41,17 @@ class Executor(ABC):
 
     @property
     def size(self) -> int | None:
-        """The batch size to estimate or measure at."""
+        """The batch size at which time and memory are estimated or measured."""
         return self.settings.batch_size or self.data_size
 
     @property
     def ranks_beside_trace(self) -> Ranks:
-        """What a trace does not show: the shards of a step that ran alone, or DDP's buckets."""
+        """Describes what a trace leaves out: FSDP's other shards, or DDP's buckets."""
         sharded = self.settings.sharding == "fsdp" and not self.measures_on_real_ranks
         return Ranks(count=self.settings.world_size, sharded=sharded)
 
     def prepare(self, profile: Profile) -> None:  # noqa: B027  (A module has nothing to start.)
-        """Starts what runs on this profile will need, without waiting for it."""
+        """Starts any process that runs on this profile will need, without waiting for it."""
 
     @abstractmethod
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
@@ -59,10 +59,10 @@ class Executor(ABC):
 
     @abstractmethod
     def trace(self, profile: Profile, mode: Mode, in_fp32: tuple[Fp32Region, ...] = ()) -> Traced:
-        """The ops of a steady step at `size`."""
+        """Returns the ops of one step after the warm-up, at the batch size `size`."""
 
     def trace_as_given(self, profile: Profile, mode: Mode) -> Traced:
-        """The ops of a step that really runs, on tensors with values."""
+        """Returns the ops of a step that really runs, on tensors that have values."""
         return self.trace(profile, mode)
 
     @abstractmethod
@@ -71,16 +71,19 @@ class Executor(ABC):
 
     @contextmanager
     def keeping_models(self, profile: Profile) -> Iterator[bool]:
-        """Inside, `drive` goes on with each mode's model where it stopped, if this yields True."""
+        """Keeps each mode's model between calls of `drive`. Yields False if it cannot."""
         yield False
 
     @abstractmethod
     def loader_ms(self, profile: Profile) -> float | None:
-        """The time to load a batch of `size`, where that can be told."""
+        """Returns the time to load a batch of `size`, or None if that is unknown."""
 
     @abstractmethod
     def with_settings(self, settings: Settings) -> "Executor":
-        """The same case under other settings. Closing this executor closes that one too."""
+        """Returns an executor for the same case with other settings.
+
+        Closing this executor closes that one too.
+        """
 
     @abstractmethod
     def close(self) -> None: ...

@@ -104,7 +104,7 @@ class Loop:
         return Trainer(case, state.plan.mode, state.device, self.settings.loss_scale, self.wrap)
 
     def _resumed(self, old: Trainer, watcher: Watcher) -> Trainer:
-        """A new process's view: a fresh module that knows only what was written to the file."""
+        """Saves the state and loads it into a new model, as a restarted job would."""
         file = io.BytesIO()
         torch.save(call_user(old.case.save_state, old.model, old.optimizer, old.scaler), file)
         file.seek(0)
@@ -117,7 +117,7 @@ class Loop:
 
 
 def _materialise(trainer: Trainer, batch: Any) -> None:
-    """Lazy layers get their weights in a forward pass, so this runs a step up to its backward."""
+    """Runs a step up to its backward pass, so that lazy layers create their weights."""
 
     class ReachedBackward(BaseException):
         pass

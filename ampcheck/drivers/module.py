@@ -56,9 +56,10 @@ class Module(Executor):
             self.is_meta, self.data_size = bool(self._tracers[()].is_meta), self._workload.data_size
 
     def _will_be_weighed_by_a_trace(self, profile: Profile, mode: Mode) -> bool:
-        """Then that trace serves for the estimates too, and a hollow one would add nothing.
+        """Whether `memory` will trace a real step, which can then serve the estimates too.
 
-        FP32 is also traced only to tell why a GPU's step fails, for a model of any size.
+        FP32 is left out: it is also traced to explain why a GPU's step fails, for a model of any
+        size.
         """
         return profile.is_cpu and mode != FP32 and not (self.settings.batch_size or self.is_meta)
 

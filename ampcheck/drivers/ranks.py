@@ -28,7 +28,7 @@ from ampcheck.run.watch.watcher import Watcher
 
 
 class Ranks(Module):
-    """Trains on real `torch.distributed` ranks. A step is measured as one rank runs it alone."""
+    """Trains on real `torch.distributed` ranks. Costs are measured on one rank alone."""
 
     is_slow_to_start = True
 

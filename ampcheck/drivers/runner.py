@@ -45,7 +45,10 @@ class Runner:
         self._made: dict[Plan, dict[Profile, Run]] = {}
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
-        """`like` is the run that this one will be compared with."""
+        """Returns the plan's run, making it if needed.
+
+        `like` is the run that this one will be compared with.
+        """
         run = self.made(profile, plan, like) or self._make(profile, plan, purpose)
         self._made.setdefault(plan, {}).setdefault(profile, run)
         # Here, so that no caller can take such a run for one that the user's code broke.
@@ -56,7 +59,7 @@ class Runner:
         return run
 
     def made(self, profile: Profile, plan: Plan, like: Run | None = None) -> Run | None:
-        """That run, if it is at hand already."""
+        """Returns the plan's run if it has been made already, and otherwise None."""
         made = self._made.get(plan, {})
         shared = (run for other, run in made.items() if _serves(run, other, profile, like))
         return made.get(profile) or next(shared, None)

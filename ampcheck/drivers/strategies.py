@@ -16,7 +16,7 @@ from ampcheck.run.precision import dtype_of
 
 class _Wrapper(DistributedDataParallel):
     def __getattr__(self, name: str) -> Any:
-        """The same module must work with one rank, where `model.encoder` is the way to say it."""
+        """Forwards to the model, so that `model.encoder` works as it does without DDP."""
         try:
             return super().__getattr__(name)
         except AttributeError:
@@ -30,7 +30,7 @@ def _can_be_called(module: nn.Module) -> bool:
 
 
 def replicated(model: nn.Module) -> nn.Module:
-    """A container that cannot be called, such as a GAN's, has each of its networks wrapped."""
+    """Wraps the model in DDP, or each of its networks if it is only a container."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         return model
     if _can_be_called(model):
@@ -78,7 +78,10 @@ def _networks(model: nn.Module) -> list[nn.Module]:
 
 
 def _layers(network: nn.Module) -> list[nn.Module]:
-    """Inner ones first. A layer that shares a weight with another is left to the network."""
+    """Returns the layers to shard, inner ones first.
+
+    A layer that shares a weight with another is left for the network to shard.
+    """
     uses = Counter(id(p) for _, p in network.named_parameters(remove_duplicate=False))
     lists = [module for module in network.modules() if isinstance(module, nn.ModuleList)]
     return [

@@ -8,21 +8,35 @@ from datetime import timedelta
 from traceback import walk_stack
 from typing import Any
 
+_TRANSFORMERS = "transformers.trainer"
+_LIGHTNING = ("lightning.pytorch.trainer.trainer", "pytorch_lightning.trainer.trainer")
+
 
 def end_the_epoch() -> bool:
     """Call it from inside an update. Returns False if no such trainer is making that update."""
-    known = {
-        "transformers.trainer": _end_in_transformers,
-        "lightning.pytorch.trainer.trainer": _end_in_lightning,
-        "pytorch_lightning.trainer.trainer": _end_in_lightning,
-    }
-    for frame, _ in walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__", "")
-        trainer = frame.f_locals.get("self") if module in known else None
-        if trainer is not None and isinstance(trainer, frame.f_globals["Trainer"]):
-            known[module](trainer)
-            return True
+    if trainer := _running_trainer(_TRANSFORMERS):
+        _end_in_transformers(trainer)
+    elif trainer := _running_trainer(*_LIGHTNING):
+        _end_in_lightning(trainer)
+    return trainer is not None
+
+
+def is_last_update() -> bool:
+    """Whether such a trainer is making its last update, after which its callbacks may upload."""
+    if trainer := _running_trainer(_TRANSFORMERS):
+        return bool(trainer.state.global_step + 1 >= trainer.state.max_steps)
+    if trainer := _running_trainer(*_LIGHTNING):
+        return bool(0 < trainer.estimated_stepping_batches <= trainer.global_step + 1)
     return False
+
+
+def _running_trainer(*modules: str) -> Any:
+    for frame, _ in walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") in modules:
+            trainer = frame.f_locals.get("self")
+            if isinstance(trainer, frame.f_globals["Trainer"]):
+                return trainer
+    return None
 
 
 def _end_in_transformers(trainer: Any) -> None:

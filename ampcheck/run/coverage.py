@@ -6,9 +6,11 @@ tensor's method or of a module. Code that only runs after an error does not coun
 
 import ast
 import linecache
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from io import IOBase
 from logging import Logger
 from pathlib import Path
@@ -38,7 +40,17 @@ _TENSOR_METHODS = (set(dir(Tensor)) - {name for kind in _EVERYDAY_TYPES for name
 }
 _RUN_A_MODEL = {"model", "autocast", "evaluate", "validate", "test", "predict", "generate"}
 _TORCH_NAMES = ("torch", "F", "nn")
-_HOUSEKEEPING = ("cuda", "backends", "distributed", "utils", "init", "profiler", "optim")
+_HOUSEKEEPING = (
+    "cuda",
+    "backends",
+    "distributed",
+    "utils",
+    "init",
+    "profiler",
+    "optim",
+    "jit",
+    "_C",
+)
 _NOT_ARITHMETIC = ("set_", "get_", "is_", "use_", "manual_seed", "device", "save", "compile")
 
 
@@ -72,6 +84,8 @@ class Unreached(NamedTuple):
     lines: tuple[int, ...]
     """Its first line, and then those with tensor code."""
     function: str | None = None
+    is_set_up: bool = False
+    """Whether it stands before the training loop, where it is mostly an option that is off."""
 
 
 def unreached(runs: Sequence[Coverage], whole_file: str | None = None) -> list[Unreached]:
@@ -86,7 +100,9 @@ def unreached(runs: Sequence[Coverage], whole_file: str | None = None) -> list[U
         found += search.in_file(file)
         if file == whole_file:
             found += search.never_named(file)
-    return list(dict.fromkeys(found))
+    found.sort(key=lambda each: each.is_set_up)
+    firsts = {(each.file, each.lines): each for each in reversed(found)}
+    return [each for each in dict.fromkeys(found) if firsts[each.file, each.lines] == each]
 
 
 def syntax_of(file: str) -> ast.Module:
@@ -111,14 +127,13 @@ class _Search:
     def __init__(self, runs: Sequence[Coverage]) -> None:
         self._training = set().union(*(run.training_lines for run in runs))
         self._reached = self._training.union(*(run.lines for run in runs))
-        self._files = sorted({file for file, _ in self._reached})
         self._models = _RUN_A_MODEL.union(*(run.module_names for run in runs))
 
     def in_file(self, file: str) -> Iterator[Unreached]:
         tree = syntax_of(file)
         for node in ast.walk(tree):
             if isinstance(node, ast.Module | Function) and self._takes_part(file, node):
-                yield from self._in_block(file, node.body)
+                yield from self._in_block(file, node.body, min(self._lines_in_training(file, node)))
             elif isinstance(node, ast.ClassDef):
                 methods = [each for each in node.body if isinstance(each, Function)]
                 if any(self._takes_part(file, method) for method in methods):
@@ -135,34 +150,46 @@ class _Search:
                 yield from self._if_never_run(file, function)
 
     def _takes_part(self, file: str, scope: ast.Module | Function) -> bool:
+        return any(self._lines_in_training(file, scope))
+
+    def _lines_in_training(self, file: str, scope: ast.Module | Function) -> Iterator[int]:
         own = (each for each in scope.body if not isinstance(each, Function | ast.ClassDef))
-        return any((file, line) in self._training for each in own for line in span(each))
+        return (line for each in own for line in span(each) if (file, line) in self._training)
 
     def _has_run(self, file: str, statement: ast.stmt) -> bool:
         return any((file, line) in self._reached for line in span(statement))
 
-    def _in_block(self, file: str, block: list[ast.stmt]) -> Iterator[Unreached]:
+    def _in_block(self, file: str, block: list[ast.stmt], loop_start: int) -> Iterator[Unreached]:
         statements = [each for each in block if not isinstance(each, Function | ast.ClassDef)]
         skipped = [each for each in statements if not self._has_run(file, each)]
         for statement in statements:
             if statement not in skipped:
                 for name in "body", "orelse", "finalbody":
-                    yield from self._in_block(file, getattr(statement, name, []))
+                    yield from self._in_block(file, getattr(statement, name, []), loop_start)
                 for case in getattr(statement, "cases", []):
-                    yield from self._in_block(file, case.body)
+                    yield from self._in_block(file, case.body, loop_start)
         if not skipped or isinstance(skipped[-1], ast.Raise):
             return
+        is_set_up = skipped[-1].lineno < loop_start
         if lines := self._tensor_lines(skipped):
-            yield Unreached(file, lines)
+            yield Unreached(file, lines, is_set_up=is_set_up)
         for name in sorted({_called_name(node) for node in _calls(skipped)} - {""}):
-            yield from self._functions_called(name)
+            yield from (each._replace(is_set_up=is_set_up) for each in self._functions_called(name))
 
     def _functions_called(self, name: str) -> Iterator[Unreached]:
-        for file in self._files:
-            if any(f"def {name}(" in line for line in linecache.getlines(file)):
-                functions = (node for node in syntax_of(file).body if isinstance(node, Function))
-                for latest in [each for each in functions if each.name == name][-1:]:
-                    yield from self._if_never_run(file, latest)
+        for file in self._files_that_define.get(name, ()):
+            functions = (node for node in syntax_of(file).body if isinstance(node, Function))
+            for latest in [each for each in functions if each.name == name][-1:]:
+                yield from self._if_never_run(file, latest)
+
+    @cached_property
+    def _files_that_define(self) -> dict[str, list[str]]:
+        """By function name. A project may have hundreds of files, too many to parse them all."""
+        found = defaultdict(list)
+        for file in sorted({file for file, _ in self._reached}):
+            for name in re.findall(r"^def (\w+)", "".join(linecache.getlines(file)), flags=re.M):
+                found[name].append(file)
+        return found
 
     def _if_never_run(self, file: str, function: Function) -> Iterator[Unreached]:
         has_run = any(self._has_run(file, statement) for statement in function.body)

@@ -21,7 +21,7 @@ def device_environment(profile: Profile, gpus: int) -> dict[str, str]:
 
 
 def visible_gpus(profile: Profile) -> list[str]:
-    """The profile's GPU comes first, since code that says "cuda" means the first."""
+    """Lists the GPUs for a worker. The profile's comes first, since "cuda" means that one."""
     if profile.is_cpu or not profile.real:
         return []
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -1,4 +1,4 @@
-"""Processes that share a GPU, such as xdist's workers, take turns while one times or weighs."""
+"""A lock that keeps other processes, such as xdist's workers, off a GPU during a measurement."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +14,7 @@ from ampcheck.hardware.profile import Profile
 
 @contextmanager
 def turn_on(profile: Profile, *, alone: bool) -> Iterator[None]:
-    """Any number of runs may share a real GPU. A measurement waits until it has it `alone`."""
+    """Locks a real GPU. Runs share the lock, and a measurement takes it `alone`."""
     if not (gpus := visible_gpus(profile)):
         yield
         return

@@ -1,4 +1,4 @@
-"""The ranks of one run: how they meet, and how their outcomes become one `Run`."""
+"""Lets the ranks of a run find each other, and joins their results into one `Run`."""
 
 import re
 from dataclasses import replace
@@ -30,7 +30,7 @@ def require_ranks(profile: Profile, world_size: int) -> None:
 
 
 def meeting_place(worker: Worker) -> str:
-    """A file, so that no port has to be free."""
+    """Returns the ranks' `init_method`. It is a file, so that no port has to be free."""
     return (worker.folder.parent / "store").as_uri()
 
 
@@ -39,7 +39,10 @@ def note_last_step(worker: Worker, step: int) -> None:
 
 
 def was_left_behind(worker: Worker, step: int, error: BaseException) -> bool:
-    """Ranks that disagree on a skip may disagree on when a run is over, which is no crash."""
+    """Whether the error only means that another rank has finished its run.
+
+    Ranks that disagree on a skipped update may disagree on when the run is over.
+    """
     has_ended = (worker.folder.parent / f"ended{step}").exists()
     return has_ended and re.search(_LOST_PEER, str(error)) is not None
 
@@ -49,12 +52,18 @@ def is_lost_peer(crash: Crash | None) -> bool:
 
 
 def settles(run: Run) -> bool:
-    """A lost connection is only the echo of what happened to another rank."""
+    """Whether this rank's failure decides the run.
+
+    A lost connection does not, since it only follows from what happened to another rank.
+    """
     return run.is_broken and not is_lost_peer(run.crash)
 
 
 class Patience:
-    """Shrinking a schedule that hangs meets the hang many times, so later ones get less time."""
+    """A timeout that gets shorter after the first hang.
+
+    The search for the simplest failing overflow meets the same hang many times.
+    """
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
@@ -68,7 +77,7 @@ class Patience:
 
 
 def joined(plan: Plan, outcomes: list[WorkerResult]) -> Run:
-    """Rank 0's run with the others beside it, or the run of the rank that failed first."""
+    """Returns rank 0's run with the others in it, or the run of the rank that failed first."""
     runs = {rank: each.result for rank, each in enumerate(outcomes) if each.is_done}
     for rank, run in runs.items():
         if settles(run):

@@ -26,7 +26,7 @@ LIBRARIES = ("torchao", "bitsandbytes")
 
 
 class Bystanders:
-    """A server notes their questions, and each of its workers tells whether it uses them."""
+    """Records what torchao and bitsandbytes asked, and tells whether a run uses them."""
 
     def __init__(self) -> None:
         self.profile_facts_read: set[str] = set()
@@ -34,7 +34,7 @@ class Bystanders:
 
     @contextmanager
     def set_apart(self) -> Iterator[None]:
-        """The server imports inside. The virtual GPU notes only the other libraries' questions."""
+        """Inside, these libraries' questions are recorded here and not by the virtual GPU."""
         gpu = active_gpu()
 
         def consult(original: Any, name: str) -> Any:
@@ -53,7 +53,7 @@ class Bystanders:
         self._servers_modules = set(sys.modules) - {"__main__"}
 
     def are_used(self) -> bool:
-        """Ask in a worker, once the model and its optimizer exist."""
+        """Whether this run uses the libraries. Call it once the model and optimizer exist."""
         return self._are_named_by_the_user() or _have_made_objects()
 
     def _are_named_by_the_user(self) -> bool:
@@ -67,15 +67,15 @@ class Bystanders:
 
 
 def _have_made_objects() -> bool:
-    """Other libraries use them through their layers, tensors and optimizers.
+    """Whether one of their layers, tensors or optimizers exists.
 
-    What the server made is frozen, and `get_objects` leaves that out.
+    The server's own objects are frozen, so `gc.get_objects` leaves them out.
     """
     kinds = set(map(type, gc.get_objects()))
     return any(str(kind.__module__).partition(".")[0] in LIBRARIES for kind in kinds)
 
 
 def _library_being_imported() -> str:
-    """The package of the innermost module whose body is running."""
+    """Returns the package of the innermost module that is being imported."""
     bodies = (frame for frame, _ in walk_stack(None) if frame.f_code.co_name == "<module>")
     return next((str(body.f_globals.get("__name__")).partition(".")[0] for body in bodies), "")

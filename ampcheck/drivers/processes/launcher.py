@@ -33,7 +33,7 @@ _ENTRY = (
     f"import gc, sys; gc.disable(); sys.path.append({str(Path(__file__).parents[3])!r}); "
     "from ampcheck.drivers.processes.server import main; main()"
 )
-"""Collections take a quarter of the imports' time, and free little. Each worker turns them on."""
+"""Garbage collection is off in a server, where it would take a quarter of the imports' time."""
 _numbers = count()
 Events = SimpleQueue[list[str]]
 
@@ -95,7 +95,7 @@ class _Server:
         return False
 
     def next_event(self) -> list[str]:
-        """Its rank, name and value. Raises `Empty` after a moment without one."""
+        """Returns an event's rank, name and value. Raises `Empty` if none comes soon."""
         _, event, value = found = self.events.get(timeout=_POLL_SECONDS)
         if event in self._facts:
             self._facts[event] |= set(filter(None, value.split(",")))
@@ -152,7 +152,7 @@ class Launcher:
         """The facts of a profile that the latest job's libraries read as they were imported."""
 
     def prepare(self, profile: Profile) -> None:
-        """Lets the first server for the CPU, or for a GPU, import while other work goes on."""
+        """Starts the first server for the CPU or a GPU, so that it imports in the background."""
         if CAN_FORK and all(each.profile.is_cpu != profile.is_cpu for each in self._servers):
             self._servers.append(_Server(self._setup(profile), self._environment, Events()))
 
@@ -167,10 +167,11 @@ class Launcher:
         origin: Parked | None = None,
         files: Path | None = None,
     ) -> list[WorkerResult]:
-        """One outcome for each rank. After a result that `settles` the run, none is waited for.
+        """Runs the job, and returns one result for each rank.
 
-        With `origin`, the worker is forked from that process and not from a server. The folder
-        that the ranks share starts as a copy of `files`.
+        It stops waiting once a result `settles` the run. With `origin`, the worker is forked from
+        that process and not from a server. The folder that the ranks share starts as a copy of
+        `files`.
         """
         outcomes = self._lay_out(profile, job, ranks, files)
         servers = self._start(profile, outcomes, origin)
@@ -188,7 +189,10 @@ class Launcher:
     def park(
         self, profile: Profile, job: Job, timeout: float
     ) -> tuple[WorkerResult, Parked | None]:
-        """Runs a job that answers and stays, if it has opened its pipe for commands by then."""
+        """Runs a job that may stay alive after it has answered, to fork other workers.
+
+        The second value is None if the job did not open its pipe for commands.
+        """
         (outcome,) = outcomes = self._lay_out(profile, job, ranks=1)
         os.mkfifo(pipe := outcome.folder / COMMANDS)
         (server,) = servers = self._start(profile, outcomes)
@@ -226,7 +230,7 @@ class Launcher:
     def _start(
         self, profile: Profile, outcomes: list[WorkerResult], origin: Parked | None = None
     ) -> list[_Server]:
-        """The server of each rank."""
+        """Starts the workers, and returns the server of each rank."""
         setup, folders = self._setup(profile), [outcome.folder for outcome in outcomes]
         if not CAN_FORK:
             events = Events()

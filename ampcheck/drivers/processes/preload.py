@@ -22,7 +22,7 @@ _SHAPES_IMPORTS = (
 
 
 def preload(file: Path) -> bool:
-    """False where it had to stop early."""
+    """Imports the file's libraries. Returns False if it had to stop before the end."""
     for statement in _library_imports(file, set()):
         if statement is None:
             return False
@@ -38,7 +38,7 @@ def import_all(names: Iterable[str]) -> None:
 
 
 class LateImports:
-    """The libraries' modules that a run imports only as it goes."""
+    """Records the libraries' modules that a run imports after it has started."""
 
     def __init__(self) -> None:
         self._before = set(sys.modules)
@@ -46,7 +46,7 @@ class LateImports:
         Patches().wrap(type(os.environ), "__setitem__", self._set_variable)
 
     def _set_variable(self, original: Any, variables: Any, name: str, value: str) -> None:
-        """What is imported after the user's code has set a variable may depend on it."""
+        """Ends the list when the user's code sets a variable, which later imports may read."""
         site = user_site()
         if site.file and not site.library_file and variables.get(name) != value:
             self._last = self._last or list(sys.modules)
@@ -67,7 +67,10 @@ def _is_installed(path: Path) -> bool:
 
 
 def _library_imports(file: Path, seen: set[Path]) -> Iterator[str | None]:
-    """In order, through the user's own modules. None where imports may start to differ."""
+    """Yields the import statements in order, following the user's own modules.
+
+    It yields None where the code changes the environment or `sys.path`.
+    """
     if file in seen:
         return
     seen.add(file)
@@ -111,7 +114,7 @@ def _imports_of(
 
 
 def _place_of(name: str) -> Path | None:
-    """The file or folder of a top-level module, unless it is Python's or ampcheck's."""
+    """Returns a top-level module's path, or None for Python's and ampcheck's own."""
     if name in sys.stdlib_module_names or name == "ampcheck":
         return None
     try:

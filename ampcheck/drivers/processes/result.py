@@ -1,4 +1,4 @@
-"""How a worker ended."""
+"""`WorkerResult`, which describes how a worker process ended."""
 
 import pickle
 import re

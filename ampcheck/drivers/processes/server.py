@@ -42,7 +42,7 @@ class Setup:
     folder: Path
     redirects_writes: bool
     only_job: Path | None = None
-    """Where there is no fork, the server is itself the worker."""
+    """The folder of the one job that the server runs itself, on systems without `fork`."""
 
 
 def main() -> None:
@@ -71,7 +71,7 @@ def main() -> None:
 
 
 def leaves_cuda_usable(imports: Callable[[], object]) -> bool:
-    """An import may start CUDA, which no forked worker could then use. So a child tries it."""
+    """Tries the imports in a child process, and tells whether a fork could use CUDA after them."""
 
     def rehearse() -> bool:
         imports()

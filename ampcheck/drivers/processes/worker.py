@@ -1,4 +1,4 @@
-"""The process of one run: what it is given, and how it answers."""
+"""The worker process, which runs one job and sends its result to the launcher."""
 
 import faulthandler
 import gc
@@ -22,16 +22,16 @@ JOB, RESULT, OUTPUT, STACK, IMPORTS = "job", "result", "output", "stack", "impor
 COMMANDS = "commands"
 """The named pipe on which a worker that stays, to fork others, gets the launcher's commands."""
 STACK_SIGNAL = getattr(signal, "SIGURG", None)
-"""Harmless to a process that does not expect it, and no training framework claims it."""
+"""Makes a worker write its stack. Other processes ignore it, and no training framework uses it."""
 _LINGER_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Worker:
-    """A job's handle on its own process: its folder, and the line back to the launcher."""
+    """A job's access to its own process: its folder, and its pipe to the launcher."""
 
     folder: Path
-    """Its own, inside the folder that all ranks of the run share."""
+    """This worker's folder, inside the one that all ranks of the run share."""
     events: int
     imports: LateImports | None = None
     bystanders: Bystanders | None = None
@@ -46,7 +46,7 @@ class Worker:
         return self.folder.parents[1]
 
     def has_built_its_model(self) -> None:
-        """Without this call, the run counts as one that uses the bystanders."""
+        """Tells the launcher if the run uses neither torchao nor bitsandbytes."""
         bystanders = self.bystanders
         if bystanders and bystanders.profile_facts_read and not bystanders.are_used():
             send(self.events, self.rank, "unused", 0)
@@ -73,11 +73,11 @@ class Worker:
 
 
 Job = Callable[[Worker], Any]
-"""It must be picklable, and so must its result."""
+"""What a worker runs. Both the job and its result must be picklable."""
 
 
 def _unlink_semaphores() -> None:
-    """Those of spawned DataLoader workers have names, and would outlast every process."""
+    """Removes spawned DataLoader workers' named semaphores, which outlive every process."""
     finalizers = vars(multiprocessing.util)["_finalizer_registry"]
     for finalizer in list(finalizers.values()):
         if getattr(finalizer._callback, "__qualname__", "") == "SemLock._cleanup":
@@ -85,7 +85,7 @@ def _unlink_semaphores() -> None:
 
 
 def send(events: int, rank: int, event: str, value: object) -> None:
-    """One short write, which a pipe never mixes with another process's."""
+    """Sends an event in one short write, which a pipe never mixes with another process's."""
     os.write(events, f"{rank} {event} {value}\n".encode())
 
 

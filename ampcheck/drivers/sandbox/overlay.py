@@ -64,7 +64,7 @@ class Overlay:
             file.write(os.fsencode(real) + b"\0")
 
     def protected(self, path: str, follow: bool = True) -> str | None:
-        """The path without links, or None where it may really be written."""
+        """Returns the path with its links resolved, or None if it may really be written."""
         if os.path.abspath(path).startswith(_DEVICES):
             return None
         real = self._resolved(path, follow)
@@ -86,14 +86,17 @@ class Overlay:
         return current
 
     def _parts_of(self, path: str) -> list[str]:
-        """A copy's path, as `os.getcwd` may give it, stands for the user's."""
+        """Splits a path. That of a copy, as `os.getcwd` may return, stands for the user's."""
         if not path.startswith(self.root + os.sep):
             return list(Path(path).parts)
         parts = list(Path(path).relative_to(self.root).parts)
         return [f"{parts[0]}:\\", *parts[1:]] if os.name == "nt" else [os.sep, *parts]
 
     def _shown(self, real: str) -> str:
-        """The file that stands at a resolved path. A folder that both have is the user's."""
+        """Returns the file that the script sees at a resolved path.
+
+        For a folder that exists in both places, that is the user's.
+        """
         copy = self.copy_of(real)
         if self._is_removed(real):
             return copy
@@ -101,7 +104,7 @@ class Overlay:
         return copy if os.path.lexists(copy) and not is_shared else real
 
     def _reaching(self, path: str, follow: bool) -> str:
-        """A path to the same real file: the script's own, where the system reads it as we do."""
+        """Returns a path to the same real file, which is the script's own where that works."""
         if self.is_empty or os.path.abspath(path).startswith(_DEVICES):
             return path
         parent, name = os.path.split(path)
@@ -124,7 +127,7 @@ class Overlay:
         return self._reaching(path, follow)
 
     def for_writing(self, path: str, keep: bool, follow: bool = True) -> str:
-        """With `keep`, the file starts with what the user's holds."""
+        """Returns the path to write to. With `keep`, it starts as a copy of the user's file."""
         if (real := self.protected(path, follow)) is None:
             return self._reaching(path, follow)
         if not os.path.isdir(self.for_reading(os.path.dirname(real))):
@@ -145,7 +148,7 @@ class Overlay:
         return self.for_writing(path, keep=False, follow=False)
 
     def layers(self, folder: str) -> list[str]:
-        """The folders whose entries make up this one, the user's first."""
+        """Returns the folders whose entries make up this one, the user's first."""
         seen = self.for_reading(folder)
         if self.is_empty or (real := self.protected(folder)) is None or self._shown(real) != real:
             return [seen]
@@ -156,7 +159,7 @@ class Overlay:
         return not self._removed or os.path.lexists(self.for_reading(path, follow=False))
 
     def remove(self, path: str) -> None:
-        """A protected file, or folder with all that it holds."""
+        """Hides a protected file, or a folder with all that it holds."""
         real = self.protected(path, follow=False)
         assert real is not None
         if not os.path.lexists(self.for_reading(path, follow=False)):

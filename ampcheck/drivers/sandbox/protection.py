@@ -53,7 +53,7 @@ def protect(scratch: Path, writable: Iterable[Path], is_shared: bool = False) ->
 
 
 def gaps() -> str | None:
-    """What the user must be told before a script runs on this machine."""
+    """Returns a warning if this machine cannot fully protect the user's files."""
     if landlock_version():
         return None
     return (
@@ -63,9 +63,9 @@ def gaps() -> str | None:
 
 
 def caches() -> list[Path]:
-    """Downloads and compiled kernels must outlast a run.
+    """Returns the caches, which stay writable because downloads must outlast a run.
 
-    A project that lives in a cache is protected all the same.
+    A cache that holds the working directory is protected all the same.
     """
     folders = (Path(os.path.expanduser(name)).resolve() for name in (*_CACHES, *_named_caches()))
     return [folder for folder in folders if not Path.cwd().is_relative_to(folder)]
@@ -77,7 +77,7 @@ def _named_caches() -> list[str]:
 
 
 def _make_folders(writable: Iterable[Path]) -> None:
-    """The kernel can only be told of folders that exist."""
+    """Creates the writable folders, since Landlock takes only folders that exist."""
     usual = (folder for package, folder in _CACHE_OF_PACKAGE.items() if find_spec(package))
     for folder in (*map(str, writable), *usual, *_named_caches()):
         with suppress(OSError):
@@ -85,7 +85,7 @@ def _make_folders(writable: Iterable[Path]) -> None:
 
 
 def _keep_compilers_in(writable: list[Path], spare: Path) -> None:
-    """A compiler's cache that is in a protected folder, now or later, moves to the `spare` one."""
+    """Moves a compiler's cache to `spare` whenever it is set to a protected folder."""
     from ampcheck.hooks.patching import Patches
 
     def set_variable(original: Any, variables: Any, name: str, value: str) -> None:

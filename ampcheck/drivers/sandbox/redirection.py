@@ -54,7 +54,7 @@ def current_overlay() -> Overlay:
 
 @contextmanager
 def real_files() -> Iterator[None]:
-    """For a look into the scratch folder, whose paths otherwise stand for the user's."""
+    """Switches the redirection off in this thread, to work on the scratch folder itself."""
     was_inside, _state.is_inside = _state.is_inside, True
     try:
         yield
@@ -69,7 +69,7 @@ def stale_read() -> str | None:
 
 
 class _Redirected:
-    """No function, because like the built-in that it replaces it must not become a method."""
+    """A redirected function. Like a built-in, it must not bind as a method, so it is an object."""
 
     def __init__(self, original: Any, rule: Rule, position: int = 0) -> None:
         update_wrapper(self, original, updated=())
@@ -234,7 +234,7 @@ def _move(overlay: Overlay, original: Any, path: str, dst: Any, **kwargs: Any) -
 
 
 def _link(overlay: Overlay, original: Any, path: str, dst: Any, **kwargs: Any) -> None:
-    """A copy, since a write through a hard link would reach the user's file."""
+    """Makes a copy, since a write through a hard link would reach the user's file."""
     shutil.copy2(overlay.for_reading(path), overlay.for_creating(os.fsdecode(dst)))
 
 
@@ -256,7 +256,7 @@ def _connect(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: A
 
 
 def _entry_points() -> Iterator[tuple[Any, str, Rule, int]]:
-    """Each function's owner and name, its rule, and which of its arguments is the path."""
+    """Yields each function's owner and name, its rule, and the position of its path."""
     rules: dict[str, Rule] = {
         "stat access listxattr getxattr chdir": _read,
         "lstat readlink": _read_link,

@@ -37,10 +37,6 @@ class Refused(PermissionError):
     """The script tried something that a sealed trial may not do."""
 
 
-class CannotSeal(Exception):
-    """Its message gives the reason, as a clause that starts in lower case."""
-
-
 def refusal_behind(error: BaseException | None) -> PermissionError | None:
     """Libraries raise errors of their own for a refusal, so this looks at their causes too."""
     seen = set()
@@ -63,26 +59,32 @@ class Seal:
         self.on_stuck: Callable[[Refused], None] = lambda error: None
         """Called from the main thread if the script retries without end."""
         self._refusals = 0
+        self._failure: str | None = None
         self._starts_a_loader = threading.local()
 
-    def close(self, loader_workers: Container[int] = ()) -> None:
-        """Raises `CannotSeal` if something would stay open. `loader_workers` are process ids."""
+    def close(self, loader_workers: Container[int] = ()) -> str | None:
+        """Closes all that it can. If something stays open, it returns a clause that says what.
+
+        `loader_workers` are the ids of the processes that only load data.
+        """
         if not kernel.can_refuse_the_network(self._has_ranks):
-            raise CannotSeal("only Linux with Landlock can keep a trial from uploading")
+            return "only Linux with Landlock can keep a trial from uploading"
+        if not self.is_closed:
+            self.is_closed = True
+            Patches().wrap(time, "sleep", self._sleep)
+            try:
+                self._close_files()
+                self._close_network()
+                self._close_processes()
+            except OSError as error:
+                self._failure = f"the system did not let ampcheck protect it ({error})"
         for pid, name in resources.subprocesses().items():
             if pid not in loader_workers:
-                raise CannotSeal(f"a process that it started ({name}) could upload its files")
+                return f"a process that it started ({name}) could upload its files"
         for mapping in resources.mappings():
             if mapping.is_shared_and_written and self._is_writable(mapping.path):
-                raise CannotSeal(f"it has mapped {mapping.path} into memory for writing")
-        try:
-            self._close_files()
-            self._close_network()
-            self._close_processes()
-        except OSError as error:
-            raise CannotSeal(f"the system did not let ampcheck protect it ({error})") from None
-        Patches().wrap(time, "sleep", self._sleep)
-        self.is_closed = True
+                return f"it has mapped {mapping.path} into memory for writing"
+        return self._failure
 
     def _is_writable(self, path: str | Path) -> bool:
         return any(Path(path).is_relative_to(folder) for folder in self._writable)
@@ -166,7 +168,7 @@ class Seal:
         return original(*args, **kwargs)
 
     def _refuse(self, action: str, *args: Any, **kwargs: Any) -> NoReturn:
-        error = Refused(errno.EPERM, f"ampcheck does not let this part of a trial {action}")
+        error = Refused(errno.EPERM, f"for safety, this part of a trial may not {action}")
         if threading.current_thread() is threading.main_thread():
             self._refusals += 1
             if self._refusals > _MOST_REFUSALS:

@@ -29,7 +29,7 @@ _KEPT_UPDATES = 200
 
 
 class _Enough(BaseException):
-    """No Exception, so that a script's `except Exception` lets it pass."""
+    """Stops the script. It is no `Exception`, so that `except Exception` lets it pass."""
 
 
 class _Stuck(BaseException):
@@ -61,7 +61,7 @@ class AsWritten:
         timeout: float | None,
         on_strained: Callable[[Run, list[Strained]], None],
     ) -> None:
-        """`on_strained` hears of a loaded state that is out of range, before the first step."""
+        """`on_strained` is called before the first step, with loaded tensors near overflow."""
         self._checkpoint, self._on_strained = Checkpoint(), on_strained
         self.probe, self.most_steps, self.timeout = probe, most_steps, timeout
         plan = Plan(
@@ -165,7 +165,7 @@ class AsWritten:
 
 
 def _print_traceback(error: Exception, source: ScriptSource) -> None:
-    """From the script's first frame, as Python would."""
+    """Prints the traceback from the script's first frame on, as Python would."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename != str(source.path):
         frames = frames.tb_next

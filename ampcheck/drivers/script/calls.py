@@ -1,4 +1,4 @@
-"""Finds the steps of a script that only runs a model: each call of it is one."""
+"""Finds the steps of a script that only runs a model, where each call is one step."""
 
 import os
 import threading
@@ -75,7 +75,7 @@ class Calls:
         return self.on_begin(as_one_model(roots), inputs)
 
     def end_last(self) -> None:
-        """Nothing is left to end: a call's step ends when it returns."""
+        """Does nothing, since a call's step has ended when the call returns."""
 
 
 def _is_symbolic(arguments: tuple[Any, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""Looks at the state from which a resumed script starts."""
+"""Finds the tensors that are already out of range when a script starts from a checkpoint."""
 
 import math
 import weakref
@@ -52,7 +52,7 @@ class Checkpoint:
         return original(*args, **kwargs)
 
     def strained(self, model: nn.Module) -> Iterator[Strained]:
-        """Call it as the first forward pass begins."""
+        """Yields the tensors that are out of range. Call it as the first forward pass begins."""
         parameters: dict[Tensor, str] = {tensor: name for name, tensor in model.named_parameters()}
         is_bf16 = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.bfloat16
         for name, tensor in weights.of(model).items():
@@ -72,7 +72,7 @@ class Checkpoint:
     def _of(
         self, name: str, tensor: Tensor, dtype: torch.dtype, both_signs: bool = True
     ) -> Iterator[Strained]:
-        """Without `both_signs`, what is large and negative passes for a mask."""
+        """Checks one tensor. Without `both_signs`, large negative values are taken for a mask."""
         tensor = plain_tensors(tensor)[0]
         if not (tensor.is_floating_point() and tensor.numel() and tensor.layout == torch.strided):
             return

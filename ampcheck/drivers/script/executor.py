@@ -28,7 +28,7 @@ from ampcheck.virtual.limits import NotSimulated
 
 
 class Script(Executor):
-    """Runs a script as it is, and watches. Every run and measurement is a process of its own."""
+    """Runs a script unchanged. Every run and every measurement is a process of its own."""
 
     can_cast_model = can_omit_steps = False
     can_go_on = is_slow_to_start = measures_on_real_ranks = True
@@ -61,7 +61,7 @@ class Script(Executor):
         return figure
 
     def loader_ms(self, profile: Profile) -> None:
-        """Unknown: the script's loading cannot be told from the rest of what it does."""
+        """Returns None, since a script's loading cannot be told from the rest of its work."""
 
     def with_settings(self, settings: Settings) -> "Script":
         other = copy(self)
@@ -119,7 +119,10 @@ class Script(Executor):
         return replace(traced, trace=trace, scalable=scalable, profile_facts_read=facts)
 
     def _scalable(self, profile: Profile, mode: Mode, trace: Trace) -> ScalableTrace | None:
-        """From a second trace, at a smaller batch where there is one, since it really runs."""
+        """Traces a second batch size, so that the trace can be scaled to any other.
+
+        That size is smaller where possible, because the script really runs at it.
+        """
         size = self.data_size
         if not size or not self._can_resize:
             return None
@@ -133,7 +136,7 @@ class Script(Executor):
 
 
 def _as_error(crash: Crash) -> Exception:
-    """What the script raised, as far as the checks need to tell it apart."""
+    """Rebuilds the script's exception, as far as the checks need to tell its kind."""
     if crash.is_bad_input:
         return CannotCheck(crash.message)
     if crash.written_for_cuda:

@@ -1,4 +1,4 @@
-"""Ends a script's step whose loss is not finite, although a guard keeps it from `backward`."""
+"""Handles a script that skips `backward` when its loss is not finite."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,10 @@ _MOST_IN_A_ROW = 20
 
 
 class Guards:
-    """Such a loss ends the run only if training does not go on. Else it is only a read."""
+    """Counts the losses that a script refuses in a row.
+
+    Such a loss ends the run only if training does not go on after it.
+    """
 
     def __init__(self, on_stuck: Callable[[], None]) -> None:
         self.refused: list[float] = []

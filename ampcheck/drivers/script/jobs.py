@@ -14,7 +14,7 @@ from ampcheck.drivers.processes import group
 from ampcheck.drivers.processes.worker import Worker
 from ampcheck.drivers.sandbox.kernel import can_refuse_the_network
 from ampcheck.drivers.sandbox.redirection import stale_read
-from ampcheck.drivers.sandbox.seal import CannotSeal, Seal, refusal_behind
+from ampcheck.drivers.sandbox.seal import Seal, refusal_behind
 from ampcheck.drivers.script.calls import Calls
 from ampcheck.drivers.script.custom_training import (
     CustomSteps,
@@ -30,6 +30,7 @@ from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site, user_site
 from ampcheck.hooks.sketch import sketch
+from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.run.batches import tensors_of
 from ampcheck.run.coverage import CutOff
 from ampcheck.run.observations import Key, Kind
@@ -196,6 +197,7 @@ class _TrainingRun(_ScriptRun):
         self.epochs.install(self.state.patches)
         self._is_past_compared_steps = self._is_shortened = False
         self._copies: list[str] = []
+        self._guards_an_early_end = stage.may_end_early and settings.whole_script
         self._has_a_use_for_files = (
             self.plan.is_judged
             and self.plan.goes_on_after is not None
@@ -203,8 +205,8 @@ class _TrainingRun(_ScriptRun):
         )
         if self.plan.resumes is not None:
             self.checkpoints.watch_loading()
-            if reason := self._close_seal():
-                self.run.coverage.cut_off = CutOff(f"It was not resumed, because {reason}.", Site())
+            if reason := self.seal.close():
+                self.run.coverage.cut_off = CutOff(f"Resuming was not checked: {reason}.", Site())
                 self._stop()
 
     def _give_up(self) -> NoReturn:
@@ -215,7 +217,7 @@ class _TrainingRun(_ScriptRun):
             self._stop()  # It starts afresh, so these steps have been checked already.
         inputs = super()._begin(model, inputs)
         self.checkpoints.begin()
-        if self.stage.may_end_early and self.stage.settings.whole_script:
+        if self._guards_an_early_end:
             call_after_the_loop(self.state.patches, self._after_the_loop)
         return inputs
 
@@ -223,18 +225,9 @@ class _TrainingRun(_ScriptRun):
         if self._has_a_use_for_files or self.plan.resumes is not None:
             self.checkpoints.sample_moments(self.steps.optimizers)
 
-    def _close_seal(self) -> str | None:
-        """Returns the reason, if the process cannot be sealed."""
-        try:
-            if not self.seal.is_closed:
-                self.seal.close(self.epochs.worker_processes)
-        except CannotSeal as error:
-            return str(error)
-        return None
-
     def _after_the_loop(self) -> None:
         """The script has fewer steps than are compared, and its last lines are about to run."""
-        self._close_seal()
+        self.seal.close()
         if self.steps.has_updated and not self._is_past_compared_steps:
             self.watcher.observe_last_state()
 
@@ -244,12 +237,14 @@ class _TrainingRun(_ScriptRun):
             self._pass_compared_steps()
             if self.plan.goes_on_after is not None:
                 self.watcher.observe_last_state()
+        elif self._guards_an_early_end and is_last_update():
+            self._after_the_loop()
 
     def _pass_compared_steps(self) -> None:
         if self._is_past_compared_steps or not self.stage.settings.whole_script:
             return
         self._is_past_compared_steps = True
-        reason = self._close_seal()
+        reason = self.seal.close(self.epochs.worker_processes)
         if self.plan.steps == self.plan.compared_steps:
             return
         if reason is None:
@@ -277,7 +272,8 @@ class _TrainingRun(_ScriptRun):
             return True
         crash = self.watcher.crash_from(error)
         if self.seal.is_closed and (refusal := refusal_behind(error)):
-            message = f"The script was stopped here, to keep your data safe: {refusal.strerror}."
+            lead = "Resuming was not checked" if self.plan.resumes else "The script ended here"
+            message = f"{lead}: {refusal.strerror}."
             self.run.coverage.cut_off = CutOff(message, crash.site)
             return True
         if self._is_shortened or self.plan.resumes is not None:

@@ -39,7 +39,7 @@ def run_script(source: ScriptSource) -> None:
 
 
 def run_unattended(source: ScriptSource) -> None:
-    """Turns the ways in which a script gives up into exceptions that say so."""
+    """Runs the script, and turns `sys.exit` and requests for input into clear exceptions."""
     try:
         run_script(source)
     except SystemExit as stop:
@@ -74,7 +74,7 @@ class _Entropy:
 
 
 def _to_zeros(original: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """A weight that the script forgets to initialise would differ from run to run otherwise."""
+    """Zeroes what `to_empty` makes, so that an uninitialised weight is the same in every run."""
     result = original(module, *args, **kwargs)
     recurse = kwargs.get("recurse", True)
     with unobserved():

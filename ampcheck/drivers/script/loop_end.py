@@ -11,7 +11,7 @@ from ampcheck.hooks.sites import users_frames
 from ampcheck.run.coverage import span, syntax_of
 
 
-def call_after_the_loop(patches: Patches, action: Callable[[], None]) -> None:
+def call_after_the_loop(patches: Patches, action: Callable[[], object]) -> None:
     """Call it from inside a step.
 
     The training loop is the outermost of the user's loops that is running now. Where a library

@@ -1,6 +1,5 @@
 """Runs a script's steps for a probe, in the script's own process and without the watcher."""
 
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -9,7 +8,7 @@ from torch import nn
 from torch.amp import GradScaler
 
 from ampcheck.drivers.processes.worker import Worker
-from ampcheck.drivers.sandbox.seal import CannotSeal, Seal, refusal_behind
+from ampcheck.drivers.sandbox.seal import Seal, refusal_behind
 from ampcheck.drivers.script.calls import Calls
 from ampcheck.drivers.script.custom_training import CustomSteps
 from ampcheck.drivers.script.loop_end import call_after_the_loop
@@ -31,7 +30,7 @@ MOST_SKIPS = 40
 
 class Measurement(NamedTuple):
     value: Any = None
-    """None where the script crashed, or ended too soon."""
+    """The probe's figure, or None if the script crashed or ended too soon."""
     batch_size: int | None = None
     crash: Crash | None = None
 
@@ -43,7 +42,7 @@ class Measure(ScriptJob):
     mode: Mode
     probe: Probe[Any]
     resize: tuple[int, int] | None = None
-    """DataLoaders' batches of the first size are given the second."""
+    """(old, new): a DataLoader's batches of the old size are resized to the new one."""
     compiles: bool = False
     repeats_first_call: bool = False
     """For a script that calls its model too few times to be warmed up and measured."""
@@ -94,10 +93,6 @@ class _Measuring:
         self.steps.end_last()
         self.worker.finish(Measurement(batch_size=self.size))
 
-    def _after_the_loop(self) -> None:
-        with suppress(CannotSeal):
-            self.seal.close()
-
     def _load(self, original: Any, loader: Any) -> Any:
         batch, resize = original(loader), self.job.resize
         size = batch_size_of(batch, private.loader_batch_size(loader))
@@ -112,7 +107,7 @@ class _Measuring:
         # Tracing would slow a step down that is being timed.
         is_short = stage.may_end_early and stage.kind != "infers" and not self.probe.is_passive
         if is_short and stage.settings.whole_script:
-            call_after_the_loop(self.patches, self._after_the_loop)
+            call_after_the_loop(self.patches, self.seal.close)
         self.size = batch_size_of(inputs, self.loader_size)
         self.probe.begin(model, self.patches)
         return inputs
@@ -129,6 +124,6 @@ class _Measuring:
 
 
 def _starting_at_one(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
-    """A step costs the same at any scale, and this one spares the early skips."""
+    """Starts the loss scale at 1, which avoids early skips and costs the same."""
     original(scaler, *args, **kwargs)
     private.set_initial_scale(scaler, 1.0)

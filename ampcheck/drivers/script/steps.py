@@ -32,7 +32,7 @@ class Steps:
     """Watches forward passes, backward passes and updates, and calls back at each boundary."""
 
     def __init__(self, modules: Modules | None = None, may_begin_late: bool = False) -> None:
-        """With `may_begin_late`, a model that cannot be told sooner is told by its first update."""
+        """With `may_begin_late`, a model that is not found sooner is found at its first update."""
         self._may_begin_late = may_begin_late
         self.on_begin: Callable[[nn.Module, Inputs], Inputs] = lambda model, inputs: inputs
         """Called before the first training pass, whose inputs it may change."""
@@ -102,7 +102,7 @@ class Steps:
         return original(module, *args, **kwargs)
 
     def _is_in_loop(self) -> bool:
-        """Not in a DataLoader's worker, a replica's thread, or a recomputation."""
+        """Whether this is the training loop, and not a loader's worker, a replica or backward."""
         here = os.getpid(), threading.get_ident()
         return here == (self._process, self._thread) and not in_backward()
 
@@ -203,7 +203,7 @@ class Steps:
         self._has_rescaled = True
 
     def _awaited(self) -> list[Optimizer]:
-        """The optimizers whose turn is still to come in this round, as a GAN's second."""
+        """Returns the optimizers that have yet to update in this step, such as a GAN's second."""
         updated = set().union(*self._attempted.values())
         return [
             optimizer
@@ -227,7 +227,7 @@ class Steps:
         return self._has_rescaled or (look and self._gradients_are_cleared())
 
     def _may_have_gradients(self) -> bool:
-        """Not after a backward pass that stops at cached activations."""
+        """False after a backward pass that stops at cached activations and reaches no weight."""
         return self._has_any_gradient() or self._is_sharded or bool(self._attempted)
 
     def _has_any_gradient(self) -> bool:
@@ -250,7 +250,7 @@ class Steps:
             self._new_step()
 
     def end_last(self) -> None:
-        """Call it when the script has ended, since no more work will come."""
+        """Ends the last step. Call it when the script has ended, since no more work will come."""
         if self._has_gradients and (self._attempted or self._has_rescaled):
             self._end()
 
@@ -270,7 +270,7 @@ def _materialise(forward: Callable[[], Any]) -> None:
 
 
 def _is_in_autocast() -> bool:
-    """Also inside a region that the mode has switched off."""
+    """Whether an autocast region is open, even one that the mode has disabled."""
     depth = torch.autocast_increment_nesting() - 1
     torch.autocast_decrement_nesting()
     return depth > 0

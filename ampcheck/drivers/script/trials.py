@@ -85,7 +85,7 @@ class Trials:
         )
 
     def stage(self, profile: Profile) -> Stage:
-        """For a job that measures, which must know how the script's steps are found."""
+        """Returns the stage for a measurement, after a run has shown how steps are found."""
         if self._kind == "unknown" and self.settings.world_size == 1:
             self._try(profile, Plan(mode=FP32, steps=1))
         return self._stage(profile)
@@ -149,7 +149,7 @@ class Trials:
         return outcomes
 
     def _may_be_spoilt_by_the_fork(self, outcome: WorkerResult) -> bool:
-        """A library's native threads do not survive a fork, and neither does a download."""
+        """Whether a failure may be the fork's: native threads and downloads do not survive one."""
         if self._trusts_forks or not self._start_ups.may_spoil_runs:
             return False
         if not outcome.is_done:
@@ -203,7 +203,11 @@ class Trials:
     def _after_warming_up(
         self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None
     ) -> tuple[Trial, WorkerResult]:
-        """A first run fills caches and imports late, and may draw other random numbers for it."""
+        """Runs the plan, the first time after a warm-up run of one step.
+
+        A script's first run fills caches and imports late, and may draw other random numbers for
+        that.
+        """
         if not self._is_warm and self.settings.world_size == 1:
             short = replace(plan, steps=1, weights=None, restarts_after_skips=False)
             trial, outcome = self._try(profile, short)
@@ -224,7 +228,10 @@ class Trials:
         return trial, outcome
 
     def _resume(self, profile: Profile, plan: Plan, on_step: OnStep, files: Path | None) -> Run:
-        """A script that does not get going again is no error, since its first run was checked."""
+        """Runs the script on an earlier run's files.
+
+        It is no error if the script does not get going again, since its first run was checked.
+        """
         if files is None:
             return Run(plan=plan)
         try:
@@ -320,7 +327,7 @@ class Trials:
         run.coverage.cut_off = CutOff(message, crash.site)
 
     def _needs_cuda(self, profile: Profile, run: Run, outcome: WorkerResult) -> bool:
-        """Without a GPU, many scripts refuse to start, and others switch their AMP off."""
+        """Whether the script needs a GPU to start, or switches its AMP off without one."""
         if run.crash is not None and run.crash.written_for_cuda:
             return False
         if not run.sizes:
@@ -334,7 +341,7 @@ class Trials:
 
     @cached_property
     def _casts_only_on_a_gpu(self) -> bool:
-        """As with `torch.float16 if cuda else torch.float32`. An FP32 run would undo the cast."""
+        """Whether the script casts its model only on a GPU, which an FP32 run would not show."""
 
         def casts(profile: str) -> bool:
             plan = Plan(mode=MODES["bf16"], steps=1)
@@ -351,7 +358,7 @@ class Trials:
         return not trial.fingerprint or any(_is_close(trial.fingerprint, s) for s in starts)
 
     def _require_repeatable(self) -> None:
-        """Another mode or device may rightly start differently. The same plan may not."""
+        """Repeats the first plan, which must start as it did. Another mode or device need not."""
         for profile, plan, fingerprint in self._starts[:1]:
             again, _ = self._try(profile, replace(plan, steps=1, weights=None))
             if not _is_close(fingerprint, again.fingerprint):
@@ -367,7 +374,7 @@ def _inspects_the_start_up(plan: Plan) -> bool:
 
 
 def _kind_of(trial: Trial) -> ScriptKind:
-    """Only a script's end shows that it never trains: it may evaluate for long before it does."""
+    """Tells how steps are found. Only a script's end shows that it never trains."""
     run = trial.run
     if trial.trains_in_its_own_way:
         return "custom"

@@ -44,6 +44,8 @@ class Reach:
         self.lines: Lines | None = None
         self._called: set[int] = set()
         self._optimizers: list[tuple[weakref.ref[Optimizer], Site]] = []
+        self._kept: list[tuple[Optimizer, Site]] = []
+        """The optimizers that were alive after the latest step."""
 
     @property
     def _coverage(self) -> Coverage:
@@ -90,6 +92,7 @@ class Reach:
 
     def end_step(self) -> None:
         """Tracing is slow, so it ends if all tensor code has run. The looks get ever rarer."""
+        self._kept = [(each, site) for ref, site in self._optimizers if (each := ref()) is not None]
         is_due = self._state.step.bit_count() == 1
         if self.lines is not None and is_due and not unreached([self._coverage]):
             self.lines.stop()
@@ -102,9 +105,9 @@ class Reach:
         trained = {id(state.tensors[name]) for name in updated & state.tensors.keys()}
         # A wrapper, such as Accelerate's or Lookahead, steps the same parameters in another's name.
         stepped = {id(each) for known in state.optimizers for each in _parameters(known)}
-        for reference, site in self._optimizers:
-            optimizer = reference()
-            if optimizer and stepped.isdisjoint(map(id, _parameters(optimizer))):
+        kept, self._kept = self._kept, []
+        for optimizer, site in kept:
+            if stepped.isdisjoint(map(id, _parameters(optimizer))):
                 self._coverage.idle_optimizers.append(site)
         if not state.shards:  # FSDP1 hides which module holds a weight.
             self._coverage.uncalled_modules = list(self._uncalled(model, trained))

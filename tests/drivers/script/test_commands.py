@@ -31,7 +31,7 @@ def test_a_script_runs_to_its_end_with_its_own_arguments_seed_and_status(tmp_pat
     assert "float16, loss scale 1,024" in done.stderr
     assert re.search(r"overflows +2 .*\n +memory +peak \d+ MiB.*\n +speed +[\d.]+ ms", done.stderr)
     assert (tmp_path / "model.pt").read_text() == "precious"
-    assert Path(done.stderr.split("that it wrote: ")[1].strip(), "model.pt").stat().st_size > 4096
+    assert Path(done.stderr.split(" written to ")[1].strip(), "model.pt").stat().st_size > 4096
 
 
 def test_a_module_stops_after_its_steps_and_may_write(tmp_path):

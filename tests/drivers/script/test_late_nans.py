@@ -57,7 +57,7 @@ step(next(iter(loader)))
 print("trained", file=sys.stderr)
 """
     before = account(tmp_path, LOOP + ending).partition("trained")[0]
-    assert "not finite already: 3.bias, the optimizer's exp_avg_sq of 0.bias" in before
+    assert "before the first step: 3.bias, the optimizer's exp_avg_sq of 0.bias" in before
     assert "0.bias (40,000 in float16)" in before
 
 
