@@ -144,7 +144,8 @@ class Trials:
         self._patience.learn(outcomes)
         if size == 1 and not outcomes[0].is_done:
             error = _Unfinished(outcomes[0])
-            self._stuck = error if outcomes[0].silent_for and not self._is_warm else None
+            is_first = not self._starts and (outcomes[0].step or 0) < self.settings.steps
+            self._stuck = error if outcomes[0].silent_for and is_first else None
             raise error
         return outcomes
 
@@ -323,7 +324,7 @@ class Trials:
             return
         when = "When it was started again" if plan.resumes else "With its epoch cut short"
         also = "" if is_a_limit else ", in FP32 too"
-        message = f"{when}, the script ended here{also}: {crash.headline}"
+        message = f"{when}, the script ended here{also}: {crash.headline.rstrip(': ')}"
         run.coverage.cut_off = CutOff(message, crash.site)
 
     def _needs_cuda(self, profile: Profile, run: Run, outcome: WorkerResult) -> bool:
