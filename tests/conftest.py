@@ -11,3 +11,9 @@ torch.backends.disable_global_flags = lambda: None
 def _outside_xdist(monkeypatch):
     """A pytest run that a test starts is no worker, and pytest-benchmark would take it for one."""
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
+
+
+@pytest.fixture
+def virtual_gpus_are_detected(monkeypatch):
+    """Lets a virtual GPU stand in for a real one. Detection otherwise passes over it."""
+    monkeypatch.setattr("ampcheck.virtual.queries.Properties.is_virtual", False)

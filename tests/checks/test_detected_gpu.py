@@ -8,6 +8,8 @@ from ampcheck import virtual_gpu
 from ampcheck.run.watch.randomness import with_plain_dropout
 from ampcheck.virtual.fused import ATTENTION
 
+pytestmark = pytest.mark.usefixtures("virtual_gpus_are_detected")
+
 NOISY = """
     import numpy
 

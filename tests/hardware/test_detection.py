@@ -15,6 +15,8 @@ from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.support import unsupported, why_no_estimates
 
+pytestmark = pytest.mark.usefixtures("virtual_gpus_are_detected")
+
 
 @pytest.fixture
 def no_gpu(monkeypatch):

@@ -16,7 +16,10 @@ from ampcheck.hardware import visibility
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.detect import detect_gpu
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs sh and fork")
+pytestmark = [
+    pytest.mark.usefixtures("virtual_gpus_are_detected"),
+    pytest.mark.skipif(sys.platform == "win32", reason="needs sh and fork"),
+]
 UUIDS = [f"GPU-00000000-0000-0000-0000-{index:012}" for index in range(3)]
 
 

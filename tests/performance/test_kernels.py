@@ -20,6 +20,8 @@ from ampcheck.performance import kernels, timing
 from ampcheck.performance.kernels import Kernels, Unit, kernels_in, unit_of
 from ampcheck.performance.tracing import Tracer
 
+pytestmark = pytest.mark.usefixtures("virtual_gpus_are_detected")
+
 RECORDING = Path(__file__).parents[2] / "recordings/steps/ops.csv"
 ROWS = list(csv.DictReader(RECORDING.read_text().splitlines()))
 MATMULS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::_grouped_mm")

@@ -22,6 +22,8 @@ from ampcheck.performance.cost.capture import capture
 from ampcheck.performance.timing import FEWEST_ROUNDS, Stopwatch, Timing
 from ampcheck.performance.tracing import Tracer
 
+pytestmark = pytest.mark.usefixtures("virtual_gpus_are_detected")
+
 WIDE = """
     def make_model():
         return nn.Sequential(nn.Linear(16, 256), nn.GELU(), nn.Linear(256, 4))

@@ -5,6 +5,8 @@ from checking import examine, marked_lines, write_model
 
 from ampcheck import virtual_gpu
 
+pytestmark = pytest.mark.usefixtures("virtual_gpus_are_detected")
+
 WIDE = """
     def make_data():
         return list(torch.randn(2, {rows}, 512))
