@@ -6,6 +6,8 @@ from typing import Any, Literal
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "error"]
 Evidence = Literal["measured", "simulated", "estimated"]
 Severity = Literal["error", "warning", "info"]
+ACCEPTED = "Accepted:"
+"""Comes before the user's reason, in the message of a finding that they have accepted."""
 
 
 @dataclass(frozen=True, kw_only=True)

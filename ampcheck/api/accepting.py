@@ -6,7 +6,7 @@ from ampcheck.checks import Check
 from ampcheck.diagnosis.repair import keeping, overflowing_modules, without
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.run.plan import Submodule
-from ampcheck.verdict import Finding, Verdict
+from ampcheck.verdict import ACCEPTED, Finding, Verdict
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def _marked(verdict: Verdict, experiment: Experiment) -> Verdict:
     findings, reasons = [], []
     for finding in verdict.findings:
         if reason := _reason(finding, experiment):
-            message = f"{finding.message} Accepted: {reason}"
+            message = f"{finding.message} {ACCEPTED} {reason}"
             finding = replace(finding, severity="info", message=message)
             reasons.append(reason)
         findings.append(finding)
@@ -76,7 +76,7 @@ def _marked(verdict: Verdict, experiment: Experiment) -> Verdict:
     findings.sort(key=lambda finding: finding.severity != "error")
     marked = replace(verdict, findings=tuple(findings))
     if verdict.outcome == "failed" and findings[0].severity != "error":
-        return replace(marked, outcome="passed", reason=f"{verdict.reason} Accepted: {reasons[0]}")
+        return replace(marked, outcome="passed", reason=f"{verdict.reason} {ACCEPTED} {reasons[0]}")
     return marked
 
 

@@ -103,9 +103,9 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     if clean.uses_scaler and (dependence := scale_dependence(experiment)):
         deviation = dependence.deviation
         yield (
-            f"The update depends on the loss scale. In FP32, {deviation.subject} differs by "
-            f"{percent(deviation.seen)} between two loss scales, and "
-            f"{percent(deviation.allowed)} is allowed.",
+            f"The update depends on the loss scale, which it should not: {deviation.subject} "
+            f"differs by {percent(deviation.seen)} between two scales. The limit is "
+            f"{percent(deviation.allowed)}.",
             explain_scale_dependence(experiment, dependence),
         )
     yield from _overflow_fault(experiment, clean)

@@ -169,7 +169,10 @@ def _full_precision(estimate: Estimate, work: Shares) -> list[Finding]:
         return []
     part, layers = _largest(work, Obstacle.FULL_PRECISION)
     gain = estimate.gain_from(partial(with_products_in, estimate.mode.dtype))
-    fix = f"Run it inside autocast, unless it needs full precision ({gain_text(gain)})."
+    fix = (
+        "If that is on purpose, as after `ampcheck fix`, leave it and lower min_tensor_core_share. "
+        f"Otherwise run it inside autocast ({gain_text(gain)})."
+    )
     if part.product.dtype != "float32":
         fix = f"Autocast does not cast {part.product.dtype}. Use float32 tensors there."
     elif part.op == "_grouped_mm":

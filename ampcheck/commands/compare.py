@@ -12,7 +12,7 @@ from ampcheck.hardware.modes import BASELINE, find_mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.selection import select_profiles
 from ampcheck.hardware.support import unsupported, why_no_estimates
-from ampcheck.text import significant
+from ampcheck.text import listed, significant
 
 if TYPE_CHECKING:
     from ampcheck.drivers.base import Executor
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 _SPEED = ("profile", "mode", "step ms", "speed-up", "peak MiB", "largest batch", "examples/s")
 _SPLIT = ("weights", "gradients", "optimizer", "activations")
 _LEGEND = (
+    "speed-up compares each mode with the baseline on the same GPU. "
     "examples/s is the throughput at the largest batch. ± gives the errors of the step time and "
     "of the peak memory. The four parts of the memory are in MiB. Each is shown at its own "
     "maximum, so they do not add up to the peak."
@@ -73,7 +74,22 @@ def _comparison(source: Source, executor: "Executor", gpus: list[Profile]) -> st
     header = (*_SPEED, *_SPLIT, "±", "")
     caveats = (finding.message for pair in pairs for finding in estimate(*pair).caveats())
     body = table(header, rows, left=(0, 1, len(header) - 1))
-    return "\n\n".join([title, body, _LEGEND, *dict.fromkeys(caveats)])
+    fastest = _fastest([estimate(*pair) for pair in pairs])
+    return "\n\n".join([title, body, *fastest, _LEGEND, *dict.fromkeys(caveats)])
+
+
+def _fastest(estimates: list["Estimate"]) -> list[str]:
+    """Returns a sentence on the quickest row that fits, if several GPUs are compared."""
+    fitting = sorted((each for each in estimates if each.fits), key=lambda each: each.time.step_ms)
+    if len({each.profile.name for each in fitting}) < 2:
+        return []
+    best = fitting[0]
+    limit = best.time.step_ms * (1 + best.time_error)
+    close = {each.profile.name: None for each in fitting if each.time.step_ms <= limit}
+    others = [name for name in close if name != best.profile.name]
+    doubt = f" Within the error of that: {listed(others, 6)}." if others else ""
+    row = f"{best.profile.name} in {best.mode.name}"
+    return [f"Fastest at this batch size: {row}, with {best.time.step_ms:,.1f} ms a step.{doubt}"]
 
 
 def _title(source: Source, executor: "Executor", baseline: "Estimate") -> str:

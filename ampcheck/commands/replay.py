@@ -72,7 +72,8 @@ def run(options: argparse.Namespace) -> int:
 def _describe(replayed: "Replayed", root: Path) -> str:
     finding = replayed.finding
     rank = f" on rank {replayed.rank}" if replayed.rank else ""
-    headline = f"{finding.code} at step {replayed.incident.step}{rank}. {replayed.reason}"
+    incident = f"{finding.code} at step {replayed.incident.step}{rank}"
+    headline = f"{replayed.outcome.capitalize()}: the recorded {incident}. {replayed.reason}"
     if replayed.outcome == "fixed":
         return headline
     return f"{headline}\n\n{finding_text(finding, root)}\n\nFix: {finding.fix}"

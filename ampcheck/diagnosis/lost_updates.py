@@ -12,16 +12,17 @@ from ampcheck.numerics.comparison import Subject
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.measure import Aspect
 from ampcheck.numerics.shadows.names import usual_name
-from ampcheck.numerics.state import weight_of
+from ampcheck.numerics.state import described, weight_of
 from ampcheck.run.distances import owner
 from ampcheck.run.record import Moment, Run
 from ampcheck.text import listed, percent
 from ampcheck.verdict import Finding
 
-_KEEP_IN_FP32 = (
-    "Keep this tensor in float32 and let autocast make the 16-bit copies, or use an optimizer "
+_FOR_A_WEIGHT = (
+    "Keep the weights in float32 and let autocast make the 16-bit copies, or use an optimizer "
     "with master weights, Kahan summation or stochastic rounding."
 )
+_FOR_OTHER_STATE = "Create this tensor in float32, and update it in float32."
 
 
 def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding | None:
@@ -35,21 +36,26 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
         return None
     module = None if stored.role == "other" else owner(weight_of(name) or name)
     rounding = stored.rounding
+    fix = _FOR_A_WEIGHT if stored.role == "weight" else _FOR_OTHER_STATE
+    if stored.role == "moment":
+        fix = (
+            "Keep the optimizer's state in float32. torch's optimizers give it the weights' dtype."
+        )
     if module in run.half_batch_norms and stored.role == "buffer":
         return replace(batch_norm_in_half(run), severity="error", module=module)
     if rounding and rounding.lost_decay and (aspect == "decay" or not stored.is_the_models):
         op = usual_name(rounding.op)
         message = (
-            f"{op} changes {name} by {percent(rounding.lost_decay)} in FP32, but in "
+            f"`{op}` changes {described(name)} by {percent(rounding.lost_decay)} in FP32, but in "
             f"{rounding.dtype} that change is rounded away. So the decay or moving average never "
             "takes effect."
         )
         site = replace(rounding.site, module=module)
-        return finding(run, "lost-updates", site, message, _KEEP_IN_FP32, op)
+        return finding(run, "lost-updates", site, message, fix, op)
     dtype = rounding.dtype if rounding else stored.dtype
     verb = "stored" if stored.is_16_bit else "updated"
     message = (
-        f"{name} is {verb} in {dtype}, which drops any change smaller than "
+        f"Here, {described(name)} is {verb} in {dtype}, which drops any change smaller than "
         f"{percent(torch.finfo(getattr(torch, dtype)).eps / 2)} of the value."
     )
     cast = run.sites.get(Moment.CAST_TO_16_BITS)
@@ -61,7 +67,7 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
         site = run.updates[0].site
     else:
         site = cast or Site()
-    return finding(run, "lost-updates", replace(site, module=module), message, _KEEP_IN_FP32)
+    return finding(run, "lost-updates", replace(site, module=module), message, fix)
 
 
 def stalled_weight(experiment: Experiment) -> Subject | None:

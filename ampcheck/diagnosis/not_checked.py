@@ -79,5 +79,5 @@ def _of_a_place(run: Run, place: Unreached) -> Finding:
     elif later:
         message = f"This tensor code never ran, and neither did {lines}."
     else:
-        message = "This tensor code never ran."
+        message = "The tensor code on this line never ran."
     return finding(run, "not-checked", Site(file=place.file, line=first), message, _REACH_IT)

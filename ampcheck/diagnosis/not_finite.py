@@ -83,7 +83,9 @@ def harmless_overflows(experiment: Experiment, run: Run) -> list[Finding]:
     for event in run.overflows[:1]:
         for blame in analysis_of_step(experiment, run, event.step).overflows[:1]:
             cause = explain_blame(experiment.target.profile, run, blame)
-            message = f"{cause.message} The run continues, but the infinity may reach later code."
+            message = (
+                f"{cause.message} The result is inf, although no compared value has changed so far."
+            )
             return [replace(cause, code="low-headroom", severity="warning", message=message)]
     return []
 

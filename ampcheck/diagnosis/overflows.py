@@ -146,7 +146,8 @@ def _skipped_again(experiment: Experiment, run: Run, clean: Run, update: Update)
         "gradients-not-cleared",
         clean.sites.get(Moment.ZERO_GRAD) or run.sites.get(Moment.ZERO_GRAD) or update.site,
         f"{seen} The earlier overflow is still in the gradients, so training never resumes.",
-        "Call optimizer.zero_grad() after every scaler.step(), whether or not it was skipped.",
+        "Make sure that optimizer.zero_grad() also runs after a skipped update. Move it out of any "
+        "condition, and before any `continue` or `return`.",
     )
 
 

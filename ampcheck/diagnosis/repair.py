@@ -113,10 +113,13 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
         cost = cost_of(experiment, tuple(map(Submodule, names)))
         fix = (
             f"ampcheck.keep_fp32({call}) (tried: the check then passes{cost and f', and {cost}'}). "
+            "Call it once, after you build the model.\n"
             f"Or by hand: {cause.fix[0].lower()}{cause.fix[1:]}"
         )
     elif lines := fewest_in_fp32(trials.next_line, trials.passes):
-        if line_at_fault(cause) not in lines:  # The first suspect turned out to be harmless.
+        # A line that still computes in 16 bits while the check passes was not the cause.
+        in_16_bits = {each.site.plain for each in keeping(experiment, lines).mixed.ranges}
+        if (suspect := line_at_fault(cause)) not in lines and suspect in in_16_bits:
             cause = trials.causes[lines[0]]
         fix = f"{cause.fix} (Tried: with {_named(lines)} in float32, the check passes.)"
     elif trials.first:
@@ -186,7 +189,7 @@ def cost_of(experiment: Experiment, regions: tuple[Fp32Region, ...]) -> str:
     if profile.is_cpu or not experiment.has_costs:
         return ""
     # A step that raises cannot be timed, so compare with FP32 instead.
-    other, name = (BASELINE, "in FP32") if experiment.mixed.crash else (mode, "without it")
+    other, name = (BASELINE, "in FP32") if experiment.mixed.crash else (mode, "without the fix")
     repaired = Estimator(partial(experiment.executor.trace, in_fp32=regions))
     try:
         after = repaired.estimate(profile, mode).time.step_ms

@@ -41,7 +41,7 @@ _IGNORED_GRADIENT = (
 _CHANGED_WHILE_SCALED = (
     "scaled-gradients-changed",
     "Gradients are clipped or changed here while they are still multiplied by the loss scale.",
-    f"{_UNSCALE_LAST}, and change them after that.",
+    "Call scaler.unscale_(optimizer) before this line, and after the update's last backward.",
 )
 _CHANGED_BY_SCALE = (
     "scale-dependent",

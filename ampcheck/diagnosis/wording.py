@@ -33,23 +33,23 @@ def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
         code = "backward-overflow" if blame.in_backward else "forward-overflow"
         value = number(blame.value) if blame.value else "a value that is not finite"
         message = f"{op} produced {value}{where}, and {blame.dtype} ends at {limit}."
-        if not blame.in_backward:
+        if run.uses_scaler and not blame.in_backward:
             message += " Loss scaling cannot help a forward pass."
         fix = f"{in_fp32}; or scale its inputs down first{bf16}."
     elif blame.kind == "flush":
         code = "flushed-to-zero"
         message = (
-            f"{op} gives 0 in {blame.dtype} where FP32 gives {number(blame.value)}, and "
-            f"{blame.magnified_by} then makes that infinite or NaN."
+            f"{_quoted(op)} gives 0 in {blame.dtype} where FP32 gives {number(blame.value)}, and "
+            f"`{blame.magnified_by}` then makes that infinite or NaN."
         )
         fix = f"{in_fp32}; or use an epsilon that {blame.dtype} can hold"
         # bfloat16 has even less precision, so it cannot help a cancellation.
         fix += "." if blame.cancelled_at else f"{bf16}."
     elif blame.kind == "underflow":
         code = "gradient-underflow" if blame.in_backward else "flushed-to-zero"
+        values = "gradients" if blame.in_backward else "values"
         message = (
-            f"{op} gives at most {number(blame.value)}{where}, which is too small for "
-            f"{blame.dtype}."
+            f"The {values} here are at most {number(blame.value)}, and underflow in {blame.dtype}."
         )
         fix = f"{in_fp32}{bf16}."
     else:
@@ -77,17 +77,24 @@ def _subject(op: str) -> str:
     return op.capitalize() if op == CAST else op
 
 
+def _quoted(op: str) -> str:
+    """Puts an op's name in backticks, since many read as English words: add, sum, long."""
+    return op if " " in op else f"`{op}`"
+
+
 def _rounding(blame: Blame, op: str, where: str) -> str:
     size = f"an error of {percent(blame.error)}" if blame.error < MASKED else "inf or NaN"
+    rounded = f"{_quoted(op)} gives a result in {blame.dtype}{where}"
     if blame.cancelled_at:
         return (
-            f"{op} rounds to {blame.dtype}{where}, and {blame.magnified_by} at "
-            f"{blame.cancelled_at} cancels nearly equal values, which leaves {size}."
+            f"{rounded}. `{blame.magnified_by}` at {blame.cancelled_at} then cancels nearly equal "
+            f"values, which leaves {size}."
         )
     if blame.magnified_by:
-        growth = f"{blame.magnified_by} magnifies that into {size}"
-        return f"{op} rounds to {blame.dtype}{where}, and {growth}."
-    return f"{op} on 16-bit values{where} gives {size}, although its inputs agree with FP32."
+        return f"{rounded}. With so few digits, `{blame.magnified_by}` later ends up with {size}."
+    return (
+        f"{_quoted(op)} on 16-bit values{where} gives {size}, although its inputs agree with FP32."
+    )
 
 
 def _in_fp32(run: Run, blame: Blame) -> str:
@@ -112,17 +119,16 @@ def _in_fp32(run: Run, blame: Blame) -> str:
             "with no cast to 16 bits, since .float() on a rounded value comes too late"
         )
     if not re.search(_AUTOCAST_LOWERS, blame.op):
-        return "Compute this in float32, by calling .float() on its inputs"
+        return f"Compute this in float32, by calling .float() on the input of {_quoted(blame.op)}"
     if run.plan.mode.casts_model:
         return "Compute this in float32, by calling .float() on its layer and its inputs"
     return "Compute this in float32, inside torch.autocast(..., enabled=False)"
 
 
 def _or_bf16(profile: Profile, run: Run) -> str:
-    if run.plan.mode.dtype != "float16":
+    if run.plan.mode.dtype != "float16" or unsupported(profile, MODES["bf16"]):
         return ""
-    lacking = f" (not on {profile.name})" if unsupported(profile, MODES["bf16"]) else ""
-    return f"; or {'run' if run.plan.infers else 'train'} in bf16{lacking}"
+    return f"; or {'run' if run.plan.infers else 'train'} in bf16"
 
 
 def _in_the_wrong_dtype(run: Run, blame: Blame, cause: Finding) -> Finding:

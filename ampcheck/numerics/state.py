@@ -52,6 +52,15 @@ def weight_of(moment: str) -> str:
     return moment.partition(" of ")[2]
 
 
+def described(name: str) -> str:
+    """Returns what a message calls a tensor of the state."""
+    if name == WHOLE:
+        return "the weights"
+    if weight := weight_of(name):
+        return f"the optimizer state `{name.removesuffix(f' of {weight}')}` of {weight}"
+    return name
+
+
 class _State:
     """Builds the measures of one experiment's state."""
 
@@ -85,8 +94,8 @@ class _State:
 
         def describe(part: Deviation) -> tuple[int, str]:
             step, did = self.mixed.steps - 1, seen.format(percent(part.seen))
-            limit = f", and {percent(part.allowed)} is allowed" if "{}" in seen else ""
-            return step, f"After step {step}, {part.subject} {did}{limit}."
+            limit = f". The limit is {percent(part.allowed)}" if "{}" in seen else ""
+            return step, f"After step {step}, {described(part.subject.name)} {did}{limit}."
 
         return Measure(
             experiment=self.experiment,
@@ -114,9 +123,9 @@ class _State:
         def path(run: Run) -> Errors:
             return {whole: joint_error(true_movement(run, self.reference), expected, names)}
 
-        moved = "has moved a distance that differs from FP32's by {}"
+        moved = "have moved {} more or less than in FP32"
         yield self._measure(distance, {whole: floors.NOISE}, moved)
-        changed = "has changed in a way that differs from FP32's change by {}"
+        changed = "have changed differently than in FP32, by {} of their total change"
         yield self._measure(path, {whole: floors.of_flipped_signs(self.mode)}, changed)
 
     def stalls(self) -> Measure:

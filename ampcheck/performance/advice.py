@@ -99,7 +99,7 @@ def _unaligned(estimate: Estimate, size: int, parts: list[Part], share: float) -
 
 def layer_name(part: Part) -> str:
     """Returns the subject for a message about this work: its module if known, or else its op."""
-    return f"Layer {part.place.module}" if part.place.module else f"One {part.op}"
+    return f"The module `{part.place.module}`" if part.place.module else f"One {part.op}"
 
 
 def channels_last(estimate: Estimate) -> list[Finding]:

@@ -21,7 +21,10 @@ _CODES = {"speed": "speed-regression", "memory": "memory-regression"}
 _LOAD_DEPENDENT = {"slow-data-loader"}
 """Warnings that depend on a time measured on this machine, even in an estimated verdict."""
 _NEW = "New since the baseline:"
-_ACCEPT = "If the change is intended, write a new baseline with --ampcheck-json."
+_ACCEPT = (
+    "If the change is intended, write a new baseline: run again with --ampcheck-json, and without "
+    "--ampcheck-baseline."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +162,7 @@ def _regressions(earlier: Result, result: Result) -> list[Finding]:
             margin = watched.measured_margin + NOISE_MULTIPLE * noise
         limit = then / (1 + margin) if watched.higher_is_better else then * (1 + margin)
         if now < limit if watched.higher_is_better else now > limit:
-            then_text, now_text, allowed = (f"{v:,.5g}{watched.unit}" for v in (then, now, limit))
+            then_text, now_text, allowed = (f"{v:,.4g}{watched.unit}" for v in (then, now, limit))
             message = (
                 f"The {watched.label} went from {then_text} in the baseline to {now_text}, "
                 f"and the limit is {allowed}."

@@ -66,7 +66,7 @@ class Progress:
             return
         self._due = monotonic() + (TERMINAL_INTERVAL if self._status else LOG_INTERVAL)
         text = printable(first_line(text))
-        text += f"; {self._left} more to come" if self._left else ""
+        text += f"; checks still to run: {self._left}" if self._left else ""
         if self._status:
             self._write(self._status.show.format(f"{self._test.rpartition('::')[2]}: {text}"))
         else:

@@ -13,6 +13,7 @@ from ampcheck.report.matrix import ESTIMATE_MARK, Cell, Matrix, matrix_of
 from ampcheck.report.places import place
 from ampcheck.report.result import Result, by_case, case_labels
 from ampcheck.report.text import first_line, printable
+from ampcheck.verdict import ACCEPTED
 
 Paint = Callable[[str, str], str]
 """A function that colours a text for a state, such as "failed"."""
@@ -67,16 +68,17 @@ def overall_verdict(results: list[Result], complete: bool = True) -> tuple[str, 
     if not total:
         return "Nothing was checked: every check was skipped.", "skipped"
     of_all = f"of {total} check{'s' * (total > 1)}"
+    skipped = f" Skipped: {counts['skip']} more." if counts["skip"] else ""
     if counts["FAIL"] or counts["ERROR"]:
         words = {"FAIL": "failed", "ERROR": "met an error"}
         parts = [f"{counts[word]} {text}" for word, text in words.items() if counts[word]]
-        return f"Not passed: {of_all}, {' and '.join(parts)}.", "failed"
-    words = {"inconclusive": "could not tell", "warn": "warned", "xfail": "expected no gain"}
+        return f"Not passed: {of_all}, {' and '.join(parts)}.{skipped}", "failed"
+    words = {"inconclusive": "inconclusive", "warn": "warned", "xfail": "xfailed"}
     parts = [f"{counts[word]} {text}" for word, text in words.items() if counts[word]]
     if not parts:
-        return f"No fault found: {total} {of_all} passed.", "passed"
+        return f"No fault found: {total} {of_all} passed.{skipped}", "passed"
     state = "warning" if counts["inconclusive"] or counts["warn"] else "passed"
-    return f"No fault found: {of_all}, {counts['ok']} passed, {', '.join(parts)}.", state
+    return f"No fault found: {of_all}, {counts['ok']} passed, {', '.join(parts)}.{skipped}", state
 
 
 def _table(matrix: Matrix, paint: Paint) -> Iterator[str]:
@@ -116,10 +118,10 @@ def _details(cause: Cause) -> Iterator[str]:
     """
     if regression_of(cause.first.verdict):
         yield cause.first.verdict.reason
-    elif finding := cause.finding:
+    if finding := cause.finding:
         if cause.kind in ("warning", "note"):
             yield finding.message
-        if finding.fix:
+        if finding.fix and ACCEPTED not in finding.message:
             yield f"Fix: {first_line(finding.fix)}"
 
 

@@ -71,9 +71,12 @@ def _also_found(finding: Finding, root: Path) -> str:
 
 def _acceptance(finding: Finding, is_script: bool) -> str:
     setting = "AMPCHECK = " + json.dumps({"ignore": {finding.code: "your reason"}})
+    advice = f"To accept it, add this setting to the model's file: {setting}"
     if is_script:
-        setting = f"ampcheck_ignore = {finding.code}: your reason (in pytest's ini file)"
-    return f"To accept it: {setting}\nMore: ampcheck's {docs_page(finding)}"
+        advice = f"To accept it, add to pytest.ini: ampcheck_ignore = {finding.code}: your reason"
+    if finding.code.endswith("-regression"):  # Ignoring one would switch the comparison off.
+        advice = ""
+    return _lines(advice, f"More: ampcheck's {docs_page(finding)}")
 
 
 def _lines(*lines: str) -> str:

@@ -45,7 +45,8 @@ def test_a_name_that_the_locale_cannot_print_is_escaped(tmp_path, monkeypatch):
 def test_compare_has_a_row_for_each_mode_that_a_gpu_has(tmp_path, capsys):
     write_model(tmp_path)
     assert main(["compare", "model", "--profile", "t4,A100", "--batch-size", "1000000"]) == 0
-    title, _, *table, _ = rows(capsys)
+    title, _, *table, fastest, _ = rows(capsys)
+    assert fastest[0] == "Fastest" and fastest[5] == "a100"
     assert "1,000,000:" in title and "estimated," in title
     modes = {"t4": ["baseline", "fp16"], "a100": ["baseline", "fp16", "bf16"]}
     assert [row[:2] for row in table] == [[gpu, mode] for gpu in modes for mode in modes[gpu]]
@@ -113,6 +114,7 @@ def test_calibrate_writes_a_profile_of_the_cpu(monkeypatch):
     assert min(profile.fp32_tflops, profile.bandwidth_gb_s, profile.host_us_per_op) > 0
 
 
+@pytest.mark.usefixtures("virtual_gpus_are_detected")
 def test_calibrate_recovers_the_rates_of_a_throttled_gpu(monkeypatch):
     card = find_profile("a100")
     slow = replace(card, fp32_tflops=12, tensor_tflops=200, tf32_tflops=100, sustained_clock=1)

@@ -45,4 +45,4 @@ def test_it_says_how_many_tests_follow(monkeypatch):
     display = progress.Progress(lines.append, None)
     with display.of("model.py::runs[t4-fp16]", left=7):
         display.show("step 2 of 30")
-    assert lines[0].endswith("step 2 of 30; 7 more to come\n")
+    assert lines[0].endswith("step 2 of 30; checks still to run: 7\n")

@@ -33,7 +33,8 @@ def test_a_failure_tells_all_that_the_user_needs(result, finding, tmp_path):
         "",
         "Fix: Use float32.",
         "Also on: a100-fp16",
-        'To accept it: AMPCHECK = {"ignore": {"forward-overflow": "your reason"}}',
+        "To accept it, add this setting to the model's file: "
+        'AMPCHECK = {"ignore": {"forward-overflow": "your reason"}}',
         "More: ampcheck's docs/findings.md#forward-overflow",
     ]
 
@@ -75,7 +76,7 @@ def test_the_matrix_gives_each_row_its_evidence_and_marks_estimates(result, find
         result("runs", "k80", outcome="skipped", reason="It lacks the mode."),
     ]
     assert summary(results, tmp_path).splitlines()[:12] == [
-        "No fault found: of 4 checks, 3 passed, 1 warned.",
+        "No fault found: of 4 checks, 3 passed, 1 warned. Skipped: 1 more.",
         "",
         "1. warning: slow at model.py:2 in head",
         "    exp gave 91,204.",
