@@ -102,7 +102,7 @@ class LiveModel:
         patches.enter_context(register_optimizer_step_pre_hook(self._refuse_training))
         patches.wrap(Optimizer, "zero_grad", self._around_use)
         for event in events.SCALER_UNSCALES, events.SCALER_STEPS:
-            event.subscribe(patches, events.Turn.STEPS, self._around_use)
+            event.subscribe(patches, events.HookOrder.STEPS, self._around_use)
 
     def _around_use(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         for value in *args, *kwargs.values():

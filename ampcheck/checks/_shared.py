@@ -20,7 +20,7 @@ from ampcheck.numerics.rule import differences
 from ampcheck.numerics.shadows.names import usual_name
 from ampcheck.numerics.shadows.origins import Origins
 from ampcheck.run.plan import Plan
-from ampcheck.run.record import Crash, Moment, Run
+from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.text import listed, number, percent
 from ampcheck.verdict import Finding, Outcome, Verdict
 
@@ -119,7 +119,7 @@ def inconclusive(measure: Measure, part: Deviation, what: str, widest: float) ->
         "trust."
     )
     run = measure.comparison.mixed
-    site = run.sites.get(Moment.MODEL_MADE)
+    site = run.sites.get(SiteKind.MODEL_MADE)
     return [finding(run, "inconclusive", site, message, fix)]
 
 

@@ -39,7 +39,7 @@ from ampcheck.numerics.search import (
     without_skipped_updates,
 )
 from ampcheck.run.distances import scales_of
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import number, percent
 from ampcheck.verdict import Finding, Verdict
 
@@ -64,8 +64,8 @@ def without_scaler(experiment: Experiment) -> str | None:
     mode = experiment.target.mode
     if not mode.scales_loss:
         return f"{mode.name} uses no loss scaling."
-    if Moment.GRADIENTS_BY_HAND in experiment.mixed.sites and not experiment.mixed.uses_scaler:
-        return "The script handles its gradients itself, so no overflow can be planted in them."
+    if SiteKind.GRADIENTS_BY_HAND in experiment.mixed.sites and not experiment.mixed.uses_scaler:
+        return "The script handles its gradients itself, so no overflow can be injected in them."
     return without_training(experiment)
 
 
@@ -91,8 +91,10 @@ def scaler(experiment: Experiment) -> Iterator[Verdict]:
         else:
             doubts.append(cause)
     yield from uncured_failures(experiment, **data)
-    planted = [_planted(experiment, schedule, clean) for schedule in one_for_each_optimizer(clean)]
-    warnings = {found.code: found for run in planted for found in overflow_warnings(run)}
+    injected = [
+        _injected(experiment, schedule, clean) for schedule in one_for_each_optimizer(clean)
+    ]
+    warnings = {found.code: found for run in injected for found in overflow_warnings(run)}
     logs = (
         [scaled_log(clean, site) for site in scaled_reads(experiment)] if clean.uses_scaler else []
     )
@@ -111,14 +113,14 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     yield from _overflow_fault(experiment, clean)
     yield from _growth_fault(clean)
     yield from _settling_fault(experiment)
-    if Moment.SAVE_STATE in clean.sites:
+    if SiteKind.SAVE_STATE in clean.sites:
         yield from _resume_fault(experiment, clean)
     if (again := resumed(experiment)) and (scale := forgotten_scale(experiment)):
         reason = "When the script resumes from its checkpoint, the loss scale is lost."
         yield reason, explain_forgotten_scale(again.mixed, scale)
 
 
-def _planted(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:
+def _injected(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:
     """Returns an FP32 run with the schedule's overflows injected into its gradients."""
     return experiment.run(plan_for(schedule, clean), "injected overflow")
 
@@ -128,12 +130,12 @@ def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
         found = _searched(experiment, clean, fault_of)
         found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
         if found and (cause := fault_of(found)):
-            planted = "; ".join(map(str, found))
-            reason = f"The step mishandles an overflow that ampcheck injected: {planted}."
+            injected = "; ".join(map(str, found))
+            reason = f"The step mishandles an overflow that ampcheck injected: {injected}."
             yield reason, cause
             # If the user accepts that fault, report the run's other faults too. Do not look for a
             # leak, since any of these faults would cause one.
-            run = _planted(experiment, found, clean)
+            run = _injected(experiment, found, clean)
             yield from ((reason, other) for other in overflow_faults(experiment, run, clean))
             return
 
@@ -151,12 +153,12 @@ def _searched(
 
 
 def _mishandling(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
-    return next(overflow_faults(experiment, _planted(experiment, schedule, clean), clean), None)
+    return next(overflow_faults(experiment, _injected(experiment, schedule, clean), clean), None)
 
 
 def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
     """Returns a finding if the weights differ from those of a run without the skipped updates."""
-    run = _planted(experiment, schedule, clean)
+    run = _injected(experiment, schedule, clean)
     attempted = {update.step for update in run.updates}
     has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < run.steps)
     if has_own_guard or not run.skipped or any(update.scaler is None for update in run.skipped):
@@ -252,7 +254,7 @@ def _resume_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
         f"A run that is saved after the overflow at step {schedule[0].step} and then resumed "
         "differs from an uninterrupted run."
     )
-    site = resumed.sites[Moment.SAVE_STATE]
+    site = resumed.sites[SiteKind.SAVE_STATE]
     if resumed.crash is not None:
         message, fix = f"Resuming raises {resumed.crash.kind}: {resumed.crash.message}", _SAVE_ALL
         yield reason, finding(resumed, "resume-differs", resumed.crash.site, message, fix)

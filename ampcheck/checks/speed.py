@@ -279,7 +279,7 @@ def _step_xfail_reason(
         why = None
     if why is None:
         return None
-    if paying := advice.paying_batch(estimate, baseline, found.size, wanted):
+    if paying := advice.smallest_batch_with_speedup(estimate, baseline, found.size, wanted):
         return f"{why} AMP is faster from batch {paying[0]:,} (estimated speed-up {paying[1]:.2f})."
     if estimate.traced.scalable is None:
         return (

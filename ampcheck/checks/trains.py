@@ -32,7 +32,7 @@ from ampcheck.numerics.resuming import changed_dtypes, resumed
 from ampcheck.numerics.search import smallest_failing
 from ampcheck.run.distances import joint_norm
 from ampcheck.run.plan import Extreme
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import percent
 from ampcheck.verdict import Finding, Verdict
 
@@ -69,11 +69,11 @@ def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdic
     mode, threads = experiment.target.mode, explain_threads(mixed, "warning")
     is_lost_in_thread = threads is not None and threads.severity == "error"
     # A model with no matmul or convolution rightly stays in FP32 under autocast.
-    has_work = Moment.WIDE_PRODUCT in mixed.sites or bool(mixed.dtypes)
+    has_work = SiteKind.WIDE_PRODUCT in mixed.sites or bool(mixed.dtypes)
     if mode.autocast and ((has_work and mode.dtype not in mixed.dtypes) or is_lost_in_thread):
         cause = explain_unused_precision(mixed, experiment.target.profile.device)
         yield verdict(experiment, "failed", f"The model did not run in {mode.dtype}.", cause)
-    if mode.float8_layers and Moment.CAST_TO_FLOAT8 not in mixed.sites:
+    if mode.float8_layers and SiteKind.CAST_TO_FLOAT8 not in mixed.sites:
         yield verdict(experiment, "failed", "No layer ran in FP8.", explain_unused_float8(mixed))
     if breaking := _breaking_input(experiment):
         yield breaking
@@ -200,7 +200,7 @@ def _notes(run: Run) -> list[Finding]:
         )
         fix = f"Check the same model without {engine} too."
         notes.append(finding(run, "inconclusive", where, message, fix))
-    if site := run.sites.get(Moment.COMPILE):
+    if site := run.sites.get(SiteKind.COMPILE):
         message = "torch.compile was simulated: fused ops keep their intermediates in FP32."
         fix = (
             "There is nothing to fix. Note that the simulation does not model graph breaks, which "

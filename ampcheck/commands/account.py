@@ -12,7 +12,7 @@ from ampcheck.diagnosis.overflows import overflow_warnings
 from ampcheck.diagnosis.unused_precision import explain_emulation, explain_unused_precision
 from ampcheck.diagnosis.wording import explain_origin
 from ampcheck.drivers.script.as_written import Tally
-from ampcheck.drivers.script.checkpoint import Strained
+from ampcheck.drivers.script.checkpoint import NearOverflow
 from ampcheck.errors import own_fault
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
@@ -21,7 +21,7 @@ from ampcheck.performance.advice import unaligned_sizes
 from ampcheck.performance.cost.shares import shares
 from ampcheck.performance.estimates import Estimate
 from ampcheck.performance.tracing import priced_as
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import listed, number
 from ampcheck.verdict import Finding
 
@@ -55,13 +55,13 @@ def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Findin
     return facts, findings
 
 
-def explain_strained(run: Run, tensors: list[Strained]) -> Iterator[Finding]:
+def explain_strained(run: Run, tensors: list[NearOverflow]) -> Iterator[Finding]:
     """Yields findings for the loaded tensors that are not finite, or close to overflowing."""
-    if spoilt := [each for each in tensors if not math.isfinite(each.largest)]:
-        names = listed([each.name for each in spoilt], 8)
+    if not_finite := [each for each in tensors if not math.isfinite(each.largest)]:
+        names = listed([each.name for each in not_finite], 8)
         message = f"These tensors are not finite even before the first step: {names}."
         fix = "Resume from an earlier checkpoint: the fault happened before this one was saved."
-        yield finding(run, "not-finite", spoilt[0].site, message, fix)
+        yield finding(run, "not-finite", not_finite[0].site, message, fix)
     if close := [each for each in tensors if math.isfinite(each.largest)]:
         close.sort(key=lambda each: -each.largest)
         sizes = [f"{each.name} ({number(each.largest)} in {each.dtype})" for each in close]
@@ -76,7 +76,7 @@ def _numerics(tally: Tally) -> dict[str, str]:
     run, skipped = tally.run, [str(step) for step in tally.skipped]
     at = f" (step{'s' * (len(skipped) > 1)} {listed(skipped, 8)})" if skipped else ""
     scale = f"loss scale {number(run.final_scale)}" if run.final_scale else "no loss scaling"
-    eagerly = "; torch.compile simulated" if Moment.COMPILE in run.sites else ""
+    eagerly = "; torch.compile simulated" if SiteKind.COMPILE in run.sites else ""
     return {
         "precision": f"{' and '.join(sorted(run.dtypes)) or 'float32'}, {scale}{eagerly}",
         "updates": f"{tally.steps:,}, of which {len(skipped):,} skipped{at}",
@@ -103,7 +103,7 @@ def _crash_findings(tally: Tally) -> Iterator[Finding]:
 
 
 def _numeric_findings(tally: Tally) -> Iterator[Finding]:
-    run, backward = tally.run, tally.run.sites.get(Moment.BACKWARD)
+    run, backward = tally.run, tally.run.sites.get(SiteKind.BACKWARD)
     if (broken := tally.not_finite) and not run.inspection:
         what = "The loss" if broken.what == "loss" else broken.what
         message = f"{what} is {broken.value} at step {broken.step}."

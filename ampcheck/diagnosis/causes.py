@@ -25,7 +25,7 @@ from ampcheck.numerics.shadows.blame import Analysis, Blame
 from ampcheck.numerics.shadows.names import usual_name
 from ampcheck.run.distances import learning_parameters, owner
 from ampcheck.run.observations import Kind
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.verdict import Finding
 
 
@@ -237,4 +237,4 @@ def _unexplained(difference: Difference) -> Finding:
 def _first_place(run: Run, difference: Difference) -> Site:
     subject = difference.subject
     module = owner(subject.name) if subject.name in run.sizes else None
-    return subject.site or replace(run.sites.get(Moment.FORWARD, Site()), module=module)
+    return subject.site or replace(run.sites.get(SiteKind.FORWARD, Site()), module=module)

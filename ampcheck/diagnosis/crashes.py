@@ -7,7 +7,7 @@ from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import analysis_of_step
 from ampcheck.numerics.shadows.names import usual_name
-from ampcheck.run.record import DEVICE_MISMATCH, Crash, Moment, Run
+from ampcheck.run.record import DEVICE_MISMATCH, Crash, Run, SiteKind
 from ampcheck.verdict import Finding
 
 # Each entry is a pattern for the exception's message, a finding code and a fix. The first pattern
@@ -105,7 +105,7 @@ def explain_crash(experiment: Experiment, run: Run, crash: Crash) -> Finding:
         if blame and not blame.in_backward:
             return explain_blame(experiment.target.profile, run, blame)
     if code == "half-parameters":
-        site = run.sites.get(Moment.CAST_TO_16_BITS, site)
+        site = run.sites.get(SiteKind.CAST_TO_16_BITS, site)
     if crash.is_hang:
         code, fix = (
             "rank-failed",

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ampcheck.findings import CODES
 from ampcheck.hooks.sites import Site
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.verdict import Finding, Severity
 
 
@@ -24,7 +24,7 @@ def finding(
     """
     site = site or Site()
     if site.file is None:
-        model = run.sites.get(Moment.MODEL_MADE, Site())
+        model = run.sites.get(SiteKind.MODEL_MADE, Site())
         site = replace(site, file=model.file, line=model.line)
     severity = severity or CODES[code].severity
     return Finding(

@@ -14,7 +14,7 @@ from ampcheck.numerics.measure import Aspect
 from ampcheck.numerics.shadows.names import usual_name
 from ampcheck.numerics.state import described, weight_of
 from ampcheck.run.distances import owner
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import listed, percent
 from ampcheck.verdict import Finding
 
@@ -58,7 +58,7 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
         f"Here, {described(name)} is {verb} in {dtype}, which drops any change smaller than "
         f"{percent(torch.finfo(getattr(torch, dtype)).eps / 2)} of the value."
     )
-    cast = run.sites.get(Moment.CAST_TO_16_BITS)
+    cast = run.sites.get(SiteKind.CAST_TO_16_BITS)
     # In a `_true` mode ampcheck casts the model, so the cast has no line in the user's code.
     is_cast_by_user = cast is not None and cast.file is not None
     if rounding and not (is_cast_by_user and stored.is_the_models and stored.is_16_bit):
@@ -87,7 +87,7 @@ def batch_norm_in_half(run: Run) -> Finding:
     return finding(
         run,
         "batchnorm-in-half",
-        replace(run.sites.get(Moment.CAST_TO_16_BITS, Site()), module=run.half_batch_norms[0]),
+        replace(run.sites.get(SiteKind.CAST_TO_16_BITS, Site()), module=run.half_batch_norms[0]),
         f"BatchNorm keeps its running statistics in 16 bits ({listed(run.half_batch_norms)}), "
         "where their small changes are lost and a variance can overflow.",
         "Call .float() on the BatchNorm layers. They accept 16-bit inputs.",

@@ -12,7 +12,7 @@ from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import analysis_of_step, analysis_with_set_up
 from ampcheck.numerics.shadows.blame import MASKED, Blame
 from ampcheck.numerics.shadows.names import usual_name
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import number
 from ampcheck.verdict import Finding
 
@@ -34,7 +34,7 @@ def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     return attention_mask(run) or finding(
         run,
         "not-finite",
-        run.sites.get(Moment.BACKWARD if what == "loss" else Moment.OPTIMIZER_MADE),
+        run.sites.get(SiteKind.BACKWARD if what == "loss" else SiteKind.OPTIMIZER_MADE),
         "No single op in that step disagrees with FP32, so the cause may be in an earlier update.",
         "Run the `gradients` check with fewer steps, or lower the learning rate.",
     )
@@ -55,7 +55,7 @@ def explain_non_finite_update(run: Run, name: str) -> Finding | None:
     return finding(
         run,
         "epsilon-vanishes",
-        run.sites.get(Moment.OPTIMIZER_MADE),
+        run.sites.get(SiteKind.OPTIMIZER_MADE),
         f"The optimizer keeps its moments in float16, like the weights, and {cause}. So its update "
         f"of {name} is inf or NaN, although the gradient is finite.",
         "Keep FP32 weights (mode fp16 or fp16_master), or train in bf16. eps=1e-4 avoids the "
@@ -102,7 +102,7 @@ def explain_uncured(experiment: Experiment, lowest: Run, step: int) -> Finding:
         return explain_blame(experiment.target.profile, run, blame)
     message = "This backward pass gives inf or NaN, but no single op disagrees with FP32."
     fix = "Look for a division by, or a root or log of, a value that rounds to zero in 16 bits."
-    site = run.sites.get(Moment.BACKWARD)
+    site = run.sites.get(SiteKind.BACKWARD)
     return attention_mask(run) or finding(run, "not-finite", site, message, fix)
 
 

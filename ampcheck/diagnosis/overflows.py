@@ -9,7 +9,7 @@ from ampcheck.diagnosis.sharding import local_scaler
 from ampcheck.diagnosis.wording import direct_step
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.overflow_handling import Breach, Mishandling, mishandlings, weights_apart
-from ampcheck.run.record import Moment, Run, Update
+from ampcheck.run.record import Run, SiteKind, Update
 from ampcheck.text import listed, number
 from ampcheck.verdict import Finding
 
@@ -33,7 +33,7 @@ def _explained(experiment: Experiment, run: Run, clean: Run, found: Mishandling)
             return _not_skipped(experiment, run, update)
         case Mishandling(Breach.WRONG_SCALE_AFTER, Update() as update, Update() as following):
             return _wrong_scale_after(run, update, following)
-        case Mishandling(Breach.SCALER_NEVER_TOLD, Update() as update):
+        case Mishandling(Breach.SCALER_BYPASSED, Update() as update):
             message = (
                 f"After the overflow at step {update.step}, your code does not make this call. The "
                 "scaler never sees the overflow, so it does not lower the loss scale."
@@ -81,7 +81,7 @@ def _not_skipped(experiment: Experiment, run: Run, update: Update) -> Finding:
         return finding(
             run,
             "no-scaler",
-            run.sites.get(Moment.DISABLED_SCALER_MADE) or run.sites.get(Moment.BACKWARD),
+            run.sites.get(SiteKind.DISABLED_SCALER_MADE) or run.sites.get(SiteKind.BACKWARD),
             "The step trains in float16 with no enabled GradScaler. Small gradients flush to zero, "
             "and one overflow ruins the weights.",
             "Call scaler.scale(loss).backward(), scaler.step(optimizer) and scaler.update().",
@@ -135,7 +135,7 @@ def _wrong_scale_after(run: Run, update: Update, following: Update) -> Finding:
 
 def _skipped_again(experiment: Experiment, run: Run, clean: Run, update: Update) -> Finding:
     seen = f"The update at step {update.step} is skipped too, although nothing overflowed in it."
-    if Moment.BACKWARD_ONTO_OVERFLOW not in run.sites:
+    if SiteKind.BACKWARD_ONTO_OVERFLOW not in run.sites:
         message = (
             f"{seen} The gradients were cleared, so some other tensor must still hold the earlier "
             "overflow."
@@ -144,7 +144,7 @@ def _skipped_again(experiment: Experiment, run: Run, clean: Run, update: Update)
     return finding(
         run,
         "gradients-not-cleared",
-        clean.sites.get(Moment.ZERO_GRAD) or run.sites.get(Moment.ZERO_GRAD) or update.site,
+        clean.sites.get(SiteKind.ZERO_GRAD) or run.sites.get(SiteKind.ZERO_GRAD) or update.site,
         f"{seen} The earlier overflow is still in the gradients, so training never resumes.",
         "Make sure that optimizer.zero_grad() also runs after a skipped update. Move it out of any "
         "condition, and before any `continue` or `return`.",
@@ -158,7 +158,7 @@ def _ranks_diverge(run: Run, rank: int) -> Finding:
     return finding(
         run,
         "ranks-diverge",
-        run.sites.get(Moment.BACKWARD),
+        run.sites.get(SiteKind.BACKWARD),
         f"Rank 0 skipped steps {skips[0]} and ends at loss scale {scales[0]}. Rank {rank} skipped "
         f"{skips[1]} and ends at {scales[1]}. Weights that differ: "
         f"{listed(weights_apart(run, other)) or 'none'}.",
@@ -180,13 +180,13 @@ def overflow_warnings(run: Run) -> Iterator[Finding]:
         )
         after = next(following, skipped)
         if after.learning_rates != skipped.learning_rates:
-            site = run.sites.get(Moment.SCHEDULER_AFTER_SKIP) or skipped.site
+            site = run.sites.get(SiteKind.SCHEDULER_AFTER_SKIP) or skipped.site
             message = (
                 "The learning rate scheduler advances in a step whose update the scaler skipped."
             )
             yield finding(run, "scheduler-on-skip", site, message, only_after)
-    if Moment.AVERAGE_AFTER_SKIP in run.sites:
-        site = run.sites[Moment.AVERAGE_AFTER_SKIP]
+    if SiteKind.AVERAGE_AFTER_SKIP in run.sites:
+        site = run.sites[SiteKind.AVERAGE_AFTER_SKIP]
         message = (
             "A moving average of the weights advances in a step whose update the scaler skipped."
         )

@@ -2,13 +2,13 @@
 
 from ampcheck.diagnosis.locate import finding
 from ampcheck.hooks.sites import Site
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import listed, number
 from ampcheck.verdict import Finding
 
 
 def _where_it_loads(again: Run) -> Site:
-    return again.sites.get(Moment.WEIGHTS_LOADED) or again.sites[Moment.CHECKPOINT_READ]
+    return again.sites.get(SiteKind.WEIGHTS_LOADED) or again.sites[SiteKind.CHECKPOINT_READ]
 
 
 def explain_changed_dtypes(again: Run, first: Run, names: list[str]) -> Finding:

@@ -10,7 +10,7 @@ from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.gradients import compared_parameters, lost_shares, own_error
 from ampcheck.numerics.inspecting import analysis_of_first_update
 from ampcheck.run.distances import WHOLE, owner
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import number, percent
 from ampcheck.verdict import Finding, Severity
 
@@ -74,7 +74,7 @@ def explain_underflow(
         f"{percent(lost_shares(run, comparison.reference)[name])} of the gradient of {name} "
         f"underflows to zero at a loss scale of {number(update.scale)}. {smallest}."
     )
-    site = replace(run.sites.get(Moment.BACKWARD, Site()), module=owner(name))
+    site = replace(run.sites.get(SiteKind.BACKWARD, Site()), module=owner(name))
     return finding(run, "gradient-underflow", site, message, fix, severity=severity)
 
 

@@ -5,14 +5,14 @@ import re
 from ampcheck.diagnosis.locate import finding
 from ampcheck.hardware.profile import Profile
 from ampcheck.integrations.torchao import ALIGNMENT
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.verdict import Finding, Severity
 
 
 def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
     """Returns a finding if another thread ran without autocast, or in the wrong autocast dtype."""
     dtype = run.plan.mode.dtype
-    if site := run.sites.get(Moment.THREAD_IN_ANOTHER_DTYPE):
+    if site := run.sites.get(SiteKind.THREAD_IN_ANOTHER_DTYPE):
         return finding(
             run,
             "autocast-lost-in-thread",
@@ -22,7 +22,7 @@ def explain_threads(run: Run, severity: Severity = "error") -> Finding | None:
             f'Open torch.autocast("cuda", dtype=torch.{dtype}) inside the model\'s forward, or use '
             "DistributedDataParallel.",
         )
-    if site := run.sites.get(Moment.THREAD_WITHOUT_AUTOCAST):
+    if site := run.sites.get(SiteKind.THREAD_WITHOUT_AUTOCAST):
         return finding(
             run,
             "autocast-lost-in-thread",
@@ -47,7 +47,7 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
             f"Use float32 for the layers that do not need {dtypes}. If there are none, AMP cannot "
             "help this model."
         )
-        return finding(run, "autocast-unused", run.sites.get(Moment.MODEL_MADE), message, fix)
+        return finding(run, "autocast-unused", run.sites.get(SiteKind.MODEL_MADE), message, fix)
     wrap = f'Run the forward pass and the loss inside torch.autocast("{device_type}").'
     regions = run.regions.items()
     if not any(region.enabled and region.device_type == device_type for region, _ in regions):
@@ -62,7 +62,7 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
             fix = "Enable autocast in this mode, whether or not the scaler is enabled."
             return finding(run, "autocast-unused", site, "This autocast region is disabled.", fix)
     message = "Autocast had no effect: no matmul or convolution ran inside an enabled region."
-    return finding(run, "autocast-unused", run.sites.get(Moment.FORWARD), message, wrap)
+    return finding(run, "autocast-unused", run.sites.get(SiteKind.FORWARD), message, wrap)
 
 
 def explain_unused_float8(run: Run) -> Finding:
@@ -72,7 +72,7 @@ def explain_unused_float8(run: Run) -> Finding:
         f"in_features and out_features are multiples of {ALIGNMENT}. This model has no such layer."
     )
     fix = f"Pad the sizes of its large Linear layers to multiples of {ALIGNMENT}, or stay in bf16."
-    return finding(run, "autocast-unused", run.sites.get(Moment.MODEL_MADE), message, fix)
+    return finding(run, "autocast-unused", run.sites.get(SiteKind.MODEL_MADE), message, fix)
 
 
 def explain_emulation(run: Run, profile: Profile) -> Finding:
@@ -86,5 +86,5 @@ def explain_emulation(run: Run, profile: Profile) -> Finding:
         "Call torch.cuda.is_bf16_supported(including_emulation=False), and use float16 with a "
         "GradScaler if it returns False."
     )
-    site = next(sites, run.sites.get(Moment.CAST_TO_16_BITS))
+    site = next(sites, run.sites.get(SiteKind.CAST_TO_16_BITS))
     return finding(run, "emulated-bf16", site, message, fix)

@@ -14,7 +14,7 @@ from ampcheck.hooks.sites import Site
 from ampcheck.numerics.shadows.blame import MASKED, Blame
 from ampcheck.numerics.shadows.names import CAST
 from ampcheck.numerics.shadows.origins import Origin
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import number, percent
 from ampcheck.verdict import Finding
 
@@ -178,10 +178,10 @@ def near_ties(run: Run, blame: Blame) -> Finding:
 
 def attention_mask(run: Run) -> Finding | None:
     """Returns a finding if the run used a mask that cuDNN treats unlike other backends."""
-    if site := run.sites.get(Moment.MISREAD_ATTENTION_MASK):
+    if site := run.sites.get(SiteKind.MISREAD_ATTENTION_MASK):
         message = "cuDNN's attention reads this float32 mask as if it had the queries' dtype."
         return finding(run, "attention-mask", site, message, "Pass mask.to(query.dtype).")
-    if site := run.sites.get(Moment.EMPTY_ATTENTION_ROWS):
+    if site := run.sites.get(SiteKind.EMPTY_ATTENTION_ROWS):
         message = (
             "The step depends on an attention row whose mask is all False. The other backends "
             "return zeros for such a row, but cuDNN lets it attend to every key (recorded with "

@@ -18,7 +18,7 @@ OnStep = Callable[[int], None]
 
 
 class Executor(ABC):
-    """Runs a case for a plan or for a probe. A check cannot tell a module from a script by it.
+    """Runs a case for a plan or for a probe. Its attributes say what it can do.
 
     `Module` drives a model module, `Ranks` a distributed one, and `Script` a script. The methods
     that measure raise `StepFailed` for whatever the user's code raises.

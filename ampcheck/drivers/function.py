@@ -31,12 +31,12 @@ from ampcheck.run.batches import map_batch
 from ampcheck.run.observations import named_tensors
 from ampcheck.run.plan import Plan
 from ampcheck.run.precision import dtype_of
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.run.watch.watcher import Watcher
 from ampcheck.virtual.gpu import open_device
 
 _SEED = 0
-_AT_THE_CALL = (Moment.MODEL_MADE, Moment.OPTIMIZER_MADE, Moment.FORWARD, Moment.BACKWARD)
+_AT_THE_CALL = (SiteKind.MODEL_MADE, SiteKind.OPTIMIZER_MADE, SiteKind.FORWARD, SiteKind.BACKWARD)
 """What a training loop does in lines of its own, and a check of a call in the line that asks."""
 _CASTS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 """A module's methods. Unlike `to`, they leave its complex tensors alone."""

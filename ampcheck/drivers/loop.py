@@ -17,7 +17,7 @@ from ampcheck.cases.source import CaseSource
 from ampcheck.drivers.base import OnStep
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import events
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.isolation import isolated, seed_everything
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import call_user, site_of_function
@@ -25,7 +25,7 @@ from ampcheck.run.batches import Batches, map_batch, tensors_of
 from ampcheck.run.keep import with_regions
 from ampcheck.run.loading import load_case
 from ampcheck.run.plan import Extreme, FixFile, Plan
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.run.trainer import Trainer
 from ampcheck.run.watch.watcher import Watcher
 from ampcheck.virtual.gpu import open_device
@@ -126,15 +126,15 @@ def _materialise(trainer: Trainer, batch: Any) -> None:
         raise ReachedBackward
 
     with Patches() as patches, suppress(ReachedBackward):
-        events.BACKWARD.subscribe(patches, Turn.STEPS, stop)
+        events.BACKWARD.subscribe(patches, HookOrder.STEPS, stop)
         trainer.step(batch)
 
 
 def _describe(case: Case, run: Run) -> None:
     run.has_own_step = case.train_step is not None
-    run.sites[Moment.MODEL_MADE] = site_of_function(case.make_model)
+    run.sites[SiteKind.MODEL_MADE] = site_of_function(case.make_model)
     if case.save_state is not None:
-        run.sites[Moment.SAVE_STATE] = site_of_function(case.save_state)
+        run.sites[SiteKind.SAVE_STATE] = site_of_function(case.save_state)
 
 
 def with_extreme(batch: Any, extreme: Extreme) -> Any:

@@ -42,7 +42,7 @@ class Ranks(Module):
         super().__init__(source, settings, folder, progress)
         self.source: ModuleSource = source
         self._launcher = Launcher(self._setup, {})
-        self._patience = group.Patience(settings.timeout)
+        self._patience = group.AdaptiveTimeout(settings.timeout)
 
     def _setup(self, profile: Profile) -> Setup:
         return Setup(

@@ -2,7 +2,7 @@
 
 Each call is patched once, for as long as it has a subscriber:
 
-    events.BACKWARD.subscribe(patches, Turn.WATCHER, around)
+    events.BACKWARD.subscribe(patches, HookOrder.WATCHER, around)
 
 `around(original, *args, **kwargs)` is then called in place of the function, and calls `original`.
 """
@@ -22,7 +22,7 @@ from ampcheck.hooks.patching import Patches
 Around = Callable[..., Any]
 
 
-class Turn(Enum):
+class HookOrder(Enum):
     """The order in which subscribers see a call, regardless of when they subscribed."""
 
     STEPS = auto()
@@ -40,9 +40,9 @@ class Event:
     def __init__(self, owner: Any, name: str) -> None:
         self._owner, self._name = owner, name
         self._patch = Patches()
-        self._subscribers: list[tuple[Turn, Around]] = []
+        self._subscribers: list[tuple[HookOrder, Around]] = []
 
-    def subscribe(self, patches: Patches, turn: Turn, around: Around) -> None:
+    def subscribe(self, patches: Patches, turn: HookOrder, around: Around) -> None:
         """Wraps every call of the function in `around`, until `patches` is closed."""
         if not self._subscribers:
             self._patch.wrap(self._owner, self._name, self._call)
@@ -50,14 +50,14 @@ class Event:
         self._subscribers.sort(key=lambda subscriber: -subscriber[0].value)
         patches.callback(self._unsubscribe, (turn, around))
 
-    def has_subscriber(self, turn: Turn) -> bool:
+    def has_subscriber(self, turn: HookOrder) -> bool:
         return any(each == turn for each, _ in self._subscribers)
 
     def include(self, patches: Patches, subclass: type) -> None:
         """Also patches a subclass that overrides the method without calling the inherited one."""
         patches.wrap(subclass, self._name, self._call)
 
-    def _unsubscribe(self, subscriber: tuple[Turn, Around]) -> None:
+    def _unsubscribe(self, subscriber: tuple[HookOrder, Around]) -> None:
         self._subscribers.remove(subscriber)
         if not self._subscribers:
             self._patch.close()

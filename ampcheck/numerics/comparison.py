@@ -15,7 +15,7 @@ from ampcheck.integrations.torch_compile import can_compile
 from ampcheck.run.distances import starts_alike
 from ampcheck.run.observations import Kind
 from ampcheck.run.plan import Overflow, Plan
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 
 
 class Subject(NamedTuple):
@@ -127,7 +127,7 @@ class Comparison:
         """
         first_plan = replace(self.plan, restarts_after_skips=True, compiles=False)
         *early, eager = self._until_settled(first_plan)
-        is_wanted = Moment.COMPILE in eager.sites and not eager.crash and not eager.plan.needs_ops
+        is_wanted = SiteKind.COMPILE in eager.sites and not eager.crash and not eager.plan.needs_ops
         if is_wanted and can_compile(self.profile):
             with suppress(InputError):  # Compiled code may hide a script's steps from ampcheck.
                 *later, compiled = self._until_settled(replace(eager.plan, compiles=True))
@@ -213,7 +213,7 @@ class Comparison:
             rounds_outputs=rounds_outputs,
             snapshot_after=None,
         )
-        if Moment.CAST_TO_FLOAT8 in self.mixed.sites:
+        if SiteKind.CAST_TO_FLOAT8 in self.mixed.sites:
             # The control gets FP8's precision but not its narrow range. Only a well-scaled step can
             # match that.
             mode = replace(
@@ -310,7 +310,7 @@ def worst_of(seen: Errors, allowed: Errors) -> Deviation:
 def _with_ops_of(eager: Run, compiled: Run) -> Run:
     """Returns the compiled run, plus the per-op observations that only the eager run could make."""
     sites = dict(eager.sites)
-    del sites[Moment.COMPILE]
+    del sites[SiteKind.COMPILE]
     reads = {} if eager.is_broken else eager.of_kind(Kind.READ)
     return replace(
         compiled,

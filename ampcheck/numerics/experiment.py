@@ -12,7 +12,7 @@ from ampcheck.numerics.comparison import Comparison
 from ampcheck.numerics.measurements import Measurements
 from ampcheck.performance.estimates import Estimator
 from ampcheck.run.plan import Fp32Region, Plan
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.verdict import Evidence
 
 _FURTHER_STEPS = 8
@@ -61,7 +61,7 @@ class Experiment:
         Reading this starts no run. Even on a real device, torch.compile may have been simulated.
         """
         made = vars(self.comparison).get("attempts", [])
-        is_simulated = any(Moment.COMPILE in run.sites for run in made[-1:])
+        is_simulated = any(SiteKind.COMPILE in run.sites for run in made[-1:])
         return "measured" if self.target.profile.real and not is_simulated else "simulated"
 
     def run(self, plan: Plan, purpose: str, like: Run | None = None) -> Run:

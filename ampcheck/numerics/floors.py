@@ -22,6 +22,11 @@ It is also the floor for yes-or-no measures, whose error is 0 or 1.
 """
 
 
+def of_one_value(mode: Mode) -> float:
+    """Returns the error above which one op's result no longer agrees with FP32."""
+    return 4 * mode.epsilon
+
+
 def of_a_whole(mode: Mode) -> float:
     """Returns the floor for the loss or the whole gradient: the rounding of a few layers."""
     return 8 * mode.epsilon

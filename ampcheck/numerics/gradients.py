@@ -186,7 +186,7 @@ def uncured_overflows(experiment: Experiment) -> tuple[Run, list[int]]:
         return lowest, []
     plan = lowest.plan
     plain = Plan(
-        mode=SCALED_FP32, steps=plan.steps, initial_scale=1.0, feigned_skips=plan.feigned_skips
+        mode=SCALED_FP32, steps=plan.steps, initial_scale=1.0, forced_skips=plan.forced_skips
     )
     in_fp32 = experiment.run(plain, "FP32 reference")
     return lowest, [n for n in uncured if n not in in_fp32.overflowed_steps and n < in_fp32.steps]
@@ -199,4 +199,4 @@ def _at_the_lowest_scale(run: Run) -> Plan:
     if not run.uses_scaler:  # In float16, the step may scale its loss by hand, by about 2**16.
         return replace(plan, extra_loss_scale=2.0**-16 if plan.mode.scales_loss else 1.0)
     scales = dict(enumerate(scales_of(run))) | dict.fromkeys(run.overflowed_steps, LOWEST_SCALE)
-    return replace(plan, scales=tuple(scales.items()), feigned_skips=run.skips_to_feign)
+    return replace(plan, scales=tuple(scales.items()), forced_skips=run.skips_to_force)

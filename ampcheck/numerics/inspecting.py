@@ -8,7 +8,7 @@ from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.shadows.blame import Analysis
 from ampcheck.numerics.shadows.shadow import Shadows
 from ampcheck.run.plan import BEFORE_TRAINING
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.run.watch.inspection import Inspector
 
 
@@ -52,7 +52,7 @@ def analysis_with_set_up(experiment: Experiment, run: Run, step: int) -> Analysi
 
     Features or labels may have been computed in 16 bits before training began.
     """
-    if Moment.CAST_TO_16_BITS not in run.sites:
+    if SiteKind.CAST_TO_16_BITS not in run.sites:
         return Analysis()
     return analysis_of(experiment, run, range(BEFORE_TRAINING, step + 1))
 

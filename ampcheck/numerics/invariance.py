@@ -12,7 +12,14 @@ from math import isclose
 from ampcheck.hardware.modes import SCALED_FP32
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import Sketches, norm
-from ampcheck.numerics.comparison import CONTROL_MULTIPLE, Deviation, Errors, Subject, worst_of
+from ampcheck.numerics.comparison import (
+    CONTROL_MULTIPLE,
+    REPEATABLE,
+    Deviation,
+    Errors,
+    Subject,
+    worst_of,
+)
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.run.distances import NOISE_SHARE, differences, joint_norm, relative
 from ampcheck.run.observations import Kind
@@ -22,13 +29,12 @@ from ampcheck.run.record import Run, ScaleChange
 HIGH_SCALE = 2.0**14
 """The loss scale that is compared with 1. It is large enough to reveal clipping while scaled."""
 GROWTH_INTERVAL = 2
-_EXACT = 1e-3
-"""How far the gradients may differ between two loss scales.
-
-It is above zero because correct code may add a tiny epsilon to a scaled norm.
-"""
 _WEIGHTS = 1e-2
-"""The same limit for the change in the weights. Adam magnifies the effect of such an epsilon."""
+"""How far the change in the weights may differ between two loss scales.
+
+Correct code may add a tiny epsilon to a scaled norm. That keeps the gradients within `REPEATABLE`,
+but Adam magnifies it.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,7 +92,7 @@ def _dependence_on_a_change(experiment: Experiment, high: Run) -> Dependence | N
             if growing.is_broken:
                 return None
             errors = partial(_gradient_errors, number)
-            deviation = beyond_noise(experiment, growing, high, errors, _EXACT)
+            deviation = beyond_noise(experiment, growing, high, errors, REPEATABLE)
             if not (deviation.fails and "gradient" in deviation.subject.name):
                 return None
             return Dependence(
@@ -101,7 +107,7 @@ def scaled_reads(experiment: Experiment) -> list[Site]:
     sites = []
     for key in low.keys() & high.keys():
         if key.site and not low[key].is_discrete and (size := norm(low[key].values)):
-            is_scaled = isclose(norm(high[key].values), HIGH_SCALE * size, rel_tol=_EXACT)
+            is_scaled = isclose(norm(high[key].values), HIGH_SCALE * size, rel_tol=REPEATABLE)
             sites += [key.site] if is_scaled else []
     return sorted(set(sites), key=str)
 
@@ -110,7 +116,7 @@ def _dependence(experiment: Experiment, low: Run, high: Run) -> Dependence | Non
     if low.crash is not None or high.crash is not None:
         return None
     count = min(len(low.updates), len(high.updates))
-    measures = [(number, partial(_gradient_errors, number), _EXACT) for number in range(count)]
+    measures = [(number, partial(_gradient_errors, number), REPEATABLE) for number in range(count)]
     for number, errors, floor in [*measures, (count - 1, partial(weight_errors), _WEIGHTS)]:
         if (deviation := beyond_noise(experiment, high, low, errors, floor)).fails:
             return Dependence(low=low, high=high, deviation=deviation, update=number)

@@ -21,7 +21,7 @@ class Breach(Enum):
 
     NOT_SKIPPED = auto()
     WRONG_SCALE_AFTER = auto()
-    SCALER_NEVER_TOLD = auto()
+    SCALER_BYPASSED = auto()
     SKIPPED_AGAIN = auto()
     RANKS_DISAGREE = auto()
     RAISED = auto()
@@ -45,11 +45,11 @@ def mishandlings(run: Run, clean: Run) -> Iterator[Mishandling]:
     `clean` is a run of the same steps with no overflow.
     """
     for index, update in enumerate(run.updates):
-        if update.taken and (update.planted or update.overflowed):
+        if update.taken and (update.injected or update.overflowed):
             yield Mishandling(Breach.NOT_SKIPPED, update)
         elif not update.taken:
             yield from _wrong_scale_after(run, index)
-            if not update.planted and not _was_planted_near(run, update):
+            if not update.injected and not _was_injected_near(run, update):
                 yield Mishandling(Breach.SKIPPED_AGAIN, update)
     yield from _skips_by_a_guard(run, clean)
     for rank, other in enumerate(run.other_ranks, 1):
@@ -73,7 +73,7 @@ def _disagree(run: Run, other: Run) -> bool:
     return bool(weights_apart(run, other)) or skips[0] != skips[1] or not has_same_scale
 
 
-def _was_planted_near(run: Run, update: Update) -> bool:
+def _was_injected_near(run: Run, update: Update) -> bool:
     """Whether an overflow was injected on any rank since this optimizer's last attempt to step.
 
     Any parameter counts, because clipping spreads an overflow from one optimizer to another.
@@ -116,6 +116,6 @@ def _skips_by_a_guard(run: Run, clean: Run) -> Iterator[Mishandling]:
     if not missing or not run.uses_scaler or run.is_broken or run.scalers[0].is_static:
         return
     if not any(change.after < change.before for change in run.scale_changes):
-        yield Mishandling(Breach.SCALER_NEVER_TOLD, replace(clean.updates[0], step=missing[0]))
+        yield Mishandling(Breach.SCALER_BYPASSED, replace(clean.updates[0], step=missing[0]))
     elif len(missing) > len(run.plan.overflows):
         yield Mishandling(Breach.SKIPPED_AGAIN, replace(clean.updates[0], step=missing[-1]))

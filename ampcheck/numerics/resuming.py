@@ -10,7 +10,7 @@ from ampcheck.numerics import floors
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.run.distances import joint_error
 from ampcheck.run.observations import Key, Kind
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 
 
 def restarted(experiment: Experiment) -> Experiment | None:
@@ -23,7 +23,7 @@ def restarted(experiment: Experiment) -> Experiment | None:
 def resumed(experiment: Experiment) -> Experiment | None:
     """As `restarted`, if the script then reads its checkpoint and goes on from it."""
     again = restarted(experiment)
-    if again is None or Moment.CHECKPOINT_READ not in again.mixed.sites:
+    if again is None or SiteKind.CHECKPOINT_READ not in again.mixed.sites:
         return None
     if again.mixed.sizes and not _has_trained_weights(again.mixed, experiment.mixed):
         return None  # It has read something else, such as its own log.
@@ -73,7 +73,7 @@ def forgotten_scale(experiment: Experiment) -> float | None:
         return None
     marked = experiment.run(replace(first.plan, initial_scale=0.75 * lowest), "run to be resumed")
     again = replace(experiment, resumes=marked.plan)
-    if marked.snapshot is None or Moment.CHECKPOINT_READ not in again.mixed.sites:
+    if marked.snapshot is None or SiteKind.CHECKPOINT_READ not in again.mixed.sites:
         return None
     had = {change.after for change in marked.scale_changes} | {u.scale for u in marked.updates}
     updates = again.comparison.attempts[0].first_updates

@@ -119,9 +119,9 @@ def without_skipped_updates(run: Run, clean: Run, can_omit_steps: bool) -> Itera
         omitted_steps=tuple(u.step - back for u in run.skipped for back in range(period)),
         learning_rates=tuple(update.learning_rates for update in run.updates if update.taken),
     )
-    feigning = replace(
+    forcing_skip = replace(
         plain,
-        feigned_skips=run.skips_to_feign,
+        forced_skips=run.skips_to_force,
         learning_rates=tuple(update.learning_rates for update in run.updates),
     )
-    return iter([omitting, feigning] if can_omit_steps else [feigning])
+    return iter([omitting, forcing_skip] if can_omit_steps else [forcing_skip])

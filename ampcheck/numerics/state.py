@@ -22,7 +22,7 @@ from ampcheck.run.distances import (
     without_true_gradient,
 )
 from ampcheck.run.observations import FEW, Kind
-from ampcheck.run.record import Moment, Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import percent
 
 
@@ -270,7 +270,7 @@ class _State:
         ]
         steps = sorted({update.step for update in run.updates if update.taken})
         # Stochastic rounding leaves most values unchanged, but is correct on average.
-        if not names or len(steps) < 2 or Moment.RANDOM_IN_UPDATE in run.sites:
+        if not names or len(steps) < 2 or SiteKind.RANDOM_IN_UPDATE in run.sites:
             return
         plan = replace(run.plan, steps=steps[1] + 1, zero_gradients_at=steps[1], watch_ranges=False)
         probe = Comparison(self.comparison.runner, self.comparison.profile, plan)

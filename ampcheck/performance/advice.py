@@ -276,7 +276,7 @@ def larger_batch(estimate: Estimate, size: int | None) -> list[Finding]:
     return [finding]
 
 
-def paying_batch(
+def smallest_batch_with_speedup(
     estimate: Estimate, baseline: Estimate, size: int | None, wanted: float
 ) -> tuple[int, float] | None:
     """Returns roughly the smallest batch that fits and reaches the `wanted` speed-up.

@@ -21,7 +21,7 @@ from ampcheck.recorder.models import Models
 from ampcheck.recorder.repeat import Repeater
 from ampcheck.recorder.tape import CannotRepeat, Pass
 from ampcheck.run.plan import Plan
-from ampcheck.run.record import Moment, Run, StateTensor, Update
+from ampcheck.run.record import Run, SiteKind, StateTensor, Update
 from ampcheck.verdict import Finding
 
 _NOT_REPRODUCED = (
@@ -179,7 +179,7 @@ def non_finite_weight(step: Step, models: Models) -> Cause | None:
         return None
     weight, group = non_finite[0]
     name, run = _name_of(weight, models), _empty_run()
-    run.sites[Moment.OPTIMIZER_MADE] = step.site
+    run.sites[SiteKind.OPTIMIZER_MADE] = step.site
     run.state[name] = StateTensor(role="weight", size=1, dtype=dtype_name(weight.dtype))
     obstacle = "the weight was not finite before that step began"
     seen = f"At step {step.number}, the weight {name} is not finite."

@@ -69,7 +69,9 @@ def record(
 def start_recorder(folder: Path, on_incident: str, project: Project) -> "Recorder":
     recorder = Recorder(folder, on_incident, project)
     # A script that records is also run by the checks and by replay, which watch it themselves.
-    if not any(map(events.BACKWARD.has_subscriber, (events.Turn.WATCHER, events.Turn.STEPS))):
+    if not any(
+        map(events.BACKWARD.has_subscriber, (events.HookOrder.WATCHER, events.HookOrder.STEPS))
+    ):
         recorder.start()
     return recorder
 

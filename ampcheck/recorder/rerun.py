@@ -78,7 +78,7 @@ class _Rerun(Listener):
         self.taper.install(patches)
         patches.enter_context(register_optimizer_step_post_hook(self._count_step))
         # This also tells `ampcheck.record` in the script that it is not to record.
-        events.BACKWARD.subscribe(patches, events.Turn.WATCHER, self.around_backward)
+        events.BACKWARD.subscribe(patches, events.HookOrder.WATCHER, self.around_backward)
 
     def around_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)

@@ -169,11 +169,11 @@ def example_errors(seen: Observation, expected: Observation) -> Tensor:
             return torch.ones(len(expected.values), device="cpu")
         if expected.is_discrete:
             return (seen.values != expected.values).float().mean(1)
-        is_not_finite = torch.tensor(spoilt_rows(seen, expected), device="cpu")
+        is_not_finite = torch.tensor(non_finite_rows(seen, expected), device="cpu")
         return row_errors(seen.values, expected.values).masked_fill(is_not_finite, math.inf)
 
 
-def spoilt_rows(seen: Observation, expected: Observation) -> list[bool]:
+def non_finite_rows(seen: Observation, expected: Observation) -> list[bool]:
     """Returns for each row whether it has more non-finite values than the expected row allows.
 
     A value that is masked in the expected row may be infinite here.

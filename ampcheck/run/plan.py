@@ -134,7 +134,7 @@ class Plan:
     extreme: Extreme | None = None
 
     overflows: tuple[Overflow, ...] = ()
-    feigned_skips: tuple[tuple[int, int, int], ...] = ()
+    forced_skips: tuple[tuple[int, int, int], ...] = ()
     """Updates at which the scaler is made to see an overflow although the gradients are finite.
 
     Each is (step, optimizer, number of that optimizer's earlier attempts in the step).

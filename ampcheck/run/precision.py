@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.hooks import events, private
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.ops import HALF, dtype_name, in_backward
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.private import cpu_has_bf16
@@ -173,13 +173,13 @@ def precision(
     with Patches() as patches:
         patches.enter_context(restoring_tf32())
         set_tf32(mode.tf32_matmul, mode.tf32_convolution)
-        events.AUTOCAST_MADE.subscribe(patches, Turn.MODE, regions.create)
-        events.AUTOCAST_ENTERED.subscribe(patches, Turn.MODE, regions.enter)
-        events.AUTOCAST_LEFT.subscribe(patches, Turn.MODE, regions.exit)
+        events.AUTOCAST_MADE.subscribe(patches, HookOrder.MODE, regions.create)
+        events.AUTOCAST_ENTERED.subscribe(patches, HookOrder.MODE, regions.enter)
+        events.AUTOCAST_LEFT.subscribe(patches, HookOrder.MODE, regions.exit)
         dtype = dtype_of(mode) if imposes_dtype else None
         Policies(dtype, regions.note_policy, without_casts, regions.sharding).install(patches)
         if not mode.scales_loss:
-            events.SCALER_MADE.subscribe(patches, Turn.MODE, _made_disabled)
+            events.SCALER_MADE.subscribe(patches, HookOrder.MODE, _made_disabled)
         if widens and not mode.is_16_bit and mode != BASELINE:
             keep_everything_fp32(patches, mode.float8_rounding)
         if mode.float8_layers:

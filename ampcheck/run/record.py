@@ -25,7 +25,7 @@ DEVICE_MISMATCH = (
 )
 
 
-class Moment(Enum):
+class SiteKind(Enum):
     """A kind of event that a finding may point to.
 
     `Run.sites` records where each first happened.
@@ -92,7 +92,7 @@ class Update:
     scaler: int | None = None
     """The index of the enabled scaler that the update went through, if any."""
     scale: float = 1.0
-    planted: bool = False
+    injected: bool = False
     overflowed: bool = False
     taken: bool = True
     changed: tuple[str, ...] = ()
@@ -254,7 +254,7 @@ class Run:
 
         run.losses[0]  # The loss at step 0.
         run.skipped  # The updates that were skipped.
-        run.sites.get(Moment.BACKWARD)  # Where backward was first called.
+        run.sites.get(SiteKind.BACKWARD)  # Where backward was first called.
 
     The cached properties are derived from the fields, so read them only after the run is over.
     """
@@ -289,7 +289,7 @@ class Run:
     engines: dict[str, Site] = field(default_factory=dict)
     """The libraries that do their own scaling and casting, and where each was first used."""
     ranges: list[Range] = field(default_factory=list)
-    sites: dict[Moment, Site] = field(default_factory=dict)
+    sites: dict[SiteKind, Site] = field(default_factory=dict)
 
     profile_facts_read: set[str] = field(default_factory=set)
     """The profile's properties that the run read, and which could therefore have affected it."""
@@ -406,8 +406,8 @@ class Run:
         return any(region.enabled for region in self.regions)
 
     @property
-    def skips_to_feign(self) -> tuple[tuple[int, int, int], ...]:
-        """The skipped updates, in the form that `Plan.feigned_skips` takes."""
+    def skips_to_force(self) -> tuple[tuple[int, int, int], ...]:
+        """The skipped updates, in the form that `Plan.forced_skips` takes."""
         return tuple((update.step, update.optimizer, update.attempt) for update in self.skipped)
 
     @property

@@ -84,7 +84,7 @@ def _update(ranks: list[Run], first: Update) -> Update:
     return replace(
         first,
         parameters=tuple(dict.fromkeys(name for update in same for name in update.parameters)),
-        planted=any(update.planted for update in same),
+        injected=any(update.injected for update in same),
         overflowed=any(update.overflowed for update in same),
         changed=changed,
         unchanged=tuple(name for name in first.unchanged if name not in changed),

@@ -84,7 +84,7 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
         huggingface.install(patches)
         triton.install(gpu, patches)
         transfers.install(gpu, patches)
-        events.BACKWARD.subscribe(patches, events.Turn.DEVICE, Functions(gpu).during_backward)
+        events.BACKWARD.subscribe(patches, events.HookOrder.DEVICE, Functions(gpu).during_backward)
         patches.in_new_threads(in_this_thread)
         patches.enter_context(in_this_thread())
         yield gpu

@@ -32,7 +32,7 @@ CLIPPING = """
 # What is replaced by None, the case, and the check that then cannot give a verdict.
 BROKEN = {
     "the watcher of updates": ("run.watch.updates.KEPT_GRADIENTS", "", "runs"),
-    "the watcher of state": ("run.watch.lasting.sketches_of", "", "runs"),
+    "the watcher of state": ("run.watch.state_tensors.sketches_of", "", "runs"),
     "a watcher, under the user's except": ("run.watch.reads.observe_number", SWALLOWING, "runs"),
     "the planting of an overflow": ("run.watch.interventions.local", "", "scaler"),
     "a measure": ("numerics.state.true_movement", "", "parity"),

@@ -59,7 +59,7 @@ def settles(run: Run) -> bool:
     return run.is_broken and not is_lost_peer(run.crash)
 
 
-class Patience:
+class AdaptiveTimeout:
     """A timeout that gets shorter after the first hang.
 
     The search for the simplest failing overflow meets the same hang many times.

@@ -25,7 +25,7 @@ from ampcheck.virtual.state import fact_of
 LIBRARIES = ("torchao", "bitsandbytes")
 
 
-class Bystanders:
+class ImportTimeQueries:
     """Records what torchao and bitsandbytes asked, and tells whether a run uses them."""
 
     def __init__(self) -> None:

@@ -41,8 +41,8 @@ Events = SimpleQueue[list[str]]
 class _Server:
     def __init__(self, setup: Setup, environment: Mapping[str, str], events: Events) -> None:
         self.profile, self.events = setup.profile, events
-        self._facts: dict[str, set[str]] = {"consulted": set(), "bystanders": set()}
-        self.counts_bystanders = True
+        self._facts: dict[str, set[str]] = {"consulted": set(), "import_queries": set()}
+        self.counts_import_queries = True
         """Whether the latest job may have used them. The next one is expected to do the same."""
         self.is_ready = False
         file = setup.folder / f"server{next(_numbers)}"
@@ -63,8 +63,8 @@ class _Server:
 
     @property
     def profile_facts_read(self) -> set[str]:
-        bystanders = self._facts["bystanders"] if self.counts_bystanders else set()
-        return self._facts["consulted"] | bystanders
+        import_queries = self._facts["import_queries"] if self.counts_import_queries else set()
+        return self._facts["consulted"] | import_queries
 
     def serves(self, profile: Profile) -> bool:
         if self.process.poll() is not None:
@@ -222,7 +222,9 @@ class Launcher:
         return outcomes
 
     def _read_traces(self, servers: list[_Server], outcomes: list[WorkerResult]) -> None:
-        servers[0].counts_bystanders = any(outcome.may_use_bystanders for outcome in outcomes)
+        servers[0].counts_import_queries = any(
+            outcome.may_use_querying_libraries for outcome in outcomes
+        )
         self.profile_facts_read = servers[0].profile_facts_read
         for outcome, server in zip(outcomes, servers, strict=True):
             outcome.read_traces(outcome.folder / OUTPUT if outcome.pid else server.log)
@@ -298,7 +300,7 @@ class _Wait:
             outcome.step = int(value)
             self.on_step(outcome.step)
         elif event == "unused":
-            outcome.may_use_bystanders = False
+            outcome.may_use_querying_libraries = False
         elif event == "done":
             outcome.read_result()
         elif event == "exit" and not outcome.is_done:

@@ -25,7 +25,7 @@ class WorkerResult:
     pid: int | None = None
     step: int | None = None
     is_done: bool = False
-    may_use_bystanders: bool = True
+    may_use_querying_libraries: bool = True
     result: Any = None
     status: int | None = None
     """Its exit status, where it died without a result."""

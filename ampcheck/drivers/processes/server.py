@@ -20,7 +20,7 @@ from typing import NoReturn
 import torch
 
 from ampcheck.drivers.processes.forking import Forker
-from ampcheck.drivers.processes.import_time_queries import Bystanders
+from ampcheck.drivers.processes.import_time_queries import ImportTimeQueries
 from ampcheck.drivers.processes.preload import import_all, preload
 from ampcheck.drivers.processes.worker import imports_of, send, work
 from ampcheck.drivers.sandbox.protection import caches
@@ -65,7 +65,7 @@ def main() -> None:
         if setup.redirects_writes:
             redirect_writes(setup.folder / "imports", [setup.folder, *caches()])
         if server.may_import(partial(preload, setup.file)):
-            with server.bystanders.set_apart():
+            with server.import_queries.set_apart():
                 server.learns_imports = preload(setup.file)
         server.serve(commands, threads)
 
@@ -103,7 +103,7 @@ def _end_with_parent(commands: int) -> None:
 class _Server:
     def __init__(self, events: int, is_on_gpu: bool) -> None:
         self.events, self.is_on_gpu = events, is_on_gpu
-        self.bystanders = Bystanders()
+        self.import_queries = ImportTimeQueries()
         self.learns_imports = False
         """Whether to import, after the first run, what that run imported."""
 
@@ -114,19 +114,19 @@ class _Server:
         self._imports_are_done()
         folder = Forker(commands, self.events).serve(self._learn_from)
         torch.set_num_threads(threads)
-        work(folder, self.events, self.learns_imports, self.bystanders)
+        work(folder, self.events, self.learns_imports, self.import_queries)
 
     def _learn_from(self, folder: Path) -> None:
         if self.learns_imports and (names := imports_of(folder)) is not None:
             if self.may_import(imports := partial(import_all, names)):
-                with self.bystanders.set_apart():
+                with self.import_queries.set_apart():
                     imports()
             self.learns_imports = False
             self._imports_are_done()
 
     def _imports_are_done(self) -> None:
         gpu = active_gpu()
-        self.bystanders.note_servers_modules()
-        send(self.events, 0, "bystanders", ",".join(self.bystanders.profile_facts_read))
+        self.import_queries.note_servers_modules()
+        send(self.events, 0, "import_queries", ",".join(self.import_queries.profile_facts_read))
         send(self.events, 0, "consulted", ",".join(gpu.consulted if gpu else ()))
         gc.freeze()  # A worker's collections would otherwise copy every page.

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ampcheck.drivers.processes.import_time_queries import Bystanders
+from ampcheck.drivers.processes.import_time_queries import ImportTimeQueries
 from ampcheck.drivers.processes.preload import LateImports
 from ampcheck.hooks.patching import unobserved
 
@@ -34,7 +34,7 @@ class Worker:
     """This worker's folder, inside the one that all ranks of the run share."""
     events: int
     imports: LateImports | None = None
-    bystanders: Bystanders | None = None
+    import_queries: ImportTimeQueries | None = None
 
     @property
     def rank(self) -> int:
@@ -47,8 +47,8 @@ class Worker:
 
     def has_built_its_model(self) -> None:
         """Tells the launcher if the run uses neither torchao nor bitsandbytes."""
-        bystanders = self.bystanders
-        if bystanders and bystanders.profile_facts_read and not bystanders.are_used():
+        import_queries = self.import_queries
+        if import_queries and import_queries.profile_facts_read and not import_queries.are_used():
             send(self.events, self.rank, "unused", 0)
 
     def progress(self, step: int) -> None:
@@ -108,12 +108,15 @@ def report_into(folder: Path) -> None:
 
 
 def work(
-    folder: Path, events: int, notes_imports: bool = False, bystanders: Bystanders | None = None
+    folder: Path,
+    events: int,
+    notes_imports: bool = False,
+    import_queries: ImportTimeQueries | None = None,
 ) -> NoReturn:
     gc.enable()
     try:
         report_into(folder)
-        worker = Worker(folder, events, LateImports() if notes_imports else None, bystanders)
+        worker = Worker(folder, events, LateImports() if notes_imports else None, import_queries)
         worker.finish(worker.job()(worker))
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)

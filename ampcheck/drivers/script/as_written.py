@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from ampcheck.cases.source import ScriptSource
-from ampcheck.drivers.script.checkpoint import Checkpoint, Strained
+from ampcheck.drivers.script.checkpoint import Checkpoint, NearOverflow
 from ampcheck.drivers.script.launch import run_script, search_path
 from ampcheck.drivers.script.measuring import MOST_SKIPS
 from ampcheck.drivers.script.steps import Inputs, Steps
@@ -20,7 +20,7 @@ from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import site_of_error
 from ampcheck.performance.probe import Probe
 from ampcheck.run.plan import Inspection, Plan
-from ampcheck.run.record import Moment, NotFinite, Run
+from ampcheck.run.record import NotFinite, Run, SiteKind
 from ampcheck.run.watch.watcher import Watcher
 
 INTERRUPTED, TIMED_OUT = 130, 124
@@ -59,7 +59,7 @@ class AsWritten:
         inspection: Inspection,
         most_steps: int | None,
         timeout: float | None,
-        on_strained: Callable[[Run, list[Strained]], None],
+        on_strained: Callable[[Run, list[NearOverflow]], None],
     ) -> None:
         """`on_strained` is called before the first step, with loaded tensors near overflow."""
         self._checkpoint, self._on_strained = Checkpoint(), on_strained
@@ -132,7 +132,7 @@ class AsWritten:
             signal.setitimer(signal.ITIMER_REAL, seconds, seconds)
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
-        self.watcher.run.sites[Moment.MODEL_MADE] = self.steps.model_site
+        self.watcher.run.sites[SiteKind.MODEL_MADE] = self.steps.model_site
         self._on_strained(self.watcher.run, list(self._checkpoint.strained(model)))
         self.watcher.begin(model)
         self.probe.begin(model, self._probing)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ampcheck.hooks import events
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.ops import dtype_name, plain_tensors
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site, user_site
@@ -20,7 +20,7 @@ CLOSE = 0.25
 """The share of the largest value from which a little more training is enough to overflow."""
 
 
-class Strained(NamedTuple):
+class NearOverflow(NamedTuple):
     """A loaded tensor that is not finite, or close to the end of its range."""
 
     name: str
@@ -38,7 +38,7 @@ class Checkpoint:
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
     def install(self, patches: Patches) -> None:
-        events.OPTIMIZER_MADE.subscribe(patches, Turn.STEPS, self._note_optimizer)
+        events.OPTIMIZER_MADE.subscribe(patches, HookOrder.STEPS, self._note_optimizer)
         patches.wrap(torch, "load", self._note_loading)
         for owner in (nn.Module, Optimizer):
             patches.wrap(owner, "load_state_dict", self._note_loading)
@@ -51,7 +51,7 @@ class Checkpoint:
         self._loaded_at = self._loaded_at or user_site()
         return original(*args, **kwargs)
 
-    def strained(self, model: nn.Module) -> Iterator[Strained]:
+    def strained(self, model: nn.Module) -> Iterator[NearOverflow]:
         """Yields the tensors that are out of range. Call it as the first forward pass begins."""
         parameters: dict[Tensor, str] = {tensor: name for name, tensor in model.named_parameters()}
         is_bf16 = torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == torch.bfloat16
@@ -71,7 +71,7 @@ class Checkpoint:
 
     def _of(
         self, name: str, tensor: Tensor, dtype: torch.dtype, both_signs: bool = True
-    ) -> Iterator[Strained]:
+    ) -> Iterator[NearOverflow]:
         """Checks one tensor. Without `both_signs`, large negative values are taken for a mask."""
         tensor = plain_tensors(tensor)[0]
         if not (tensor.is_floating_point() and tensor.numel() and tensor.layout == torch.strided):
@@ -80,4 +80,4 @@ class Checkpoint:
             low, high = map(float, torch.aminmax(tensor.float()))
         largest = max(high, -low) if both_signs else high
         if math.isnan(largest) or largest >= CLOSE * torch.finfo(dtype).max:
-            yield Strained(name, largest, dtype_name(dtype), self._loaded_at or Site())
+            yield NearOverflow(name, largest, dtype_name(dtype), self._loaded_at or Site())

@@ -16,7 +16,7 @@ from ampcheck.drivers.script.model import Modules, as_one_model, unwrapped, vari
 from ampcheck.drivers.script.steps import Inputs, Steps, parameters_in
 from ampcheck.errors import CannotCheck
 from ampcheck.hooks import events, private
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.ops import HALF, in_backward
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import user_site
@@ -54,7 +54,7 @@ def notice_updates_by_hand(patches: Patches, steps: Steps, action: Callable[[], 
         compare(lambda: list(_arguments(*call).values()), is_functional=True)
         return original(*call)
 
-    events.BACKWARD.subscribe(patches, Turn.STEPS, backward)
+    events.BACKWARD.subscribe(patches, HookOrder.STEPS, backward)
     patches.wrap(*private.FUNC_GRAD, differentiate)
 
 
@@ -93,7 +93,7 @@ class CustomSteps(Steps):
 
     def install(self, patches: Patches) -> None:
         super().install(patches)
-        events.AUTOCAST_ENTERED.subscribe(patches, Turn.STEPS, self._enter_autocast)
+        events.AUTOCAST_ENTERED.subscribe(patches, HookOrder.STEPS, self._enter_autocast)
         patches.wrap(*private.FUNC_GRAD, self._differentiate)
 
     def _is_in_loop(self) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ampcheck.hooks import events
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 
 _MOST_IN_A_ROW = 20
@@ -23,7 +23,7 @@ class Guards:
         self._on_stuck = on_stuck
 
     def install(self, patches: Patches) -> None:
-        events.BACKWARD.subscribe(patches, Turn.STEPS, self._backward)
+        events.BACKWARD.subscribe(patches, HookOrder.STEPS, self._backward)
 
     def refuse(self, loss: float) -> None:
         self.refused.append(loss)

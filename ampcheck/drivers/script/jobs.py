@@ -35,7 +35,7 @@ from ampcheck.run.batches import tensors_of
 from ampcheck.run.coverage import CutOff
 from ampcheck.run.observations import Key, Kind
 from ampcheck.run.plan import Plan
-from ampcheck.run.record import Crash, Moment, Run
+from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.run.watch.watcher import Watcher
 from ampcheck.virtual.transfers import update_one_tensor_at_a_time
 
@@ -116,7 +116,7 @@ class _ScriptRun:
         tensors = tensors_of(inputs)
         fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
         self.trial = self.trial._replace(fingerprint=fingerprint)
-        self.run.sites[Moment.MODEL_MADE] = self.steps.model_site
+        self.run.sites[SiteKind.MODEL_MADE] = self.steps.model_site
         self.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
         self.watcher.begin(model)
         self.guards.install(self.state.patches)
@@ -213,7 +213,7 @@ class _TrainingRun(_ScriptRun):
         self.worker.finish(Trial(Run(plan=self.plan), trains_in_its_own_way=True))
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
-        if self.plan.resumes is not None and Moment.CHECKPOINT_READ not in self.run.sites:
+        if self.plan.resumes is not None and SiteKind.CHECKPOINT_READ not in self.run.sites:
             self._stop()  # It starts afresh, so these steps have been checked already.
         inputs = super()._begin(model, inputs)
         self.checkpoints.begin()
@@ -257,7 +257,7 @@ class _TrainingRun(_ScriptRun):
 
     def _end_step(self, loss: float | None = None) -> None:
         if self.steps.has_own_gradients:
-            self.state.note(Moment.GRADIENTS_BY_HAND)
+            self.state.note(SiteKind.GRADIENTS_BY_HAND)
         self.watcher.end_step(self.steps.loss if loss is None else loss)
         if self.state.step >= self.plan.compared_steps:
             self._pass_compared_steps()  # The script may have left out that step's update.

@@ -16,7 +16,7 @@ from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import Mode
 from ampcheck.hooks import events, private
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 from ampcheck.integrations.torch_compile import allow_compiling
 from ampcheck.performance.probe import Probe
@@ -82,7 +82,7 @@ class _Measuring:
             allow_compiling(patches)
         else:
             patches.enter_context(torch.compiler.set_stance("force_eager"))
-        events.SCALER_MADE.subscribe(patches, Turn.WATCHER, _starting_at_one)
+        events.SCALER_MADE.subscribe(patches, HookOrder.WATCHER, _starting_at_one)
         patches.wrap(private.LoaderIterator, "__next__", self._load)
         self.steps.install(patches)
 

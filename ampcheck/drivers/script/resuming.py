@@ -14,7 +14,7 @@ from ampcheck.drivers.sandbox.redirection import current_overlay, real_files
 from ampcheck.hooks.ops import plain_tensors
 from ampcheck.hooks.patching import unobserved
 from ampcheck.run.observations import Key, Kind, Observation
-from ampcheck.run.record import Moment
+from ampcheck.run.record import SiteKind
 from ampcheck.run.watch.state import RunState
 
 _LIST = "written_in_training.json"
@@ -68,11 +68,11 @@ class Checkpoints:
 
         def note_read(path: str) -> None:
             if path in written and not state.has_begun:
-                state.note(Moment.CHECKPOINT_READ)
+                state.note(SiteKind.CHECKPOINT_READ)
 
         def note_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if Moment.CHECKPOINT_READ in state.run.sites:
-                state.note(Moment.WEIGHTS_LOADED)
+            if SiteKind.CHECKPOINT_READ in state.run.sites:
+                state.note(SiteKind.WEIGHTS_LOADED)
             return original(*args, **kwargs)
 
         current_overlay().on_open = note_read

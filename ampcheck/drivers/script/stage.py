@@ -21,7 +21,7 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.hooks.isolation import isolated
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import Site
-from ampcheck.run.record import Moment
+from ampcheck.run.record import SiteKind
 from ampcheck.run.watch.reach import Lines
 from ampcheck.virtual.gpu import open_device
 
@@ -73,7 +73,7 @@ class Started:
     """What a shared start-up saw, for the job that joins the script afterwards."""
 
     modules: Modules = field(default_factory=Modules)
-    sites: dict[Moment, Site] = field(default_factory=dict)
+    sites: dict[SiteKind, Site] = field(default_factory=dict)
     traced: Lines | None = None
 
     def lines(self, if_wanted: bool) -> Lines | None:

@@ -169,8 +169,8 @@ class _StartingProcess:
         self._modes = _count_modes()
 
     def _importing(self) -> Any:
-        bystanders = self._worker.bystanders
-        return bystanders.set_apart() if bystanders else nullcontext()
+        import_queries = self._worker.import_queries
+        return import_queries.set_apart() if import_queries else nullcontext()
 
     def _reach_the_end(self, owner: Any, name: str, original: Any, /, *args: Any, **kw: Any) -> Any:
         if self._has_ended or os.getpid() != self._place[0]:
@@ -184,9 +184,14 @@ class _StartingProcess:
         return getattr(owner, name)(*args, **kw)  # Again, now through the job's own patches.
 
     def _report(self, crash: Crash | None = None) -> Report:
-        gpu, bystanders = active_gpu(), self._worker.bystanders
-        if bystanders:
-            send(self._worker.events, 0, "bystanders", ",".join(bystanders.profile_facts_read))
+        gpu, import_queries = active_gpu(), self._worker.import_queries
+        if import_queries:
+            send(
+                self._worker.events,
+                0,
+                "import_queries",
+                ",".join(import_queries.profile_facts_read),
+            )
         facts = frozenset(gpu.consulted if gpu else ())
         has_others = len(os.listdir("/proc/self/task")) > 1 or bool(resources.connections())
         return Report(bool(self._started.sites), facts, has_others, crash)

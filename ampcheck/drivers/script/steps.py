@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ampcheck.drivers.script.model import Modules, as_one_model, unwrapped
 from ampcheck.errors import CannotCheck, InputError
 from ampcheck.hooks import events, private
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.ops import in_backward
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site
@@ -73,13 +73,13 @@ class Steps:
 
     def install(self, patches: Patches) -> None:
         self._modules.install(patches)
-        events.OPTIMIZER_MADE.subscribe(patches, Turn.STEPS, self._create_optimizer)
-        events.SCALER_MADE.subscribe(patches, Turn.STEPS, self._create_scaler)
+        events.OPTIMIZER_MADE.subscribe(patches, HookOrder.STEPS, self._create_optimizer)
+        events.SCALER_MADE.subscribe(patches, HookOrder.STEPS, self._create_scaler)
         patches.wrap(*private.MODULE_CALL, self._forward)
-        events.SCALER_SCALES.subscribe(patches, Turn.STEPS, self._scale)
-        events.BACKWARD.subscribe(patches, Turn.STEPS, self._backward)
-        events.SCALER_STEPS.subscribe(patches, Turn.STEPS, self._step_through_scaler)
-        events.SCALER_UPDATES.subscribe(patches, Turn.STEPS, self._rescale)
+        events.SCALER_SCALES.subscribe(patches, HookOrder.STEPS, self._scale)
+        events.BACKWARD.subscribe(patches, HookOrder.STEPS, self._backward)
+        events.SCALER_STEPS.subscribe(patches, HookOrder.STEPS, self._step_through_scaler)
+        events.SCALER_UPDATES.subscribe(patches, HookOrder.STEPS, self._rescale)
         patches.enter_context(register_optimizer_step_post_hook(self._after_update))
 
     def _create_optimizer(self, original: Any, optimizer: Optimizer, *a: Any, **kw: Any) -> None:

@@ -27,7 +27,7 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.integrations.trackers import trackers_off
 from ampcheck.run.coverage import Coverage, CutOff
 from ampcheck.run.plan import BEFORE_TRAINING, Plan
-from ampcheck.run.record import Crash, Moment, Run
+from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.virtual.state import behave_alike
 
 FEWEST_STEPS = 3
@@ -62,7 +62,7 @@ class Trials:
         self.source, self.settings, self.folder = source, settings, folder
         self.launcher = Launcher(self._setup, dict(source.variables) | trackers_off(folder))
         self._start_ups = SharedStartUps(self.launcher)
-        self._patience = group.Patience(settings.timeout)
+        self._patience = group.AdaptiveTimeout(settings.timeout)
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
         self._kind: ScriptKind = "unknown"
         self._is_warm = self._trusts_forks = self._has_all_steps = False
@@ -138,7 +138,7 @@ class Trials:
             outcomes = self.launcher.run(
                 profile, job, size, timeout, on_step, settles, origin, files
             )
-        if isinstance(origin, Parked) and self._may_be_spoilt_by_the_fork(outcomes[0]):
+        if isinstance(origin, Parked) and self._may_be_broken_by_the_fork(outcomes[0]):
             self._start_ups.close()
             return self.launch(job, None, on_step, settles)
         self._patience.learn(outcomes)
@@ -149,7 +149,7 @@ class Trials:
             raise error
         return outcomes
 
-    def _may_be_spoilt_by_the_fork(self, outcome: WorkerResult) -> bool:
+    def _may_be_broken_by_the_fork(self, outcome: WorkerResult) -> bool:
         """Whether a failure may be the fork's: native threads and downloads do not survive one."""
         if self._trusts_forks or not self._start_ups.may_spoil_runs:
             return False
@@ -242,7 +242,7 @@ class Trials:
             return Run(plan=plan, coverage=Coverage(cut_off=cut_off))
         run = trial.run
         run.profile_facts_read |= self.profile_facts_read
-        if (site := run.sites.get(Moment.CHECKPOINT_READ)) and not (run.steps or run.is_broken):
+        if (site := run.sites.get(SiteKind.CHECKPOINT_READ)) and not (run.steps or run.is_broken):
             message = "Resuming was not checked: the script loads this and has no step left to do."
             run.coverage.cut_off = run.coverage.cut_off or CutOff(message, site)
         return run
@@ -381,7 +381,7 @@ def _kind_of(trial: Trial) -> ScriptKind:
         return "custom"
     if run.updates:
         return "optimizer"
-    may_train = run.sizes or Moment.OPTIMIZER_MADE in run.sites
+    may_train = run.sizes or SiteKind.OPTIMIZER_MADE in run.sites
     return "infers" if trial.has_ended and run.crash is None and not may_train else "unknown"
 
 
@@ -420,7 +420,7 @@ def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
         return stale_read_message(trial.stale_read)
     if run.crash is not None:
         return why_it_gave_up(run.crash, outcome)
-    if run.plan.infers and Moment.BACKWARD in run.sites:
+    if run.plan.infers and SiteKind.BACKWARD in run.sites:
         return str(untold_training())
     if (steps if run.plan.infers else not trial.has_ended) or run.not_finite is not None:
         return None

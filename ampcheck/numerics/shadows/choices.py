@@ -16,15 +16,6 @@ from ampcheck.run.observations import FEW
 from ampcheck.run.plan import Plan
 
 _RANKING = overloads("sort topk argmax argmin max.dim min.dim kthvalue")
-_NOTABLE = 4.0
-"""The fraction of results, in epsilons, that may differ.
-
-Rounding alone moves about one epsilon of the values across a threshold.
-"""
-_NEAR_TIE = 16.0
-"""The largest error that reorders only near ties, in epsilons of the ranked values' spread."""
-
-
 _KINDS = ("decision", "ranking", "same")
 
 
@@ -65,7 +56,7 @@ class Choices:
 
     def compare(self, call: ShadowedCall, output: Tensor, exact: Tensor) -> None:
         """Classifies a discrete output by comparing it with `exact`, its FP32 counterpart."""
-        origin, epsilon = call.rounded_by, self._plan.mode.epsilon
+        origin, mode = call.rounded_by, self._plan.mode
         if origin is None or output.shape != exact.shape:
             return
         name = self._locator.name(op_name(call.op))
@@ -73,9 +64,11 @@ class Choices:
         choice = Choice("same", replace(origin, op=name, site=self._locator.site(), error=changed))
         if changed:
             if is_ranking := call.op in _RANKING:
-                error, limit = self._error_against_spread(call), _NEAR_TIE * epsilon
+                # A larger error, as a share of the values' spread, reorders more than near ties.
+                error, limit = self._error_against_spread(call), floors.of_the_worst(mode)
             else:
-                error, limit = changed, _NOTABLE * epsilon
+                # Rounding alone moves about one epsilon of the values across a threshold.
+                error, limit = changed, floors.of_one_value(mode)
             worst = max(call.inputs, key=lambda shadow: shadow.error)
             is_widespread = not is_ranking and _is_widespread(output, exact)
             # With few values, a single one that lies on a threshold is already a large fraction.

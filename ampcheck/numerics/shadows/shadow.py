@@ -31,6 +31,7 @@ from ampcheck.hooks.ops import (
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import checksum
+from ampcheck.numerics import floors
 from ampcheck.numerics.shadows.blame import MASKED, Analysis, Blame, Kind, Locator
 from ampcheck.numerics.shadows.choices import Choices
 from ampcheck.numerics.shadows.shadow_values import (
@@ -54,8 +55,6 @@ _CAST = aten._to_copy.default
 _NARROW = (*HALF, *float8.FLOAT8)
 _SUBTRACTING = overloads("sub sub_ rsub")
 _CANCELLING = _SUBTRACTING | overloads("add add_ sum mean var native_layer_norm native_batch_norm")
-_DISAGREES = 4.0
-"""The error, in epsilons, above which a value no longer agrees with FP32."""
 _OWN = 1.25
 """An error within this multiple of the result's own rounding is mostly due to the op itself."""
 _AMPLIFIES = 8.0
@@ -73,7 +72,7 @@ class Shadows(Inspector):
         super().__init__(state)
         self.analysis = Analysis()
         self._locator = Locator(state)
-        self._threshold = _DISAGREES * state.plan.mode.epsilon
+        self._threshold = floors.of_one_value(state.plan.mode)
         self._store = Store()
         self._choices = Choices(self.analysis, self._store, self._locator, state.plan)
 

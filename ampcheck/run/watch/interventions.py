@@ -33,13 +33,13 @@ from ampcheck.run.weights import local
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 
 
-class Poison:
+class OverflowInjector:
     """Injects a plan's overflows into the gradients, and tracks whether they are still there."""
 
     def __init__(self, state: RunState) -> None:
         self.state = state
         self._reached: set[tuple[str, int]] = set()
-        self._poisoned: set[str] = set()
+        self._overflowed: set[str] = set()
 
     def hook(self) -> None:
         """Registers hooks that inject the overflows during the backward pass.
@@ -48,25 +48,25 @@ class Poison:
         """
         state = self.state
         for name in {overflow.parameter for overflow in state.plan.overflows}:
-            # A frozen weight cannot take a hook. `plant_where_missed` handles it later.
+            # A frozen weight cannot take a hook. `inject_where_missed` handles it later.
             if name in state.tensors.keys() - state.shards and state.tensors[name].requires_grad:
                 register = state.tensors[name].register_post_accumulate_grad_hook
-                state.patches.enter_context(register(partial(self._plant, name)))
+                state.patches.enter_context(register(partial(self._inject, name)))
 
-    def plant_in_shards(self) -> None:
+    def inject_in_shards(self) -> None:
         """Injects overflows into sharded gradients. Call it after backward has reduced them."""
         state = self.state
         for name in {overflow.parameter for overflow in state.plan.overflows} & state.shards.keys():
             if state.tensors[name].grad is not None:
-                self._plant(name, state.tensors[name])
+                self._inject(name, state.tensors[name])
 
-    def plant_where_missed(self, gradients: Mapping[str, Tensor]) -> None:
+    def inject_where_missed(self, gradients: Mapping[str, Tensor]) -> None:
         """Injects into gradients that no hook saw: those assigned by hand, or outside the model."""
         for name in gradients:
             if (name, self.state.step) not in self._reached:
-                self._plant(name, self.state.tensors[name])
+                self._inject(name, self.state.tensors[name])
 
-    def _plant(self, name: str, parameter: Tensor) -> None:
+    def _inject(self, name: str, parameter: Tensor) -> None:
         state = self.state
         due = [o for o in state.plan.overflows if (o.parameter, o.step) == (name, state.step)]
         latest = state.latest_updates.values()
@@ -85,22 +85,22 @@ class Poison:
                     values = private.sparse_values(gradient) if gradient.is_sparse else gradient
                     values = local(values)
                     values[(0,) * values.dim()] = float(overflow.value)
-                self._poisoned.add(name)
+                self._overflowed.add(name)
 
     def is_in(self, gradients: Mapping[str, Tensor]) -> bool:
         """Whether any of these gradients still holds an injected overflow."""
         # `!= 0` also holds for NaN. A gradient that was zeroed no longer has the overflow.
-        poisoned = [gradients[name] for name in self._poisoned & gradients.keys()]
-        return any(size != 0 for size in norms(poisoned))
+        overflowed = [gradients[name] for name in self._overflowed & gradients.keys()]
+        return any(size != 0 for size in norms(overflowed))
 
     def forget(self, gradients: Mapping[str, Tensor]) -> None:
-        self._poisoned -= gradients.keys()
+        self._overflowed -= gradients.keys()
 
     def forget_what_was_cleared(self) -> None:
-        for name in list(self._poisoned):
+        for name in list(self._overflowed):
             gradient = self.state.tensors[name].grad
             if gradient is None or math.isfinite(total(gradient)):
-                self._poisoned.remove(name)
+                self._overflowed.remove(name)
 
 
 def prepare(model: nn.Module, state: RunState, seed: int, buffers: set[str]) -> None:

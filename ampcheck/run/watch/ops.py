@@ -27,7 +27,7 @@ from ampcheck.hooks.ops import (
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.tags import Tag
-from ampcheck.run.record import Moment, Range
+from ampcheck.run.record import Range, SiteKind
 from ampcheck.run.watch import lineage, randomness
 from ampcheck.run.watch.crash import FailedOp, crash_of, is_ours
 from ampcheck.run.watch.reads import Reads
@@ -86,10 +86,10 @@ class OpRecorder(OpMode):
         state = self.state
         is_random = randomness.is_random(op)
         if is_random and state.is_stepping:
-            state.note(Moment.RANDOM_IN_UPDATE)
+            state.note(SiteKind.RANDOM_IN_UPDATE)
         is_backward = in_backward()
-        if compiled_region() is not None and Moment.COMPILE not in state.run.sites:
-            state.run.sites[Moment.COMPILE] = state.compile_site or state.site()
+        if compiled_region() is not None and SiteKind.COMPILE not in state.run.sites:
+            state.run.sites[SiteKind.COMPILE] = state.compile_site or state.site()
         if is_random:
             result = randomness.noted_draw(state, op, args, kwargs)
         else:
@@ -97,11 +97,11 @@ class OpRecorder(OpMode):
         output = result[0] if isinstance(result, tuple) and result else result
         if isinstance(output, Tensor):
             if (dtype := output.dtype) in FLOAT8:
-                state.note(Moment.CAST_TO_FLOAT8)
+                state.note(SiteKind.CAST_TO_FLOAT8)
             elif dtype in HALF and not op.is_view and not (is_backward and state.has_begun):
                 self._note_half(op, args, output)
             elif op in _LOWERED and state.has_begun and not (is_backward or state.is_stepping):
-                state.note(Moment.WIDE_PRODUCT)
+                state.note(SiteKind.WIDE_PRODUCT)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
         if op in lineage.FOLLOWED and self._follows_state and state.has_begun and not is_backward:
@@ -113,7 +113,7 @@ class OpRecorder(OpMode):
     def _note_half(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
         state = self.state
         if not state.has_begun:
-            state.note(Moment.CAST_TO_16_BITS)
+            state.note(SiteKind.CAST_TO_16_BITS)
         else:
             if op is not _CAST or args[0].requires_grad:
                 state.run.dtypes.add(dtype_name(output.dtype))
@@ -178,7 +178,7 @@ class OpRecorder(OpMode):
         ]
         if any(id(each) in self.state.idle_weights or _IDLE.get(each) for each in read):
             if op in _MIXING:
-                self.state.note(Moment.AVERAGE_AFTER_SKIP)
+                self.state.note(SiteKind.AVERAGE_AFTER_SKIP)
             else:
                 for each in stores:
                     _IDLE.set(each, True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from ampcheck.hooks import events, fast_paths, private
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.placement import place_of
@@ -39,7 +39,7 @@ def install(patches: Patches, is_inspected: Callable[[list[Tensor]], bool]) -> N
     patches.wrap(import_module("torch.optim.sgd"), "sgd", update)
     if active_gpu():
         patches.wrap(*private.GATHER_FOR_ADAM, _gather)
-        events.SCALER_UNSCALES.subscribe(patches, Turn.DEVICE, _unscale)
+        events.SCALER_UNSCALES.subscribe(patches, HookOrder.DEVICE, _unscale)
 
 
 def _gather(original: Any, optimizer: Any, group: dict[str, Any], *lists: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from ampcheck.hooks import events, line_events, private
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import Site, user_site, users_frames
 from ampcheck.run.coverage import Coverage, Line, unreached
@@ -55,7 +55,7 @@ class Reach:
         self.lines = self.lines or Lines()
         patches.callback(self.lines.stop)
         patches.wrap(*private.MODULE_CALL, self._call)
-        events.OPTIMIZER_MADE.subscribe(patches, Turn.WATCHER, self._create)
+        events.OPTIMIZER_MADE.subscribe(patches, HookOrder.WATCHER, self._create)
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._called.add(id(module))

@@ -6,12 +6,12 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 from ampcheck.hooks import events, private
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import Site, user_site
 from ampcheck.hooks.sketch import total
 from ampcheck.run.half_weights import StaticScaler
-from ampcheck.run.record import Moment, ScaleChange, Scaler
+from ampcheck.run.record import ScaleChange, Scaler, SiteKind
 from ampcheck.run.watch.state import RunState
 from ampcheck.run.watch.updates import Updates
 
@@ -27,12 +27,12 @@ class Scalers:
         self._numbers: dict[GradScaler, int] = {}
 
     def install(self, patches: Patches) -> None:
-        events.SCALER_MADE.subscribe(patches, Turn.WATCHER, self._create)
-        events.SCALER_STARTS.subscribe(patches, Turn.WATCHER, self._start)
-        events.SCALER_SCALES.subscribe(patches, Turn.WATCHER, self._scale)
-        events.SCALER_UNSCALES.subscribe(patches, Turn.WATCHER, self._unscale)
-        events.SCALER_STEPS.subscribe(patches, Turn.WATCHER, self._step)
-        events.SCALER_UPDATES.subscribe(patches, Turn.WATCHER, self._update)
+        events.SCALER_MADE.subscribe(patches, HookOrder.WATCHER, self._create)
+        events.SCALER_STARTS.subscribe(patches, HookOrder.WATCHER, self._start)
+        events.SCALER_SCALES.subscribe(patches, HookOrder.WATCHER, self._scale)
+        events.SCALER_UNSCALES.subscribe(patches, HookOrder.WATCHER, self._unscale)
+        events.SCALER_STEPS.subscribe(patches, HookOrder.WATCHER, self._step)
+        events.SCALER_UPDATES.subscribe(patches, HookOrder.WATCHER, self._update)
         events.include_sharded_scaler(patches)
 
     def _create(self, original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
@@ -40,7 +40,7 @@ class Scalers:
         state = self.state
         self._origins[scaler] = user_site()
         if not scaler.is_enabled():
-            state.note(Moment.DISABLED_SCALER_MADE)
+            state.note(SiteKind.DISABLED_SCALER_MADE)
         elif state.plan.initial_scale is not None:
             private.set_initial_scale(scaler, state.plan.initial_scale)
 
@@ -105,7 +105,7 @@ class Scalers:
         if state.run.sharding.is_fsdp1 and state.run.sharding.shards:
             state.run.sharding.has_local_scaler |= type(scaler).unscale_ is GradScaler.unscale_
         number = self._updates.number(optimizer)
-        if (state.step, number, state.attempts_in_step(number)) in state.plan.feigned_skips:
+        if (state.step, number, state.attempts_in_step(number)) in state.plan.forced_skips:
             for flag in found.values():
                 flag.fill_(1)
         return found

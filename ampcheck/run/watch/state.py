@@ -12,7 +12,7 @@ from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site, user_site
 from ampcheck.integrations.fsdp import Shard, pieces_of
 from ampcheck.run.plan import BEFORE_TRAINING, Plan
-from ampcheck.run.record import Event, Moment, Run, StateTensor, Update
+from ampcheck.run.record import Event, Run, SiteKind, StateTensor, Update
 from ampcheck.run.watch.variables import Variable
 
 
@@ -68,7 +68,7 @@ class RunState:
         """Returns the user's line and the module that are running now."""
         return user_site(self.module_names)
 
-    def note(self, moment: Moment) -> None:
+    def note(self, moment: SiteKind) -> None:
         """Records the current site for this kind of event, unless it has happened before."""
         if moment not in self.run.sites:
             self.run.sites[moment] = self.site()

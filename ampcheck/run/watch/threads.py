@@ -9,7 +9,7 @@ from torch import nn
 from ampcheck.hooks.ops import in_backward
 from ampcheck.hooks.patching import Patches
 from ampcheck.run.precision import Regions
-from ampcheck.run.record import Moment
+from ampcheck.run.record import SiteKind
 from ampcheck.run.watch.state import RunState
 
 
@@ -30,7 +30,7 @@ def install(state: RunState, regions: Regions, patches: Patches) -> None:
     def before_forward(module: nn.Module, inputs: Any) -> None:
         if threading.get_ident() == regions.main_thread:
             if state.has_begun:
-                state.note(Moment.FORWARD)
+                state.note(SiteKind.FORWARD)
                 first[:] = first or [id(module)]
                 if first == [id(module)] and not in_backward():
                     state.run.passes["forward", state.step] += 1
@@ -38,9 +38,9 @@ def install(state: RunState, regions: Regions, patches: Patches) -> None:
             stack = regions.open.get(threading.get_ident())
             site = starts.get(threading.current_thread()) or state.site()
             if not stack:
-                state.run.sites.setdefault(Moment.THREAD_WITHOUT_AUTOCAST, site)
+                state.run.sites.setdefault(SiteKind.THREAD_WITHOUT_AUTOCAST, site)
             elif stack[-1] and torch.get_autocast_dtype(device_type) != regions.main_dtype:
-                state.run.sites.setdefault(Moment.THREAD_IN_ANOTHER_DTYPE, site)
+                state.run.sites.setdefault(SiteKind.THREAD_IN_ANOTHER_DTYPE, site)
 
     patches.wrap(threading.Thread, "start", start)
     patches.enter_context(nn.modules.module.register_module_forward_pre_hook(before_forward))

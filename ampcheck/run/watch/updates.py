@@ -16,15 +16,15 @@ from torch.optim.optimizer import (
 )
 
 from ampcheck.hooks import events, private
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.ops import aten, storage_of
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import user_site
 from ampcheck.hooks.sketch import LARGEST_EXACT, checksums, norms, sketches_of, total, zero_shares
 from ampcheck.integrations.fsdp import pieces_of
 from ampcheck.run.observations import Key, Kind, Observation
-from ampcheck.run.record import Moment, Update
-from ampcheck.run.watch.interventions import Poison
+from ampcheck.run.record import SiteKind, Update
+from ampcheck.run.watch.interventions import OverflowInjector
 from ampcheck.run.watch.state import RunState
 
 KEPT_GRADIENTS = 3
@@ -50,12 +50,12 @@ class Updates:
         self._depth = 0
         self._was_called = False
         self._checksums: dict[str, int] = {}
-        self.poison = Poison(state)
+        self.injector = OverflowInjector(state)
 
     def install(self, patches: Patches) -> None:
         patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
         patches.enter_context(register_optimizer_step_post_hook(self._after_step))
-        events.OPTIMIZER_MADE.subscribe(patches, Turn.WATCHER, self._create)
+        events.OPTIMIZER_MADE.subscribe(patches, HookOrder.WATCHER, self._create)
         patches.wrap(Optimizer, "zero_grad", self._clear)
         patches.wrap(torch.nn.Module, "zero_grad", self._clear)
         patches.wrap(LRScheduler, "step", self._schedule)
@@ -68,17 +68,17 @@ class Updates:
         return next(n for n, known in enumerate(optimizers) if known is optimizer)
 
     def _create(self, original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        self.state.note(Moment.OPTIMIZER_MADE)
+        self.state.note(SiteKind.OPTIMIZER_MADE)
         original(optimizer, *args, **kwargs)
 
     def _clear(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self.state.run.updates:
-            self.state.note(Moment.ZERO_GRAD)
+            self.state.note(SiteKind.ZERO_GRAD)
         return original(*args, **kwargs)
 
     def _schedule(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self.state.idle_weights:
-            self.state.note(Moment.SCHEDULER_AFTER_SKIP)
+            self.state.note(SiteKind.SCHEDULER_AFTER_SKIP)
         return original(*args, **kwargs)
 
     def _parameters(self, optimizer: Any) -> dict[str, Tensor]:
@@ -94,7 +94,7 @@ class Updates:
 
     def before_gradients_are_read(self, optimizer: Any) -> None:
         if self.state.plan.overflows:
-            self.poison.plant_where_missed(self._gradients(optimizer))
+            self.injector.inject_where_missed(self._gradients(optimizer))
 
     def begin(self, optimizer: Any) -> Update:
         self.before_gradients_are_read(optimizer)
@@ -164,7 +164,7 @@ class Updates:
         scale = 1.0 if fused_scale is None else total(fused_scale)
         sizes = [size / scale for size in norms(gradients.values())]
         update.overflowed = not all(map(math.isfinite, sizes))
-        if update.overflowed or self.poison.is_in(gradients):
+        if update.overflowed or self.injector.is_in(gradients):
             self._checksums = self._checksums_of(optimizer)
             return
         if self.state.step == self.state.plan.zero_gradients_at:
@@ -215,8 +215,8 @@ class Updates:
         update, self.state.update = self.state.update, None
         assert update is not None
         gradients = self._gradients(optimizer)
-        update.planted = self.poison.is_in(gradients)
-        self.poison.forget(gradients)
+        update.injected = self.injector.is_in(gradients)
+        self.injector.forget(gradients)
         update.overflowed |= found_overflow
         if self._checksums:
             before = self._checksums

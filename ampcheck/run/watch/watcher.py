@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ampcheck.errors import InputError
 from ampcheck.hooks import events
-from ampcheck.hooks.events import Turn
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.isolation import derived_seed, seed_everything
 from ampcheck.hooks.ops import in_backward
 from ampcheck.hooks.patching import unobserved
@@ -27,17 +27,17 @@ from ampcheck.run.keep import keep_regions
 from ampcheck.run.observations import Key, Kind, named_tensors, observe, observe_number
 from ampcheck.run.plan import Plan
 from ampcheck.run.precision import Regions, apply_tf32, precision
-from ampcheck.run.record import Crash, Moment, NotFinite, Run
+from ampcheck.run.record import Crash, NotFinite, Run, SiteKind
 from ampcheck.run.watch import compiling, interventions, plain_updates, randomness, threads
+from ampcheck.run.watch.caught_errors import CaughtErrors
 from ampcheck.run.watch.crash import crash_of
 from ampcheck.run.watch.inspection import Inspector
-from ampcheck.run.watch.lasting import LastingTensors
 from ampcheck.run.watch.ops import OpRecorder
 from ampcheck.run.watch.reach import Reach
 from ampcheck.run.watch.reads import Reads
 from ampcheck.run.watch.scalers import Scalers
 from ampcheck.run.watch.state import RunState
-from ampcheck.run.watch.survived import Survived
+from ampcheck.run.watch.state_tensors import StateTensors
 from ampcheck.run.watch.updates import Updates
 from ampcheck.virtual import compiled
 from ampcheck.virtual.arithmetic import replace_emulated_products, replace_products
@@ -46,7 +46,10 @@ from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.libraries import engine_of
 
-_NOTICES = {EMPTY_ROWS: Moment.EMPTY_ATTENTION_ROWS, MISREAD_MASK: Moment.MISREAD_ATTENTION_MASK}
+_NOTICES = {
+    EMPTY_ROWS: SiteKind.EMPTY_ATTENTION_ROWS,
+    MISREAD_MASK: SiteKind.MISREAD_ATTENTION_MASK,
+}
 
 
 class Watcher:
@@ -70,7 +73,7 @@ class Watcher:
         self.state = RunState(self.run, device)
         self._updates = Updates(self.state)
         self._scalers = Scalers(self.state, self._updates)
-        self._lasting, self._survived = LastingTensors(self.state), Survived(self.state)
+        self._lasting, self._survived = StateTensors(self.state), CaughtErrors(self.state)
         self.reads, self.reach = Reads(self.state), Reach(self.state)
         self.reads.on_read = self._show_read
         # A script that runs as written has no reference to compare its reads with.
@@ -122,7 +125,7 @@ class Watcher:
         self._updates.install(patches)
         if state.device.type == "cuda" and not active_gpu():
             randomness.unfuse_dropout(patches)
-        events.BACKWARD.subscribe(patches, Turn.WATCHER, self._backward)
+        events.BACKWARD.subscribe(patches, HookOrder.WATCHER, self._backward)
         if plan.is_judged:
             self.reach.install(patches)
         if compiles:
@@ -193,7 +196,7 @@ class Watcher:
         self.run.sharding.is_fsdp1 = any(fsdp.fsdp1_wrappers(model))
         state.tensors = weights.of(model)
         state.tensor_names = {id(tensor): name for name, tensor in state.tensors.items()}
-        self._updates.poison.hook()
+        self._updates.injector.hook()
 
     def begin(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
         """Starts the first step. Call it before that step's forward pass.
@@ -248,12 +251,12 @@ class Watcher:
         state = self.state
         if not (state.has_begun and kwargs.get("accumulate_grad") and not in_backward()):
             return original(roots, seeds, *args, **kwargs)
-        state.note(Moment.BACKWARD)
+        state.note(SiteKind.BACKWARD)
         self.run.passes["backward", state.step] += 1
         self._update_pieces()
-        self._updates.poison.forget_what_was_cleared()
+        self._updates.injector.forget_what_was_cleared()
         if self._follows_an_overflow() and self._has_overflowed():
-            state.note(Moment.BACKWARD_ONTO_OVERFLOW)
+            state.note(SiteKind.BACKWARD_ONTO_OVERFLOW)
         tensors = [root for root in roots if isinstance(root, Tensor)]
         self._roots += [total(root) for root in tensors if root.numel() == 1]
         if state.plan.extra_loss_scale != 1:
@@ -265,7 +268,7 @@ class Watcher:
         result = original(roots, seeds, *args, **kwargs)
         self._update_pieces()
         interventions.scale_sharded_gradients(state, 1 / state.plan.extra_loss_scale)
-        self._updates.poison.plant_in_shards()
+        self._updates.injector.inject_in_shards()
         if inspector:
             inspector.after_backward()
         self._note_overflow()
@@ -336,7 +339,7 @@ class Watcher:
         state.tensors |= weights.of(self._model)  # A module may assign a new tensor to a buffer.
         if state.step == 0 and (site := self.run.sharding.casts.get(BUFFERS)):
             self._lasting.note_dtypes()
-            self.run.sites.setdefault(Moment.CAST_TO_16_BITS, site)
+            self.run.sites.setdefault(SiteKind.CAST_TO_16_BITS, site)
         values = [("loss", each) for each in (value, *seen)]
         values += zip(
             self._finite, norms(map(state.tensors.__getitem__, self._finite)), strict=True

@@ -8,7 +8,7 @@ from scripting import Project
 
 import ampcheck
 from ampcheck.cases.settings import make_settings
-from ampcheck.drivers.processes.import_time_queries import Bystanders
+from ampcheck.drivers.processes.import_time_queries import ImportTimeQueries
 from ampcheck.drivers.script.trials import Trials
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32
@@ -60,10 +60,10 @@ def test_gpus_share_a_run_until_it_uses_the_library(libraries, tmp_path, tmp_pat
 
 
 def test_any_other_library_counts_at_once(libraries):
-    bystanders = Bystanders()
-    with ampcheck.virtual_gpu("t4") as gpu, bystanders.set_apart():
+    import_queries = ImportTimeQueries()
+    with ampcheck.virtual_gpu("t4") as gpu, import_queries.set_apart():
         exec(ASKING, {"__name__": "bitsandbytes.specs"})
-        assert (gpu.consulted, bystanders.profile_facts_read) == (set(), {"capability"})
+        assert (gpu.consulted, import_queries.profile_facts_read) == (set(), {"capability"})
         exec(ASKING, {"__name__": "unsloth"})
         assert gpu.consulted == {"capability"}
 

@@ -11,7 +11,7 @@ from ampcheck.findings import CHECKS
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
 from ampcheck.performance.footprint import MemoryGauge
-from ampcheck.run.record import Moment
+from ampcheck.run.record import SiteKind
 
 AS_A_MODULE = """
 def make_model():
@@ -68,7 +68,7 @@ def test_a_step_is_one_update_however_many_batches_it_takes(project):
     assert [update.step for update in run.updates] == [0, 1, 2, 3]
     assert all(2 < loss < 4 for loss in run.losses), "two losses near log(4)"
     assert list(run.sizes) == ["0.weight", "0.bias", "3.weight", "3.bias"]
-    assert run.sites[Moment.MODEL_MADE].line == LOOP[: LOOP.index("model =")].count("\n") + 1
+    assert run.sites[SiteKind.MODEL_MADE].line == LOOP[: LOOP.index("model =")].count("\n") + 1
 
 
 def test_lazy_layers_get_their_weights_before_the_first_step(project):

@@ -19,7 +19,7 @@ from ampcheck.run.watch.variables import Search
 _MOST_VARIABLES = 1000
 
 
-class LastingTensors:
+class StateTensors:
     """Records each state tensor when it is first seen, and again at the end of the run.
 
     A weight or buffer is stored as a sketch. An optimizer moment starts at zero and is compared

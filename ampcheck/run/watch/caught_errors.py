@@ -16,7 +16,7 @@ from ampcheck.run.watch.state import RunState
 _CONTROL_FLOW = (StopIteration, StopAsyncIteration)
 
 
-class Survived:
+class CaughtErrors:
     """Adds caught exceptions and NumPy's floating-point errors to `Run.events`."""
 
     def __init__(self, state: RunState) -> None:
