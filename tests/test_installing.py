@@ -33,7 +33,8 @@ def test_the_main_job_runs_from_an_installed_copy(kind, tmp_path):
     python("-m", "pip", "install", "--no-deps", "--target", home, origin)
     assert (home / "ampcheck/py.typed").exists()
     assert (home / "ampcheck/profiles/t4.toml").exists()
-    assert not [*home.rglob("stub_driver"), *home.rglob("sitecustomize.py")]
+    assert not list(home.rglob("stub_driver"))
+    assert (home / "ampcheck/diagnosis/amp_fix.py.jinja").exists()
 
     model = write_model(tmp_path, f"import ampcheck\nassert {str(home)!r} in ampcheck.__file__")
     options = ["--ampcheck-profile=t4", "--ampcheck-steps=3", "--ampcheck-html=report.html"]

@@ -9,11 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 
 # Failures that were looked into and are true: (case, mode, code). See docs/figures.md.
-TRUE_FAULTS = {
-    (case, mode, "full-precision-matmul")
-    for case in ("mixtral", "olmoe")
-    for mode in ("fp16", "bf16")
-} | {("mobilenet_v3_small", "fp16", "flushed-to-zero")}
+TRUE_FAULTS = {("mobilenet_v3_small", "fp16", "flushed-to-zero")}
 
 
 def is_false_alarm(result):

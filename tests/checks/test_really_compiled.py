@@ -6,7 +6,6 @@ import pytest
 from checking import assert_quiet, by_check, examine, write_model
 
 import ampcheck
-from ampcheck.run.watch import compiling
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 CHECKS = ["runs", "parity", "gradients"]
@@ -35,7 +34,8 @@ BACKENDS = """
 
 @pytest.fixture(autouse=True)
 def _cpu_compiles(monkeypatch):
-    monkeypatch.setattr(compiling, "can_compile", lambda profile: profile.real)
+    for user in ("numerics.comparison", "drivers.script.executor"):
+        monkeypatch.setattr(f"ampcheck.{user}.can_compile", lambda profile: profile.real)
 
 
 def examined(tmp_path, backend, checks=CHECKS):
