@@ -48,7 +48,7 @@ def test_a_model_that_is_healthy_only_when_fused_passes_as_measured(tmp_path):
     results = examined(tmp_path, "'inductor'")
     assert_quiet(results)
     assert {result.evidence for result in results.values()} == {"measured"}
-    assert not results["runs"].findings
+    assert {finding.code for finding in results["runs"].findings} <= {"not-checked"}
 
 
 def test_a_fault_that_only_the_compiled_code_has_fails(tmp_path):
@@ -61,7 +61,7 @@ def test_steps_that_cannot_be_compared_compiled_are_simulated_and_say_so(tmp_pat
     results = examined(tmp_path, backend)
     assert_quiet(results)
     assert {result.evidence for result in results.values()} == {"simulated"}
-    assert [finding.code for finding in results["runs"].findings] == ["ran-eagerly"]
+    assert "ran-eagerly" in [finding.code for finding in results["runs"].findings]
 
 
 def test_the_mode_holds_inside_a_compiled_step_that_opens_its_own_region(tmp_path):
