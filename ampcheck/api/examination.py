@@ -212,7 +212,7 @@ def _blocked(
     if other.is_red and by not in selected:
         return replace(
             other,
-            reason=f"{other.reason}\nBecause of that, the `{check.name}` check could not run.",
+            reason=f"{other.reason}\nSo the `{check.name}` check stopped before its comparison.",
         )
     ended = "met an error" if other.outcome == "error" else "failed"
     return _skipped(check, experiment, f"`{by}` already {ended}: {other.reason}")

@@ -61,6 +61,17 @@ _KNOWN = [
         "those updates.",
     ),
     (
+        r"only supported on CUDA devices with compute capability",
+        "step-raises",
+        "This GPU is too old for the op. Check a newer profile, such as h100, or leave the op out "
+        "on this GPU.",
+    ),
+    (
+        r"unsupported ScalarType BFloat16",
+        "missing-kernel",
+        "NumPy has no bfloat16. Call .float() on the tensor before it goes to NumPy.",
+    ),
+    (
         r"cuFFT only|Unsupported dtype|not implemented for '|[Ll]ow precision dtypes|"
         r"unsupported ScalarType|No available kernel|Expected a floating point or complex tensor",
         "missing-kernel",

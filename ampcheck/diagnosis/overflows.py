@@ -67,8 +67,8 @@ def leak(experiment: Experiment, run: Run, message: str) -> Finding:
     The finding points at the first line that computes something from the overflowed gradients.
     """
     fix = (
-        "Do not use anything that was computed from the gradients of a skipped update, such as "
-        "their norm or a running average of them."
+        "Update whatever you compute from the gradients, such as a momentum or a running norm, "
+        "only in steps whose gradients are all finite."
     )
     events = events_of(experiment, run, min(run.steps + 1, run.plan.steps))
     uses = (e for e in events if e.kind in ("read", "write") and not isfinite(e.size))

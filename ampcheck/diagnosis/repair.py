@@ -124,7 +124,8 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
         fix = f"{cause.fix} (Tried: with {_named(lines)} in float32, the check passes.)"
     elif trials.first:
         fix = (
-            f"{cause.fix} (Tried keeping {_named(trials.first)} in float32: the check still fails.)"
+            f"{cause.fix} (Tried: float32 for {_named(trials.first)} alone is not enough, "
+            "and the check still fails.)"
         )
         # The shadows prove an overflow, but they only suggest which rounding matters.
         if cause.code == "precision-loss":
@@ -136,7 +137,9 @@ def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Ve
 
 
 def _named(regions: Iterable[Submodule | Site]) -> str:
-    names = (each.in_full if isinstance(each, Site) else each.name for each in regions)
+    names = (
+        each.in_full if isinstance(each, Site) else f"module `{each.name}`" for each in regions
+    )
     return listed(list(dict.fromkeys(names)), ROUNDS)
 
 

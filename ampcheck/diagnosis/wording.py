@@ -66,7 +66,8 @@ def _badly_scaled(run: Run, blame: Blame, where: str) -> Finding:
         f"{number(info.smallest_normal)} to {number(info.max)}. The {blame.kind} loses {loss}."
     )
     fix = (
-        f"Scale the tensor just before the cast so that its largest value is {number(info.max)}, "
+        "The scale does not fit these values. Choose it so that the tensor's largest value "
+        f"becomes {number(info.max)}, "
         "and pass the inverse scale to the matmul. If a few outliers are far larger than the "
         "rest, scale each row separately, or leave this layer in bf16."
     )

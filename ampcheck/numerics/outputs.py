@@ -132,7 +132,7 @@ def lost_variation(experiment: Experiment) -> Measure:
         step = max(each, key=each.__getitem__)
         return step, (
             f"In batch {step}, {part.subject} has lost its variation. Its error is "
-            f"{percent(part.seen)} of the spread of FP32's values around their mean, and "
+            f"{percent(part.seen)} of how much the values vary in FP32, and "
             f"{percent(part.allowed)} is allowed."
         )
 

@@ -91,7 +91,7 @@ def read_measures(experiment: Experiment, comparison: Comparison) -> Iterator[Me
 
     long_series = {each for each, keys in series.items() if len({k.step for k in keys}) >= FEW / 4}
     yield replace(measure(_typical_error, floors.NOISE, "is off by {}"), persistent=long_series)
-    yield measure(_bias, floors.BIAS, "is biased by {}")
+    yield measure(_bias, floors.BIAS, "is off in one direction over all steps, typically by {}")
     yield measure(_lost_variation, floors.MOST, "is off by {} of its variation", "spread")
     # One step's error never fails by itself, but the rule checks whether an overflow caused it.
     yield measure(_largest_error, inf, "is off by {}")
