@@ -26,7 +26,7 @@ class Code(NamedTuple):
 _RUNS = ("runs",)
 _COMPARED = ("parity", "gradients", "outputs")
 _SCALER = ("scaler",)
-COST_CHECKS = _COST = ("memory", "speed", "tensor_cores")
+COST_CHECKS = ("memory", "speed", "tensor_cores")
 
 CODES = {
     "forward-overflow": Code(_RUNS, "An op's result is larger than its 16-bit dtype can hold."),
@@ -87,23 +87,27 @@ CODES = {
         _SCALER, "The learning rate advances on a skipped update.", "warning"
     ),
     "ema-on-skip": Code(_SCALER, "A moving average advances on a skipped update.", "warning"),
-    "out-of-memory": Code(_COST, "The step does not fit the GPU."),
-    "memory-limit": Code(_COST, "The peak is above the limit that was set."),
-    "memory-ratio": Code(_COST, "The mode saves less memory than was required."),
-    "more-memory": Code(_COST, "The mode needs more memory than FP32.", "warning"),
-    "limit-not-checked": Code(_COST, "A limit that was set could not be checked.", "warning"),
-    "no-speedup": Code(_COST, "The mode is not as fast as expected."),
-    "small-batch": Code(_COST, "The step is bound by kernel-launch overhead.", "info"),
-    "slow-data-loader": Code(_COST, "Loading data takes longer than the step.", "warning"),
-    "channels-first": Code(_COST, "Convolutions would be faster in channels_last.", "warning"),
-    "fp16-is-faster": Code(_COST, "This GPU runs float16 faster than bfloat16.", "warning"),
-    "attention-fallback": Code(_COST, "Attention does not use a fused kernel.", "warning"),
-    "unaligned-dimension": Code(_COST, "A dimension's size slows the Tensor Cores.", "warning"),
-    "full-precision-matmul": Code(_COST, "A matmul or convolution runs in FP32.", "warning"),
-    "no-tensor-core-kernel": Code(_COST, "An op has no Tensor Core kernel.", "warning"),
-    "unpriced-op": Code(_COST, "The cost model cannot estimate an op.", "warning"),
-    "data-dependent-step": Code(_COST, "The step's ops depend on its data.", "warning"),
-    "speed-regression": Code(_COST, "The step is slower than in the baseline."),
-    "memory-regression": Code(_COST, "The step needs more memory than in the baseline."),
+    "out-of-memory": Code(COST_CHECKS, "The step does not fit the GPU."),
+    "memory-limit": Code(COST_CHECKS, "The peak is above the limit that was set."),
+    "memory-ratio": Code(COST_CHECKS, "The mode saves less memory than was required."),
+    "more-memory": Code(COST_CHECKS, "The mode needs more memory than FP32.", "warning"),
+    "limit-not-checked": Code(COST_CHECKS, "A limit that was set could not be checked.", "warning"),
+    "no-speedup": Code(COST_CHECKS, "The mode is not as fast as expected."),
+    "small-batch": Code(COST_CHECKS, "The step is bound by kernel-launch overhead.", "info"),
+    "slow-data-loader": Code(COST_CHECKS, "Loading data takes longer than the step.", "warning"),
+    "channels-first": Code(
+        COST_CHECKS, "Convolutions would be faster in channels_last.", "warning"
+    ),
+    "fp16-is-faster": Code(COST_CHECKS, "This GPU runs float16 faster than bfloat16.", "warning"),
+    "attention-fallback": Code(COST_CHECKS, "Attention does not use a fused kernel.", "warning"),
+    "unaligned-dimension": Code(
+        COST_CHECKS, "A dimension's size slows the Tensor Cores.", "warning"
+    ),
+    "full-precision-matmul": Code(COST_CHECKS, "A matmul or convolution runs in FP32.", "warning"),
+    "no-tensor-core-kernel": Code(COST_CHECKS, "An op has no Tensor Core kernel.", "warning"),
+    "unpriced-op": Code(COST_CHECKS, "The cost model cannot estimate an op.", "warning"),
+    "data-dependent-step": Code(COST_CHECKS, "The step's ops depend on its data.", "warning"),
+    "speed-regression": Code(COST_CHECKS, "The step is slower than in the baseline."),
+    "memory-regression": Code(COST_CHECKS, "The step needs more memory than in the baseline."),
 }
 COST_CODES = {name for name, code in CODES.items() if code.checks == COST_CHECKS}

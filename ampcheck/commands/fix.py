@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ampcheck.api.collect import RequestedCase
 from ampcheck.commands.arguments import CASE_HELP, cases_of
-from ampcheck.diagnosis.fix_file import is_unedited_fix
+from ampcheck.diagnosis.fix_file import is_unedited_fix, supports_fix_file
 from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
@@ -86,7 +86,7 @@ def _case_and_target(options: argparse.Namespace) -> tuple[RequestedCase, Target
     if others:
         raise InputError("ampcheck fix takes one profile and one mode.")
     mode = target.mode
-    if not mode.is_16_bit or mode.master_weights or mode.float8_layers:
+    if not supports_fix_file(mode):
         raise InputError(f"--mode must be fp16, bf16, fp16_true or bf16_true, not {mode.name}.")
     if reason := unsupported(target.profile, mode):
         raise InputError(reason)

@@ -9,6 +9,11 @@ from ampcheck.hardware.modes import Mode
 _SIGNATURE = "\n\n# Written by `ampcheck fix`, which replaces this file only if it is unedited: "
 
 
+def supports_fix_file(mode: Mode) -> bool:
+    """Whether `ampcheck fix` works in this mode: plain autocast, or a model that is cast whole."""
+    return mode.is_16_bit and not (mode.master_weights or mode.float8_layers)
+
+
 def fix_text(modules: Iterable[str], mode: Mode, margin: float) -> str:
     """Returns the source of a file that keeps these modules in FP32, with a checksum at its end."""
     from jinja2 import Template  # Jinja takes time to import.

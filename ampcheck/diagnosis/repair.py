@@ -7,6 +7,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from ampcheck.cases.source import LiveSource, ScriptSource
+from ampcheck.diagnosis.fix_file import supports_fix_file
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE
 from ampcheck.hooks.sites import Site
@@ -208,12 +209,11 @@ def with_pointer_to_fix(experiment: Experiment, verdict: Verdict) -> Verdict:
     cause, target, source = verdict.findings[0], experiment.target, experiment.runner.source
     mode = target.mode
     if mode.autocast:
-        can_help = "keep_fp32(model" in cause.fix and not mode.float8_layers
+        can_help = "keep_fp32(model" in cause.fix
     else:
         # A weight that overflows while the model is cast has no module in its finding.
-        is_curable = can_be_cured_in_fp32(cause) or cause.code == "forward-overflow"
-        can_help = mode.casts_model and not mode.master_weights and is_curable
-    if not can_help or isinstance(source, LiveSource):
+        can_help = can_be_cured_in_fp32(cause) or cause.code == "forward-overflow"
+    if not (can_help and supports_fix_file(mode)) or isinstance(source, LiveSource):
         return verdict
     case = relative(str(source.path), Path.cwd())
     if isinstance(source, ScriptSource):
