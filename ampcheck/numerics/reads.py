@@ -142,7 +142,8 @@ def _has_a_size(pairs: list[Pair]) -> bool:
     numbers = [float(pair.expected.values) for pair in pairs if pair.expected.is_number]
     if numbers and min(numbers) <= 0 <= max(numbers):
         return False
-    size = median(norm(pair.seen.values.double()) for pair in pairs)
+    # A 16-bit rounding error is exactly zero in most steps, so only its largest shows its size.
+    size = max(norm(pair.seen.values.double()) for pair in pairs)
     return not is_rounding_error(size, median(norm(p.expected.values.double()) for p in pairs))
 
 
