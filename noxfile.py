@@ -45,7 +45,9 @@ def run_tests(session: nox.Session, torch: str, *selection: str) -> None:
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style with ruff, and the source's types with mypy."""
-    session.install("--no-compile", TORCH, "-e", ".", "nox", "mypy~=2.5.0", "ruff~=0.17.8")
+    session.install(
+        "--no-compile", TORCH, "-e", ".", "nox", "mypy~=2.5.0", "types-psutil", "ruff~=0.17.8"
+    )
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")

@@ -13,10 +13,10 @@ import ampcheck
 from ampcheck.cases.settings import make_settings
 from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.processes.launcher import Launcher
+from ampcheck.drivers.sandbox.outside import Openings
 from ampcheck.drivers.script.trials import Trials
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import find_mode
-from ampcheck.integrations.trackers import trackers_off
 from ampcheck.run.plan import Plan
 
 DATA = """\
@@ -83,15 +83,32 @@ class Project:
         self.path, self.scratch = path, scratch
         self.source = ScriptSource(path=path / "train.py")
         (scratch / "imports.py").write_text(imports)
-        setup = Trials(self.source, make_settings(gpus=2), scratch)._setup
-        self.launcher = Launcher(
-            lambda profile: replace(setup(profile), file=scratch / "imports.py"),
-            trackers_off(scratch),
-        )
+        self._launchers = {}
+
+    def _launcher(self, setup, environment):
+        """A script with `network` or `writable` needs a sandbox, and so a server, of its own."""
+        openings = setup(find_profile("a100")).openings
+        if openings != Openings():
+            self._close_others()
+        if openings not in self._launchers:
+            shared = {"file": self.scratch / "imports.py", "folder": self.scratch, "gpus": 2}
+            self._launchers[openings] = Launcher(lambda p: replace(setup(p), **shared), {})
+        return self._launchers[openings]
+
+    def _close_others(self):
+        for openings in self._launchers.keys() - {Openings()}:
+            self._launchers.pop(openings).close()
+
+    def count_servers(self):
+        return sum(len(launcher._servers) for launcher in self._launchers.values())
+
+    def close(self):
+        while self._launchers:
+            self._launchers.popitem()[1].close()
 
     def enter(self, monkeypatch):
         monkeypatch.chdir(self.path)
-        monkeypatch.setattr("ampcheck.drivers.script.trials.Launcher", lambda *_: self.launcher)
+        monkeypatch.setattr("ampcheck.drivers.script.trials.Launcher", self._launcher)
         monkeypatch.setattr("ampcheck.drivers.runner.SCRATCH_PARENT", self.scratch)
         monkeypatch.setattr(Trials, "close", lambda script: script._start_ups.close())
         return self

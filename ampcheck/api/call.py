@@ -20,6 +20,7 @@ from ampcheck.cases.layers import Layers
 from ampcheck.cases.requests import module_requests, script_request
 from ampcheck.cases.settings import SETTING_NAMES, read_layer
 from ampcheck.cases.source import LiveSource
+from ampcheck.drivers.sandbox.kernel import gaps
 from ampcheck.errors import InputError, unknown
 from ampcheck.hooks.sites import user_site
 from ampcheck.interrupts import interruptible
@@ -112,6 +113,8 @@ def _live_entry(case: Case, layers: Layers, root: Path) -> Entry:
 def _entries_of_files(path: Any, script: str | None, layers: Layers, root: Path) -> list[Entry]:
     if script is not None:
         requests = [script_request(script, [root, root])]
+        if warning := gaps():
+            print(f"ampcheck: {warning}", file=sys.stderr, flush=True)
     elif isinstance(path, str | os.PathLike):
         requests = list(module_requests(os.fspath(path), [root]))
     else:

@@ -46,6 +46,8 @@ class Settings:
     """Seconds that a script or a rank may go without progress."""
     writable: tuple[str, ...] = ()
     """Folders in which a script may really write."""
+    network: bool = False
+    """Whether a script may use the network freely, until its compared steps end."""
     whole_script: bool = True
     """Whether a script goes on past the compared steps, and is resumed from its checkpoint."""
     require_coverage: bool = False
@@ -95,6 +97,7 @@ _READERS: dict[str, values.Reader] = {
     "input_range": values.interval,
     "timeout": values.between(0.1, MAX_TIMEOUT),
     "writable": values.names,
+    "network": values.switch,
     "whole_script": values.switch,
     "require_coverage": values.switch,
 }

@@ -21,6 +21,7 @@ from ampcheck.numerics.shadows.names import usual_name
 from ampcheck.numerics.shadows.origins import Origins
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Crash, Run, SiteKind
+from ampcheck.run.refusals import as_possible_causes
 from ampcheck.text import listed, number, percent
 from ampcheck.verdict import Finding, Outcome, Verdict
 
@@ -217,6 +218,9 @@ def broken_in_fp32(experiment: Experiment, reference: Run) -> Verdict:
         return verdict(experiment, "error", reason)
     place = f" ({crash.site})" if crash.site.file else ""
     op = f", in {usual_name(crash.op)}" if crash.op else ""
+    if refusals := reference.coverage.refusals:
+        reason = f"The script raises {when(crash)}{op}{place}: {crash.headline}"
+        return verdict(experiment, "error", f"{reason}\n{as_possible_causes(refusals)}")
     lead = "The case fails in plain FP32 too"
     if not experiment.mixed.is_broken:
         lead = (

@@ -1,8 +1,10 @@
-"""Writes the summary that ends `ampcheck run`. A single run gives findings, but no verdicts."""
+"""Runs the script of `ampcheck run`, and writes its summary. A single run gives no verdicts."""
 
 import math
+import sys
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from ampcheck.diagnosis.crashes import known_cause
 from ampcheck.diagnosis.headroom import headroom_warnings
@@ -11,21 +13,74 @@ from ampcheck.diagnosis.not_finite import explain_low_scale
 from ampcheck.diagnosis.overflows import overflow_warnings
 from ampcheck.diagnosis.unused_precision import explain_emulation, explain_unused_precision
 from ampcheck.diagnosis.wording import explain_origin
-from ampcheck.drivers.script.as_written import Tally
+from ampcheck.drivers.processes.worker import Worker
+from ampcheck.drivers.sandbox.redirection import stale_read
+from ampcheck.drivers.sandbox.stale_reads import stale_read_message
+from ampcheck.drivers.script.as_written import AsWritten, Tally
 from ampcheck.drivers.script.checkpoint import NearOverflow
+from ampcheck.drivers.script.stage import Stage
 from ampcheck.errors import own_fault
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
 from ampcheck.numerics.overflow_handling import LOWEST_USABLE_SCALE
+from ampcheck.numerics.shadows.origins import Origins
 from ampcheck.performance.advice import unaligned_sizes
 from ampcheck.performance.cost.shares import shares
 from ampcheck.performance.estimates import Estimate
-from ampcheck.performance.tracing import priced_as
+from ampcheck.performance.tracing import TraceProbe, priced_as
+from ampcheck.report.text import printable
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import listed, number
 from ampcheck.verdict import Finding
 
 _FIND_THE_CAUSE = "Run `pytest --ampcheck-script`, which finds the op and the line."
+
+
+@dataclass(frozen=True)
+class AccountedRun:
+    """The job that runs a script as written. Its result is the exit status and the summary."""
+
+    stage: Stage
+
+    def __call__(self, worker: Worker) -> tuple[int, list[str]]:
+        settings, profile, source = self.stage.settings, self.stage.profile, self.stage.source
+        steps = settings.steps if settings.is_set("steps") else None
+        timeout = settings.timeout if steps or settings.is_set("timeout") else None
+        at_start: list[Finding] = []
+
+        def tell_at_once(run: Run, tensors: list[NearOverflow]) -> None:
+            at_start.extend(explain_strained(run, tensors))
+            for each in at_start:
+                print(printable(f"ampcheck: {each.message}"), file=sys.stderr, flush=True)
+
+        with self.stage.entered(worker) as device:
+            probe, origins = TraceProbe().open(device, regions={}), Origins.from_step(0)
+            script = AsWritten(worker.sandbox, probe, origins, steps, timeout, tell_at_once)
+            tally = script.run(source)
+        facts, findings = account(tally, profile)
+        # Faults come before warnings and advice.
+        findings = sorted([*at_start, *findings], key=lambda each: each.severity != "error")
+        if worker.sandbox and (stale := stale_read()):
+            facts["error"], tally.status = stale_read_message(stale), tally.status or 1
+        return tally.status, [
+            f"ampcheck: on a virtual {profile.name}, {source.path.name} {tally.ending}.",
+            *(line_of(label, text) for label, text in facts.items()),
+            *(
+                [line for each in findings for line in _describe(each)]
+                or [line_of("findings", "none")]
+            ),
+        ]
+
+
+def line_of(label: str, text: str) -> str:
+    return f"  {label:<10} {text}"
+
+
+def _describe(finding: Finding) -> Iterator[str]:
+    place = f" {Path(finding.file).name}:{finding.line}" if finding.file else ""
+    place += f" in {finding.module}" if finding.module else ""
+    yield line_of(finding.severity, f"{finding.code}{place}: {finding.message}")
+    yield line_of("", f"Fix: {finding.fix}")
 
 
 def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Finding]]:
@@ -37,6 +92,8 @@ def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Findin
         facts["not simulated"] = f"{run.crash.unsimulated} ({run.crash.site}). Use a real GPU."
     if run.crash is not None and run.crash.is_ours:
         facts["error"] = own_fault(run.crash.headline, run.crash.traceback)
+    if tally.stopped_by is not None:
+        facts["error"] = f"{tally.stopped_by} {tally.stopped_by.remedy}"
     if not tally.steps:
         return facts | {"updates": "none: no optimizer stepped"}, findings
     facts |= _numerics(tally)

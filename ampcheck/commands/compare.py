@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any
 
 from ampcheck.cases.source import ScriptSource, Source
-from ampcheck.commands.arguments import CASE_HELP, cases_of
+from ampcheck.commands.arguments import CASE_HELP, add_network_option, cases_of, not_checked
 from ampcheck.commands.table import table
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, find_mode
@@ -35,6 +35,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument("--profile", action="append", help="names or TOML files (default: all)")
     parser.add_argument("--mode", action="append", help="default: the module's, or fp16,bf16")
     parser.add_argument("--batch-size", help="default: the module's batch_size, or its data's")
+    add_network_option(parser)
     parser.set_defaults(run=run)
 
 
@@ -48,9 +49,11 @@ def run(options: argparse.Namespace) -> int:
     from ampcheck.drivers.runner import Runner
 
     modes = options.mode and ",".join(options.mode)
-    for case in cases_of(options.model_module, modes=modes, batch_size=options.batch_size):
+    typed = {"modes": modes, "batch_size": options.batch_size, "network": options.network}
+    for case in cases_of(options.model_module, **typed):
         with closing(Runner(case.source, case.settings, progress=lambda text: None)) as runner:
-            print(_comparison(case.source, runner.executor, gpus), *skipped, "", sep="\n")
+            comparison = _comparison(case.source, runner.executor, gpus)
+            print(comparison, *skipped, *not_checked(runner.executor.refusals), "", sep="\n")
     return 0
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ampcheck.api.collect import RequestedCase
-from ampcheck.commands.arguments import CASE_HELP, cases_of
+from ampcheck.commands.arguments import CASE_HELP, add_network_option, cases_of, not_checked
 from ampcheck.diagnosis.fix_file import is_unedited_fix, supports_fix_file
 from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.support import unsupported
@@ -41,6 +41,7 @@ def add_parser(subparsers: Any) -> None:
         help="the factor by which every 16-bit op must stay below overflow (default: 4)",
     )
     parser.add_argument("--out", type=Path, default="amp_fix.py", help="default: amp_fix.py")
+    add_network_option(parser)
     parser.set_defaults(run=run)
 
 
@@ -71,14 +72,15 @@ def _search(options: argparse.Namespace, out: Path, progress: Progress) -> Outco
             )
         search = FixSearch(experiment, options.margin)
         try:
-            outcome: Outcome = call_user(_fix, search, case, options, out)
+            status, lines = call_user(_fix, search, case, options, out)
         except NotTheCasesFault as error:
             raise InputError(str(error)) from None
-    return outcome
+    return status, [*lines, *not_checked(experiment.executor.refusals)]
 
 
 def _case_and_target(options: argparse.Namespace) -> tuple[RequestedCase, Target]:
-    cases = list(cases_of(options.model_module, profiles=options.profile, modes=options.mode))
+    typed = {"profiles": options.profile, "modes": options.mode, "network": options.network}
+    cases = list(cases_of(options.model_module, **typed))
     if len(cases) != 1:
         names = listed([case.id for case in cases])
         raise InputError(f"ampcheck fix takes one case. Name one of these: {names}.")

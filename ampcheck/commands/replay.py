@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ampcheck.drivers.sandbox.protection import gaps
+from ampcheck.commands.arguments import add_network_option, not_checked
+from ampcheck.drivers.sandbox.kernel import gaps
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.report.files import check_writable, is_html_report, write_atomically
@@ -35,6 +36,7 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--timeout", type=float, default=600, metavar="SECONDS", help="for each (default: 600)"
     )
+    add_network_option(parser)
     parser.set_defaults(run=run)
 
 
@@ -52,7 +54,12 @@ def run(options: argparse.Namespace) -> int:
     root, recordings = Path.cwd(), read_folder(options.folder)
     if any(each.incidents for each in recordings) and (warning := gaps()):
         print(f"ampcheck: {warning}", file=sys.stderr, flush=True)
-    replayer = Replayer(profile=options.profile, command=options.script, timeout=options.timeout)
+    replayer = Replayer(
+        profile=options.profile,
+        command=options.script,
+        timeout=options.timeout,
+        network=bool(options.network),
+    )
     replayed = replayer.replay_all(recordings)
     notices = [] if replayed else doubts(recordings)
     blocks = [_describe(each, root) for each in replayed]
@@ -60,6 +67,8 @@ def run(options: argparse.Namespace) -> int:
         blocks = ["Replay cannot tell whether the run was healthy.\n" + "\n".join(notices)]
     elif not replayed:
         blocks = _healthy(recordings, root)
+    if refused := not_checked(replayer.refusals):
+        blocks.append("\n".join(refused))
     print(printable("\n\n".join(blocks)))
     if options.html:
         write_atomically(options.html, render_timeline(recordings, replayed, notices, root))

@@ -7,19 +7,20 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from ampcheck.cases.locate import locate_script
-from ampcheck.cases.settings import Settings, combine, read_layer
-from ampcheck.cases.source import ScriptSource
-from ampcheck.drivers.sandbox.protection import SCRATCH_PARENT, gaps, protect
-from ampcheck.drivers.sandbox.stale_reads import stale_read_message
+from ampcheck.cases.settings import combine, read_layer
+from ampcheck.commands.arguments import add_network_option
+from ampcheck.drivers.sandbox.kernel import SCRATCH_PARENT, gaps
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.profile import Profile
 from ampcheck.report.text import printable
-from ampcheck.verdict import Finding
+
+_KILLED = 128
+"""A shell adds the number of the signal to this, for the status of a process that it ended."""
 
 
 def add_parser(subparsers: Any) -> None:
@@ -40,8 +41,9 @@ def add_parser(subparsers: Any) -> None:
     parser.add_argument(
         "--writable", action="append", metavar="FOLDER", help="let the script really write there"
     )
+    add_network_option(parser)
     parser.add_argument(
-        "--unprotected", action="store_true", help="let the script write anywhere and use trackers"
+        "--unprotected", action="store_true", help="run it with no sandbox, and its trackers on"
     )
     parser.add_argument(
         "-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m"
@@ -58,80 +60,49 @@ def run(options: argparse.Namespace) -> int:
             "ampcheck run starts a single process, and no ranks. Give this command to "
             "pytest --ampcheck-script."
         )
-    os.environ.update(source.variables)
-    typed = {name: getattr(options, name) for name in ("steps", "gpus", "timeout", "writable")}
+    names = "steps", "gpus", "timeout", "writable", "network"
+    typed = {name: getattr(options, name) for name in names}
     settings = combine(read_layer(typed, "the command line", Path.cwd()))
     profile = find_profile(options.profile)
     if profile.is_cpu:
         raise InputError("run simulates a GPU, and `cpu` is none. See `ampcheck profiles`.")
-    scratch = None
-    if not options.unprotected:
-        scratch = Path(tempfile.mkdtemp(prefix="ampcheck-run-", dir=SCRATCH_PARENT))
-    if scratch and (warning := gaps()):
+    if not options.unprotected and (warning := gaps()):
         print(f"ampcheck: {warning}", file=sys.stderr, flush=True)
-    status, lines = _run(source, settings, profile, scratch)
-    sys.stdout.flush()
-    files = _set_aside(scratch, is_certain=not (gaps() or settings.writable))
-    print(printable("\n".join(["", *lines, *files])), file=sys.stderr)
-    return status
+    from ampcheck.commands.account import AccountedRun, line_of  # These import torch.
+    from ampcheck.drivers.processes.foreground import run_in_the_foreground
+    from ampcheck.drivers.sandbox.inside import FILES
+    from ampcheck.drivers.script.stage import Stage
+
+    scratch = Path(tempfile.mkdtemp(prefix="ampcheck-run-", dir=SCRATCH_PARENT))
+    stage = Stage(
+        source=source, settings=settings, profile=profile, folder=scratch, is_as_written=True
+    )
+    setup = replace(stage.setup, openings=None) if options.unprotected else stage.setup
+    outcome = run_in_the_foreground(setup, dict(source.variables), AccountedRun(stage))
+    if outcome.is_done:
+        status, lines = outcome.result
+    else:
+        assert outcome.status is not None
+        status = outcome.status if outcome.status >= 0 else _KILLED - outcome.status
+        lines = [f"ampcheck: on a virtual {profile.name}, {source.path.name} {outcome.death}."]
+    for refusal in outcome.refusals:
+        if not any(str(refusal) in line for line in lines):
+            lines.append(line_of("Not checked:", f"{refusal} {refusal.remedy}"))
+    is_certain = not (gaps() or settings.writable)
+    for told in _set_aside(scratch, outcome.folder.parent / FILES, is_certain):
+        lines.append(line_of("files", told))
+    print(printable("\n".join(["", *lines])), file=sys.stderr)
+    return int(status)
 
 
-def _run(
-    source: ScriptSource, settings: Settings, profile: Profile, scratch: Path | None
-) -> tuple[int, list[str]]:
-    from ampcheck.commands.account import account, explain_strained
-    from ampcheck.drivers.sandbox.redirection import stale_read
-    from ampcheck.drivers.script.as_written import AsWritten
-    from ampcheck.numerics.shadows.origins import Origins
-    from ampcheck.performance.tracing import TraceProbe
-    from ampcheck.virtual.gpu import open_device
-
-    steps = settings.steps if settings.is_set("steps") else None
-    timeout = settings.timeout if steps or settings.is_set("timeout") else None
-    at_start: list[Finding] = []
-
-    def tell_at_once(run: Any, tensors: Any) -> None:
-        at_start.extend(explain_strained(run, tensors))
-        for finding in at_start:
-            print(printable(f"ampcheck: {finding.message}"), file=sys.stderr, flush=True)
-
-    with open_device(profile, settings.gpus) as device:
-        if scratch is not None:
-            protect(scratch, map(Path, settings.writable))
-        probe = TraceProbe().open(device, regions={})
-        script = AsWritten(probe, Origins.from_step(0), steps, timeout, tell_at_once)
-        tally = script.run(source)
-    stale = stale_read() if scratch else None
-    facts, findings = account(tally, profile)
-    # Faults come before warnings and advice.
-    findings = sorted([*at_start, *findings], key=lambda each: each.severity != "error")
-    if stale:
-        facts["error"], tally.status = stale_read_message(stale), tally.status or 1
-    return tally.status, [
-        f"ampcheck: on a virtual {profile.name}, {source.path.name} {tally.ending}.",
-        *(f"  {label:<10} {text}" for label, text in facts.items()),
-        *([line for each in findings for line in _describe(each)] or ["  findings   none"]),
-    ]
-
-
-def _describe(finding: Finding) -> Iterator[str]:
-    place = f" {Path(finding.file).name}:{finding.line}" if finding.file else ""
-    place += f" in {finding.module}" if finding.module else ""
-    yield f"  {finding.severity:<10} {finding.code}{place}: {finding.message}"
-    yield f"  {'':<10} Fix: {finding.fix}"
-
-
-def _set_aside(scratch: Path | None, is_certain: bool) -> Iterator[str]:
-    """Yields the line that says where the script's files are. They are kept for the user."""
-    if scratch is None:
-        return
-    from ampcheck.drivers.sandbox.redirection import real_files
-
-    with real_files():
-        files = [Path(top, name) for top, _, names in os.walk(scratch / "files") for name in names]
+def _set_aside(scratch: Path, changed: Path, is_certain: bool) -> Iterator[str]:
+    """Says where the script's files are. If there are any, they are kept for the user."""
+    files = [Path(top, name) for top, _, names in os.walk(changed) for name in names]
     if not files:
-        shutil.rmtree(scratch / "files", ignore_errors=True)
+        shutil.rmtree(scratch, ignore_errors=True)
         return
     folder = os.path.commonpath([file.parent for file in files])
-    told = f"{len(files):,} {'written' if is_certain else 'redirected'} to {folder}"
-    yield f"  {'files':<10} {'yours are unchanged; ' if is_certain else ''}{told}"
+    if is_certain:
+        yield f"yours are unchanged; {len(files):,} written to {folder}"
+    else:
+        yield f"{len(files):,} redirected to {folder}"

@@ -40,19 +40,28 @@ def with_not_checked(experiment: Experiment, verdict: Verdict, whole_file: Path 
 
 def _not_checked(experiment: Experiment, whole_file: Path | None) -> Iterator[Finding]:
     run, runs = experiment.mixed, _compared_runs(experiment)
-    for cut_off in dict.fromkeys(each.cut_off for each in runs if each.cut_off):
+    cut_offs = dict.fromkeys(each.cut_off for each in runs if each.cut_off)
+    for cut_off in cut_offs:
         fix = "Give the script arguments that leave this out, or raise `steps`."
+        if cut_off.refusal:
+            fix = cut_off.refusal.remedy
         yield finding(run, "not-checked", cut_off.site, cut_off.message, fix)
+    told = {cut_off.refusal for cut_off in cut_offs}
+    for refusal in dict.fromkeys(refusal for each in runs for refusal in each.refusals):
+        if refusal not in told:
+            yield finding(run, "not-checked", refusal.site, refusal.message, refusal.remedy)
     for site in dict.fromkeys(run.coverage.idle_optimizers):
         message = f"The optimizer that is made here did not step in {run.steps} steps."
         yield finding(run, "not-checked", site, message, _REACH_IT)
     traced = [each for each in runs if each.training_lines]
     names = run.coverage.uncalled_modules
     if names := [name for name in names if all(name in each.uncalled_modules for each in traced)]:
-        told = (
+        subject = (
             f"The module {names[0]} was" if len(names) == 1 else f"The modules {listed(names)} were"
         )
-        yield finding(run, "not-checked", Site(module=names[0]), f"{told} never called.", _REACH_IT)
+        yield finding(
+            run, "not-checked", Site(module=names[0]), f"{subject} never called.", _REACH_IT
+        )
     places = unreached(runs, str(whole_file) if whole_file else None)
     for place in places[:_MOST_PLACES]:
         yield _of_a_place(run, place)

@@ -1,7 +1,7 @@
 """The interface through which the checks run the user's code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from ampcheck.performance.probe import Figure, Probe
 from ampcheck.performance.tracing import Traced
 from ampcheck.run.plan import Fp32Region, Plan
 from ampcheck.run.record import Run
+from ampcheck.run.refusals import Refusal
 
 OnStep = Callable[[int], None]
 
@@ -35,6 +36,8 @@ class Executor(ABC):
     """Whether the model is built on the meta device. It is known after the first trace."""
     data_size: int | None = None
     """The batch size of the data as given. It is known after the first trace, if at all."""
+    refusals: Sequence[Refusal] = ()
+    """What the sandbox has kept a script from doing, in all its runs so far."""
 
     def __init__(self, settings: Settings, folder: Path, progress: Callable[[str], None]) -> None:
         self.settings, self.folder, self.progress = settings, folder, progress

@@ -51,7 +51,6 @@ class Ranks(Module):
             profile=profile,
             gpus=self.settings.world_size if profile.real else self.settings.gpus,
             folder=self.folder,
-            redirects_writes=False,
         )
 
     def prepare(self, profile: Profile) -> None:

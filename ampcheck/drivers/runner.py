@@ -12,7 +12,7 @@ from ampcheck.drivers.base import Executor
 from ampcheck.drivers.module import Module
 from ampcheck.drivers.processes.gpu_lock import turn_on
 from ampcheck.drivers.ranks import Ranks
-from ampcheck.drivers.sandbox.protection import SCRATCH_PARENT
+from ampcheck.drivers.sandbox.kernel import SCRATCH_PARENT
 from ampcheck.drivers.script.executor import Script
 from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.modes import FP32

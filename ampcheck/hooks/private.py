@@ -477,14 +477,6 @@ def compiler_switches() -> list[tuple[Any, str]]:
     return [_place(f"_dynamo.eval_frame:{name}") for name in names]
 
 
-def inductor_cache() -> str:
-    """Returns Inductor's cache folder.
-
-    The first call creates it and sets TORCHINDUCTOR_CACHE_DIR.
-    """
-    return str(_find("_inductor.runtime.cache_dir_utils:cache_dir")())
-
-
 def known_devices() -> tuple[Any, str]:
     """Returns the patch point where Dynamo caches the properties of the first GPUs that it sees."""
     return _place("_dynamo.device_interface:caching_worker_device_properties")

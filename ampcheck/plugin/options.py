@@ -50,6 +50,7 @@ INI_HELP = {
     "input_range": "'low, high': search these inputs for one that breaks mixed precision",
     "timeout": "Seconds that a script or a rank may go without progress",
     "writable": "Folders in which a script may really write",
+    "network": "Let a script send to the network until its compared steps end, and stop it there",
     "whole_script": "Let a script go on to its validation and checkpoint, and resume it",
     "require_coverage": "Fail if no compared run reached some of the tensor code",
 }

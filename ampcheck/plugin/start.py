@@ -8,7 +8,7 @@ import pytest
 
 from ampcheck.cases.ids import TestId
 from ampcheck.cases.requests import Request, module_requests, script_request
-from ampcheck.drivers.sandbox.protection import gaps
+from ampcheck.drivers.sandbox.kernel import gaps
 from ampcheck.interrupts import interrupting_on_sigterm
 from ampcheck.plugin.collection import Collection
 from ampcheck.plugin.items import BASELINE, PROGRESS, Outcomes

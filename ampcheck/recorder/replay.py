@@ -1,23 +1,26 @@
 """Runs a saved incident against the current code, and decides whether it has been fixed."""
 
-import json
 import shlex
-import subprocess
-import sys
 import tempfile
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from ampcheck.cases.locate import locate_script
-from ampcheck.drivers.sandbox.protection import SCRATCH_PARENT
+from ampcheck.cases.settings import Settings
+from ampcheck.cases.source import ScriptSource
+from ampcheck.drivers.processes.launcher import Launcher
+from ampcheck.drivers.sandbox.kernel import SCRATCH_PARENT
+from ampcheck.drivers.script.stage import Stage
 from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import all_profiles, find_profile
 from ampcheck.hooks.sites import is_users
 from ampcheck.recorder import folder, project
 from ampcheck.recorder.folder import Incident, Job, Recording
-from ampcheck.recorder.rerun import Answer, Request
+from ampcheck.recorder.rerun import Answer, RerunJob
+from ampcheck.run.refusals import Refusal
 from ampcheck.verdict import Finding
 
 _LARGEST_BUILT_BYTES = 4 * 2**30
@@ -46,6 +49,9 @@ class Replayer:
     command: str | None = None
     """The default is the job's own script and arguments."""
     timeout: float = 600.0
+    network: bool = False
+    refusals: list[Refusal] = field(default_factory=list)
+    """What the sandbox has kept the script from doing so far."""
 
     def replay_all(self, recordings: list[Recording]) -> list[Replayed]:
         """A scale that collapsed after another fault is its consequence, and is left out."""
@@ -74,9 +80,10 @@ class Replayer:
         where = "on the CPU (measured)" if name == "cpu" else f"on a virtual {name} (simulated)"
         if scope.is_partial:
             where += f", in module `{scope.module}` alone"
-        answer = self._ask(job, path, profile, on_meta=scope.is_partial)
-        if answer.obstacle and scope.is_partial and scope.model_bytes <= _LARGEST_BUILT_BYTES:
-            answer = self._ask(job, path, profile, on_meta=False)
+        with self._hosting(job, profile) as (stage, launcher):
+            answer = self._ask(launcher, RerunJob(stage, path, on_meta=scope.is_partial))
+            if answer.obstacle and scope.is_partial and scope.model_bytes <= _LARGEST_BUILT_BYTES:
+                answer = self._ask(launcher, RerunJob(stage, path, on_meta=False))
         if answer.obstacle:
             return replayed("unknown", f"It could not be replayed, because {answer.obstacle}.")
         if answer.finding:
@@ -86,32 +93,30 @@ class Replayer:
             return replayed("unknown", reason)
         return replayed("fixed", f"It is fixed: the current code gives a finite result {where}.")
 
-    def _ask(self, job: Job, path: Path, profile: str, on_meta: bool) -> Answer:
-        """The script runs in a process of its own, which cannot change the user's files."""
-        command = self.command or _recorded_command(job)
-        _require_inside_project(command)
-        request = Request(incident=str(path), command=command, profile=profile, on_meta=on_meta)
-        with tempfile.TemporaryDirectory(prefix="ampcheck-replay-", dir=SCRATCH_PARENT) as scratch:
-            Path(scratch, "request.json").write_text(json.dumps(asdict(request)), encoding="utf-8")
-            log, answer = Path(scratch, "output.txt"), Path(scratch, "answer.json")
-            # -P keeps the project's own files from hiding a module that ampcheck imports.
-            python = [sys.executable, "-P", "-m", "ampcheck.recorder.rerun", scratch]
-            try:
-                with log.open("wb") as output:
-                    status = subprocess.call(
-                        python,
-                        stdin=subprocess.DEVNULL,
-                        stdout=output,
-                        stderr=output,
-                        timeout=self.timeout,
-                    )
-            except subprocess.TimeoutExpired:
-                return Answer(obstacle=f"it took more than {self.timeout:g} s (see --timeout)")
-            if not answer.exists():
-                last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-                return Answer(obstacle=f"its process ended with status {status} ({last})")
-            fields = json.loads(answer.read_text(encoding="utf-8"))
-        return Answer(**fields | {"finding": fields["finding"] and Finding(**fields["finding"])})
+    @contextmanager
+    def _hosting(self, job: Job, profile: str) -> Iterator[tuple[Stage, Launcher]]:
+        """The script runs as it does for a check: in a process of its own, inside a sandbox."""
+        source = _script_of_project(self.command or _recorded_command(job))
+        with tempfile.TemporaryDirectory(prefix="ampcheck-", dir=SCRATCH_PARENT) as scratch:
+            stage = Stage(
+                source=source,
+                settings=Settings(gpus=job.local_world_size, network=self.network),
+                profile=find_profile(profile),
+                folder=Path(scratch),
+            )
+            with closing(Launcher(lambda profile: stage.setup, {})) as launcher:
+                yield stage, launcher
+
+    def _ask(self, launcher: Launcher, job: RerunJob) -> Answer:
+        (outcome,) = launcher.run(job.stage.profile, job, 1, self.timeout, lambda step: None)
+        self.refusals.extend(outcome.refusals)
+        if outcome.silent_for is not None:
+            return Answer(obstacle=f"it took more than {self.timeout:g} s (see --timeout)")
+        if not outcome.is_done:
+            last_line = outcome.output.rpartition("\n")[2]
+            return Answer(obstacle=f"its process {outcome.death} ({last_line})")
+        answer: Answer = outcome.result
+        return answer
 
 
 def _why_not_fixed(incident: Incident, answer: Answer, note: Path) -> str | None:
@@ -148,7 +153,7 @@ def _recorded_command(job: Job) -> str:
     return shlex.join(job.command)
 
 
-def _require_inside_project(command: str) -> None:
+def _script_of_project(command: str) -> ScriptSource:
     """A folder may come from anywhere, so it must not be able to start just any program."""
     root = Path.cwd().resolve()
     try:
@@ -166,6 +171,7 @@ def _require_inside_project(command: str) -> None:
             f"Replay starts only a script of the project in the current folder, and {path} is not "
             "one. Run it from that script's project, or name another script with --script."
         )
+    return source
 
 
 def doubts(recordings: list[Recording]) -> list[str]:

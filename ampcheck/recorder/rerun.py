@@ -1,16 +1,8 @@
-"""The process of one replay: it starts the user's script, and ends it as soon as it has an answer.
-
-    python -m ampcheck.recorder.rerun SCRATCH
-
-`replay.py` writes `request.json` into that folder, and reads `answer.json` from it.
-"""
+"""The job of one replay: it starts the user's script, and ends it as soon as it has an answer."""
 
 import json
-import os
-import sys
-import traceback
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -19,11 +11,9 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ampcheck.cases.locate import locate_script
-from ampcheck.drivers.sandbox.protection import protect
-from ampcheck.drivers.script.launch import run_script, search_path
-from ampcheck.hardware.catalog import find_profile
-from ampcheck.hardware.profile import Profile
+from ampcheck.drivers.processes.worker import Worker
+from ampcheck.drivers.script.launch import ScriptExit
+from ampcheck.drivers.script.stage import ScriptJob, Session, Stage, Started
 from ampcheck.hooks import events
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import site_of_error, user_site
@@ -39,20 +29,34 @@ from ampcheck.recorder.tape import Context, Pass
 from ampcheck.recorder.taping import Listener, Taper
 from ampcheck.run.keep import keep_fp32
 from ampcheck.verdict import Finding
-from ampcheck.virtual.gpu import open_device
 
 _MOST_STEPS = 5
 """The faulty model of a GAN, for one, may be called only after a few updates of another."""
 _MOST_KEPT_IN_FP32 = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    incident: str
+@dataclass(frozen=True)
+class RerunJob(ScriptJob):
+    """The job that tries one incident. Its result is an `Answer`."""
+
+    incident: Path
     """The incident's folder."""
-    command: str
-    profile: str
     on_meta: bool
+
+    def attach(self, worker: Worker, device: torch.device, started: Started) -> Session:
+        job, incident = folder.read_job(self.incident.parent), folder.read_incident(self.incident)
+        assert incident.scope is not None
+        data = folder.read_tensors(self.incident, incident, "replay.pt")
+        rerun = _KINDS[incident.scope.kind](self.stage, worker, incident, data)
+        rerun.device, rerun.recorded_on = device, job.device
+        patches = Patches()  # They last as long as the process.
+        patches.enter_context(torch.compiler.set_stance("force_eager"))
+        if job.world_size > 1:
+            staging.pretend_to_be_rank_0(job, patches)
+        if self.on_meta:
+            staging.build_on_the_meta_device(patches)
+        rerun.install(patches)
+        return rerun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,14 +71,17 @@ class Answer:
 class _Rerun(Listener):
     """Waits in the running script for the moment at which an incident can be tried."""
 
-    def __init__(self, scratch: Path, incident: Incident, data: Any, profile: Profile) -> None:
+    def __init__(self, stage: Stage, worker: Worker, incident: Incident, data: Any) -> None:
         assert incident.scope is not None
-        self.incident, self.scope, self.data, self.profile = incident, incident.scope, data, profile
+        self.incident, self.scope, self.data = incident, incident.scope, data
+        self.profile, self._worker = stage.profile, worker
         self.device, self.recorded_on = torch.device("cpu"), "cpu"
         self.taper = Taper(self)
-        self._scratch, self._steps = scratch, 0
+        self._confinement = stage.confinement(worker, self.end)
+        self._steps = 0
 
     def install(self, patches: Patches) -> None:
+        self._confinement.install(patches)
         self.taper.install(patches)
         patches.enter_context(register_optimizer_step_post_hook(self._count_step))
         # This also tells `ampcheck.record` in the script that it is not to record.
@@ -84,9 +91,19 @@ class _Rerun(Listener):
         return original(*args, **kwargs)
 
     def _count_step(self, *_: Any) -> None:
+        self._confinement.note_step()
         self._steps += 1
         if self._steps == _MOST_STEPS:
             self.give_up(f"the script's first {_MOST_STEPS} steps do not reach the faulty code")
+
+    def end(self, error: BaseException | None) -> NoReturn:
+        if error is not None and (refusal := self._confinement.refusal_behind(error)):
+            self.give_up(f"the script stopped at a refusal. {refusal} {refusal.remedy[:-1]}")
+        if isinstance(error, ScriptExit):
+            self.give_up(f"the script exits with {error.status} before it reaches the faulty code")
+        if error is not None:
+            self.give_up(f"the script raised {headline(error)} at {site_of_error(error)}")
+        self.give_up("the script ends before it reaches the faulty code")
 
     def after_error(self, error: Exception) -> None:
         self.give_up(f"running it raised {headline(error)} at {site_of_error(error)}")
@@ -100,8 +117,7 @@ class _Rerun(Listener):
 
     def finish(self, answer: Answer) -> NoReturn:
         """An exception would let the script's own handlers run, and perhaps train on."""
-        (self._scratch / "answer.json").write_text(json.dumps(asdict(answer)), encoding="utf-8")
-        os._exit(0)
+        self._worker.finish(answer)
 
     def load(self, module: nn.Module, state: dict[str, Any]) -> None:
         misfits = load_state(module, state, self.device, keeps_dtypes=not self.scope.is_sharded)
@@ -260,35 +276,3 @@ class _ScaleRerun(_Rerun):
 
 
 _KINDS = {"module": _ModuleRerun, "step": _StepRerun, "scale": _ScaleRerun}
-
-
-def main(scratch: Path) -> NoReturn:
-    request = Request(**json.loads((scratch / "request.json").read_text(encoding="utf-8")))
-    path, profile = Path(request.incident), find_profile(request.profile)
-    job, incident = folder.read_job(path.parent), folder.read_incident(path)
-    assert incident.scope is not None
-    data = folder.read_tensors(path, incident, "replay.pt")
-    rerun = _KINDS[incident.scope.kind](scratch, incident, data, profile)
-    source = locate_script(request.command, Path.cwd())
-    with open_device(profile, job.local_world_size) as device, Patches() as patches:
-        protect(scratch, [])
-        patches.enter_context(torch.compiler.set_stance("force_eager"))
-        if job.world_size > 1:
-            staging.pretend_to_be_rank_0(job, patches)
-        if request.on_meta:
-            staging.build_on_the_meta_device(patches)
-        rerun.device, rerun.recorded_on = device, job.device
-        rerun.install(patches)
-        sys.path[:] = search_path(source)
-        try:
-            run_script(source)
-        except SystemExit as stop:
-            rerun.give_up(f"the script exits with {stop.code!r} before it reaches the faulty code")
-        except Exception as error:
-            traceback.print_exc()
-            rerun.give_up(f"the script raised {headline(error)} at {site_of_error(error)}")
-        rerun.give_up("the script ends before it reaches the faulty code")
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

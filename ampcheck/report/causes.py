@@ -123,5 +123,7 @@ def _is_alike(one: Finding | None, other: Finding | None) -> bool:
     if one is None or other is None:
         return False
     same_place = (one.file, one.line, one.module) == (other.file, other.line, other.module)
+    if one.code == "not-checked" and not (one.line or one.module):
+        return same_place and one.message == other.message
     same_fix = bool(one.line) and one.fix == other.fix and one.code not in COST_CODES
     return same_place and (one.code == other.code or same_fix)

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ampcheck.cases.case import Case
 from ampcheck.hooks.sites import Site
+from ampcheck.run.refusals import Refusal
 
 Line = tuple[str, int]
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -59,6 +60,8 @@ class CutOff(NamedTuple):
 
     message: str
     site: Site
+    refusal: Refusal | None = None
+    """The refusal that the message tells of."""
 
 
 @dataclass(kw_only=True)
@@ -75,6 +78,8 @@ class Coverage:
     idle_optimizers: list[Site] = field(default_factory=list)
     """Where each optimizer that never stepped was made."""
     cut_off: CutOff | None = None
+    refusals: list[Refusal] = field(default_factory=list)
+    """What the sandbox kept a script from doing. It is recorded for every run."""
 
 
 class Unreached(NamedTuple):
@@ -173,7 +178,7 @@ class _Search:
         is_set_up = skipped[-1].lineno < loop_start
         if lines := self._tensor_lines(skipped):
             yield Unreached(file, lines, is_set_up=is_set_up)
-        for name in sorted({_called_name(node) for node in _calls(skipped)} - {""}):
+        for name in sorted({called_name(node) for node in _calls(skipped)} - {""}):
             yield from (each._replace(is_set_up=is_set_up) for each in self._functions_called(name))
 
     def _functions_called(self, name: str) -> Iterator[Unreached]:
@@ -204,7 +209,7 @@ class _Search:
         return tuple(sorted(lines))
 
     def _is_tensor_code(self, call: ast.Call) -> bool:
-        name, path = _called_name(call), ast.unparse(call.func).split(".")
+        name, path = called_name(call), ast.unparse(call.func).split(".")
         if name in self._models:
             return True
         if path[0] in _TORCH_NAMES and all(map(str.isidentifier, path)):
@@ -219,7 +224,7 @@ def _calls(statements: list[ast.stmt]) -> Iterator[ast.Call]:
     return (node for node in nodes if isinstance(node, ast.Call))
 
 
-def _called_name(call: ast.Call) -> str:
+def called_name(call: ast.Call) -> str:
     return str(getattr(call.func, "attr", None) or getattr(call.func, "id", ""))
 
 

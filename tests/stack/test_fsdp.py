@@ -72,7 +72,7 @@ start()
 def shared_project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("fsdp"), tmp_path_factory.mktemp("s"), IMPORTS)
     yield project
-    project.launcher.close()
+    project.close()
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ import ctypes
 import json
 import os
 import select
-import signal
 import sys
 import traceback
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ampcheck.drivers.processes.worker import send
+from ampcheck.drivers.sandbox.seccomp import kill_own
 
 _PR_SET_CHILD_SUBREAPER = 36
 _POLL_SECONDS = 0.05
@@ -32,12 +32,14 @@ class Forker:
         """Of the running workers, by process id."""
         self._groups: list[int] = []
         self._kept: set[int] = set()
-        if sys.platform == "linux":
-            # What a script detaches from its process group then comes here, not to init.
-            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        adopt_orphans()
 
-    def serve(self, after_run: Callable[[Path], None]) -> Path:
-        """Returns only in a worker, with its folder. `after_run` gets an ended worker's folder."""
+    def serve(
+        self,
+        after_run: Callable[[Path], None],
+        before_run: Callable[[Path], None] = lambda folder: None,
+    ) -> Path:
+        """Returns only in a worker, with its folder. The two functions get a worker's folder."""
         folders: list[Path] = []
         try:
             with open(self._commands, "rb", buffering=0) as lines:
@@ -49,6 +51,7 @@ class Forker:
                     if folders:
                         after_run(folders[0])
                     for folder in (folders := list(map(Path, command or ()))):
+                        before_run(folder)
                         if self._fork(folder):
                             return folder
                     if not folders:
@@ -85,14 +88,20 @@ class Forker:
     def _stop(self) -> None:
         while self._groups:
             with suppress(OSError):
-                os.killpg(self._groups.pop(), signal.SIGKILL)
+                kill_own(-self._groups.pop())
         while self._ranks:
             os.waitpid(self._ranks.popitem()[0], 0)
         while orphans := set(_children()) - self._kept:
             for pid in orphans:
                 with suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
+                    kill_own(pid)
                 os.waitpid(pid, 0)
+
+
+def adopt_orphans() -> None:
+    """On Linux, what a script detaches from its process group then comes here, not to init."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def _children() -> list[int]:

@@ -22,6 +22,7 @@ from ampcheck.drivers.processes.environment import device_environment
 from ampcheck.drivers.processes.result import WorkerResult
 from ampcheck.drivers.processes.server import Setup
 from ampcheck.drivers.processes.worker import COMMANDS, JOB, OUTPUT, STACK_SIGNAL, Job
+from ampcheck.drivers.sandbox.outside import Sandbox
 from ampcheck.hardware.profile import Profile
 from ampcheck.virtual.state import behave_alike
 
@@ -38,6 +39,26 @@ _numbers = count()
 Events = SimpleQueue[list[str]]
 
 
+def start_server(
+    setup: Setup, environment: Mapping[str, str], **streams: Any
+) -> tuple["subprocess.Popen[bytes]", Sandbox | None]:
+    """Starts the process from which all of a case's workers come, in a sandbox if it needs one."""
+    variables = {**os.environ, **device_environment(setup.profile, setup.gpus), **environment}
+    sandbox = None
+    if setup.openings is not None:
+        uses_gpu = setup.profile.real and not setup.profile.is_cpu
+        sandbox = Sandbox(setup.folder, setup.openings, variables, uses_gpu)
+        variables = sandbox.environment
+    file = setup.folder / f"server{next(_numbers)}"
+    file.write_bytes(pickle.dumps((setup, sandbox and sandbox.policy)))
+    command = [sys.executable, "-P", "-u", "-c", _ENTRY, str(file)]
+
+    def spawn() -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(command, env=variables, start_new_session=True, **streams)
+
+    return sandbox.start(spawn) if sandbox else spawn(), sandbox
+
+
 class _Server:
     def __init__(self, setup: Setup, environment: Mapping[str, str], events: Events) -> None:
         self.profile, self.events = setup.profile, events
@@ -45,21 +66,12 @@ class _Server:
         self.counts_import_queries = True
         """Whether the latest job may have used them. The next one is expected to do the same."""
         self.is_ready = False
-        file = setup.folder / f"server{next(_numbers)}"
-        file.write_bytes(pickle.dumps(setup))
-        self.log = file.with_suffix(".log")
+        self.log = setup.folder / f"server{next(_numbers)}.log"
         with self.log.open("wb") as log:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-c", _ENTRY, str(file)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-                bufsize=0,
-                env={**os.environ, **device_environment(setup.profile, setup.gpus), **environment},
-                start_new_session=True,
-            )
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+            self.process, self.sandbox = start_server(setup, environment, stderr=log, **pipes)
         Thread(target=_forward, args=(self.process.stdout, events), daemon=True).start()
-        self.close = weakref.finalize(self, _close, self.process)
+        self.close = weakref.finalize(self, _close, self.process, self.sandbox)
 
     @property
     def profile_facts_read(self) -> set[str]:
@@ -78,6 +90,8 @@ class _Server:
         """`forking.py` describes the commands. With `origin`, that process gets them instead."""
         pipe = origin.commands if origin else self.process.stdin
         assert pipe is not None
+        if folders and self.sandbox:
+            self.sandbox.begin_run()
         with suppress(OSError):  # Its death is noticed by whoever waits for it.
             pipe.write(json.dumps(folders and [str(f) for f in folders]).encode() + b"\n")
 
@@ -122,16 +136,18 @@ def _forward(pipe: IO[bytes], events: Events) -> None:
             events.put(line.decode().rstrip("\n").split(" "))
 
 
-def _close(process: "subprocess.Popen[bytes]") -> None:
+def _close(process: "subprocess.Popen[bytes]", sandbox: Sandbox | None) -> None:
     assert process.stdin is not None
     process.stdin.close()
     with suppress(subprocess.TimeoutExpired):
         process.wait(1)
-    _kill_group(process.pid)
+    kill_group(process.pid)
     process.wait()
+    if sandbox is not None:
+        sandbox.wait_for_clean_up()
 
 
-def _kill_group(pid: int) -> None:
+def kill_group(pid: int) -> None:
     if sys.platform == "win32":
         subprocess.run(["taskkill", "/T", "/F", "/PID", str(pid)], capture_output=True)
         return
@@ -226,7 +242,10 @@ class Launcher:
             outcome.may_use_querying_libraries for outcome in outcomes
         )
         self.profile_facts_read = servers[0].profile_facts_read
+        sandboxes = dict.fromkeys(server.sandbox for server in servers if server.sandbox)
+        refusals = [refusal for sandbox in sandboxes for refusal in sandbox.take_refusals()]
         for outcome, server in zip(outcomes, servers, strict=True):
+            outcome.refusals = refusals
             outcome.read_traces(outcome.folder / OUTPUT if outcome.pid else server.log)
 
     def _start(
@@ -256,7 +275,7 @@ def _stop(servers: list[_Server], outcomes: list[WorkerResult], origin: Parked |
         if not CAN_FORK:
             server.close()
         elif outcome.pid and server.process.poll() is not None:
-            _kill_group(outcome.pid)  # A server that died could not.
+            kill_group(outcome.pid)  # A server that died could not.
 
 
 class _Wait:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ampcheck.drivers.processes.worker import RESULT, STACK
 from ampcheck.hooks.sites import Site, site_among
+from ampcheck.run.refusals import Refusal, as_possible_causes
 
 _TAIL_BYTES = 1500
 _TAIL_LINES = 6
@@ -36,6 +37,8 @@ class WorkerResult:
     """The last lines that it printed."""
     site: Site = field(default_factory=Site)
     """Where it was when it was given up."""
+    refusals: list[Refusal] = field(default_factory=list)
+    """What its sandbox refused, to any process of the run."""
 
     def read_result(self) -> None:
         self.result, self.is_done = pickle.loads((self.folder / RESULT).read_bytes()), True
@@ -63,4 +66,6 @@ class WorkerResult:
 
     @property
     def last_words(self) -> str:
-        return f"\nIts last output:\n{self.output}" if self.output else ""
+        """What may explain why it ended too soon, as lines to append to a message."""
+        output = f"\nIts last output:\n{self.output}" if self.output else ""
+        return f"{output}\n{as_possible_causes(self.refusals)}" if self.refusals else output

@@ -30,7 +30,7 @@ class Snapshot:
     """Make it before the first fork, and call `restore` in each child, one child at a time."""
 
     def __init__(self, scratch: Path) -> None:
-        """`scratch` is the folder that `protect` was given."""
+        """`scratch` is the folder that `begin_run` was given."""
         _require_one_thread()
         if resources.subprocesses():
             raise CannotFork("It has subprocesses.")
@@ -56,7 +56,7 @@ class Snapshot:
             os.chdir(self._folder)
             for file in self._files:
                 file.reopen(file.path if file.is_written else f"/proc/self/fd/{file.descriptor}")
-            current_overlay().watch_for_stale_reads()
+            current_overlay().reload()
         for connection in resources.connections():
             connection.cut()  # A pool of connections notices that, and makes new ones.
         for semaphore, contents in self._semaphores.items():

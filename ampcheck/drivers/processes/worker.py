@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 from ampcheck.drivers.processes.import_time_queries import ImportTimeQueries
 from ampcheck.drivers.processes.preload import LateImports
+from ampcheck.drivers.sandbox.inside import ClosedSandbox
 from ampcheck.hooks.patching import unobserved
 
 JOB, RESULT, OUTPUT, STACK, IMPORTS = "job", "result", "output", "stack", "imports"
@@ -35,15 +36,11 @@ class Worker:
     events: int
     imports: LateImports | None = None
     import_queries: ImportTimeQueries | None = None
+    sandbox: ClosedSandbox | None = None
 
     @property
     def rank(self) -> int:
         return int(self.folder.name)
-
-    @property
-    def case_folder(self) -> Path:
-        """The folder that holds those of all the case's runs."""
-        return self.folder.parents[1]
 
     def has_built_its_model(self) -> None:
         """Tells the launcher if the run uses neither torchao nor bitsandbytes."""
@@ -110,13 +107,15 @@ def report_into(folder: Path) -> None:
 def work(
     folder: Path,
     events: int,
+    sandbox: ClosedSandbox | None,
     notes_imports: bool = False,
     import_queries: ImportTimeQueries | None = None,
 ) -> NoReturn:
     gc.enable()
     try:
         report_into(folder)
-        worker = Worker(folder, events, LateImports() if notes_imports else None, import_queries)
+        imports = LateImports() if notes_imports else None
+        worker = Worker(folder, events, imports, import_queries, sandbox)
         worker.finish(worker.job()(worker))
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)

@@ -4,12 +4,12 @@ import errno
 import filecmp
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
+from ampcheck.drivers.sandbox.policy import SHARED_MEMORY, Policy, is_inside
 from ampcheck.drivers.sandbox.stale_reads import StaleReads
 
-_DEVICES = ("/dev/", "/proc/")
 _MOST_LINKS = 40
 """As many as Linux follows in one path."""
 
@@ -17,30 +17,42 @@ _MOST_LINKS = 40
 class Overlay:
     """Maps each path to the user's file or to its copy. Its methods must see the real files."""
 
-    def __init__(self, root: Path, writable: Iterable[Path], is_shared: bool = False) -> None:
-        """`root` may hold an earlier run's changes, and with `is_shared` other processes' too."""
-        self.root = os.path.realpath(root)
-        self.allow_writing_in(writable)
-        self._removals = Path(f"{self.root}.removed")
-        """Lists the user's paths that the script has deleted, for a run that resumes this one."""
-        listed = self._removals.read_bytes().split(b"\0")[:-1] if self._removals.exists() else []
-        self._removed = set(map(os.fsdecode, listed))
-        self.is_empty = not (is_shared or self._removed or os.path.exists(self.root))
-        copies = (os.path.join(top, name) for top, _, names in os.walk(self.root) for name in names)
-        self._hidden = {os.path.join(*self._parts_of(copy)) for copy in copies} | self._removed
-        self.watch_for_stale_reads()
+    def __init__(self, root: Path, policy: Policy) -> None:
+        """`root` may hold an earlier run's changes, and other processes may add theirs."""
+        self.root, self._policy = os.path.realpath(root), policy
+        self._removals = f"{self.root}.removed"
+        """Lists the user's paths that the script has deleted, for its other processes and runs."""
         self.on_open: Callable[[str], None] = lambda path: None
         """Called with the path at which the script opens a file for reading."""
+        self.reload()
 
-    def allow_writing_in(self, folders: Iterable[Path]) -> None:
-        paths = map(os.path.realpath, [Path(self.root), *folders])
-        self._writable = tuple(os.path.join(path, "") for path in paths)
-
-    def watch_for_stale_reads(self) -> None:
-        """A forked process must call this again, or it would share its parent's findings."""
+    def reload(self) -> None:
+        """Starts again from what is on the disk, as a forked run must once its files are reset."""
+        self._removed: set[str] = set()
+        self._removals_size = 0
+        self._has_changes = False
+        self._read_removals()
+        copies = (os.path.join(top, name) for top, _, names in os.walk(self.root) for name in names)
+        self._hidden = {os.path.join(*self._parts_of(copy)) for copy in copies} | self._removed
         self._stale_reads = StaleReads()
         for real in self._hidden:
             self._stale_reads.watch(real)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether none of the script's processes has changed anything yet."""
+        self._has_changes = self._has_changes or os.access(self.root, os.F_OK)
+        return not self._has_changes
+
+    def _read_removals(self) -> None:
+        if not os.access(self._removals, os.F_OK):
+            return
+        if os.path.getsize(self._removals) > self._removals_size:
+            with open(self._removals, "rb") as file:
+                file.seek(self._removals_size)
+                *paths, _ = file.read().split(b"\0")
+            self._removals_size += sum(len(path) + 1 for path in paths)
+            self._removed.update(map(os.fsdecode, paths))
 
     def stale_read(self) -> str | None:
         """A file of the user's that was opened after the script had given it other contents."""
@@ -58,17 +70,26 @@ class Overlay:
 
     def _note_removal(self, real: str) -> None:
         self._removed.add(real)
-        self.is_empty = False
+        os.makedirs(self.root, exist_ok=True)
         self._hide(real)
-        with self._removals.open("ab") as file:
+        with open(self._removals, "ab") as file:
             file.write(os.fsencode(real) + b"\0")
 
     def protected(self, path: str, follow: bool = True) -> str | None:
-        """Returns the path with its links resolved, or None if it may really be written."""
-        if os.path.abspath(path).startswith(_DEVICES):
+        """Returns the path with its links resolved, or None if it is not to be redirected."""
+        if _is_special(os.path.abspath(path)):
             return None
+        self._read_removals()
         real = self._resolved(path, follow)
-        return None if os.path.join(real, "").startswith(self._writable + _DEVICES) else real
+        if _is_special(real) or is_inside(real, self._policy.scratch):
+            return None
+        is_open = self._policy.is_writable(real) or self._policy.is_addition(real)
+        has_changed = is_open and (self._is_removed(real) or self._has_own_copy(real))
+        return None if is_open and not has_changed else real
+
+    def _has_own_copy(self, real: str) -> bool:
+        copy = self.copy_of(real)
+        return os.path.lexists(copy) and not (_is_folder(copy) and _is_folder(real))
 
     def _resolved(self, path: str, follow: bool) -> str:
         """`os.path.realpath` in this view, where links and the working folder may be new."""
@@ -97,15 +118,11 @@ class Overlay:
 
         For a folder that exists in both places, that is the user's.
         """
-        copy = self.copy_of(real)
-        if self._is_removed(real):
-            return copy
-        is_shared = _is_folder(copy) and _is_folder(real)
-        return copy if os.path.lexists(copy) and not is_shared else real
+        return self.copy_of(real) if self._is_removed(real) or self._has_own_copy(real) else real
 
     def _reaching(self, path: str, follow: bool) -> str:
         """Returns a path to the same real file, which is the script's own where that works."""
-        if self.is_empty or os.path.abspath(path).startswith(_DEVICES):
+        if self.is_empty or _is_special(os.path.abspath(path)):
             return path
         parent, name = os.path.split(path)
         native = os.path.realpath(path) if follow else os.path.join(os.path.realpath(parent), name)
@@ -117,7 +134,11 @@ class Overlay:
         return os.path.join(self.root, drive.rstrip(":").lstrip("\\"), rest.lstrip(os.sep))
 
     def _is_removed(self, real: str) -> bool:
-        return any(real == gone or real.startswith(gone + os.sep) for gone in self._removed)
+        while self._removed and real not in self._removed:
+            real, name = os.path.split(real)
+            if not name:
+                return False
+        return bool(self._removed)
 
     def for_reading(self, path: str, follow: bool = True) -> str:
         if self.is_empty or not path:
@@ -134,10 +155,9 @@ class Overlay:
             raise _error(errno.ENOENT, path)
         copy, seen = self.copy_of(real), self.for_reading(path, follow)
         os.makedirs(os.path.dirname(copy), exist_ok=True)
-        self.is_empty = False
         if os.path.isdir(seen) and (follow or not os.path.islink(seen)):
             os.makedirs(copy, exist_ok=True)
-        elif keep and seen != copy and os.path.lexists(seen):
+        elif keep and seen != copy and (os.path.isfile(seen) or os.path.islink(seen)):
             shutil.copy2(seen, copy, follow_symlinks=follow)
         self._hide(real)
         return copy
@@ -177,13 +197,28 @@ class Overlay:
         moved = self.for_writing(source, keep=True, follow=False)
         if real and _is_folder(real) and not self._is_removed(real):
             shutil.copytree(real, moved, copy_function=self._copy_up, dirs_exist_ok=True)
-        os.replace(moved, self.for_writing(target, keep=False, follow=False))
+        _replace(moved, self.for_writing(target, keep=False, follow=False))
         if real and os.path.lexists(real) and real != self.protected(target, follow=False):
             self._note_removal(real)
 
     def _copy_up(self, real: str, copy: str) -> None:
         if not os.path.lexists(copy) and not self._is_removed(real):
             shutil.copy2(real, copy)
+
+
+def _is_special(path: str) -> bool:
+    """Whether it is a device or a kernel's file. A copy could not stand in for one of those."""
+    return path.startswith(("/dev/", "/proc/")) and not is_inside(path, SHARED_MEMORY)
+
+
+def _replace(source: str, target: str) -> None:
+    """The scratch folder may be on another disk than a cache or a `writable` folder."""
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(source, target)
 
 
 def _is_folder(path: str) -> bool:

@@ -1,6 +1,6 @@
 """What this process holds outside its own memory: open files, connections and other processes.
 
-All of it is read from Linux's /proc.
+Mappings and subprocesses are read from /proc, and so are known on Linux only.
 """
 
 import os
@@ -39,10 +39,27 @@ class OpenFile(NamedTuple):
 
 def _descriptors() -> Iterator[tuple[int, int]]:
     """Each with its file's mode. The standard streams are left out."""
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
+    for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):  # That of the listing itself is closed by now.
             if descriptor > 2:
                 yield descriptor, os.fstat(descriptor).st_mode
+
+
+def path_of(descriptor: int) -> str:
+    """Returns the path of an open file or folder."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return os.readlink(f"/proc/self/fd/{descriptor}")
+
+
+def is_only_read(descriptor: int) -> bool:
+    if sys.platform == "win32":
+        return False
+    import fcntl
+
+    return fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
 
 
 def open_files() -> list[OpenFile]:
@@ -52,7 +69,7 @@ def open_files() -> list[OpenFile]:
     for descriptor, mode in _descriptors():
         with suppress(OSError):
             if stat.S_ISREG(mode):
-                path = os.readlink(f"/proc/self/fd/{descriptor}")
+                path = path_of(descriptor)
                 flags = fcntl.fcntl(descriptor, fcntl.F_GETFL)
                 found.append(OpenFile(descriptor, path, flags, os.lseek(descriptor, 0, 1)))
     return found
@@ -62,7 +79,6 @@ class Connection(NamedTuple):
     """A socket that can reach another program."""
 
     descriptor: int
-    is_unix: bool
     peer: tuple[str, int] | str | None
     """None for a socket that only listens, or that names the peer with each message."""
 
@@ -74,7 +90,7 @@ class Connection(NamedTuple):
 
 
 def connections() -> list[Connection]:
-    """Unix sockets count only if they lead to a path, since the others are pipes of our own."""
+    """Unix sockets count only if their peer has a name, since the others are pipes of our own."""
     found = []
     for descriptor, mode in _descriptors():
         if not stat.S_ISSOCK(mode):
@@ -85,9 +101,9 @@ def connections() -> list[Connection]:
             except OSError:
                 peer = None
             if copy.family in (socket.AF_INET, socket.AF_INET6):
-                found.append(Connection(descriptor, False, peer and peer[:2]))
-            elif copy.family == socket.AF_UNIX and peer and isinstance(peer, str):
-                found.append(Connection(descriptor, True, peer))
+                found.append(Connection(descriptor, peer and peer[:2]))
+            elif copy.family == socket.AF_UNIX and peer:
+                found.append(Connection(descriptor, os.fsdecode(peer)))
     return found
 
 

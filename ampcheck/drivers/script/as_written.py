@@ -6,21 +6,25 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
 from ampcheck.cases.source import ScriptSource
+from ampcheck.drivers.sandbox.inside import ClosedSandbox
 from ampcheck.drivers.script.checkpoint import Checkpoint, NearOverflow
-from ampcheck.drivers.script.launch import run_script, search_path
+from ampcheck.drivers.script.confinement import Confinement, first_error
+from ampcheck.drivers.script.launch import run_script
 from ampcheck.drivers.script.measuring import MOST_SKIPS
 from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import MODES
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import site_of_error
+from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.performance.probe import Probe
 from ampcheck.run.plan import Inspection, Plan
 from ampcheck.run.record import NotFinite, Run, SiteKind
+from ampcheck.run.refusals import Refusal
 from ampcheck.run.watch.watcher import Watcher
 
 INTERRUPTED, TIMED_OUT = 130, 124
@@ -36,6 +40,10 @@ class _Stuck(BaseException):
     pass
 
 
+class _CannotGoOn(BaseException):
+    """The sandbox ends the script. The argument is the error that ends it, or None."""
+
+
 @dataclass(kw_only=True)
 class Tally:
     """What happened in a script's one run. Of a long run, `run` holds only the first updates."""
@@ -48,6 +56,8 @@ class Tally:
     overflows: int = 0
     not_finite: NotFinite | None = None
     probed: Any = None
+    stopped_by: Refusal | None = None
+    """The refusal that cut the training short."""
 
 
 class AsWritten:
@@ -55,6 +65,7 @@ class AsWritten:
 
     def __init__(
         self,
+        sandbox: ClosedSandbox | None,
         probe: Probe[Any],
         inspection: Inspection,
         most_steps: int | None,
@@ -77,11 +88,15 @@ class AsWritten:
         self.steps, self._probing = Steps(may_begin_late=True), Patches()
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.steps.on_start = self._start_step
+        self.steps.on_update = self._after_update
         self._is_probing = self._has_ended = False
+        self._confinement = sandbox and Confinement(sandbox, _end_the_script, infers=False)
 
     def run(self, source: ScriptSource) -> Tally:
-        sys.path[:] = search_path(source)
         with self.watcher.watching():
+            if self._confinement:
+                self._confinement.last_lines.watch_for_a_model(self.watcher.state.patches)
+                self._confinement.install(self.watcher.state.patches)
             self._checkpoint.install(self.watcher.state.patches)
             self.steps.install(self.watcher.state.patches)
             with self._probing:
@@ -106,14 +121,30 @@ class AsWritten:
             tally.status, tally.ending = INTERRUPTED, "was interrupted"
         except SystemExit as stop:
             self._note_exit(stop.code)
+        except _CannotGoOn as stop:
+            tally.ending = "was stopped before its last lines"
+            if stop.args[0] is not None:
+                self._note_error(stop.args[0], source)
         except Exception as error:
-            _print_traceback(error, source)
-            tally.status, tally.ending = 1, f"raised {type(error).__name__}"
-            raise
+            self._note_error(error, source)
         finally:
             self._expect_progress(0)
             self._has_ended = True
             self.steps.end_last()
+
+    def _note_error(self, error: BaseException, source: ScriptSource) -> None:
+        """Raises the script's own error again, for the watcher to record."""
+        tally, confinement = self.tally, self._confinement
+        cause = first_error(error) if self.steps.has_begun else error
+        refusal = confinement and confinement.refusal_behind(cause)
+        if confinement and refusal and confinement.is_late(cause):
+            tally.ending = f"ran until a refusal in its last lines, at {site_of_error(cause)}"
+            return
+        _print_traceback(error, source)
+        tally.status, tally.ending = 1, f"raised {type(cause).__name__}"
+        if not refusal:
+            raise cause
+        tally.ending, tally.stopped_by = "was cut short by a refusal", refusal
 
     def _note_exit(self, code: Any) -> None:
         if code is not None and not isinstance(code, int):
@@ -142,8 +173,14 @@ class AsWritten:
     def _start_step(self) -> None:
         if self.tally.steps == self.most_steps:
             raise _Enough  # The script caught the first one.
+        if self._confinement:
+            self._confinement.note_step()
         if self._is_probing:
             self.probe.before_step()
+
+    def _after_update(self) -> None:
+        if self._confinement and is_last_update():
+            self._confinement.pass_last_update()
 
     def _end_step(self) -> None:
         tally, run = self.tally, self.watcher.run
@@ -161,10 +198,16 @@ class AsWritten:
         if not self._has_ended:
             self._expect_progress(self.timeout)
             if tally.steps == self.most_steps:
+                if self._confinement:
+                    self._confinement.pass_compared_steps()
                 raise _Enough
 
 
-def _print_traceback(error: Exception, source: ScriptSource) -> None:
+def _end_the_script(error: BaseException | None) -> NoReturn:
+    raise _CannotGoOn(error)
+
+
+def _print_traceback(error: BaseException, source: ScriptSource) -> None:
     """Prints the traceback from the script's first frame on, as Python would."""
     frames = error.__traceback__
     while frames is not None and frames.tb_frame.f_code.co_filename != str(source.path):

@@ -24,6 +24,7 @@ from ampcheck.performance.tracing import SharedTraces, StepFailed, Traced, Trace
 from ampcheck.run.plan import Fp32Region, Plan
 from ampcheck.run.precision import WrittenForCuda
 from ampcheck.run.record import Crash, Run
+from ampcheck.run.refusals import Refusal, as_possible_causes
 from ampcheck.virtual.limits import NotSimulated
 
 
@@ -31,7 +32,7 @@ class Script(Executor):
     """Runs a script unchanged. Every run and every measurement is a process of its own."""
 
     can_cast_model = can_omit_steps = False
-    can_go_on = is_slow_to_start = measures_on_real_ranks = True
+    is_slow_to_start = measures_on_real_ranks = True
 
     def __init__(
         self,
@@ -41,7 +42,9 @@ class Script(Executor):
         progress: Callable[[str], None],
     ) -> None:
         super().__init__(settings, folder, progress)
+        self.can_go_on = not settings.network
         self.trials = Trials(source, settings, folder)
+        self.refusals = self.trials.refusals
         self._traces = SharedTraces(self._trace, progress)
         self._can_resize, self._repeats_first_call = True, False
 
@@ -89,7 +92,7 @@ class Script(Executor):
         found = Measurement(crash=result) if isinstance(result, Crash) else result or Measurement()
         if found.crash is not None:
             reason = why_it_gave_up(found.crash, outcome)
-            raise CannotCheck(reason) if reason else _as_error(found.crash)
+            raise CannotCheck(reason) if reason else _as_error(found.crash, outcome.refusals)
         if found.value is None and job.stage.kind == "infers" and not job.repeats_first_call:
             self._repeats_first_call = True
             return self._carry_out(profile, replace(job, repeats_first_call=True))
@@ -135,13 +138,12 @@ class Script(Executor):
         return ScalableTrace(size, trace, other, found.value.trace) if self._can_resize else None
 
 
-def _as_error(crash: Crash) -> Exception:
+def _as_error(crash: Crash, refusals: list[Refusal]) -> Exception:
     """Rebuilds the script's exception, as far as the checks need to tell its kind."""
-    if crash.is_bad_input:
-        return CannotCheck(crash.message)
     if crash.written_for_cuda:
         return StepFailed(WrittenForCuda())
     if crash.unsimulated:
         return StepFailed(NotSimulated(crash.unsimulated))
+    causes = f"\n{as_possible_causes(refusals)}" if refusals else ""
     kind = torch.OutOfMemoryError if crash.is_out_of_memory else RuntimeError
-    return StepFailed(kind(f"The script raises at {crash.site}: {crash.headline}"))
+    return StepFailed(kind(f"The script raises at {crash.site}: {crash.headline}{causes}"))

@@ -12,23 +12,21 @@ from torch import nn
 from ampcheck.drivers.loop import with_extreme
 from ampcheck.drivers.processes import group
 from ampcheck.drivers.processes.worker import Worker
-from ampcheck.drivers.sandbox.kernel import can_refuse_the_network
 from ampcheck.drivers.sandbox.redirection import stale_read
-from ampcheck.drivers.sandbox.seal import Seal, refusal_behind
 from ampcheck.drivers.script.calls import Calls
+from ampcheck.drivers.script.confinement import first_error, stopped_by
 from ampcheck.drivers.script.custom_training import (
     CustomSteps,
     copies_of_master_weights,
     notice_updates_by_hand,
 )
 from ampcheck.drivers.script.guards import Guards
-from ampcheck.drivers.script.loop_end import call_after_the_loop
 from ampcheck.drivers.script.resuming import Checkpoints
 from ampcheck.drivers.script.short_epochs import ShortEpochs
 from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.hooks.patching import unobserved
-from ampcheck.hooks.sites import Site, user_site
+from ampcheck.hooks.sites import Site, site_of_error, user_site
 from ampcheck.hooks.sketch import sketch
 from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.run.batches import tensors_of
@@ -51,7 +49,7 @@ class Trial(NamedTuple):
     trains_in_its_own_way: bool = False
     """Whether the run was given up, because the script needs `CustomSteps`."""
     late_crash: Crash | None = None
-    """An exception in a shortened epoch or a resumed run, which ampcheck may have caused."""
+    """An exception that ampcheck may have caused: by a shortened epoch, resuming or a refusal."""
     stale_read: str | None = None
 
 
@@ -94,6 +92,8 @@ class _ScriptRun:
         self._watching.enter_context(self.watcher.watching())
         if not job.stage.profile.real:
             update_one_tensor_at_a_time(self.state.patches)
+        self.confinement = job.stage.confinement(worker, self.end)
+        self.confinement.install(self.state.patches)
         steps.on_begin, steps.on_end = self._begin, self._end_step
         steps.install(self.state.patches)
         self.steps = steps
@@ -101,15 +101,47 @@ class _ScriptRun:
     def end(self, error: Exception | None) -> NoReturn:
         with self._watching:
             self._end_with_refused_loss()
-            if error is not None and not self._excuses(error):
-                raise error
+            if error is not None:
+                self._meet(first_error(error) if self.state.has_begun else error)
             self.steps.end_last()
             self._before_finishing()
         self.trial = self.trial._replace(has_ended=True)
         self._report()
 
-    def _excuses(self, error: Exception) -> bool:
-        return group.was_left_behind(self.worker, self.state.step, error)
+    def _meet(self, error: BaseException) -> None:
+        """Raises the script's error for the watcher to record, unless ampcheck may be its cause."""
+        if group.was_left_behind(self.worker, self.state.step, error):
+            return
+        if refusal := self.confinement.refusal_behind(error):
+            if not self._has_lost_no_step(error):
+                raise stopped_by(refusal, error)
+            lead = "Resuming was not checked" if self.plan.resumes else "The script ended here"
+            site = site_of_error(error)
+            self.run.coverage.cut_off = CutOff(f"{lead}: {refusal.message}", site, refusal)
+        elif self._is_disturbed() or self._may_follow_from_a_late_refusal(error):
+            self.trial = self.trial._replace(late_crash=self.watcher.crash_from(error))
+        else:
+            raise error
+
+    def _is_late(self, error: BaseException) -> bool:
+        return (self.state.has_begun or bool(self.plan.resumes)) and self.confinement.is_late(error)
+
+    def _may_follow_from_a_late_refusal(self, error: BaseException) -> bool:
+        """A run with fewer steps than are compared has to show the error that the whole run has."""
+        refusals = self.confinement.refusals()
+        is_cut_short = self.plan.compared_steps < self.stage.settings.steps
+        if is_cut_short and not any(refusal.subject == "late" for refusal in refusals):
+            return bool(refusals) and self.confinement.last_lines.have_raised(error)
+        return bool(refusals) and self._is_late(error)
+
+    def _has_lost_no_step(self, error: BaseException) -> bool:
+        """A script that has made no optimizer may only infer, and is then run again as such."""
+        may_infer = self.stage.kind == "unknown" and SiteKind.OPTIMIZER_MADE not in self.run.sites
+        return self._is_late(error) or (may_infer and not self.state.has_begun)
+
+    def _is_disturbed(self) -> bool:
+        """Whether ampcheck has taken the script off its usual path."""
+        return False
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
         self.worker.has_built_its_model()
@@ -153,7 +185,7 @@ class _ServingRun(_ScriptRun):
         self, job: TrainingJob, worker: Worker, device: torch.device, started: Started
     ) -> None:
         super().__init__(job, worker, device, started, Calls(started.modules))
-        self.steps.on_start = self._stop_if_done
+        self.steps.on_start = self._start_call
         self.watcher.reads.on_copy = self._note_copy
 
     def _end_step(self, loss: float | None = None) -> None:
@@ -161,22 +193,25 @@ class _ServingRun(_ScriptRun):
         # Otherwise the run goes on to the next call, to see what is made of these outputs.
         if self.run.not_finite:
             self._stop()
+        if self.watcher.is_done:
+            self.confinement.pass_compared_steps()
         self.worker.progress(self.state.step)
 
     def _note_copy(self, site: Site, tensor: torch.Tensor) -> None:
         if not self.steps.is_inside:
             self.watcher.add_later_output(site, tensor)
 
-    def _stop_if_done(self) -> None:
+    def _start_call(self) -> None:
         if self.watcher.is_done:
             self._stop()
+        self.confinement.note_step()
 
 
 class _TrainingRun(_ScriptRun):
     """A run of a script that trains.
 
-    At the last compared update the process is sealed. If the plan goes on, the epoch is then cut
-    short, and the run ends with the next epoch's first update.
+    If the plan goes on after the last compared update, the epoch is cut short there, and the run
+    ends with the next epoch's first update.
     """
 
     steps: Steps
@@ -191,21 +226,23 @@ class _TrainingRun(_ScriptRun):
         if stage.kind == "unknown":
             self.steps.on_custom_training = self._give_up
             notice_updates_by_hand(self.state.patches, self.steps, self._give_up)
-        self.seal = Seal(worker.case_folder, settings.writable, stage.has_ranks)
-        self.seal.on_stuck = self.end
         self.epochs, self.checkpoints = ShortEpochs(), Checkpoints(self.state)
         self.epochs.install(self.state.patches)
         self._is_past_compared_steps = self._is_shortened = False
         self._copies: list[str] = []
+        self.confinement.loader_workers = lambda: self.epochs.worker_processes
         self._guards_an_early_end = stage.may_end_early and settings.whole_script
-        self._has_a_use_for_files = (
-            self.plan.is_judged
-            and self.plan.goes_on_after is not None
-            and can_refuse_the_network(stage.has_ranks)
-        )
+        self._follows_lines = False
+        self._has_a_use_for_files = self.plan.is_judged and self.plan.goes_on_after is not None
+        if settings.network and settings.whole_script:
+            message = (
+                "With `network` set, a run ends with its compared steps. So the script did not go "
+                "on to validate and save, and was not resumed."
+            )
+            self.run.coverage.cut_off = CutOff(message, Site())
         if self.plan.resumes is not None:
             self.checkpoints.watch_loading()
-            if reason := self.seal.close():
+            if reason := self.confinement.pass_compared_steps():
                 self.run.coverage.cut_off = CutOff(f"Resuming was not checked: {reason}.", Site())
                 self._stop()
 
@@ -217,17 +254,22 @@ class _TrainingRun(_ScriptRun):
             self._stop()  # It starts afresh, so these steps have been checked already.
         inputs = super()._begin(model, inputs)
         self.checkpoints.begin()
-        if self._guards_an_early_end:
-            call_after_the_loop(self.state.patches, self._after_the_loop)
         return inputs
 
     def _start_step(self) -> None:
+        self.confinement.note_step()
+        last_lines = self.confinement.last_lines
+        if self._guards_an_early_end and not self._follows_lines and last_lines.follow_the_loop:
+            self._follows_lines = True
+            last_lines.call_first(self.state.patches, self._after_the_loop)
+        self._sample_moments()
+
+    def _sample_moments(self) -> None:
         if self._has_a_use_for_files or self.plan.resumes is not None:
             self.checkpoints.sample_moments(self.steps.optimizers)
 
     def _after_the_loop(self) -> None:
         """The script has fewer steps than are compared, and its last lines are about to run."""
-        self.seal.close()
         if self.steps.has_updated and not self._is_past_compared_steps:
             self.watcher.observe_last_state()
 
@@ -237,14 +279,16 @@ class _TrainingRun(_ScriptRun):
             self._pass_compared_steps()
             if self.plan.goes_on_after is not None:
                 self.watcher.observe_last_state()
-        elif self._guards_an_early_end and is_last_update():
-            self._after_the_loop()
+        elif is_last_update():
+            self.confinement.pass_last_update()
+            if self._guards_an_early_end:
+                self._after_the_loop()
 
     def _pass_compared_steps(self) -> None:
-        if self._is_past_compared_steps or not self.stage.settings.whole_script:
+        if self._is_past_compared_steps:
             return
         self._is_past_compared_steps = True
-        reason = self.seal.close(self.epochs.worker_processes)
+        reason = self.confinement.pass_compared_steps()
         if self.plan.steps == self.plan.compared_steps:
             return
         if reason is None:
@@ -267,23 +311,12 @@ class _TrainingRun(_ScriptRun):
             self._stop()
         self.worker.progress(self.state.step)
 
-    def _excuses(self, error: Exception) -> bool:
-        if super()._excuses(error):
-            return True
-        crash = self.watcher.crash_from(error)
-        if self.seal.is_closed and (refusal := refusal_behind(error)):
-            lead = "Resuming was not checked" if self.plan.resumes else "The script ended here"
-            message = f"{lead}: {refusal.strerror}."
-            self.run.coverage.cut_off = CutOff(message, crash.site)
-            return True
-        if self._is_shortened or self.plan.resumes is not None:
-            self.trial = self.trial._replace(late_crash=crash)
-            return True
-        return False
+    def _is_disturbed(self) -> bool:
+        return self._is_shortened or self.plan.resumes is not None
 
     def _before_finishing(self) -> None:
         if self.state.has_begun:
-            self._start_step()
+            self._sample_moments()
         is_custom = self.stage.kind == "custom" and self.state.has_begun
         self._copies = copies_of_master_weights(self.state) if is_custom else []
 

@@ -24,6 +24,10 @@ from ampcheck.run.weights import local
 class ScriptExit(Exception):
     """The script called `sys.exit` with a failure's status."""
 
+    def __init__(self, code: object) -> None:
+        self.status = f"status {code}" if isinstance(code, int) else repr(code)
+        super().__init__(f"The script exits with {self.status}.")
+
 
 def search_path(source: ScriptSource) -> tuple[str, ...]:
     return os.getcwd() if source.module else str(source.path.resolve().parent), *sys.path
@@ -44,9 +48,7 @@ def run_unattended(source: ScriptSource) -> None:
         run_script(source)
     except SystemExit as stop:
         if stop.code not in (0, None):
-            told = f"status {stop.code}" if isinstance(stop.code, int) else repr(stop.code)
-            error = ScriptExit(f"The script exits with {told}.")
-            raise error.with_traceback(stop.__traceback__) from None
+            raise ScriptExit(stop.code).with_traceback(stop.__traceback__) from stop.__context__
     except (EOFError, BdbQuit) as error:
         if isinstance(error, EOFError) and error.args not in ((), ("EOF when reading a line",)):
             raise

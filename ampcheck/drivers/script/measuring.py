@@ -8,10 +8,9 @@ from torch import nn
 from torch.amp import GradScaler
 
 from ampcheck.drivers.processes.worker import Worker
-from ampcheck.drivers.sandbox.seal import Seal, refusal_behind
 from ampcheck.drivers.script.calls import Calls
+from ampcheck.drivers.script.confinement import stopped_by
 from ampcheck.drivers.script.custom_training import CustomSteps
-from ampcheck.drivers.script.loop_end import call_after_the_loop
 from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import Mode
@@ -19,6 +18,7 @@ from ampcheck.hooks import events, private
 from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 from ampcheck.integrations.torch_compile import allow_compiling
+from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.performance.probe import Probe
 from ampcheck.run.batches import batch_size_of, resized
 from ampcheck.run.precision import apply_tf32, precision
@@ -62,7 +62,11 @@ class _Measuring:
         self.steps = self._steps(started)
         self.steps.on_begin, self.steps.on_end = self._begin, self._end_step
         self.steps.on_start = self._start_step
-        self.seal = Seal(worker.case_folder, job.stage.settings.writable, job.stage.has_ranks)
+        self.confinement = job.stage.confinement(worker, self.end)
+        if isinstance(self.steps, Steps) and (
+            job.stage.settings.network or job.stage.settings.writable
+        ):
+            self.steps.on_update = self._after_update
         started.lines(if_wanted=False)
         self._install(self.patches)
 
@@ -84,11 +88,13 @@ class _Measuring:
             patches.enter_context(torch.compiler.set_stance("force_eager"))
         events.SCALER_MADE.subscribe(patches, HookOrder.WATCHER, _starting_at_one)
         patches.wrap(private.LoaderIterator, "__next__", self._load)
+        self.confinement.install(patches)
         self.steps.install(patches)
 
     def end(self, error: Exception | None) -> NoReturn:
-        is_refused = self.seal.is_closed and refusal_behind(error)
-        if error is not None and not is_refused:
+        refusal = error and self.confinement.refusal_behind(error)
+        if error is not None and not (refusal and self.confinement.is_late(error)):
+            error = stopped_by(refusal, error) if refusal else error
             self.worker.finish(Measurement(crash=crash_of(error, self.device)))
         self.steps.end_last()
         self.worker.finish(Measurement(batch_size=self.size))
@@ -103,19 +109,23 @@ class _Measuring:
 
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
         self.worker.has_built_its_model()
-        stage = self.job.stage
-        # Tracing would slow a step down that is being timed.
-        is_short = stage.may_end_early and stage.kind != "infers" and not self.probe.is_passive
-        if is_short and stage.settings.whole_script:
-            call_after_the_loop(self.patches, self.seal.close)
         self.size = batch_size_of(inputs, self.loader_size)
         self.probe.begin(model, self.patches)
         return inputs
 
     def _start_step(self) -> None:
         self.worker.progress(self.steps.count)
+        if self.steps.count >= self.job.stage.settings.steps:
+            self.confinement.pass_compared_steps()
+        self.confinement.note_step()
         apply_tf32(self.job.mode)
         self.probe.before_step()
+
+    def _after_update(self) -> None:
+        if self.steps.count + 1 >= self.job.stage.settings.steps:
+            self.confinement.pass_compared_steps()
+        elif is_last_update():
+            self.confinement.pass_last_update()
 
     def _end_step(self) -> None:
         value = self.probe.after_step(self.steps.was_skipped)

@@ -1,4 +1,4 @@
-"""What every job does around a script: it protects files, opens the device and sets the seeds."""
+"""What every job does around a script: it gives it fresh files, its device and its seeds."""
 
 import os
 import warnings
@@ -7,15 +7,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NoReturn, Protocol
+from typing import Any, Literal, NoReturn, Protocol
 
 import torch
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
+from ampcheck.drivers.processes.server import Setup
 from ampcheck.drivers.processes.worker import Worker
-from ampcheck.drivers.sandbox.protection import protect
-from ampcheck.drivers.script.launch import become_rank, run_unattended, seed_the_unseeded
+from ampcheck.drivers.sandbox.outside import Openings
+from ampcheck.drivers.script.confinement import Confinement
+from ampcheck.drivers.script.launch import (
+    become_rank,
+    run_unattended,
+    search_path,
+    seed_the_unseeded,
+)
 from ampcheck.drivers.script.model import Modules
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks.isolation import isolated
@@ -40,6 +47,8 @@ class Stage:
     kind: ScriptKind = "unknown"
     may_end_early: bool = True
     """False once a run has shown that the script has at least the steps that are compared."""
+    is_as_written: bool = False
+    """Whether the script runs once, with its own seeds and warnings, for `ampcheck run`."""
 
     @property
     def gpus(self) -> int:
@@ -49,23 +58,43 @@ class Stage:
     def has_ranks(self) -> bool:
         return self.settings.world_size > 1 or self.source.is_from_torchrun
 
+    @property
+    def setup(self) -> Setup:
+        """Describes the server that hosts the script, and its sandbox."""
+        return Setup(
+            file=self.source.path,
+            search_path=search_path(self.source),
+            profile=self.profile,
+            gpus=self.gpus,
+            folder=self.folder,
+            openings=Openings(
+                writable=self.settings.writable,
+                network=self.settings.network,
+                stays_writable=self.is_as_written,
+            ),
+        )
+
     @contextmanager
     def entered(self, worker: Worker) -> Iterator[torch.device]:
-        """The ranks of a run see each other's files, as they would on one machine."""
-        writable = [worker.case_folder, *map(Path, self.settings.writable)]
-        protect(worker.folder.parent, writable, is_shared=self.settings.world_size > 1)
+        if worker.sandbox is not None:
+            worker.sandbox.begin_run(worker.folder.parent)
         os.environ.update(self.source.variables)
-        warnings.simplefilter("ignore")
-        with (
-            open_device(replace(self.profile, device_index=0), self.gpus) as device,
-            isolated(self.settings.seed),
-            Patches() as patches,
-        ):
-            torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
-            seed_the_unseeded(self.settings.seed, patches)
+        with Patches() as patches:
+            profile = replace(self.profile, device_index=0)
+            device = patches.enter_context(open_device(profile, self.gpus))
+            if not self.is_as_written:
+                warnings.simplefilter("ignore")
+                patches.enter_context(isolated(self.settings.seed))
+                torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
+                seed_the_unseeded(self.settings.seed, patches)
             if self.has_ranks:
                 become_rank(worker, self.settings.world_size, patches)
             yield device
+
+    def confinement(self, worker: Worker, end: Callable[[Any], object]) -> Confinement:
+        """`end` ends the job's run at once, as if the script had ended or raised that error."""
+        assert worker.sandbox is not None
+        return Confinement(worker.sandbox, end, infers=self.kind == "infers")
 
 
 @dataclass

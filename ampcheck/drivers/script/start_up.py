@@ -35,6 +35,7 @@ from ampcheck.drivers.processes.worker import (
 )
 from ampcheck.drivers.sandbox import resources
 from ampcheck.drivers.sandbox.redirection import real_files, stale_read
+from ampcheck.drivers.script.confinement import refusal_behind, stopped_by
 from ampcheck.drivers.script.stage import ScriptJob, Session, Stage, Started, run_to_its_end
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
@@ -147,7 +148,9 @@ class _StartUp:
 
 class _StartingProcess:
     def __init__(self, job: _StartUp, worker: Worker, device: torch.device) -> None:
-        self._worker, self._device = worker, device
+        assert worker.sandbox is not None
+        self._worker, self._device, self._sandbox = worker, device, worker.sandbox
+        self._sandbox.refuser.on_stuck = self.end
         self._place = os.getpid(), threading.get_ident()
         self._session: Session | None = None
         self._has_ended = False
@@ -206,11 +209,13 @@ class _StartingProcess:
         except CannotFork as reason:
             print(f"ampcheck does not share this start-up. {reason}", file=sys.stderr)
             own.finish(self._report())
+        self._sandbox.keep_refusals()
         commands = os.open(own.folder / COMMANDS, os.O_RDONLY | os.O_NONBLOCK)
         os.set_blocking(commands, True)
         own.answer(self._report())
         folder = Forker(commands, own.events).serve(self._learn_imports)
         snapshot.restore()
+        self._sandbox.inherit_refusals()
         with real_files():
             shutil.copyfile(own.folder / OUTPUT, folder / OUTPUT)
         report_into(folder)
@@ -239,6 +244,8 @@ class _StartingProcess:
         if self._session is not None:
             self._session.end(error)
         self._worker.has_built_its_model()
+        if error is not None and (refusal := refusal_behind(error, self._sandbox)):
+            error = stopped_by(refusal, error)
         self._worker.finish(self._report(crash_of(error, self._device) if error else None))
 
 

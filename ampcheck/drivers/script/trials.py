@@ -13,21 +13,19 @@ from ampcheck.drivers.base import OnStep
 from ampcheck.drivers.processes import group
 from ampcheck.drivers.processes.launcher import Launcher, Parked
 from ampcheck.drivers.processes.result import WorkerResult
-from ampcheck.drivers.processes.server import Setup
 from ampcheck.drivers.sandbox.stale_reads import stale_read_message
 from ampcheck.drivers.script.custom_training import untold_training
 from ampcheck.drivers.script.jobs import TrainingJob, Trial
-from ampcheck.drivers.script.launch import search_path
 from ampcheck.drivers.script.stage import ScriptJob, ScriptKind, Stage
 from ampcheck.drivers.script.start_up import SharedStartUps
 from ampcheck.errors import CannotCheck, InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, MODES, Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.integrations.trackers import trackers_off
 from ampcheck.run.coverage import Coverage, CutOff
 from ampcheck.run.plan import BEFORE_TRAINING, Plan
 from ampcheck.run.record import Crash, Run, SiteKind
+from ampcheck.run.refusals import Refusal
 from ampcheck.virtual.state import behave_alike
 
 FEWEST_STEPS = 3
@@ -60,8 +58,7 @@ class Trials:
 
     def __init__(self, source: ScriptSource, settings: Settings, folder: Path) -> None:
         self.source, self.settings, self.folder = source, settings, folder
-        self.launcher = Launcher(self._setup, dict(source.variables) | trackers_off(folder))
-        self._start_ups = SharedStartUps(self.launcher)
+        self.refusals: list[Refusal] = []
         self._patience = group.AdaptiveTimeout(settings.timeout)
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
         self._kind: ScriptKind = "unknown"
@@ -73,16 +70,8 @@ class Trials:
         """Set once the script has hung or died after the compared steps."""
         self._in_fp32_too: dict[tuple[object, ...], bool] = {}
         """For each late crash, whether FP32 has it as well."""
-
-    def _setup(self, profile: Profile) -> Setup:
-        return Setup(
-            file=self.source.path,
-            search_path=search_path(self.source),
-            profile=profile,
-            gpus=self._stage(profile).gpus,
-            folder=self.folder,
-            redirects_writes=True,
-        )
+        self.launcher = Launcher(lambda profile: self._stage(profile).setup, dict(source.variables))
+        self._start_ups = SharedStartUps(self.launcher)
 
     def stage(self, profile: Profile) -> Stage:
         """Returns the stage for a measurement, after a run has shown how steps are found."""
@@ -142,6 +131,9 @@ class Trials:
             self._start_ups.close()
             return self.launch(job, None, on_step, settles)
         self._patience.learn(outcomes)
+        # A short run closes `network` and `writable` early, which says nothing of the script.
+        new = (each for each in outcomes[0].refusals if each not in self.refusals)
+        self.refusals += [each for each in new if each.subject != "late"]
         if size == 1 and not outcomes[0].is_done:
             error = _Unfinished(outcomes[0])
             is_first = not self._starts and (outcomes[0].step or 0) < self.settings.steps
@@ -239,7 +231,8 @@ class Trials:
             trial, _ = self._try(profile, plan, on_step, files)
         except _Unfinished as error:
             cut_off = _cut_off_by(error.outcome, "When it was started again")
-            return Run(plan=plan, coverage=Coverage(cut_off=cut_off))
+            coverage = Coverage(cut_off=cut_off, refusals=error.outcome.refusals)
+            return Run(plan=plan, coverage=coverage)
         run = trial.run
         run.profile_facts_read |= self.profile_facts_read
         if (site := run.sites.get(SiteKind.CHECKPOINT_READ)) and not (run.steps or run.is_broken):
@@ -269,11 +262,12 @@ class Trials:
                 files,
             )
         except _FailsToStart as failure:
-            facts = set(failure.profile_facts_read)
-            return Trial(
-                Run(plan=plan, crash=failure.crash, profile_facts_read=facts)
-            ), failure.outcome
+            run = Run(plan=plan, crash=failure.crash)
+            run.profile_facts_read |= failure.profile_facts_read
+            run.coverage.refusals = failure.outcome.refusals
+            return Trial(run), failure.outcome
         trial = self._joined(profile, plan, outcomes, snapshot)
+        trial.run.coverage.refusals = outcomes[0].refusals
         if self._kind == "unknown" and (kind := _kind_of(trial)) != "unknown":
             self._kind = kind
             if kind != "optimizer":
@@ -291,6 +285,7 @@ class Trials:
         """The trial of rank 0, with the other ranks' runs in its own."""
         trials: list[Trial] = [each.result for each in outcomes if each.is_done]
         for each in trials:
+            each.run.coverage.refusals = outcomes[0].refusals
             if each.trains_in_its_own_way or each.stale_read:
                 return each
             if each.late_crash:
@@ -324,6 +319,8 @@ class Trials:
             return
         when = "When it was started again" if plan.resumes else "With its epoch cut short"
         also = "" if is_a_limit else ", in FP32 too"
+        if run.coverage.refusals and not is_a_limit:
+            when, also = "After a refusal", ""
         message = f"{when}, the script ended here{also}: {crash.headline.rstrip(': ')}"
         run.coverage.cut_off = CutOff(message, crash.site)
 
@@ -430,6 +427,7 @@ def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
         return (
             f"The script ended after {steps} update{'s' * (steps != 1)}, and the checks need "
             f"{FEWEST_STEPS} or more. Give it arguments for a longer run, which ampcheck stops."
+            f"{outcome.last_words if outcome.refusals else ''}"
         )
     return None
 
@@ -444,9 +442,6 @@ def why_it_gave_up(crash: Crash, outcome: WorkerResult) -> str | None:
             'command that you use, such as "torchrun --nproc-per-node 2 train.py", or set '
             "`world_size`."
         )
-    if "Permission denied" in crash.message:
-        return (
-            f"The script was refused a file at {crash.site}: {crash.message}\nampcheck lets native "
-            "code and subprocesses write only where the `writable` setting says."
-        )
+    if crash.is_bad_input:
+        return crash.message
     return None

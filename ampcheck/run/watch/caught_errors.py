@@ -10,6 +10,7 @@ from ampcheck.hooks import line_events
 from ampcheck.hooks.patching import Patches
 from ampcheck.run.coverage import syntax_of
 from ampcheck.run.record import Event
+from ampcheck.run.refusals import comes_from_the_system
 from ampcheck.run.watch.crash import crash_of
 from ampcheck.run.watch.state import RunState
 
@@ -47,7 +48,10 @@ class CaughtErrors:
 
     def _in_users_frame(self, frame: FrameType, details: Any) -> None:
         _, error, traceback = details
-        if isinstance(error, Exception) and not isinstance(error, _CONTROL_FLOW):
+        if not isinstance(error, Exception) or isinstance(error, _CONTROL_FLOW):
+            return
+        # Whether a file or a server can be reached does not depend on a dtype.
+        if not comes_from_the_system(error):
             self._note_exception(error.with_traceback(traceback))
 
     def _note_exception(self, error: Exception) -> None:

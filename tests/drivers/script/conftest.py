@@ -6,7 +6,7 @@ from scripting import Project
 def shared_project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("s"))
     yield project
-    project.launcher.close()
+    project.close()
 
 
 @pytest.fixture

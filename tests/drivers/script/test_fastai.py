@@ -24,7 +24,7 @@ Learner(data, model, loss_func=loss).to_fp16().fit_one_cycle(20)
 def shared_project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("s"), IMPORTS)
     yield project
-    project.launcher.close()
+    project.close()
 
 
 def test_to_fp16_passes(project):

@@ -60,7 +60,7 @@ while True:
 def shared_project(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("s"), IMPORTS)
     yield project
-    project.launcher.close()
+    project.close()
 
 
 @pytest.mark.parametrize("precision, mode", [("16-mixed", "fp16"), ("bf16-mixed", "bf16")])
@@ -91,22 +91,24 @@ def test_clipping_past_accelerate_is_found(project):
 
 
 UPLOADING = """
+import urllib.request
 from transformers import TrainerCallback
 
 class Upload(TrainerCallback):
     def on_train_end(self, *args, **kwargs):
-        os.system("true")  # fault
+        urllib.request.urlopen("http://127.0.0.1:9/upload", b"weights")  # fault
 
 Trainer(model, arguments, train_dataset=rows, callbacks=[Upload]).train()
 """
 
 
 @pytest.mark.slow
-def test_a_trainer_that_ends_within_the_compared_steps_is_sealed_before_its_callbacks(project):
+@pytest.mark.parametrize("network", [False, True])
+def test_a_trainers_last_callbacks_count_as_last_lines(project, network):
     start = TRAINER.rpartition("Trainer(model")[0].replace("save_steps=1", "max_steps=4")
     project.write(start + UPLOADING, start=DATA)
-    note = project.verdict(steps=30).findings[0]
-    assert note.line == project.marked_line() and "start a process" in note.message
+    note = project.verdict(steps=30, network=network).findings[0]
+    assert note.line == project.marked_line() and "send a POST request" in note.message
 
 
 LATE_LIGHTNING = """

@@ -39,7 +39,7 @@ def libraries(tmp_path, monkeypatch):
 
 def test_gpus_share_a_run_until_it_uses_the_library(libraries, tmp_path, tmp_path_factory, request):
     project = Project(tmp_path, tmp_path_factory.mktemp("s"), "import framework")
-    request.addfinalizer(project.launcher.close)
+    request.addfinalizer(project.close)
     project.enter(request.getfixturevalue("monkeypatch"))
 
     def facts_read(profile, text):
@@ -50,7 +50,7 @@ def test_gpus_share_a_run_until_it_uses_the_library(libraries, tmp_path, tmp_pat
         return run.profile_facts_read
 
     assert facts_read("t4", "") == facts_read("a100", "") == set()
-    assert len(project.launcher._servers) == 1
+    assert project.count_servers() == 1
     # That server's library believes in a T4.
     assert facts_read("a100", "assert framework.quantized(model)[1] == 8") == {"capability"}
     assert facts_read("t4", "framework.quantized(model)") == {"capability"}

@@ -8,7 +8,7 @@ import pytest
 from processes import assert_all_ended, wait_for
 from scripting import LOOP
 
-from ampcheck.drivers.sandbox.protection import landlock_version
+from ampcheck.drivers.sandbox.kernel import can_confine
 from ampcheck.errors import InputError
 
 FILES = {"data/x.txt": "data", "out/best.pt": "best", "out/old/a.pt": "a", "log.txt": "day 1\n"}
@@ -81,7 +81,7 @@ def test_the_script_sees_its_own_changes_and_the_user_none(project, files, tmp_p
     assert (contents(project.path), contents(tmp_path)) == before
 
 
-@pytest.mark.skipif(not landlock_version(), reason="Only Linux's Landlock can refuse them.")
+@pytest.mark.skipif(not can_confine(), reason="Only Linux's Landlock can refuse them.")
 def test_writes_that_bypass_python_are_refused(project, files):
     project.write("""
         import io
@@ -113,7 +113,7 @@ def test_a_script_that_does_not_train_is_an_error(project, ending, told):
 
 
 def test_a_hang_is_told_with_its_line_and_leaves_no_process(project):
-    project.write(f"{NOTE_PROCESSES}time.sleep(600)  # fault")
+    project.write(f"{NOTE_PROCESSES}time.sleep(600)  # fault\ntrain()")
     verdicts = project.examine(timeout=3, writable=str(project.path / "notes"))
     assert {verdict.outcome for verdict in verdicts.values()} == {"error"}
     told = f"within 3 s, and was stopped at train.py:{project.marked_line()}"
@@ -124,7 +124,7 @@ def test_a_hang_is_told_with_its_line_and_leaves_no_process(project):
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.slow
 def test_no_process_outlives_pytest(tmp_path, ending):
-    (tmp_path / "train.py").write_text(f"{LOOP}{NOTE_PROCESSES}time.sleep(600)")
+    (tmp_path / "train.py").write_text(f"{LOOP}{NOTE_PROCESSES}time.sleep(600)\ntrain()")
     command = [sys.executable, "-m", "pytest", "--ampcheck-script=train.py"]
     command += ["--ampcheck-profile=t4", "-o", "ampcheck_writable=notes"]
     with subprocess.Popen(

@@ -1,15 +1,10 @@
-"""A trial goes on to a script's validation and checkpoint, safely, and resumes it."""
-
-import socket
-import threading
+"""A trial goes on to a script's validation and checkpoint, and resumes it."""
 
 import pytest
 from checking import assert_quiet
 from scripting import LOOP
 
-from ampcheck.drivers.sandbox.kernel import can_refuse_the_network
-
-pytestmark = pytest.mark.skipif(not can_refuse_the_network(True), reason="It needs Landlock.")
+from ampcheck.drivers.sandbox.kernel import can_confine
 
 EPOCHS = """
 loader = torch.utils.data.DataLoader(torch.utils.data.ConcatDataset([dataset] * 500), 32)
@@ -43,25 +38,6 @@ HALF_MOMENTS = """for moments in optimizer.state.values():
 
 def notes(verdict):
     return [each for each in verdict.findings if each.code == "not-checked"]
-
-
-@pytest.fixture
-def server():
-    """Its port, and all that has been sent to it."""
-    received = []
-
-    def serve():
-        while True:
-            try:
-                with listener.accept()[0] as connection:
-                    received.append(b"".join(iter(lambda: connection.recv(99), b"")))
-            except OSError:
-                return
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=serve, daemon=True).start()
-        yield listener.getsockname()[1], received
-        listener.shutdown(socket.SHUT_RDWR)
 
 
 def test_a_fault_in_the_validation_is_found_unless_that_is_switched_off(project):
@@ -108,51 +84,12 @@ def test_weights_that_are_cast_for_export_are_not_compared(project):
     assert_quiet(project.examine(["parity"], mode="bf16"))
 
 
-LAST_LINES = """
-import ctypes, shutil, socket, subprocess
-from contextlib import suppress
-from os import system
-
-connection = socket.create_connection(("127.0.0.1", PORT))
-log = open("results/log.txt", "a")
-for batch in loader:
-    step(batch)
-with suppress(OSError):
-    connection.sendall(b"through an open connection")
-log.write("the end"), log.flush()
-shutil.rmtree("results")
-assert not os.path.exists("results")
-assert system("echo submitted > JOB") and ctypes.CDLL(None).socket(2, 1, 0) == -1
-with suppress(OSError):
-    subprocess.run([sys.executable, "-c", "open('JOB', 'w')"])
-workers = torch.utils.data.DataLoader(dataset, 32, num_workers=1, multiprocessing_context="fork")
-assert next(iter(workers))[0].equal(x[:32])
-socket.create_connection(("127.0.0.1", PORT)).sendall(b"through a new one")  # fault
-"""
-
-
-@pytest.mark.parametrize("steps", [6, 30], ids=["a longer script", "a shorter script"])
-def test_the_last_lines_reach_nothing(project, server, tmp_path, steps):
-    port, received = server
-    (results := tmp_path / "results").mkdir()
-    (results / "old.pt").write_text("old")
-    text = LAST_LINES.replace("PORT", str(port)).replace("JOB", str(results / "job"))
-    project.write(text.replace('"results', f'"{results}'))
-    verdicts = project.examine(["runs", "parity"], steps=steps, writable=str(results))
-    assert_quiet(verdicts)
-    assert notes(verdicts["runs"])[0].line == project.marked_line()
-    assert received and not any(received)
-    assert {each.name: each.read_text() for each in results.iterdir()} == {
-        "old.pt": "old",
-        "log.txt": "",
-    }
-
-
-def test_a_script_with_a_subprocess_of_its_own_is_stopped_as_before(project):
-    uploader = "import subprocess; uploader = subprocess.Popen(['sleep', '600'])"
-    project.write(uploader + EPOCHS.replace("VALIDATION", "print(scores.sum().item())"))
-    verdict = project.verdict()
-    assert verdict.metrics["steps"] == 6 and "(sleep) could upload" in notes(verdict)[0].message
+def test_a_script_with_a_subprocess_of_its_own_goes_on_too(project):
+    if not can_confine():
+        pytest.skip("Only Linux 5.19 can confine a subprocess.")
+    helper = "import subprocess; helper = subprocess.Popen(['sleep', '600'])"
+    project.write(helper + EPOCHS.replace("VALIDATION", "print(scores.sum().item())"))
+    assert project.verdict().metrics["steps"] == 7
 
 
 def test_a_script_that_restores_everything_passes(project):
@@ -189,24 +126,19 @@ def test_a_script_that_reads_only_its_own_log_again_is_not_resumed(project):
 
 
 @pytest.mark.slow
-def test_ranks_validate_together_and_resume_from_rank_0s_checkpoint(project, server):
+def test_ranks_validate_together_and_resume_from_rank_0s_checkpoint(project):
     ranks = "dist.init_process_group('nccl')\nmodel = nn.parallel.DistributedDataParallel(model)\n"
     start = "import torch.distributed as dist\n" + LOOP.replace(
         "optimizer = ", f"{ranks}optimizer = "
     )
-    saving = f"""
+    saving = """
     if dist.get_rank() == 0:
-        torch.save(saved | {{"epoch": epoch}}, "last.pt")
+        torch.save(saved | {"epoch": epoch}, "last.pt")
     dist.barrier(dist.new_group())
     assert os.path.exists("last.pt")
-    try:
-        import socket; socket.create_connection(("127.0.0.1", {server[0]}))
-    except OSError:
-        pass
     """
     text = RESUMING.rpartition("    torch.save")[0] + saving
     project.write(text.replace('optimizer.load_state_dict(saved["optimizer"])', ""), start)
     verdicts = project.examine(["runs", "parity"], world_size=2)
     assert verdicts["runs"].metrics["steps"] == 7
     assert verdicts["parity"].findings[0].code == "resume-differs"
-    assert not server[1]
