@@ -3,8 +3,10 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 
 from ampcheck import __version__
 from ampcheck.commands import calibrate, compare, fix, init, profiles, record, replay, run
@@ -31,7 +33,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in COMMANDS:
         command.add_parser(subparsers)
-    options = parser.parse_args(arguments)
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    # torch.distributed.launch and deepspeed put this before the arguments of what they start.
+    from_launcher = list(takewhile(re.compile(r"--local[-_]rank=\d+").fullmatch, words))
+    options = parser.parse_args(words[len(from_launcher) :])
+    options.from_launcher = from_launcher
+    try:
+        # The script's signals, streams and errors must be as they are under plain Python.
+        return int(options.run(options)) if "becomes_the_script" in options else _run(options)
+    except InputError as error:
+        print(f"ampcheck: {error}", file=sys.stderr)
+        return USAGE_ERROR
+
+
+def _run(options: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
         # A name may hold characters that the locale cannot encode.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -44,6 +59,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python flushes stdout again on exit, which would raise a second time.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except InputError as error:
-        print(f"ampcheck: {error}", file=sys.stderr)
-        return USAGE_ERROR

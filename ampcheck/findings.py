@@ -48,6 +48,7 @@ CODES = {
         _RUNS, "A forward pass in another thread ran without autocast."
     ),
     "low-headroom": Code(_RUNS, "A value is close to float16's largest.", "warning"),
+    "loss-spike": Code(_RUNS, "The loss or the gradient norm jumped far up.", "warning"),
     "batchnorm-in-half": Code(_RUNS, "BatchNorm keeps its statistics in 16 bits.", "warning"),
     "ran-eagerly": Code(
         _RUNS, "Code under torch.compile was checked without compiling it.", "info"

@@ -95,7 +95,7 @@ class Job:
 
         with Patches() as patches:
             patches.wrap(recorder._taper, "_safely", timed)
-            patches.wrap(recorder, "_before_update", timed)
+            patches.wrap(recorder._updates, "on_attempt", timed)
             yield
 
     @contextmanager

@@ -17,6 +17,7 @@ from ampcheck.run.record import Range, Run
 from ampcheck.verdict import Verdict
 
 Modules = tuple[Submodule, ...]
+_WRAPPERS = ("_orig_mod", "_forward_module")
 _ROUNDS = 100
 """The most search rounds. Most cost one short run, and a deep model may need one per layer."""
 
@@ -66,7 +67,7 @@ class FixSearch:
         return self.trial(tuple(map(Submodule, names)))
 
     def _trial(self, kept: Modules) -> Trial:
-        names = outermost(kept)
+        names = [self._without_wrappers(name) for name in outermost(kept)]
         text = fix_text(names, self._experiment.target.mode, self._margin)
         experiment = (
             replace(self._experiment, in_fp32=(FixFile(text),)) if kept else self._experiment
@@ -75,6 +76,17 @@ class FixSearch:
         failure = None if too_large else first_failure(experiment)
         return Trial(
             modules=names, experiment=experiment, text=text, too_large=too_large, failure=failure
+        )
+
+    def _without_wrappers(self, name: str) -> str:
+        """Returns the name that a module has in the model as the user builds it."""
+        parts = [part for part in name.split(".") if part not in _WRAPPERS]
+        weights = (each.replace("_orig_mod.", "") for each in self._experiment.mixed.sizes)
+        is_parallel = all(
+            each.removeprefix("_forward_module.").startswith("module.") for each in weights
+        )
+        return ".".join(
+            parts[1:] if is_parallel and parts[:1] == ["module"] and parts[1:] else parts
         )
 
     def _too_large(self, experiment: Experiment) -> Iterator[Range]:

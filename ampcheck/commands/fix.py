@@ -1,9 +1,8 @@
 """`ampcheck fix`: writes a file that fixes a model by keeping the fewest modules in FP32."""
 
 import argparse
-import ast
 import math
-import re
+import os
 import sys
 from contextlib import closing, redirect_stderr, redirect_stdout
 from functools import partial
@@ -13,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from ampcheck.api.collect import RequestedCase
 from ampcheck.commands.arguments import CASE_HELP, add_network_option, cases_of, not_checked
-from ampcheck.diagnosis.fix_file import is_unedited_fix, supports_fix_file
+from ampcheck.commands.fix_target import FixTarget
+from ampcheck.diagnosis.fix_file import supports_fix_file
 from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
-from ampcheck.report.files import write_atomically
 from ampcheck.report.progress import Progress
 from ampcheck.report.text import failure_text, printable
 from ampcheck.text import listed, number
@@ -31,9 +30,10 @@ Outcome = tuple[int, list[str]]
 
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser("fix", help="write a file that keeps faulty modules in FP32")
-    parser.add_argument("model_module", help=CASE_HELP)
-    parser.add_argument("--profile", required=True, help="a GPU's name, or a TOML file")
-    parser.add_argument("--mode", required=True, help="fp16, bf16, fp16_true or bf16_true")
+    parser.add_argument("model_module", help=f"{CASE_HELP}; or the folder of a recording")
+    own = "(a recording's default is its own)"
+    parser.add_argument("--profile", help=f"a GPU's name, or a TOML file {own}")
+    parser.add_argument("--mode", help=f"fp16, bf16, fp16_true or bf16_true {own}")
     parser.add_argument(
         "--margin",
         type=float,
@@ -49,7 +49,15 @@ def run(options: argparse.Namespace) -> int:
     out: Path = options.out.expanduser()
     if not 1 <= options.margin < math.inf:
         raise InputError(f"--margin must be a number of at least 1, not {options.margin:g}.")
-    _require_replaceable(out)
+    folder = Path(options.model_module).expanduser()
+    if os.path.isfile(folder / "recorder.json"):
+        from ampcheck.commands.fix_recording import fix_recording  # It imports torch.
+
+        status, lines = fix_recording(folder, out, options)
+        print(printable("\n".join(lines)))
+        return status
+    if not (options.profile and options.mode):
+        raise InputError("ampcheck fix needs --profile and --mode, unless it is given a recording.")
     # The model is built dozens of times, and what it prints each time would bury the result.
     progress = Progress(partial(print, end="", file=sys.stderr, flush=True), status=None)
     with redirect_stdout(StringIO()), redirect_stderr(StringIO()), progress.of("fix"):
@@ -60,6 +68,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _search(options: argparse.Namespace, out: Path, progress: Progress) -> Outcome:
     case, target = _case_and_target(options)
+    FixTarget(out, case.source).earlier_modules()  # It raises now, and not after the search.
     from ampcheck.api.examination import Examination  # These import torch.
     from ampcheck.api.fixing import FixSearch
     from ampcheck.hooks.sites import call_user
@@ -95,23 +104,15 @@ def _case_and_target(options: argparse.Namespace) -> tuple[RequestedCase, Target
     return cases[0], target
 
 
-def _require_replaceable(out: Path) -> None:
-    if not out.exists():
-        return
-    if not (out.is_file() and is_unedited_fix(out.read_text(encoding="utf-8", errors="replace"))):
-        raise InputError(
-            f"{out} exists, and ampcheck fix did not write it or it has been edited since. "
-            "Move it, or choose another file with --out."
-        )
-
-
 def _fix(
     search: "FixSearch", case: RequestedCase, options: argparse.Namespace, out: Path
 ) -> Outcome:
     from ampcheck.diagnosis.repair import cost_of
 
-    trial = search.best()
-    if trial.passes and trial.modules and (earlier := _modules_in_use(case, out)):
+    trial, file = search.best(), FixTarget(out, case.source)
+    # If the case applies an earlier fix, the new file must keep that one's modules.
+    is_in_use = file.is_named_by_the_source or out.stem in sys.modules
+    if trial.passes and trial.modules and is_in_use and (earlier := file.earlier_modules()):
         trial = search.with_modules([*earlier, *trial.modules])
     target = trial.experiment.target
     where = f"{case.source.name} on {target.profile.name} in {target.mode.name}"
@@ -121,11 +122,7 @@ def _fix(
     if not trial.modules:
         return 0, [f"Nothing to fix: {where} passes its numeric checks, and {margin}."]
     cost = cost_of(search.trial(()).experiment, trial.experiment.in_fp32)
-    _require_replaceable(out)  # Check again, since the search may have taken minutes.
-    try:
-        write_atomically(out, trial.text)
-    except OSError as error:
-        raise InputError(f"Cannot write {out}: {error.strerror}.") from None
+    file.write(trial.text, trial.modules)
     lines = [
         f"Wrote {out}. It keeps these modules in float32:",
         *(f"    {name}" for name in trial.modules),
@@ -135,17 +132,6 @@ def _fix(
         f"To use it: import {out.stem}, and call {out.stem}.apply(model).",
     ]
     return 0, lines
-
-
-def _modules_in_use(case: RequestedCase, out: Path) -> list[str]:
-    """Returns the modules of an earlier fix that the case applies, which the new file must keep."""
-    if not out.exists():
-        return []
-    is_named = re.search(rb"\b%b\b" % re.escape(out.stem.encode()), case.source.path.read_bytes())
-    if not (is_named or out.stem in sys.modules):
-        return []
-    names = re.findall(r"^MODULES = (\[.*?^\])", out.read_text(encoding="utf-8"), re.S | re.M)
-    return list(ast.literal_eval(names[0]))
 
 
 def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: str) -> Outcome:

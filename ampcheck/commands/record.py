@@ -1,17 +1,20 @@
 """`ampcheck record`: runs a training script for real, with the recorder on."""
 
 import argparse
+import builtins
 import os
-import runpy
 import shlex
-import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
+from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
+
+from wrapt import register_post_import_hook
 
 from ampcheck.cases.locate import locate_script
 from ampcheck.cases.source import ScriptSource
@@ -21,7 +24,7 @@ from ampcheck.errors import InputError
 def add_parser(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "record",
-        help="run a training script for real, and explain its first NaN",
+        help="run a training script for real, and explain its NaNs and loss spikes",
         usage="ampcheck record [options] (train.py | -m package.module) [the script's arguments]",
         allow_abbrev=False,
     )
@@ -36,7 +39,7 @@ def add_parser(subparsers: Any) -> None:
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as python -m")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the file and its arguments")
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, becomes_the_script=True)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -47,24 +50,24 @@ def run(options: argparse.Namespace) -> int:
             "Put the launcher and any variables before ampcheck, as in "
             '"torchrun --nproc-per-node 8 -m ampcheck record train.py".'
         )
+    typed = next(word for word in words if word != "--")
+    # A replay takes the place of rank 0.
+    rank_0 = tuple(f"{word.partition('=')[0]}=0" for word in options.from_launcher)
+    recorded = replace(source, arguments=(*rank_0, *source.arguments))
+    source = replace(source, arguments=(*options.from_launcher, *source.arguments))
     root, folder = Path.cwd(), Path(options.out).absolute()  # The script may change its directory.
 
-    def start() -> None:
+    def start(torch: ModuleType) -> None:
         from ampcheck.recorder.project import Project
         from ampcheck.recorder.recorder import start_recorder
 
-        start_recorder(folder, options.on_incident, Project.of(source, root))
+        start_recorder(folder, options.on_incident, Project.of(recorded, root))
 
-    # A job that is preempted must end as it does under plain Python.
-    if callable(signal.getsignal(signal.SIGTERM)):
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    if "torch" in sys.modules:
-        start()
-    else:
-        sys.meta_path.insert(0, _AfterImport("torch", start))
+    # A script may set variables such as OMP_NUM_THREADS before it imports torch. Importing torch
+    # sooner would change its results.
+    register_post_import_hook(start, "torch")
     _record_relaunches(source, ["--out", str(folder), "--on-incident", options.on_incident])
-    _run_as_main(source)
-    return 0
+    return _run_as_main(source, typed)
 
 
 def _record_relaunches(source: ScriptSource, options: list[str]) -> None:
@@ -81,43 +84,40 @@ def _record_relaunches(source: ScriptSource, options: list[str]) -> None:
     subprocess.Popen.__init__ = start  # type: ignore[method-assign, assignment]
 
 
-def _run_as_main(source: ScriptSource) -> None:
-    """The script's exit status and its exceptions pass through."""
-    sys.argv = [str(source.path), *source.arguments]
-    if source.module:
-        sys.path[0] = os.getcwd()
-        runpy.run_module(source.module, run_name="__main__", alter_sys=True)
-    else:
-        sys.path[0] = str(source.path.resolve().parent)
-        runpy.run_path(str(source.path), run_name="__main__")
+def _run_as_main(source: ScriptSource, typed: str) -> int:
+    """Runs the script as Python would. `typed` is its path as it stood on the command line.
 
-
-class _AfterImport:
-    """Calls a function when the script has imported a package.
-
-    A script may set variables such as OMP_NUM_THREADS before it imports torch. Importing torch
-    sooner would change its results.
+    runpy would take the script's module away again, while its threads and exit handlers need it.
     """
+    main = ModuleType("__main__")
+    vars(main).update(__file__=str(source.path), __cached__=None, __builtins__=builtins)
+    sys.argv = [str(source.path) if source.module else typed, *source.arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.getcwd() if source.module else str(source.path.resolve().parent)
+    _replaced.append(sys.modules["__main__"])
+    sys.modules["__main__"] = main
+    try:
+        exec(_code_of(source, main), vars(main))
+    except Exception as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_globals is not vars(main):
+            frames = frames.tb_next
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        return 1
+    return 0
 
-    def __init__(self, name: str, function: Callable[[], None]) -> None:
-        self._name, self._function = name, function
-        self._is_searching = False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec: Any = find_spec(name)
-        finally:
-            self._is_searching = False
-        load = spec.loader.exec_module
+def _code_of(source: ScriptSource, main: ModuleType) -> CodeType:
+    if source.module is None:
+        main.__loader__ = SourceFileLoader("__main__", str(source.path))
+        return compile(source.path.read_bytes(), str(source.path), "exec", dont_inherit=True)
+    spec: Any = find_spec(source.module)
+    if spec.submodule_search_locations is not None:
+        spec = find_spec(f"{source.module}.__main__")
+    vars(main).update(__spec__=spec, __loader__=spec.loader, __package__=spec.parent)
+    code: CodeType = spec.loader.get_code(spec.name)
+    return code
 
-        def load_and_call(module: Any) -> None:
-            del spec.loader.exec_module
-            sys.meta_path.remove(self)
-            load(module)
-            self._function()
 
-        spec.loader.exec_module = load_and_call
-        return spec
+_replaced: list[ModuleType] = []
+"""Keeps ampcheck's own `__main__` alive, whose code is still running."""

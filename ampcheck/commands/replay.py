@@ -48,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
     if not options.timeout > 0:
         raise InputError(f"--timeout must be above 0, and is {options.timeout:g}.")
     from ampcheck.recorder.folder import read_folder
-    from ampcheck.recorder.replay import Replayer, doubts
+    from ampcheck.recorder.replay import Replayer, blind_spots, doubts
     from ampcheck.recorder.timeline import render_timeline
 
     root, recordings = Path.cwd(), read_folder(options.folder)
@@ -61,10 +61,12 @@ def run(options: argparse.Namespace) -> int:
         network=bool(options.network),
     )
     replayed = replayer.replay_all(recordings)
-    notices = [] if replayed else doubts(recordings)
-    blocks = [_describe(each, root) for each in replayed]
+    has_faults = any(each.incident.finding.severity == "error" for each in replayed)
+    notices = [*blind_spots(recordings), *([] if has_faults else doubts(recordings))]
+    blocks = [describe(each, root) for each in replayed]
     if notices:
-        blocks = ["Replay cannot tell whether the run was healthy.\n" + "\n".join(notices)]
+        rest = "the rest of the run" if replayed else "the run"
+        blocks.append(f"Replay cannot tell whether {rest} was healthy.\n" + "\n".join(notices))
     elif not replayed:
         blocks = _healthy(recordings, root)
     if refused := not_checked(replayer.refusals):
@@ -78,19 +80,20 @@ def run(options: argparse.Namespace) -> int:
     return CANNOT_TELL if notices or "unknown" in outcomes else FIXED
 
 
-def _describe(replayed: "Replayed", root: Path) -> str:
+def describe(replayed: "Replayed", root: Path) -> str:
     finding = replayed.finding
     rank = f" on rank {replayed.rank}" if replayed.rank else ""
     incident = f"{finding.code} at step {replayed.incident.step}{rank}"
     headline = f"{replayed.outcome.capitalize()}: the recorded {incident}. {replayed.reason}"
-    if replayed.outcome == "fixed":
+    if replayed.outcome in ("fixed", "not precision"):
         return headline
     return f"{headline}\n\n{finding_text(finding, root)}\n\nFix: {finding.fix}"
 
 
 def _healthy(recordings: list["Recording"], root: Path) -> list[str]:
     rows = [row for each in recordings for row in each.rows]
-    steps = 1 + max(row.step for row in rows)
+    curves = (row.last_step for each in recordings for row in each.curves)
+    steps = 1 + max(*(row.step for row in rows), *curves, 0)
     skips = max(sum(row.skipped for row in each.rows) for each in recordings)
     blocks = [
         f"There was no incident in {steps:,} recorded steps, of which {skips:,} were skipped."

@@ -1,12 +1,14 @@
 """Renders the file that `ampcheck fix` writes, and recognises such a file later."""
 
 import hashlib
+import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from ampcheck.hardware.modes import Mode
 
 _SIGNATURE = "\n\n# Written by `ampcheck fix`, which replaces this file only if it is unedited: "
+_OWNER = "\n\n# It was made for "
 
 
 def supports_fix_file(mode: Mode) -> bool:
@@ -26,6 +28,17 @@ def fix_text(modules: Iterable[str], mode: Mode, margin: float) -> str:
 def is_unedited_fix(text: str) -> bool:
     """Whether `ampcheck fix` wrote this text, and nobody has edited it since."""
     return text == _signed(text.rpartition(_SIGNATURE)[0])
+
+
+def with_owner(text: str, owner: list[str]) -> str:
+    """Adds a line that names the case or script which the fix is for."""
+    return _signed(f"{text.rpartition(_SIGNATURE)[0]}{_OWNER}{json.dumps(owner)}")
+
+
+def made_for(text: str) -> list[str]:
+    """Returns what `with_owner` added to an unedited fix, which is empty if it added nothing."""
+    _, has_owner, owner = text.rpartition(_SIGNATURE)[0].rpartition(_OWNER)
+    return list(json.loads(owner)) if has_owner else []
 
 
 def _signed(body: str) -> str:

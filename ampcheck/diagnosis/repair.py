@@ -217,14 +217,20 @@ def with_pointer_to_fix(experiment: Experiment, verdict: Verdict) -> Verdict:
         return verdict
     case = relative(str(source.path), Path.cwd())
     if isinstance(source, ScriptSource):
-        case = shlex.join(
-            [*(["-m", source.module] if source.module else [case]), *source.arguments]
-        )
+        script = ["-m", source.module] if source.module else [case]
+        case = shlex.join(source.command or [*script, *source.arguments])
     elif source.case_name:
         case = f"{case}::{source.case_name}"
-    profile = (
-        "detected" if target.profile.real and not target.profile.is_cpu else target.profile.name
+    profile = target.profile.name
+    if target.profile.real and not target.profile.is_cpu:
+        profile = "detected"
+    elif target.profile.file:
+        profile = relative(target.profile.file, Path.cwd())
+    words = ["ampcheck", "fix", "--profile", profile, "--mode", mode.name]
+    words += ["--network"] * experiment.settings.network
+    # argparse would take a command that begins with "-m" for an option.
+    command = shlex.join(
+        [*words, "--", case] if case.startswith("-") else [*words[:2], case, *words[2:]]
     )
-    command = shlex.join(["ampcheck", "fix", case, "--profile", profile, "--mode", mode.name])
     cause = replace(cause, fix=f"{cause.fix}\nTo get a fix that needs only torch, run: {command}")
     return replace(verdict, findings=(cause, *verdict.findings[1:]))

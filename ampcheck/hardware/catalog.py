@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ def find_profile(name: str | os.PathLike[str]) -> Profile:
     `InputError`.
     """
     path = _locate(os.fspath(name), folder=Path())
-    return _built_in(path.stem) if path in _built_in_files().values() else _read_profile(path)
+    if path in _built_in_files().values():
+        return _built_in(path.stem)
+    return replace(_read_profile(path), file=str(path.absolute()))
 
 
 def all_profiles() -> list[Profile]:

@@ -66,6 +66,8 @@ class Profile:
     """The N in the `cuda:N` on which a case runs, whether the GPU is real or virtual."""
     rocm_architecture: str = ""
     """An AMD card's architecture, such as "gfx942". It is empty for NVIDIA cards."""
+    file: str | None = field(default=None, compare=False)
+    """The TOML file that the profile was read from, or None if it is built in or detected."""
 
     @property
     def is_cpu(self) -> bool:

@@ -329,7 +329,9 @@ is_in_functorch = _find("_C._are_functorch_transforms_active")
 norm_of_each = _find("_foreach_norm")
 CONVERT_TENSORS = _place("nn.Module._apply")
 FSDP1_INNER = "_fsdp_wrapped_module"
+TOTAL_NORM = _place("nn.utils.clip_grad._get_total_norm")
 _require(Tensor, "_base")
+_require(nn.Module(), "_forward_pre_hooks _forward_hooks _backward_pre_hooks _backward_hooks")
 
 
 def is_default_device_mode(mode: Any) -> bool:
@@ -352,26 +354,48 @@ def module_call_known_to_dynamo() -> tuple[Any, str]:
     return _place("_dynamo.variables.nn_module:unpatched_nn_module_call_impl")
 
 
-def default_store() -> Any:
-    """The key-value store through which the ranks found each other."""
-    return _find("distributed.distributed_c10d:_get_default_store")()
-
-
 def fake_store() -> Any:
     """The store for the backend "fake", whose collectives do nothing. This also registers it."""
     return _find("testing._internal.distributed.fake_pg:FakeStore")()
 
 
-def reshard_fsdp1(wrapper: Any) -> None:
-    """Frees the weights that an FSDP1 wrapper has gathered, as the end of backward does."""
-    _require(wrapper, "_handle")
-    if wrapper._handle is not None:
-        _find("distributed.fsdp._runtime_utils:_reshard")(wrapper, wrapper._handle, True)
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Returns the dicts of a module's hooks, on its forward and on its backward pass."""
+    forward = [module._forward_pre_hooks, module._forward_hooks]
+    return [*forward, module._backward_pre_hooks, module._backward_hooks]
+
+
+def has_global_module_hooks() -> bool:
+    names = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
+    return any(_find(f"nn.modules.module._global_{name}") for name in names)
+
+
+def leave_uncompiled(module: nn.Module) -> None:
+    """Undoes `module.compile()`."""
+    vars(module).pop("_compiled_call_impl", None)
+
+
+def function_before_compiling(function: Any) -> Any:
+    """Returns the function that `torch.compile` was given, or else this one."""
+    return getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable", function)
+
+
+def flat_shapes(flat: Any) -> list[torch.Size]:
+    """Returns the shape of each weight in an FSDP1 flat parameter."""
+    _require(flat, "_shapes")
+    return list(flat._shapes)
+
+
+def fsdp2_policy(module: Any) -> Any:
+    """Returns the mixed-precision policy of a module that `fully_shard` was applied to."""
+    _require(module, "_get_fsdp_state")
+    _require(module._get_fsdp_state(), "_mp_policy")
+    return module._get_fsdp_state()._mp_policy
 
 
 def current_scale(scaler: GradScaler) -> Tensor | None:
     """The tensor by which the scaler multiplies a loss. Unlike `get_scale`, it does not wait."""
-    return scaler._scale
+    return scaler._scale if scaler.is_enabled() else None
 
 
 # Global switches

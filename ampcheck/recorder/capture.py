@@ -1,264 +1,177 @@
-"""Collects what a replay of an incident needs, and no more than a laptop can run."""
+"""Collects what a replay of an incident needs, without running any of the job's code."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
+from collections import Counter
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ampcheck.hooks.ops import wraps_tensors
+from ampcheck.hooks.ops import dtype_name, wraps_tensors
 from ampcheck.hooks.patching import unobserved
-from ampcheck.integrations.fsdp import is_sharded
-from ampcheck.recorder.draws import SavedDraws
+from ampcheck.recorder import shards
+from ampcheck.recorder.blocks import BlockWatch, blocks_of
+from ampcheck.recorder.fingerprint import fingerprint
 from ampcheck.recorder.folder import Scope
-from ampcheck.recorder.inspection import Look, is_finite
-from ampcheck.recorder.investigation import Cause, headline
-from ampcheck.recorder.models import named_modules
-from ampcheck.recorder.repeat import Repeater
-from ampcheck.recorder.saved import (
-    SavedCall,
-    as_plain_data,
-    autocast_names,
-    bytes_of,
-    copy_of_state,
-    load_state,
-    on_cpu,
-    scalars_by_name,
-    tensors_by_name,
-)
-from ampcheck.recorder.tape import CannotRepeat, Context, Pass
-from ampcheck.recorder.undo import Undo
-from ampcheck.run.batches import tensors_of
+from ampcheck.recorder.investigation import Step
+from ampcheck.recorder.models import Models
+from ampcheck.recorder.saved import on_cpu, saved_pass
+from ampcheck.recorder.spikes import Spike
+from ampcheck.recorder.state import changed, global_numbers, sample_of, scalars_by_name
+from ampcheck.recorder.tape import CannotRepeat, Pass
 
-SMALL_BYTES = 64 * 2**20
-"""The whole model is saved if its weights take no more. Of a larger one, the largest module around
-the fault that fits is saved, because a fix is often made in a module's parent."""
 MOST_BYTES = 2**30
-"""The limit on one incident's weights, inputs and dropout masks."""
-_MOST_OUTER = 2
+"""The limit on the weights that are saved with an incident. Of a larger model, one block is."""
+MOST_BYTES_FOR_A_SPIKE = 2**28
+"""A spike is only a warning, and must leave room in the folder for a later fault."""
 
 
-class Replayable(NamedTuple):
-    scope: Scope
-    data: dict[str, Any]
+class Selection(NamedTuple):
+    """What to save of a step."""
+
+    passes: list[Pass]
+    modules: dict[str, str]
+    """For each model's key, the module whose weights to save, where "" is the whole model."""
+    has_weights: bool = True
 
 
-class _Candidate(NamedTuple):
-    """A module around the fault, and the outermost call that it is a part of."""
-
-    key: str
-    name: str
-    module: nn.Module
-    root: nn.Module
-
-
-def batch_of(taped: Pass) -> dict[str, Any]:
-    """The tensors that the pass was given, and the state of torch's generators at its start."""
-    random = next((call.random for call in taped.tape.calls if call.random), None)
+def batch_of(passes: list[Pass]) -> dict[str, Any]:
+    """The tensors that the passes were given, and the state of torch's generators at the start."""
+    random = next((call.random for call in passes[0].tape.calls if call.random), None)
     return {
-        "tensors": [on_cpu(each) for each in taped.batch().values()],
+        "tensors": [on_cpu(each) for taped in passes for each in taped.batch().values()],
         "generators": random.of_torch() if random else {},
     }
 
 
 @dataclass(kw_only=True)
 class Capture:
-    """Repeats the faulty pass once more, and copies out a part that shows the fault by itself."""
+    """Knows how the job began, so that it can save just what training has changed since."""
 
-    cause: Cause
-    repeater: Repeater
-    passes: list[Pass]
-    """All passes of the step."""
-    first_scalars: dict[str, dict[str, Any]]
-    """Each model's scalar attributes as they were at its first call, by its key."""
-    device: torch.device
+    models: Models
+    root: Path
+    _scalars: dict[str, dict[str, Any]] = field(default_factory=dict)
+    _samples: dict[str, Tensor] = field(default_factory=dict)
+    _globals: dict[str, dict[str, Any]] | None = None
+    _ops: dict[tuple[str, ...], Counter[str]] = field(default_factory=dict)
 
-    def run(self) -> Replayable | str:
-        """Where no part will do, it returns the reason as a clause."""
-        obstacles = []
-        for attempt in self._attempts():
-            try:
-                return attempt()
-            except CannotRepeat as error:
-                obstacles.append(str(error))
-            except Exception as error:
-                obstacles.append(f"running the faulty module by itself raised {headline(error)}")
-        return next(iter(obstacles), "the fault is in code that needs the other ranks to run")
+    def note_model(self, key: str) -> dict[int, str]:
+        """Call it before each call of a model. At the first, it returns the blocks to watch."""
+        if key in self._scalars:
+            return {}
+        model = self.models[key]
+        self._scalars[key] = scalars_by_name(model)
+        self._globals = self._globals or global_numbers()
+        if any(map(nn.parameter.is_lazy, model.parameters())):
+            return {}
+        with unobserved():
+            parts = shards.parts_of_state(model)
+            size = shards.whole_bytes(parts)
+            if not shards.is_split(model):
+                self._samples[key] = sample_of(model)
+        return blocks_of(model, parts, MOST_BYTES) if size > MOST_BYTES else {}
 
-    def _attempts(self) -> list[Callable[[], Replayable]]:
-        assert self.cause.look and self.cause.look.origin
-        candidates = list(self._candidates(self.cause.look.origin.site.module))
-        # An outer module may take an object that cannot be saved, or talk to other ranks.
-        catchers = [
-            _CallCatcher(each) for each in candidates[:_MOST_OUTER] + candidates[_MOST_OUTER:][-1:]
-        ]
-        if self.repeater.with_all_ranks:
-            self._catch_with_all_ranks(catchers)
-            return [partial(self._confirmed, each) for each in catchers]
-        modules = [partial(self._module, each) for each in catchers]
-        # A backward pass needs the true gradient of the loss, which only the whole step has.
-        is_small = sum(map(_weight_bytes, self.repeater.called)) <= SMALL_BYTES
-        if is_small and not self.cause.look.failed_in_forward:
-            return [self._step, *modules]
-        return [*modules, self._step]
+    def note_pass(self, taped: Pass) -> None:
+        if taped.models not in self._ops:
+            self._ops[taped.models] = taped.count_ops()
 
-    def _candidates(self, faulty_name: str | None) -> Iterator[_Candidate]:
-        """The small modules around the fault from the outside in, or else the innermost one."""
-        models = self.repeater.models
-        for root in self.repeater.called:
-            key = models.key_of(root)
-            faulty = dict(models.names(key)).get(faulty_name)  # type: ignore[arg-type]
-            inside = set(root.modules())
-            around = [
-                _Candidate(key, name, module, root)
-                for name, module in dict(named_modules(models[key])).items()
-                if module in inside and faulty in set(module.modules()) and _runs_alone(module)
-            ]
-            small = [each for each in around if _weight_bytes(each.module) <= SMALL_BYTES]
-            yield from small or around[-1:]
+    def select(self, passes: list[Pass], blocks: BlockWatch, is_spike: bool) -> Selection:
+        if obstacle := next((each.tape.obstacle for each in passes if each.tape.obstacle), None):
+            raise CannotRepeat(obstacle)
+        calls = [call for each in passes for call in each.tape.leading_to(each.slot)]
+        keys = [self.models.key_of(call.function()) for call in calls if call.is_of_a_model]
+        if any(call.is_compiled for call in calls):  # The function may call any of them.
+            keys += self.models.all_keys()
+        if not keys:
+            raise CannotRepeat("the recorder saw no call of a torch.nn.Module that led to the loss")
+        whole = dict.fromkeys(keys, "")
+        size = sum(shards.whole_bytes(self.parts(key, "")) for key in whole)
+        if size <= (MOST_BYTES_FOR_A_SPIKE if is_spike else MOST_BYTES):
+            return Selection(passes, whole)
+        if not is_spike and (faulty := blocks.first_faulty(calls[0].site)):
+            block, alone = faulty
+            self.models.add_part(block.key, block.call.function())
+            return Selection([alone], {block.key: block.name})
+        return Selection(passes, whole, has_weights=False)
 
-    def _module(self, catcher: "_CallCatcher") -> Replayable:
-        assert self.cause.taped
-        self.repeater.run(self.cause.taped, None, catcher, catcher.draws)
-        return self._confirmed(catcher)
+    def parts(self, key: str, module: str) -> dict[str, shards.Part]:
+        with unobserved():
+            return shards.inside(shards.parts_of_state(self.models[key]), module)
 
-    def _catch_with_all_ranks(self, catchers: list["_CallCatcher"]) -> None:
-        """The other ranks repeat every pass once now, so this one must too."""
-        modes = [*catchers, *(each.draws for each in catchers)]
-        for taped in self.passes:
-            self.repeater.run(taped, None, *(modes if taped is self.cause.taped else []))
+    def sharded(self, selection: Selection) -> dict[str, str]:
+        """Returns the modules of which the other ranks hold a part."""
+        modules = selection.modules if selection.has_weights else {}
+        return {key: name for key, name in modules.items() if shards.is_split(self.models[key])}
 
-    def _confirmed(self, catcher: "_CallCatcher") -> Replayable:
-        """Runs the module on the copies alone, as a replay will."""
-        candidate = catcher.candidate
-        assert self.cause.look and self.cause.look.origin
-        if (saved := catcher.saved) is None:
-            raise CannotRepeat(catcher.obstacle)
-        models, module = self.repeater.models, candidate.module
-        saved.backward = not self.cause.look.failed_in_forward
-        saved.state |= self._changed_scalars(candidate.key, candidate.name)
-        sharded = is_sharded(models[candidate.key])
-        look = Look(self.cause.look.origin.step)
-        look.name(models, candidate.key)
-        with (undo := Undo()).opened():
-            undo.adopt(module)
-            load_state(module, saved.state, self.device, keeps_dtypes=not sharded)
-            context = saved.context(self.device, self.device.type)
-            trace = saved.run(look, module, self.cause.look.origin.site, self.device, context)
-        if not look.has_failed:
-            raise CannotRepeat("the faulty module's weights and inputs do not show the fault")
-        scope = Scope(
-            kind="module",
-            model=candidate.key,
-            module=candidate.name,
-            model_bytes=_weight_bytes(models[candidate.key]),
-            is_partial=module is not dict(named_modules(candidate.root))[""],
-            is_sharded=sharded,
-            follows_autocast=saved.autocast == catcher.outer_autocast,
-            has_gradients=self.repeater.called.get(candidate.root, True),
-            trace=trace,
-        )
-        return Replayable(scope, vars(saved))
+    def shard(self, modules: dict[str, str]) -> dict[str, Any]:
+        known = (key for key in modules if key in self.models.all_keys())
+        return {key: shards.saved_parts(self.parts(key, modules[key])) for key in known}
 
-    def _changed_scalars(self, key: str, name: str) -> dict[str, Any]:
-        """One that training has not changed is left to the code, so that a fix can change it."""
-        first, prefix = self.first_scalars.get(key, {}), f"{name}." if name else ""
-        return {
-            each.removeprefix(prefix): value
-            for each, value in scalars_by_name(self.repeater.models[key]).items()
-            if each.startswith(prefix) and first.get(each) != value
+    def replayable(
+        self, step: Step, selection: Selection, whole: list[Pass], spike: Spike | None
+    ) -> tuple[Scope, dict[str, Any]]:
+        """`whole` holds the passes that the selection is from. It may be just a block of one."""
+        models, (passes, modules, has_weights) = self.models, selection
+        values = [part.values for key in modules for part in self.parts(key, modules[key]).values()]
+        given = [tensor for each in passes for tensor in each.batch().values()]
+        if any(wraps_tensors(type(tensor)) for tensor in (*values, *given)):
+            raise CannotRepeat("its weights or inputs are of a tensor subclass")
+        first_calls: dict[str, dict[str, Any]] = {}
+        for call in (call for each in whole for call in each.tape.calls if call.is_of_a_model):
+            autocast = {kind: dtype_name(dtype) for kind, dtype in call.context.autocast.items()}
+            context = {"autocast": autocast, "has_gradients": call.context.has_gradients}
+            first_calls.setdefault(models.key_of(call.function()), context)
+        numbers = {
+            m: changed((self._globals or {}).get(m, {}), v) for m, v in global_numbers().items()
         }
-
-    def _step(self) -> Replayable:
-        assert self.cause.taped and self.cause.look
-        taped, models = self.cause.taped, self.repeater.models
-        keys = list(dict.fromkeys(map(models.key_of, self.repeater.called)))
-        has_gradients = next(iter(self.repeater.called.values()))
-        _require_room([[tensors_by_name(models[key]) for key in keys], taped.batch()])
-        self.repeater.run(taped, None, draws := SavedDraws(), has_gradients=False)
-        # Tensors that only a metric reads are saved too, so that all are met in the same order.
-        needed = taped.batch()
-        given = [
-            {"tensor": on_cpu(tensor), "is_needed": slot in needed}
-            for slot, tensor in taped.tape.given.items()
-            if not isinstance(tensor, nn.Parameter) and tensor.dim()
-        ]
         data = {
-            "models": {k: copy_of_state(models[k]) | self._changed_scalars(k, "") for k in keys},
-            "given": given,
-            "draws": draws.draws,
-            "backward": not self.cause.look.failed_in_forward,
+            "passes": [saved_pass(each, models, self.root) for each in passes],
+            "weights": self.shard(modules) if has_weights else {},
+            "samples": {} if has_weights else self._samples_now(modules),
+            "scalars": {key: self._changed_scalars(key, modules[key]) for key in modules},
+            "globals": numbers,
+            "first_calls": first_calls,
+            "scale": step.scale if step.are_losses_scaled else None,
+            "loss_weight": step.loss_weight,
+            "backward": not step.bad_passes if spike is None else spike.what != "loss",
+            "spike": spike and asdict(_share_of(spike, step, passes)),
+            "models_called": list(whole[0].models),
+            "outline": whole[0].outline(),
+            "unusual_ops": self._unusual_ops(whole[0]),
         }
-        return Replayable(Scope(kind="step", model=keys[0], has_gradients=has_gradients), data)
+        key, module = next(iter(modules.items()))
+        scope = Scope(
+            kind="passes",
+            model=key,
+            module=module,
+            model_bytes=shards.whole_bytes(self.parts(key, "")),
+            is_partial=bool(module),
+            is_sharded=any(shards.is_split(models[each]) for each in modules),
+            has_weights=has_weights,
+            fingerprint=fingerprint(models, passes, self._scalars, numbers),
+        )
+        return scope, data
+
+    def _samples_now(self, keys: dict[str, str]) -> dict[str, list[Tensor]]:
+        with unobserved():
+            known = (key for key in keys if key in self._samples)
+            return {
+                key: [self._samples[key].cpu(), sample_of(self.models[key]).cpu()] for key in known
+            }
+
+    def _changed_scalars(self, key: str, module: str) -> dict[str, Any]:
+        now = changed(self._scalars.get(key, {}), scalars_by_name(self.models[key]))
+        return {name: value for name, value in now.items() if name.startswith(module)}
+
+    def _unusual_ops(self, taped: Pass) -> dict[str, int]:
+        """Returns the ops and numbers of this loss that the job's first one had fewer of."""
+        first, now = self._ops.get(taped.models, Counter()), taped.count_ops()
+        return {name: now[name] for name in now - first}
 
 
-def _weight_bytes(module: nn.Module) -> int:
-    return bytes_of(list({id(each): each for each in tensors_by_name(module).values()}.values()))
-
-
-def _runs_alone(module: nn.Module) -> bool:
-    """Not a mere container, and with no part whose weights FSDP gathers from other ranks."""
-    has_forward = type(module).forward is not nn.Module.forward
-    return has_forward and not any(map(is_sharded, module.children()))
-
-
-def _require_room(value: Any) -> None:
-    tensors = tensors_of(value)
-    if bytes_of(tensors) > MOST_BYTES:
-        raise CannotRepeat("the weights and inputs that it needs take more than 1 GiB")
-    if any(wraps_tensors(type(each)) for each in tensors):
-        raise CannotRepeat("its weights or inputs are of a tensor subclass, such as DTensor")
-
-
-class _CallCatcher:
-    """Copies a module's first call whose result is not finite, or else its last call."""
-
-    def __init__(self, candidate: _Candidate) -> None:
-        self.draws = SavedDraws()
-        self.saved: SavedCall | None = None
-        self.obstacle = "the faulty module was not called when the step was repeated"
-        self.outer_autocast: dict[str, str] = {}
-        self.candidate, self._is_final = candidate, False
-
-    def __enter__(self) -> "_CallCatcher":
-        module = self.candidate.module
-        self._hooks = [
-            self.candidate.root.register_forward_pre_hook(self._before_root),
-            module.register_forward_pre_hook(self._before, with_kwargs=True),
-            module.register_forward_hook(self._after),
-        ]
-        return self
-
-    def __exit__(self, *exception: Any) -> None:
-        for hook in self._hooks:
-            hook.remove()
-
-    def _before_root(self, root: nn.Module, args: Any) -> None:
-        self.outer_autocast = autocast_names(Context.now())
-
-    def _before(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if self._is_final:
-            return
-        autocast = autocast_names(Context.now())
-        self.draws.draws.clear()
-        # It must not raise, since the other ranks may be waiting for this one inside the model.
-        try:
-            with unobserved():
-                _require_room([tensors_by_name(module), args, kwargs])
-                self.saved = SavedCall(
-                    state=copy_of_state(module),
-                    args=as_plain_data(args),
-                    kwargs=as_plain_data(kwargs),
-                    draws=[],
-                    autocast=autocast,
-                    backward=False,
-                )
-        except Exception as error:
-            self.saved, self.obstacle, self._is_final = None, str(error), True
-
-    def _after(self, module: nn.Module, args: Any, result: Any) -> None:
-        if self.saved and not self._is_final:
-            self.saved = replace(self.saved, draws=list(self.draws.draws))
-            self._is_final = not all(map(is_finite, tensors_of(result)))
+def _share_of(spike: Spike, step: Step, passes: list[Pass]) -> Spike:
+    """Of a loss that is added up over several passes, only the worst pass is saved."""
+    if spike.what != "loss":
+        return spike
+    share = len(passes) / len(step.passes)
+    return replace(spike, value=max(step.losses) * step.loss_weight, usual=spike.usual * share)

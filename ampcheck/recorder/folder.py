@@ -4,11 +4,16 @@
         recorder.json
         20260101-120000-4711-rank0/     one for each process of each job
             job.json                    the script, the device and the versions
+            watching.json               is removed if the recorder has to switch itself off
             timeline.jsonl              the loss scale, skips and ranges
+            curves.jsonl                the loss, the gradient norm and the learning rate
             incident-0-step-120/
                 incident.json           the finding, and how to replay it
                 batch.pt                the batch and the generators' state
-                replay.pt               the weights and inputs that a replay needs
+                replay.pt               the weights, inputs and calls that a replay needs
+                draws.pt                the dropout masks that a GPU drew
+                ranks.json              what the other ranks are asked to add
+                shard-1.pt              rank 1's part of the weights
 
 Each file gets its name only once it is complete, so a job may be killed at any moment.
 """
@@ -20,7 +25,7 @@ import os
 import pickle
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from types import UnionType
@@ -33,11 +38,11 @@ from ampcheck.errors import InputError
 from ampcheck.report.files import write_atomically
 from ampcheck.verdict import Finding
 
-SCHEMA = 1
+SCHEMA = 2
 MOST_BYTES = 2 * 2**30
 """No tensors are added to a folder that they would make larger than this."""
 _MOST_TIMELINE_BYTES = 8 * 2**20
-_MARKER = "recorder.json"
+_MARKER, _WATCHING = "recorder.json", "watching.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,8 +66,8 @@ class Job:
 class Scope:
     """Which part of the job a replay runs again."""
 
-    kind: Literal["module", "step", "scale"]
-    """One call of a module, a whole step up to its gradients, or the scaler's first step."""
+    kind: Literal["passes", "scale", "module", "step"]
+    """Taped passes, or the scaler's first step. The other two are those of schema 1."""
     model: str = ""
     module: str = ""
     """The module's name in that model."""
@@ -70,12 +75,14 @@ class Scope:
     is_partial: bool = False
     """Whether the module is only a part of what the job called."""
     is_sharded: bool = False
+    has_weights: bool = True
+    """False if the weights have to come from a checkpoint."""
+    fingerprint: str | None = None
+    """A digest of the code of the modules that the passes call."""
     follows_autocast: bool = True
-    """Whether the module ran under the same autocast as the call of the whole model."""
+    """In schema 1, whether the module ran under the same autocast as the whole model."""
     has_gradients: bool = True
-    """Whether the model was called with gradients. Another call of it may be an evaluation."""
-    trace: str | None = None
-    """A digest of the functions that the module ran."""
+    """In schema 1, whether the model was called with gradients."""
 
 
 @dataclass(kw_only=True)
@@ -87,6 +94,8 @@ class Incident:
     scope: Scope | None = None
     obstacle: str = "the job ended before the recorder had saved what a replay needs"
     """Why there is no scope, as a clause."""
+    is_in_weights: bool = False
+    """Whether the weights were not finite before the step, as they stay after an earlier fault."""
     sources: dict[str, str] = field(default_factory=dict)
     """A digest of each of the project's Python files that the job had imported."""
     files: dict[str, str] = field(default_factory=dict)
@@ -103,12 +112,21 @@ class Writer:
     """Writes one process's part of the folder."""
 
     def __init__(self, folder: Path, job: Job) -> None:
-        self._folder = folder
+        self._folder, self.job = folder, job
         self.path = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-rank{job.rank}"
-        while self.path.exists():  # A second recording by this process within a second.
+        while not _is_made_by_us(self.path):  # Processes in containers may have the same id.
             self.path = self.path.with_name(f"{self.path.name}+")
         write_json(self.path / "job.json", asdict(job))
+        write_json(self.path / _WATCHING, {})
         self._timeline_bytes = self._incidents = 0
+
+    def stop_watching(self) -> None:
+        """Leaves a sign that the recording is incomplete. A removal works on a full disk too."""
+        (self.path / _WATCHING).unlink(missing_ok=True)
+
+    def add_curves(self, lines: list[dict[str, Any]]) -> None:
+        with open(self.path / "curves.jsonl", "a", encoding="utf-8") as file:
+            file.write("".join(f"{_as_json(line)}\n" for line in lines))
 
     def note(self, row: dict[str, Any], is_essential: bool = False) -> None:
         """Adds a line to the timeline. One that is not essential is dropped once that is long."""
@@ -128,18 +146,44 @@ class Writer:
 
     def room(self) -> int:
         """How many more bytes of tensors the whole folder may take."""
-        return MOST_BYTES - sum(each.stat().st_size for each in self._folder.glob("*/*/*.pt"))
+        size = 0
+        for file in self._folder.glob("*/*/*.pt"):
+            with suppress(FileNotFoundError):  # Another rank has just removed it.
+                size += file.stat().st_size
+        return MOST_BYTES - size
 
     def add_tensors(self, path: Path, incident: Incident, name: str, data: Any) -> None:
-        draft = path / f"{name}.partial"
-        try:
-            with open(draft, "wb") as file:  # Given a path, torch hides why a write failed.
-                torch.save(data, file)
-            incident.files[name] = _digest(draft)
-            draft.replace(path / name)
-        finally:
-            draft.unlink(missing_ok=True)
+        _save(path / name, data)
+        incident.files[name] = _digest(path / name)
         self.update(path, incident)
+
+
+def _is_made_by_us(path: Path) -> bool:
+    try:
+        path.mkdir(parents=True)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _save(path: Path, data: Any) -> None:
+    draft = path.with_name(f"{path.name}.partial")
+    try:
+        with open(draft, "wb") as file:  # Given a path, torch hides why a write failed.
+            torch.save(data, file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def add_shard(incident: Path, rank: int, data: Any) -> None:
+    """Adds this rank's part of the weights to another rank's incident."""
+    with suppress(FileNotFoundError):  # That rank has found it to be a known fault, and removed it.
+        _save(incident / f"shard-{rank}.pt", data)
+
+
+def shard_files(incident: Path) -> list[Path]:
+    return sorted(incident.glob("shard-*.pt"))
 
 
 def create(folder: Path) -> None:
@@ -180,12 +224,27 @@ class Row:
     non_finite: bool = False
     """Whether a loss, or a gradient that was applied, was not finite."""
     cured: bool = False
-    """Whether a repeat showed that this step's loss is finite at a lower scale."""
+    """In schema 1, whether a repeat showed that this step's loss is finite at a lower scale."""
     ranges: dict[str, float | None] = field(default_factory=dict)
     """The largest magnitudes of the float16 ops that came closest to the limit, by place."""
     warning: dict[str, Any] | None = None
     stopped: str | None = None
     """Why the recorder switched itself off."""
+    blind: str | None = None
+    """Why it cannot see the passes of this step and of later ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurveRow:
+    """The lowest, the mean and the highest value of each curve, over some steps."""
+
+    step: int
+    last_step: int
+    optimizer: int
+    """Which of a step's updates these belong to, from 0."""
+    loss: list[float] | None = None
+    gradient_norm: list[float] | None = None
+    learning_rate: list[float] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,7 +254,10 @@ class Recording:
     path: Path
     job: Job
     rows: list[Row]
+    curves: list[CurveRow]
     incidents: dict[Path, Incident]
+    is_cut_short: bool
+    """Whether the recorder switched itself off while the job went on."""
 
 
 def read_folder(folder: Path) -> list[Recording]:
@@ -217,14 +279,25 @@ def read_job(path: Path) -> Job:
 
 def read_recording(path: Path) -> Recording:
     job = read_job(path)
-    with _reading(path / "timeline.jsonl") as file:
-        # What follows the last newline is a line that the job did not live to finish.
-        lines = file.read_text(encoding="utf-8").split("\n")[:-1] if file.exists() else []
-        rows = [_build(Row, _parse(line)) for line in lines]
-    # The same holds for an incident. The timeline has told of its step by then.
+    rows, curves = (
+        _read_lines(path / "timeline.jsonl", Row),
+        _read_lines(path / "curves.jsonl", CurveRow),
+    )
+    # The job may not have lived to finish an incident. The timeline has told of its step by then.
     begun = {each.parent for each in path.glob("incident-*/*") if each.name[0] != "."}
     incidents = {each: read_incident(each) for each in sorted(begun)}
-    return Recording(path=path, job=job, rows=rows, incidents=incidents)
+    has_sign = _parse((path / "job.json").read_text(encoding="utf-8"))["schema"] > 1
+    is_cut_short = has_sign and not (path / _WATCHING).exists()
+    return Recording(
+        path=path, job=job, rows=rows, curves=curves, incidents=incidents, is_cut_short=is_cut_short
+    )
+
+
+def _read_lines(path: Path, kind: Any) -> list[Any]:
+    with _reading(path) as file:
+        # What follows the last newline is a line that the job did not live to finish.
+        lines = file.read_text(encoding="utf-8").split("\n")[:-1] if file.exists() else []
+        return [_build(kind, _parse(line)) for line in lines]
 
 
 def read_incident(path: Path) -> Incident:
@@ -234,19 +307,21 @@ def read_incident(path: Path) -> Incident:
         data["scope"] = data["scope"] and _build(Scope, data["scope"])
         incident: Incident = _build(Incident, data)
         needed = {"replay.pt"} if incident.scope else set()
-        if not needed <= incident.files.keys() <= {"batch.pt", "replay.pt"}:
+        if not needed <= incident.files.keys() <= {"batch.pt", "replay.pt", "draws.pt"}:
             raise ValueError(f"its files are {list(incident.files)}")
     return incident
 
 
-def holds_fault(folder: Path, incident: Incident) -> bool:
+def holds_fault(folder: Path, incident: Incident, other_than: Path) -> bool:
     """Whether another rank, or an earlier job with the same code, has saved this for replay."""
     for file in folder.glob("*/*/incident.json"):
         try:
             other = read_incident(file.parent)
         except InputError:
             continue  # An old file that is damaged must not stop this job's recorder.
-        if other.scope and (other.fault, other.sources) == (incident.fault, incident.sources):
+        if file.parent == other_than or not other.scope or incident.finding.op is None:
+            continue  # A finding with no op says too little to be recognised by.
+        if (other.fault, other.sources) == (incident.fault, incident.sources):
             return True
     return False
 
@@ -256,6 +331,14 @@ def read_tensors(path: Path, incident: Incident, name: str) -> Any:
         if _digest(file) != incident.files[name]:
             raise ValueError("its checksum is not the one in incident.json")
         return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def read_shards(incident: Path) -> list[Any]:
+    shards = []
+    for path in shard_files(incident):
+        with _reading(path) as file:
+            shards.append(torch.load(file, map_location="cpu", weights_only=True))
+    return shards
 
 
 @contextmanager

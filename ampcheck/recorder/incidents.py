@@ -1,8 +1,9 @@
-"""Decides which suspicious steps are worth repeating, and reports and saves the incidents."""
+"""Decides which steps are incidents, and saves and reports them."""
 
 import shlex
+import shutil
 import sys
-from collections.abc import Callable
+from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
 from functools import cached_property
@@ -15,36 +16,35 @@ from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.detect import profile_of
 from ampcheck.hardware.profile import Profile
 from ampcheck.numerics.overflow_handling import LOWEST_USABLE_SCALE
-from ampcheck.recorder import folder
-from ampcheck.recorder.capture import Capture, Replayable, batch_of
+from ampcheck.recorder import folder, peers
+from ampcheck.recorder.capture import Capture, Selection, batch_of
 from ampcheck.recorder.folder import Incident, Job, Scope, Writer
 from ampcheck.recorder.investigation import (
-    Cause,
-    CuredByLowerScale,
     Step,
     collapsed_scale,
+    explain_spike,
     non_finite_weight,
     repeat_step,
     unexplained,
 )
-from ampcheck.recorder.models import Models
+from ampcheck.recorder.peers import Notice, local_world_size, rank_and_size
 from ampcheck.recorder.project import Project, imported_sources
-from ampcheck.recorder.ranks import Meetings, local_world_size, rank_and_size
-from ampcheck.recorder.repeat import Repeater
-from ampcheck.recorder.saved import bytes_of
-from ampcheck.recorder.tape import CannotRepeat
-from ampcheck.recorder.undo import HoldsCollectives
+from ampcheck.recorder.spikes import Spike
+from ampcheck.recorder.tape import CannotRepeat, Pass
+from ampcheck.recorder.taping import Taper
 from ampcheck.report.places import relative
 from ampcheck.report.text import finding_text, printable
+from ampcheck.run.batches import tensors_of
 from ampcheck.verdict import Finding
 
 MOST_INCIDENTS = 5
-_FREE_REPEATS = 8
-_STEPS_FOR_A_REPEAT = 500
-"""Repeats that find nothing new are limited to eight, and one more for each 500 steps."""
-
-_Capturing = Callable[[], Replayable | str]
-_Outcome = tuple[Cause | None, _Capturing | None]
+MOST_SPIKES = 3
+_MOST_INVESTIGATIONS = 12
+"""A fault that recurs is saved once, but has to be looked at to be recognised."""
+_ENDLESS_SKIPS = 64
+"""A scaler that may lower its scale has collapsed long before this many skips in a row."""
+_STEPS_OF_AN_AFTERMATH = 100
+"""A spike this soon after an incident is taken to follow from it."""
 
 
 def tell(text: str) -> None:
@@ -63,17 +63,22 @@ def describe(finding: Finding, step: int, root: Path) -> str:
 class Incidents:
     """Follows up the steps of one process, and keeps that process's part of the folder."""
 
-    def __init__(self, path: Path, models: Models, project: Project) -> None:
+    def __init__(self, path: Path, taper: Taper, project: Project) -> None:
         self.found: list[Incident] = []
-        self.first_scalars: dict[str, dict[str, Any]] = {}
         self.device = torch.device("cpu")
-        self._path, self._models = path, models
+        self.capture = Capture(models=taper.models, root=project.root)
+        self.stops_the_job = False
+        self._path, self._taper, self._models = path, taper, taper.models
         self._root, self._command = project.root, project.command
-        self._meetings = Meetings()
-        self._holds_collectives = self._are_weights_non_finite = self._has_collapsed = False
-        self._fruitless = 0
-        self._trouble: dict[int, int] = {}
-        """How bad each optimizer's last step was: 1 for its gradients, and 2 for its loss."""
+        self._are_weights_ruined = self._has_collapsed = False
+        self._investigations = 0
+        self._skips = Counter[int]()
+        """How many updates in a row each optimizer has skipped."""
+        self._in_trouble: set[int] = set()
+        """The optimizers that have had no healthy step since a fault."""
+        self._latest_trouble = -_STEPS_OF_AN_AFTERMATH
+        self._unserved: int | None = None
+        """A skipped step, for which another rank may yet ask for this rank's weights."""
 
     @cached_property
     def profile(self) -> Profile:
@@ -96,142 +101,223 @@ class Incidents:
         )
         return Writer(self._path, job)
 
+    @property
+    def faults(self) -> list[Incident]:
+        return [each for each in self.found if each.finding.severity == "error"]
+
     def warn(self, finding: Finding, step: int) -> None:
         finding = self._portable(finding)
         tell(describe(finding, step, self._root))
         self.writer.note({"step": step, "warning": asdict(finding)}, is_essential=True)
 
     def follow_up(self, step: Step) -> Incident | None:
-        """Returns the step's incident, if it has one that is new."""
-        trouble = 2 if step.bad_passes else int(step.has_bad_gradients)
-        is_worse = trouble > self._trouble.get(id(step.optimizer), 0)
-        self._trouble[id(step.optimizer)] = trouble
-        has_just_collapsed = False
-        if step.scale is not None:
-            is_collapsed = not step.scale >= LOWEST_USABLE_SCALE
-            has_just_collapsed = is_collapsed and not self._has_collapsed
-            self._has_collapsed |= is_collapsed
+        """Returns the step's fault, if it has one that does not just follow from an earlier one."""
+        self.serve_other_ranks()
+        has_just_collapsed = self._note_collapse(step)
+        is_faulty = step.is_faulty or (step.is_skipped and has_just_collapsed)
+        key = id(step.optimizer)
+        is_new = is_faulty and key not in self._in_trouble
+        if is_faulty:
+            self._in_trouble.add(key)
+            self._latest_trouble = step.number
+        elif not step.is_skipped:
+            self._in_trouble -= {key, id(None)}
         # Once an update has put NaN into the weights, each later NaN is only its echo.
-        is_echo = self._are_weights_non_finite and bool(trouble or step.has_bad_weights)
-        self._are_weights_non_finite = is_echo or (step.has_bad_gradients and not step.is_skipped)
-        if is_echo:
-            return None
-        incident = self._investigate(step, is_worse or has_just_collapsed) if trouble else None
-        if (
-            not incident
-            and step.has_bad_weights
-            and (cause := non_finite_weight(step, self._models))
-        ):
-            incident = self._report(step, cause, None)
-        if has_just_collapsed and not self.found:  # After a fault, a collapse is its consequence.
-            incident = self._report(step, collapsed_scale(step), None)
-        return incident
-
-    def _investigate(self, step: Step, is_new: bool) -> Incident | None:
-        has_budget = self._fruitless < _FREE_REPEATS + step.number // _STEPS_FOR_A_REPEAT
-        is_first = not self.found and (not step.may_be_routine or self._has_collapsed)
-        is_wanted = is_new and (has_budget or is_first) and len(self.found) < MOST_INCIDENTS
-        cause = capture = obstacle = None
-        try:
-            if is_wanted and not self._holds_collectives:
-                cause, capture = self._repeat_alone(step)
-            if self._holds_collectives:
-                cause, capture = self._repeat_with_all_ranks(step, is_wanted)
-        except CuredByLowerScale:
-            self.writer.note({"step": step.number, "cured": True}, is_essential=True)
-            return None
-        except CannotRepeat as error:
-            obstacle = str(error)
-        if not is_wanted:
-            return None
-        if not step.may_be_routine and (cause is None or cause.came_with_an_input):
-            cause = non_finite_weight(step, self._models) or cause
-        if cause is None and not step.may_be_routine:
-            if step.bad_passes or obstacle or rank_and_size()[1] == 1:
-                cause = unexplained(step, obstacle)
-            else:
-                tell(
-                    f"At step {step.number}, the gradients are not finite, although this rank's "
-                    "loss is. If another rank's batch is the cause, that rank reports it."
-                )
-        incident = self._report(step, cause, capture) if cause else None
-        self._fruitless += incident is None
-        return incident
-
-    def _repeat_alone(self, step: Step) -> _Outcome:
-        repeater = Repeater(models=self._models, scale=step.scale_tensor)
-        try:
-            cause = repeat_step(step, repeater, self.profile)
-        except HoldsCollectives:
-            self._holds_collectives = True
-            return None, None
-        return cause, self._capture(cause, repeater, step).run if cause else None
-
-    def _repeat_with_all_ranks(self, step: Step, is_wanted: bool) -> _Outcome:
-        """Each rank runs every pass twice: to find the fault, and to copy what a replay needs.
-
-        Nothing is written in between, since a rank with a full disk would leave the others waiting.
-        """
-        # A loss that a guard refused is known to one rank alone. After a collapse, every step is
-        # skipped, and the ranks would meet in each.
-        if step.optimizer is None or (self._has_collapsed and not is_wanted):
-            raise HoldsCollectives
-        calls = [len(each.tape.leading_to(each.slot)) for each in step.passes]
-        if not self._meetings.agree(f"{step.number} {calls}", is_wanted and bool(step.bad_passes)):
-            if step.bad_passes:
-                raise HoldsCollectives
-            raise CannotRepeat("it cannot repeat a backward pass that talks to other ranks")
-        repeater = Repeater(models=self._models, scale=step.scale_tensor, with_all_ranks=True)
-        if (cause := repeat_step(step, repeater, self.profile)) is None:
-            for taped in step.passes:
-                repeater.run(taped, None)
-            return None, None
-        captured = self._capture(cause, repeater, step).run()
-        return cause, lambda: captured
-
-    def _capture(self, cause: Cause, repeater: Repeater, step: Step) -> Capture:
-        return Capture(
-            cause=cause,
-            repeater=repeater,
-            passes=step.passes,
-            first_scalars=self.first_scalars,
-            device=self.device,
+        is_echo = self._are_weights_ruined and (
+            is_faulty or step.is_skipped or step.has_bad_weights
         )
-
-    def _report(self, step: Step, cause: Cause, capture: _Capturing | None) -> Incident | None:
-        incident = Incident(step=step.number, finding=self._portable(cause.finding))
-        is_known = any(each.fault == incident.fault for each in self.found)
-        if is_known or len(self.found) == MOST_INCIDENTS:
+        self._are_weights_ruined = is_echo or (step.has_bad_gradients and not step.is_skipped)
+        if step.is_skipped and rank_and_size()[1] > 1:
+            self._expect_a_notice(step)
+        if is_echo or (has_just_collapsed and self.faults):
             return None
-        self.found.append(incident)
-        tell(describe(incident.finding, step.number, self._root))
-        incident.sources = imported_sources(self._root)
-        is_saved_already = folder.holds_fault(self._path, incident)
-        if not is_saved_already:
-            self._save(incident, cause, capture)
-        if is_saved_already or incident.scope:
-            shown = shlex.quote(relative(str(self._path), self._root))
-            tell(f"The incident is saved. To run it again: ampcheck replay {shown}")
+        if (is_new or step.has_bad_weights) and (found := non_finite_weight(step, self._models)):
+            self._are_weights_ruined = True
+            obstacle = "the weight was not finite before that step began"
+            return None if self.faults else self._report_only(step, found, obstacle, True)
+        if has_just_collapsed and (step.number == 0 or not step.is_skipped or not step.passes):
+            return self._report_only(step, collapsed_scale(step), _OVER_MANY_STEPS)
+        return self._investigate(step) if is_new else None
+
+    def _note_collapse(self, step: Step) -> bool:
+        """Returns whether it has just become clear that the skips will not end."""
+        key = id(step.optimizer)
+        self._skips[key] = self._skips[key] + 1 if step.is_skipped else 0
+        if step.scale is None or self._has_collapsed:
+            return False
+        is_at_its_lowest = step.is_skipped and step.scale <= step.lowest_scale
+        is_endless = is_at_its_lowest or self._skips[key] >= _ENDLESS_SKIPS
+        self._has_collapsed = is_endless or not step.scale >= LOWEST_USABLE_SCALE
+        return self._has_collapsed
+
+    def note_spike(self, step: Step, spike: Spike) -> None:
+        is_aftermath = step.number < self._latest_trouble + _STEPS_OF_AN_AFTERMATH
+        self._latest_trouble = step.number
+        if is_aftermath or len(self.found) - len(self.faults) == MOST_SPIKES:
+            return
+        passes = step.passes
+        if spike.what == "loss":
+            passes = [step.passes[step.losses.index(max(step.losses))]]
+        incident = Incident(step=step.number, finding=self._portable(explain_spike(step, spike)))
+        self._save(self._begin(incident, passes), incident, step, passes, spike)
+        self._announce(incident)
+
+    # Faults
+
+    def _investigate(self, step: Step) -> Incident | None:
+        """Saves the step, and then repeats it on copies if that is safe."""
+        self._investigations += 1
+        if self._investigations > _MOST_INVESTIGATIONS or self._is_another_ranks(step):
+            return None
+        if not step.passes:
+            return self._report_only(step, unexplained(step, _UNSEEN), _UNSEEN)
+        passes = step.bad_passes[:1] or step.passes
+        finding = unexplained(step, "the job ended before it had looked")
+        incident = Incident(step=step.number, finding=self._portable(finding))
+        path = self._begin(incident, passes)
+        # Only a repeat shows which models a compiled function calls.
+        is_hidden = any(call.is_compiled for each in passes for call in each.tape.calls)
+        if not is_hidden:
+            self._save(path, incident, step, passes)
+        try:
+            cause = repeat_step(step, passes, self._models, self.device, self.profile)
+            obstacle = _NOT_REPRODUCED
+        except CannotRepeat as error:
+            cause, obstacle = None, str(error)
+        if is_hidden:
+            self._save(path, incident, step, passes)
+        if cause is not None:
+            finding = cause.finding
+            if cause.draws and incident.scope and not incident.scope.is_partial:
+                self._add_tensors(path, incident, "draws.pt", cause.draws)
+        elif step.is_faulty:
+            finding = unexplained(step, obstacle, can_be_replayed=incident.scope is not None)
+        else:
+            finding = collapsed_scale(step)
+            if obstacle == _NOT_REPRODUCED:
+                incident.scope, incident.obstacle = None, _OVER_MANY_STEPS
+        incident.finding = self._portable(finding)
+        return self._keep_if_new(path, incident)
+
+    def _keep_if_new(self, path: Path, incident: Incident) -> Incident | None:
+        is_known = any(each.fault == incident.fault for each in self.found)
+        if is_known or len(self.faults) == MOST_INCIDENTS:
+            shutil.rmtree(path)
+            return None
+        is_needed = incident.scope is not None and incident.scope.is_sharded
+        if not is_needed and folder.holds_fault(self._path, incident, other_than=path):
+            shutil.rmtree(path)
+        else:
+            self.writer.update(path, incident)
+        self._announce(incident)
+        if self.stops_the_job and is_needed:
+            peers.wait_for_shards(path)
         return incident
 
-    def _save(self, incident: Incident, cause: Cause, capture: _Capturing | None) -> None:
-        writer = self.writer
-        path = writer.begin(incident)
-        if cause.taped and bytes_of(batch := batch_of(cause.taped)) <= writer.room():
-            writer.add_tensors(path, incident, "batch.pt", batch)
-        outcome = capture() if capture and cause.look else cause.obstacle
-        if incident.finding.code == "scale-collapse" and incident.step == 0:
-            outcome = Replayable(Scope(kind="scale"), {})
-        if isinstance(outcome, Replayable) and bytes_of(outcome.data) > writer.room():
-            outcome = "the folder had reached its limit of 2 GiB"
-        if isinstance(outcome, Replayable):
-            writer.add_tensors(path, incident, "replay.pt", outcome.data)
-            incident.scope, incident.obstacle = outcome.scope, ""
+    def _report_only(
+        self, step: Step, finding: Finding, obstacle: str, is_in_weights: bool = False
+    ) -> Incident | None:
+        """For a fault that no single step's batch would show."""
+        incident = Incident(step=step.number, finding=self._portable(finding), obstacle=obstacle)
+        incident.is_in_weights = is_in_weights
+        path = self._begin(incident, [])
+        if finding.code == "scale-collapse" and step.number == 0:
+            self._add_tensors(path, incident, "replay.pt", {})
+            incident.scope, incident.obstacle = Scope(kind="scale"), ""
+        return self._keep_if_new(path, incident)
+
+    def _announce(self, incident: Incident) -> None:
+        self.found.append(incident)
+        tell(describe(incident.finding, incident.step, self._root))
+        shown = shlex.quote(relative(str(self._path), self._root))
+        if incident.scope:
+            tell(f"The incident is saved. To run it again: ampcheck replay {shown}")
         else:
-            incident.obstacle = outcome
-            tell(f"The incident is saved in {path}. It cannot be replayed, because {outcome}.")
-        writer.update(path, incident)
+            tell(f"It is saved in {shown}. It cannot be replayed, because {incident.obstacle}.")
+
+    # Saving
+
+    def _begin(self, incident: Incident, passes: list[Pass]) -> Path:
+        incident.sources = imported_sources(self._root)
+        path = self.writer.begin(incident)
+        if passes:
+            self._add_tensors(path, incident, "batch.pt", batch_of(passes))
+        return path
+
+    def _save(
+        self, path: Path, incident: Incident, step: Step, passes: list[Pass], spike: Any = None
+    ) -> None:
+        try:
+            selection = self.capture.select(passes, self._taper.block_watch, spike is not None)
+            if rank_and_size()[1] > 1:
+                selection = self._tell_other_ranks(path, step, selection, spike is not None)
+            scope, data = self.capture.replayable(step, selection, passes, spike)
+            if not self._add_tensors(path, incident, "replay.pt", data):
+                raise CannotRepeat("the folder had reached its limit of 2 GiB")
+            incident.scope, incident.obstacle = scope, ""
+        except CannotRepeat as error:
+            incident.obstacle = str(error)
+        self.writer.update(path, incident)
+
+    def _add_tensors(self, path: Path, incident: Incident, name: str, data: Any) -> bool:
+        if fits := _bytes_of(data) <= self.writer.room():
+            self.writer.add_tensors(path, incident, name, data)
+        return fits
 
     def _portable(self, finding: Finding) -> Finding:
         """With a path that holds in another copy of the project."""
         return replace(finding, file=finding.file and relative(finding.file, self._root))
+
+    # Other ranks
+
+    def _tell_other_ranks(
+        self, path: Path, step: Step, selection: Selection, is_spike: bool
+    ) -> Selection:
+        sharded = self.capture.sharded(selection)
+        if is_spike:  # The other ranks may have seen nothing, and are not waiting to help.
+            return selection._replace(has_weights=False) if sharded else selection
+        peers.announce(Notice(path, bool(step.bad_passes), sharded))
+        self._unserved = step.number
+        if not step.is_skipped:
+            self.serve_other_ranks()
+        return selection
+
+    def _is_another_ranks(self, step: Step) -> bool:
+        """Whether this rank has only got another's NaN, through the gradients' reduction."""
+        if rank_and_size()[1] == 1 or step.bad_passes:
+            return False
+        notices = peers.notices(self.writer.path, step.number, peers.PATIENCE_SECONDS)
+        self._serve(notices)
+        if is_anothers := any(notice.has_bad_loss for notice in notices):
+            tell(f"At step {step.number}, another rank's loss is not finite. That rank reports it.")
+        return is_anothers
+
+    def _expect_a_notice(self, step: Step) -> None:
+        """A skip changes no weight, so it is soon enough to look at the next step."""
+        self._unserved = step.number
+        if self.stops_the_job:  # There will be no next step.
+            self._serve(peers.notices(self.writer.path, step.number, peers.PATIENCE_SECONDS / 5))
+
+    def serve_other_ranks(self) -> None:
+        step, self._unserved = self._unserved, None
+        if step is not None:
+            self._serve(peers.notices(self.writer.path, step))
+
+    def _serve(self, notices: list[Notice]) -> None:
+        for notice in (each for each in notices if each.sharded):
+            shard = self.capture.shard(notice.sharded)
+            if _bytes_of(shard) <= self.writer.room():
+                folder.add_shard(notice.path, self.writer.job.rank, shard)
+
+
+_OVER_MANY_STEPS = "the scale fell over many steps, and not in one"
+_UNSEEN = "it saw no forward and backward pass in that step"
+_NOT_REPRODUCED = (
+    "it came out finite when it was repeated, so it depends on something that the repeat lacks, "
+    "such as a hook or a variable that changes during the step"
+)
+
+
+def _bytes_of(data: Any) -> int:
+    tensors = {id(each): each for each in tensors_of(data)}
+    return sum(each.numel() * each.element_size() for each in tensors.values())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ampcheck.diagnosis.wording import explain_blame, explain_origin
 from ampcheck.hardware.modes import MODES, Mode
@@ -19,8 +19,6 @@ from ampcheck.hooks.sites import Site, call_user, user_site
 from ampcheck.numerics.shadows.blame import MASKED
 from ampcheck.numerics.shadows.origins import Origin, Origins
 from ampcheck.numerics.shadows.shadow import Shadows
-from ampcheck.recorder.models import Models
-from ampcheck.recorder.undo import is_collective
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Run
 from ampcheck.run.watch.state import RunState
@@ -55,9 +53,6 @@ class _State(RunState):
 
 class _Origins(Origins):
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        # `Origins` may run an op a second time, which for a collective would hang this rank.
-        if is_collective(op) or op.namespace == "fsdp":
-            return op(*args, **kwargs)
         result = super().inspect(op, args, kwargs)
         halves = (each.dtype for each in outputs_of(result) if each.dtype in HALF)
         self.state.run.dtypes.update(map(dtype_name, halves))
@@ -68,7 +63,7 @@ class Look:
     """One inspected run of a few calls. It finds the op at which a value stopped being finite.
 
         with (look := Look(step)).watching():
-            look.name(models, "Net")
+            look.name(names, model)
             look.judge([look.call(model, site, (batch,), {})])
         look.origin
 
@@ -93,10 +88,10 @@ class Look:
             self.inspector.install(patches)
             yield
 
-    def name(self, models: Models, key: str) -> None:
-        """Makes a model's modules known by their names."""
-        self.state.module_names.update({id(each): name for name, each in models.names(key)})
-        for weight in models[key].parameters():
+    def name(self, names: dict[int, str], model: nn.Module) -> None:
+        """Makes a model's modules known by their names, which are given by the modules' ids."""
+        self.state.module_names.update(names)
+        for weight in model.parameters():
             self._has_half_weights |= weight.dtype in HALF
             if not self.state.tensors:
                 self.state.name_of(weight)  # A run with no weights is told without its step.
@@ -113,11 +108,8 @@ class Look:
             self._note(tensor)
         self.failed_in_forward = self.has_failed
 
-    def differentiate(
-        self, results: list[Tensor], leaves: list[Tensor], start: float = 1.0
-    ) -> None:
-        """Runs a backward pass into these leaves alone, and keeps no finite gradient."""
-        roots = [each for each in results if each.grad_fn is not None]
+    def differentiate(self, roots: list[Tensor], leaves: list[Tensor], start: float) -> None:
+        """Runs a backward pass, and notes whether these leaves get finite gradients."""
         if not roots or not leaves:
             return
         hooks = [leaf.register_post_accumulate_grad_hook(self._after_gradient) for leaf in leaves]
@@ -133,10 +125,11 @@ class Look:
     def _after_gradient(self, leaf: Tensor) -> None:
         if leaf.grad is not None and not self.has_failed:
             self._note(leaf.grad)
-            if self.has_failed:
-                self.state.tensors = {"gradient": leaf}
+            if self.has_failed or isinstance(self.inspector, Shadows):
+                name = "gradient" if self.has_failed else f"gradient {id(leaf)}"
+                self.state.tensors = {name: leaf}
                 self.inspector.after_backward()
-        leaf.grad = None
+        leaf.grad = None  # The job's own gradients are alive too, so there may be no room.
 
     def _note(self, tensor: Tensor) -> None:
         if self.origin is not None or is_finite(tensor):

@@ -4,6 +4,7 @@ import sys
 import traceback
 import weakref
 from collections import Counter
+from typing import Any
 
 from torch import nn
 
@@ -15,6 +16,12 @@ def has_weights(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
+def is_parallel_wrapper(module: Any) -> bool:
+    """Whether it is DDP or DeepSpeed's engine, whose `module` is the user's model."""
+    is_engine = any(kind.__name__ == "DeepSpeedEngine" for kind in type(module).__mro__)
+    return is_engine or isinstance(module, nn.parallel.DistributedDataParallel)
+
+
 def is_redirected(module: nn.Module) -> bool:
     """Whether Lightning has pointed the module's `forward` at its `training_step` for one call.
 
@@ -23,13 +30,14 @@ def is_redirected(module: nn.Module) -> bool:
     return getattr(vars(module).get("forward"), "__name__", None) == "wrapped_forward"
 
 
+def plain_path(name: str) -> str:
+    """Returns a module's or a weight's name without the parts that FSDP and torch.compile add."""
+    return ".".join(part for part in plain_name(name).split(".") if part != "_orig_mod")
+
+
 def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """By the names that the user knows. A wrapper comes before the module of the same name."""
-    found = []
-    for name, module in model.named_modules():
-        parts = [part for part in plain_name(name).split(".") if part != "_orig_mod"]
-        found.append((".".join(parts), module))
-    return found
+    return [(plain_path(name), module) for name, module in model.named_modules()]
 
 
 class Models:
@@ -49,15 +57,32 @@ class Models:
     def __getitem__(self, key: str) -> nn.Module:
         return self._by_key[key]
 
-    def names(self, key: str) -> list[tuple[str, nn.Module]]:
-        """A model's modules. The names in each model but the main one begin with its key."""
-        named = named_modules(self[key])
+    def names(self, key: str, copy: nn.Module | None = None) -> list[tuple[str, nn.Module]]:
+        """A model's modules, or its copy's. Outside the main model, names begin with the key."""
+        named = named_modules(self[key] if copy is None else copy)
         if key == self.main:
             return named
         return [(f"{key}.{name}".removesuffix("."), module) for name, module in named]
 
     def all_keys(self) -> list[str]:
         return list(self._by_key)
+
+    def holding(self, module: nn.Module) -> str | None:
+        """Returns the key of the known model that has this module in it, if there is one."""
+        return next(
+            (k for k, model in self._by_key.items() if module in set(model.modules())), None
+        )
+
+    def path_of(self, key: str, module: nn.Module) -> str:
+        return next(name for name, each in named_modules(self[key]) if each is module)
+
+    def weights_by_id(self) -> dict[int, list[str]]:
+        """Returns each weight's key and name."""
+        return {
+            id(weight): [key, plain_path(name)]
+            for key, model in self._by_key.items()
+            for name, weight in model.named_parameters()
+        }
 
     def key_of(self, module: nn.Module) -> str:
         """The key of the model that holds this module. Ask first while the module is called."""
@@ -66,6 +91,10 @@ class Models:
             key = next((key for key, each in self._by_key.items() if each is model), None)
             self._keys[module] = key or self._add(model)
         return self._keys[module]
+
+    def add_part(self, key: str, module: nn.Module) -> None:
+        """Tells `key_of` the model of a module that is asked about after its call."""
+        self._keys[module] = key
 
     def _add(self, model: nn.Module) -> str:
         inner = dict(named_modules(model))[""]
@@ -85,5 +114,5 @@ def _owner_on_the_stack(module: nn.Module) -> nn.Module:
             if isinstance(caller, nn.Module) and any(each is owner for each in caller.modules()):
                 owner = caller
     # A wrapper such as Fabric's holds DDP, and the user's model is inside that.
-    wrappers = (m for m in owner.modules() if isinstance(m, nn.parallel.DistributedDataParallel))
-    return next((m for m in wrappers if any(each is module for each in m.modules())), owner)
+    inner: Any = (each.module for each in owner.modules() if is_parallel_wrapper(each))
+    return next((m for m in inner if any(each is module for each in m.modules())), owner)

@@ -4,6 +4,7 @@ import ast
 import hashlib
 import os
 import sys
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -46,8 +47,10 @@ def imported_sources(root: Path) -> dict[str, str]:
     return {relative(str(path), root): _digest(path) for path in sorted(own)}
 
 
-def has_changed(sources: dict[str, str], root: Path) -> bool:
-    return any(_digest(root / name) != digest for name, digest in sources.items())
+def has_changed(sources: dict[str, str], imported_now: Collection[str], root: Path) -> bool:
+    """Whether one of the job's files has been edited, or the script now imports a further one."""
+    is_edited = any(_digest(root / name) != digest for name, digest in sources.items())
+    return is_edited or any(name not in sources for name in imported_now)
 
 
 def _digest(path: Path) -> str:

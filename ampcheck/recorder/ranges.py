@@ -12,7 +12,6 @@ from ampcheck.hooks import private
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site, user_site
 from ampcheck.numerics.shadows.names import usual_name
-from ampcheck.recorder.models import Models
 from ampcheck.recorder.modes import SwitchedMode
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Range, Run
@@ -55,8 +54,8 @@ class Ranges(SwitchedMode):
         self._ranges: dict[tuple[Site, str], Range] = {}
         self._last: tuple[int, float] | None = None
 
-    def learn_names(self, models: Models, key: str) -> None:
-        self._names.update({id(module): name for name, module in models.names(key)})
+    def learn_names(self, modules: list[tuple[str, nn.Module]]) -> None:
+        self._names.update({id(module): name for name, module in modules})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -73,16 +72,19 @@ class Ranges(SwitchedMode):
                 self.unread += torch.aminmax(result)
                 self._places.append((user_site(self._names), name))
 
-    def end_sample(self, step: int, values: list[float]) -> dict[str, float]:
-        """Takes the values of `unread`. Returns the largest magnitudes, by their places."""
-        sample: dict[tuple[Site, str], float] = {}
-        overflowed = set()
+    def magnitudes(self, values: list[float]) -> dict[tuple[Site, str], float]:
+        """Takes the values of `unread`. Returns each place's largest, which is inf for a NaN."""
+        found: dict[tuple[Site, str], float] = {}
         for place, low, high in zip(self._places, values[::2], values[1::2], strict=True):
             largest = max(high, -low) if place[1] in _PRODUCTS else high
-            if 0 < largest < math.inf:
-                sample[place] = max(largest, sample.get(place, 0.0))
-            elif not largest <= 0:
-                overflowed.add(_label(*place))
+            found[place] = max(math.inf if math.isnan(largest) else largest, found.get(place, 0.0))
+        return found
+
+    def end_sample(self, step: int, values: list[float]) -> dict[str, float]:
+        """Takes the values of `unread`. Returns the largest magnitudes, by their places."""
+        seen_now = self.magnitudes(values)
+        sample = {place: largest for place, largest in seen_now.items() if 0 < largest < math.inf}
+        overflowed = {_label(*place) for place, largest in seen_now.items() if largest == math.inf}
         self.uses_float16 = bool(self._ranges or self._places)
         self.unread, self._places, self._names = [], [], {}
         for (site, op), largest in sample.items():

@@ -4,39 +4,44 @@ import atexit
 import math
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ampcheck.errors import InputError, unknown
-from ampcheck.hooks import events, private
+from ampcheck.hooks import events
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import user_site
 from ampcheck.recorder import folder as folders
+from ampcheck.recorder.blocks import BlockWatch
 from ampcheck.recorder.children import record_spawned
+from ampcheck.recorder.curves import Curves
 from ampcheck.recorder.incidents import Incidents, describe, tell
-from ampcheck.recorder.investigation import Step, headline
+from ampcheck.recorder.investigation import Step, headline, is_the_devices
 from ampcheck.recorder.modes import SwitchedMode
 from ampcheck.recorder.project import Project
 from ampcheck.recorder.ranges import Ranges, is_unchanged_by_modes
-from ampcheck.recorder.readings import largest_magnitude, read_all
-from ampcheck.recorder.repeat import Repeater
-from ampcheck.recorder.saved import scalars_by_name
-from ampcheck.recorder.tape import Pass
-from ampcheck.recorder.taping import MOST_HELD_BYTES, Listener, Taper, add_hooks, is_capturing
+from ampcheck.recorder.readings import are_finite, read_all, squared_norms
+from ampcheck.recorder.spikes import SpikeDetector
+from ampcheck.recorder.tape import Pass, Tape
+from ampcheck.recorder.taping import MOST_HELD_BYTES, Listener, Taper, is_capturing
+from ampcheck.recorder.updates import Attempt, Updates
 from ampcheck.verdict import Finding
 
 _ON_INCIDENT = ("continue", "raise")
 _MOST_PASSES = 1024
 """A loop that updates its weights by hand never ends a step, so its oldest passes are dropped."""
+_MOST_SERIES = 4
+"""The updates of one step that get curves of their own, as a GAN's two do."""
+_UPDATES_WITHOUT_A_PASS = 3
+"""An optimizer that wraps or extends another may be called twice for one backward pass."""
+_IN_A_GRAPH = "the step is captured in a CUDA graph, whose replays run no Python"
 _running: set["Recorder"] = set()
 
 
@@ -51,7 +56,7 @@ class IncidentError(RuntimeError):
 def record(
     folder: str | PathLike[str], on_incident: Literal["continue", "raise"] = "continue"
 ) -> "Recorder":
-    """Records the training that follows in this thread, and explains its first NaN.
+    """Records the training that follows in this thread, and explains its NaNs and loss spikes.
 
         ampcheck.record("runs/amp")
         trainer.fit(model)
@@ -80,28 +85,31 @@ class Recorder(Listener):
     """What `ampcheck.record` returns.
 
     A step is all passes up to an optimizer's update. Just before the update, one wait for the
-    device reads whether the losses and gradients are finite. Only if not does any real work begin.
+    device reads the losses and the gradient norm. Only an incident leads to any more work.
     """
 
     def __init__(self, folder: Path, on_incident: str, project: Project) -> None:
-        self.folder, self._raises = folder, on_incident == "raise"
+        self.folder = folder
         self._in_child = partial(start_recorder, folder, on_incident, project)
         self._is_handed_on = False
         """Whether another recorder has taken over, in this process or in those that it started."""
         self._taper, self._ranges, self._patches = Taper(self), Ranges(), Patches()
-        self._incidents = Incidents(folder, self._taper.models, project)
+        self._incidents = Incidents(folder, self._taper, project)
+        self._incidents.stops_the_job = on_incident == "raise"
+        self._updates = Updates(self._before_update, self._note_loss)
+        self._spikes = defaultdict[int, list[SpikeDetector]](
+            lambda: [SpikeDetector("loss"), SpikeDetector("gradient norm")]
+        )
         self._thread = threading.get_ident()
-        self._is_on = self._has_warned = False
+        self._is_on = self._has_warned = self._is_blind = False
         self._passes: list[Pass] = []
         self._refused: tuple[Pass, list[Any]] | None = None
         """A loss that the job has tested and not yet passed to backward, with its modules."""
-        self._scaling: tuple[GradScaler, Any] | None = None
-        """The scaler whose `step` is running, and the optimizer that it was given."""
         self._step = 0
         self._updated: set[int] = set()
         """The optimizers that have had their turn in this step."""
-        self._checked: set[int] = set()
-        """The optimizers that have had their turn since the last backward pass."""
+        self._checked = Counter[int]()
+        """How often each optimizer has had its turn since the last backward pass."""
         self._noted_scale: float | None = None
 
     @property
@@ -119,10 +127,12 @@ class Recorder(Listener):
         with self._guarded():
             folders.create(self.folder)
             self._taper.install(self._patches)
-            add_hooks(self._patches, GradScaler, "step", self._enter_scaler, self._leave_scaler)
+            self._updates.install(self._patches)
             record_spawned(self._patches, self._in_child, self.hand_on)
-            hook = torch.compiler.disable(self._before_optimizer)
-            self._patches.enter_context(register_optimizer_step_pre_hook(hook))
+
+    @cached_property
+    def _curves(self) -> Curves:
+        return Curves(self._incidents.writer)
 
     def hand_on(self) -> None:
         self._is_handed_on = True
@@ -140,14 +150,14 @@ class Recorder(Listener):
             self._patches.close()
 
     def _close_at_exit(self) -> None:
-        self._raises = False
+        self._incidents.stops_the_job = False
         self.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._raises = self._raises and exception[0] is None
+        self._incidents.stops_the_job &= exception[0] is None
         self.close()
 
     def _finish(self) -> None:
@@ -155,9 +165,11 @@ class Recorder(Listener):
         self._examine_refused()
         if self._passes and not self._checked:
             self._examine_without_update(self._passes)
+        self._incidents.serve_other_ranks()
         if self._updated:
+            self._curves.flush()
             self._incidents.writer.note({"step": self._step}, is_essential=True)
-        elif not self._incidents.found and not self._is_handed_on:
+        elif not self._incidents.found and not (self._is_handed_on or self._is_blind):
             tell(
                 "The recorder saw no step of a torch.optim optimizer in this process and thread, "
                 "so it checked nothing."
@@ -177,6 +189,8 @@ class Recorder(Listener):
     def after_error(self, error: Exception) -> None:
         if isinstance(error, IncidentError):
             raise error
+        if is_the_devices(error):
+            raise error  # It comes from one of the job's own kernels, and would now be lost.
         if not self._is_on:
             return
         self._is_on, self._passes, self._refused = False, [], None
@@ -188,8 +202,18 @@ class Recorder(Listener):
             reason = f"of an error in its own code ({headline(error)})"
         tell(f"The recorder has switched itself off, because {reason}. The job goes on.")
         with suppress(Exception):
+            self._incidents.writer.stop_watching()
             row = {"step": self._step, "stopped": reason}
             self._incidents.writer.note(row, is_essential=True)
+
+    def _say_blind(self, reason: str) -> None:
+        if not self._is_blind:
+            self._is_blind = True
+            tell(
+                f"From step {self._step} on, the recorder is blind, because {reason}. It cannot "
+                "see the loss, or save an incident."
+            )
+            self._incidents.writer.note({"step": self._step, "blind": reason}, is_essential=True)
 
     # Forward and backward passes
 
@@ -201,26 +225,38 @@ class Recorder(Listener):
         if self._refused:
             with self._guarded():
                 self._examine_refused()
-        if self._checked:
+        if self._checked and self._passes:
             self._passes = []
-        models, known = self._taper.models, self._incidents.first_scalars
-        if (key := models.key_of(module)) not in known:
-            known[key] = scalars_by_name(models[key])
+            self._taper.block_watch = BlockWatch(MOST_HELD_BYTES)
+        models = self._taper.models
+        blocks = self._incidents.capture.note_model(key := models.key_of(module))
+        self._taper.blocks.update({block: (key, name) for block, name in blocks.items()})
         if self._incidents.device.type == "cpu":
             self._incidents.device = next(module.parameters()).device
         is_due = self._coming_step >= self._ranges.next_step and not self._passes
         if is_due and self._ranges.uses_float16 and is_unchanged_by_modes(module):
-            self._ranges.learn_names(models, key)
+            self._ranges.learn_names(models.names(key))
             return self._ranges
         return None
+
+    def tapes(self) -> list[Tape]:
+        return [each.tape for each in self._passes]
+
+    def on_capture(self) -> None:
+        self._say_blind(_IN_A_GRAPH)
+
+    def _note_loss(self, loss: Tensor) -> None:
+        self._taper.next_loss = loss
 
     def after_test(self, tested: Pass) -> None:
         self._refused = tested, [call.function() for call in tested.tape.calls]
 
     def before_backward(self, ended: Pass) -> None:
         if self._checked:
-            self._passes, self._checked = [], set()
-        self._refused = self._scaling = None
+            self._passes, self._checked = [], Counter()
+        self._refused = None
+        self._updates.begin_pass()
+        self._incidents.capture.note_pass(ended)
         if not ended.loss.is_cpu:  # Offloaded weights lie on the CPU although the step does not.
             self._incidents.device = ended.loss.device
         self._passes = [*self._passes[1 - _MOST_PASSES :], ended]
@@ -245,100 +281,117 @@ class Recorder(Listener):
 
     # Updates
 
-    def _enter_scaler(self, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        self._scaling = (scaler, optimizer) if scaler.is_enabled() else None
+    def _before_update(self, attempt: Attempt) -> None:
+        if not self._is_on or threading.get_ident() != self._thread:
+            return
+        with self._guarded():
+            key = id(attempt.optimizer)
+            self._checked[key] += 1
+            if is_capturing():
+                self._say_blind(_IN_A_GRAPH)
+            elif self._checked[key] >= _UPDATES_WITHOUT_A_PASS and _gradients_of(attempt.optimizer):
+                self._passes = []
+                self._check(attempt)
+                self._say_blind("the optimizer steps with no backward pass that Python can see")
+            elif self._passes and self._checked[key] == 1:
+                self._check(attempt)
 
-    def _leave_scaler(self) -> None:
-        """A skipped update never reaches the optimizer's hook, and has changed no weight."""
-        if self._scaling is not None:
-            try:
-                self._before_update(self._scaling[1])
-            finally:
-                self._scaling = None
-
-    def _before_optimizer(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        closure = args[1] if args[1:] else kwargs.get("closure")
-        if not callable(closure):
-            self._before_update(self._scaling[1] if self._scaling else optimizer)
-            return None
-        # Lightning runs the forward and the backward pass inside the optimizer's step.
-        checked = _followed_by(closure, torch.compiler.disable(self._before_update), optimizer)
-        if args[1:]:
-            return (args[0], checked, *args[2:]), kwargs
-        return args, {**kwargs, "closure": checked}
-
-    def _before_update(self, optimizer: Any) -> None:
-        is_ours = self._is_on and threading.get_ident() == self._thread and not is_capturing()
-        if is_ours and self._passes and id(optimizer) not in self._checked:
-            with self._guarded():
-                self._taper.drop_tape()
-                self._checked.add(id(optimizer))
-                if id(optimizer) in self._updated:
-                    self._step, self._updated = self._step + 1, set()
-                self._updated.add(id(optimizer))
-                self._check(optimizer, self._scaling[0] if self._scaling else None)
-
-    def _check(self, optimizer: Any, scaler: GradScaler | None) -> None:
+    def _check(self, attempt: Attempt) -> None:
+        self._taper.drop_tape()
+        if id(attempt.optimizer) in self._updated:
+            self._step, self._updated = self._step + 1, set()
+        series = min(len(self._updated), _MOST_SERIES - 1)
+        self._updated.add(id(attempt.optimizer))
         is_sampled = self._step >= self._ranges.next_step
-        scale = private.current_scale(scaler) if scaler else None
-        if is_sampled and scaler:
-            self._sample_compiled()
-        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        values = read_all(self._readings(attempt, is_sampled))
+        step, norm = self._step_from(attempt, values)
+        ranges = self._ranges.end_sample(step.number, values["ranges"]) if is_sampled else None
+        if ranges and not self._has_warned and not self._incidents.faults:
+            self._warn_of_growth()
+        self._note(step, ranges)
+        rate = max(values["rates"], default=None)
+        curves = {"loss": step.loss, "gradient_norm": norm, "learning_rate": rate}
+        self._curves.add(step.number, series, curves)
+        self._follow_up(step)
+        if step.passes and not (step.is_faulty or step.is_skipped):
+            self._look_for_spikes(step, series, norm)
+
+    def _readings(self, attempt: Attempt, is_sampled: bool) -> dict[str, Any]:
+        """Returns the scalars to read. A norm that the job has computed saves reading again."""
+        optimizer = attempt.optimizer
+        needs_no_look = attempt.is_norm_whole or None not in (attempt.norm, attempt.overflows)
         with unobserved():
-            gradients = [each.grad for each in weights if each.grad is not None and not scaler]
-            tensors: dict[str, list[Tensor]] = {
+            return {
                 "losses": [each.loss for each in self._passes],
-                "scale": [] if scale is None else [scale],
-                "overflows": private.overflow_flags(scaler, optimizer) if scaler else [],
-                "gradients": largest_magnitude(gradients),
-                "weights": largest_magnitude(weights) if is_sampled else [],
+                "scale": [] if attempt.scale is None else [attempt.scale],
+                "overflows": attempt.overflows or [],
+                "norm": [] if attempt.norm is None else [attempt.norm],
+                "squares": [] if needs_no_look else squared_norms(_gradients_of(optimizer)),
+                "rates": [
+                    group["lr"] for group in optimizer.param_groups if group.get("lr") is not None
+                ],
+                "weights": squared_norms(_weights_of(optimizer)) if is_sampled else [],
                 "ranges": self._ranges.unread if is_sampled else [],
             }
-        values = read_all(tensors)
+
+    def _step_from(self, attempt: Attempt, values: dict[str, list[float]]) -> tuple[Step, float]:
+        """Returns the step and its gradient norm."""
+        optimizer, scale = attempt.optimizer, next(iter(values["scale"]), None)
+        own_norm = math.sqrt(sum(values["squares"]))
+        # A fused optimizer gets the gradients still scaled, and the scale with them.
+        if vars(optimizer).get("grad_scale") is not None and scale:
+            own_norm /= scale
+        norm, is_skipped = next(iter(values["norm"]), own_norm), any(values["overflows"])
+        has_bad_gradients = is_skipped or (attempt.is_norm_whole and not 0 <= norm < math.inf)
+        if attempt.overflows is None and not math.isfinite(own_norm):
+            has_bad_gradients = not are_finite(_gradients_of(optimizer))
+        divisor = (scale or 1.0) if attempt.are_losses_scaled else 1.0
         step = Step(
             number=self._step,
             passes=self._passes,
-            losses=values["losses"],
+            losses=[loss / divisor for loss in values["losses"]],
             site=user_site(),
             optimizer=optimizer,
-            scale=next(iter(values["scale"]), None),
-            scale_tensor=scale,
-            has_bad_gradients=any(values["overflows"]) or not _are_finite(values["gradients"]),
-            has_bad_weights=not _are_finite(values["weights"]),
+            scale=scale,
+            lowest_scale=attempt.lowest_scale,
+            are_losses_scaled=attempt.are_losses_scaled,
+            loss_weight=attempt.loss_weight,
+            is_skipped=is_skipped,
+            has_bad_gradients=has_bad_gradients,
+            has_bad_weights=not math.isfinite(sum(values["weights"])),
         )
-        ranges = self._ranges.end_sample(step.number, values["ranges"]) if is_sampled else None
-        if ranges and not self._has_warned and not self.findings:
-            self._warn_of_growth()
-        self._note(step, ranges)
-        self._follow_up(step)
+        return step, math.nan if is_skipped else norm
+
+    def _look_for_spikes(self, step: Step, series: int, norm: float) -> None:
+        pairs = zip(self._spikes[series], (step.loss, norm), strict=True)
+        spikes = [
+            each.add(value) for each, value in pairs if value is not None and math.isfinite(value)
+        ]
+        if spike := next(filter(None, spikes), None):
+            self._incidents.note_spike(step, spike)
+            self._curves.flush()
 
     def _warn_of_growth(self) -> None:
         if warning := self._ranges.warning():
             self._has_warned = True
             self._incidents.warn(warning, self._step)
 
-    def _sample_compiled(self) -> None:
-        """No mode can look into compiled code, so one forward pass is repeated eagerly."""
-        taped = self._passes[0]
-        if taped.tape.is_compiled and self._ranges.uses_float16:
-            models = self._taper.models
-            repeater = Repeater(models=models, on_model=partial(self._ranges.learn_names, models))
-            with suppress(Exception):  # Such as a sharded model, which then gives no ranges.
-                repeater.run(taped, None, self._ranges, has_gradients=False)
-
     def _follow_up(self, step: Step) -> None:
-        if (incident := self._incidents.follow_up(step)) and self._raises:
+        if (incident := self._incidents.follow_up(step)) is None:
+            return
+        self._curves.flush()
+        if self._incidents.stops_the_job:
             message = describe(incident.finding, incident.step, Path.cwd())
             raise IncidentError(message, incident.finding)
 
     def _note(self, step: Step, ranges: dict[str, float] | None) -> None:
-        is_non_finite = bool(step.bad_passes or step.has_bad_gradients) and not step.may_be_routine
+        is_non_finite = step.is_faulty
         is_eventful = step.is_skipped or is_non_finite or step.scale != self._noted_scale
         if is_eventful or ranges is not None:
             self._noted_scale = step.scale
             row = {
                 "step": step.number,
-                "loss": sum(step.losses) / (step.scale or 1.0),
+                "loss": step.loss,
                 "scale": step.scale,
                 "skipped": step.is_skipped,
                 "non_finite": is_non_finite,
@@ -347,17 +400,10 @@ class Recorder(Listener):
             self._incidents.writer.note(row)
 
 
-def _are_finite(values: list[float]) -> bool:
-    return all(map(math.isfinite, values))
+def _weights_of(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _followed_by(
-    closure: Callable[[], Any], check: Callable[[Any], None], optimizer: Any
-) -> Callable[[], Any]:
-    def checked_closure() -> Any:
-        loss = closure()
-        check(optimizer)
-        return loss
-
-    private.never_compile_frames_of(checked_closure)
-    return checked_closure
+def _gradients_of(optimizer: Any) -> list[Tensor]:
+    with unobserved():
+        return [each.grad for each in _weights_of(optimizer) if each.grad is not None]

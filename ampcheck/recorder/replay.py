@@ -3,8 +3,8 @@
 import shlex
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -18,11 +18,14 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import all_profiles, find_profile
 from ampcheck.hooks.sites import is_users
 from ampcheck.recorder import folder, project
+from ampcheck.recorder.curing import FixRequest, FoundFix
 from ampcheck.recorder.folder import Incident, Job, Recording
 from ampcheck.recorder.rerun import Answer, RerunJob
 from ampcheck.run.refusals import Refusal
 from ampcheck.verdict import Finding
 
+Outcome = Literal["reproduced", "fixed", "unknown", "not precision"]
+_UNCHANGED = "the project's code has not changed since it was recorded"
 _LARGEST_BUILT_BYTES = 4 * 2**30
 """A script that cannot build its model on the meta device builds it for real, up to this size."""
 
@@ -33,11 +36,14 @@ class Replayed:
 
     incident: Incident
     rank: int
-    outcome: Literal["reproduced", "fixed", "unknown"]
+    outcome: Outcome
     reason: str
     """One or more full sentences."""
     finding: Finding
     """As the current code gives it if it reproduced, and else as it was recorded."""
+    fix: FoundFix | None = None
+    is_in_weights: bool = False
+    """Whether the weights were not finite before its step."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,53 +56,60 @@ class Replayer:
     """The default is the job's own script and arguments."""
     timeout: float = 600.0
     network: bool = False
+    fix: FixRequest | None = None
+    """Asks for the modules that cure each incident."""
     refusals: list[Refusal] = field(default_factory=list)
     """What the sandbox has kept the script from doing so far."""
 
     def replay_all(self, recordings: list[Recording]) -> list[Replayed]:
-        """A scale that collapsed after another fault is its consequence, and is left out."""
+        """Leaves out the incidents that only follow from another, or repeat another rank's."""
         found = [(r.job, *each) for r in recordings for each in r.incidents.items()]
-        if any(each.finding.code != "scale-collapse" for _, _, each in found):
-            found = [e for e in found if e[2].finding.code != "scale-collapse" or e[2].scope]
-        return [self.replay(*each) for each in found]
+        replayed = [self.replay(*each) for each in found]
+        causes = [each for each in replayed if not _is_an_effect(each)]
+        has_a_fault = any(each.incident.finding.severity == "error" for each in causes)
+        kept = causes if has_a_fault else replayed
+        return [each for each in kept if not any(_stands_for(other, each) for other in kept)]
 
     def replay(self, job: Job, path: Path, incident: Incident) -> Replayed:
         for name in incident.files:
             folder.read_tensors(path, incident, name)
-
-        def replayed(outcome: str, reason: str, finding: Finding | None = None) -> Replayed:
-            return Replayed(
-                incident=incident,
-                rank=job.rank,
-                outcome=outcome,  # type: ignore[arg-type]
-                reason=reason,
-                finding=finding or incident.finding,
-            )
-
+        unknown = Replayed(
+            incident=incident,
+            rank=job.rank,
+            outcome="unknown",
+            reason=f"It cannot be replayed, because {incident.obstacle}.",
+            finding=incident.finding,
+            is_in_weights=incident.is_in_weights,
+        )
         if (scope := incident.scope) is None:
-            return replayed("unknown", f"It cannot be replayed, because {incident.obstacle}.")
+            return unknown
         profile = self.profile or _nearest_profile(job)
         name = find_profile(profile).name
         where = "on the CPU (measured)" if name == "cpu" else f"on a virtual {name} (simulated)"
         if scope.is_partial:
             where += f", in module `{scope.module}` alone"
         with self._hosting(job, profile) as (stage, launcher):
-            answer = self._ask(launcher, RerunJob(stage, path, on_meta=scope.is_partial))
+            answer = self._ask(launcher, RerunJob(stage, path, scope.is_partial, self.fix))
             if answer.obstacle and scope.is_partial and scope.model_bytes <= _LARGEST_BUILT_BYTES:
-                answer = self._ask(launcher, RerunJob(stage, path, on_meta=False))
-        if answer.obstacle:
-            return replayed("unknown", f"It could not be replayed, because {answer.obstacle}.")
-        if answer.finding:
-            return replayed("reproduced", f"It happens again {where}.", answer.finding)
-        if doubt := _why_not_fixed(incident, answer, path / f"not-reproduced-on-{name}.json"):
-            reason = f"It does not happen again {where}, but {doubt}. So it may not be fixed."
-            return replayed("unknown", reason)
-        return replayed("fixed", f"It is fixed: the current code gives a finite result {where}.")
+                answer = self._ask(launcher, RerunJob(stage, path, False, self.fix))
+        has_changed = project.has_changed(incident.sources, answer.imported, Path.cwd())
+        outcome, reason = _outcome(answer, where, has_changed)
+        return replace(
+            unknown,
+            outcome=outcome,
+            reason=reason,
+            finding=answer.finding or incident.finding,
+            fix=answer.fix,
+            is_in_weights=answer.is_in_weights,
+        )
+
+    def script_of(self, job: Job) -> ScriptSource:
+        return _script_of_project(self.command or _recorded_command(job))
 
     @contextmanager
     def _hosting(self, job: Job, profile: str) -> Iterator[tuple[Stage, Launcher]]:
         """The script runs as it does for a check: in a process of its own, inside a sandbox."""
-        source = _script_of_project(self.command or _recorded_command(job))
+        source = self.script_of(job)
         with tempfile.TemporaryDirectory(prefix="ampcheck-", dir=SCRATCH_PARENT) as scratch:
             stage = Stage(
                 source=source,
@@ -119,20 +132,43 @@ class Replayer:
         return answer
 
 
-def _why_not_fixed(incident: Incident, answer: Answer, note: Path) -> str | None:
-    """A replay that could never show the fault says nothing of a fix, now or after later edits."""
-    assert incident.scope is not None
-    if incident.scope.kind == "scale":
-        return None  # The scale is the whole fault, and it may come from a checkpoint.
-    if not project.has_changed(incident.sources, Path.cwd()):
-        with suppress(OSError):  # The folder may be read-only.
-            folder.write_json(note, {})
-        return "the project's code has not changed since it was recorded"
-    if note.exists():
-        return "it did not either before the code was changed"
-    if answer.trace is not None and answer.trace == incident.scope.trace:
-        return "the faulty module runs the same ops in the same dtypes as it did then"
-    return None
+def _outcome(answer: Answer, where: str, has_code_changed: bool) -> tuple[Outcome, str]:
+    if answer.obstacle:
+        return "unknown", f"It could not be replayed, because {answer.obstacle}."
+    if answer.in_fp32_too:
+        return "not precision", f"FP32 has the spike too, {where}. {answer.in_fp32_too}"
+    if answer.finding and not (answer.doubt and has_code_changed):
+        return "reproduced", f"It happens again {where}."
+    if answer.finding:
+        return "unknown", (
+            f"The job's own loss has it again {where}. Replay cannot tell whether the current "
+            f"code's has, because {answer.doubt}."
+        )
+    if answer.doubt or not has_code_changed:
+        doubt = answer.doubt if has_code_changed else _UNCHANGED
+        return "unknown", f"It does not happen again {where}, but {doubt}. So it may not be fixed."
+    return (
+        "fixed",
+        f"It is fixed: the current code gives the right result from its values, {where}.",
+    )
+
+
+def _is_an_effect(replayed: Replayed) -> bool:
+    """Whether an earlier fault would explain it: by ruining the weights, or by endless skips."""
+    incident = replayed.incident
+    return replayed.is_in_weights or (
+        replayed.finding.code == "scale-collapse" and incident.step > 0
+    )
+
+
+def _stands_for(one: Replayed, other: Replayed) -> bool:
+    """Whether `one` says all that the other rank's incident of the same step does, or more."""
+    if one.rank == other.rank or one.incident.step != other.incident.step:
+        return False
+    if other.outcome == "unknown" and one.outcome != "unknown":
+        return True  # That rank got the NaN from this one, or did not get all of the weights.
+    is_alike = (one.outcome, one.finding.line) == (other.outcome, other.finding.line)
+    return is_alike and one.rank < other.rank
 
 
 def _nearest_profile(job: Job) -> str:
@@ -174,18 +210,33 @@ def _script_of_project(command: str) -> ScriptSource:
     return source
 
 
-def doubts(recordings: list[Recording]) -> list[str]:
-    """Why a folder that holds no incident may still not be of a healthy run."""
+def blind_spots(recordings: list[Recording]) -> list[str]:
+    """Says which parts of the jobs the recorder did not see."""
     found = []
     for each in recordings:
-        rank = f"On rank {each.job.rank}, the" if each.job.world_size > 1 else "The"
+        recorder = f"{_on_rank(each)} recorder"
+        if stop := next((row for row in each.rows if row.stopped), None):
+            found.append(f"{recorder} stopped at step {stop.step}, because {stop.stopped}.")
+        elif each.is_cut_short:
+            found.append(f"{recorder} switched itself off, and could not write down why.")
+        if blind := next((row for row in each.rows if row.blind), None):
+            found.append(f"{recorder} was blind from step {blind.step} on, because {blind.blind}.")
+    return found
+
+
+def doubts(recordings: list[Recording]) -> list[str]:
+    """Says why a folder that holds no fault may still not be of a healthy run."""
+    found = []
+    for each in recordings:
         # Where the scale itself can overflow the loss, a skipped step with such a loss is routine.
         is_routine = any(row.cured for row in each.rows)
         faulty = (row for row in each.rows if row.non_finite and not (row.skipped and is_routine))
-        if stop := next((row for row in each.rows if row.stopped), None):
-            found.append(f"{rank} recorder stopped at step {stop.step}, because {stop.stopped}.")
-        elif non_finite := next(faulty, None):
-            found.append(f"{rank} loss or a gradient was not finite at step {non_finite.step}.")
+        if row := next(faulty, None):
+            found.append(f"{_on_rank(each)} loss or a gradient was not finite at step {row.step}.")
     if not any(each.rows for each in recordings):
         found.append("The recorder saw no training step.")
     return found
+
+
+def _on_rank(recording: Recording) -> str:
+    return f"On rank {recording.job.rank}, the" if recording.job.world_size > 1 else "The"

@@ -1,7 +1,5 @@
 """The job of one replay: it starts the user's script, and ends it as soon as it has an answer."""
 
-import json
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,26 +11,45 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ampcheck.drivers.processes.worker import Worker
 from ampcheck.drivers.script.launch import ScriptExit
-from ampcheck.drivers.script.stage import ScriptJob, Session, Stage, Started
+from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.hooks import events
 from ampcheck.hooks.patching import Patches
-from ampcheck.hooks.sites import site_of_error, user_site
+from ampcheck.hooks.sites import site_of_error
 from ampcheck.numerics.overflow_handling import LOWEST_USABLE_SCALE
 from ampcheck.recorder import folder, staging
-from ampcheck.recorder.draws import GivenDraws
-from ampcheck.recorder.folder import Incident
-from ampcheck.recorder.inspection import Look, is_finite
+from ampcheck.recorder.curing import FixRequest, FoundFix, search_fix, with_tried_fix
+from ampcheck.recorder.folder import Incident, Job
+from ampcheck.recorder.inspection import is_finite
 from ampcheck.recorder.investigation import headline
-from ampcheck.recorder.models import named_modules
-from ampcheck.recorder.saved import SavedCall, load_state
-from ampcheck.recorder.tape import Context, Pass
+from ampcheck.recorder.own_step import OwnStep
+from ampcheck.recorder.project import imported_sources
+from ampcheck.recorder.restoring import SavedStep
+from ampcheck.recorder.tape import CannotRepeat, Context, Pass
 from ampcheck.recorder.taping import Listener, Taper
-from ampcheck.run.keep import keep_fp32
+from ampcheck.recorder.trial import Seen, Trial
 from ampcheck.verdict import Finding
 
 _MOST_STEPS = 5
 """The faulty model of a GAN, for one, may be called only after a few updates of another."""
-_MOST_KEPT_IN_FP32 = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Answer:
+    """What a replay found. With no field set, the fault is gone, and the code has changed."""
+
+    finding: Finding | None = None
+    """The fault, if it happened again."""
+    obstacle: str | None = None
+    """Why the incident could not be run, as a clause."""
+    doubt: str | None = None
+    """Why it may not be fixed although it did not happen again, as a clause."""
+    in_fp32_too: str | None = None
+    """For a spike that FP32 has too, sentences that say so."""
+    is_in_weights: bool = False
+    """Whether the saved weights were already not finite."""
+    fix: FoundFix | None = None
+    imported: tuple[str, ...] = ()
+    """The project's files that the script had imported by then."""
 
 
 @dataclass(frozen=True)
@@ -42,53 +59,42 @@ class RerunJob(ScriptJob):
     incident: Path
     """The incident's folder."""
     on_meta: bool
+    fix: FixRequest | None = None
 
     def attach(self, worker: Worker, device: torch.device, started: Started) -> Session:
         job, incident = folder.read_job(self.incident.parent), folder.read_incident(self.incident)
         assert incident.scope is not None
-        data = folder.read_tensors(self.incident, incident, "replay.pt")
-        rerun = _KINDS[incident.scope.kind](self.stage, worker, incident, data)
-        rerun.device, rerun.recorded_on = device, job.device
+        kind = _ScaleRerun if incident.scope.kind == "scale" else _StepRerun
+        rerun = kind(self, worker, device, job, incident)
         patches = Patches()  # They last as long as the process.
         patches.enter_context(torch.compiler.set_stance("force_eager"))
-        if job.world_size > 1:
+        if job.world_size > 1 or incident.scope.is_sharded:
             staging.pretend_to_be_rank_0(job, patches)
         if self.on_meta:
             staging.build_on_the_meta_device(patches)
+        if self.on_meta or incident.scope.is_sharded:
+            staging.leave_unwrapped(patches)
         rerun.install(patches)
         return rerun
-
-
-@dataclass(frozen=True, kw_only=True)
-class Answer:
-    finding: Finding | None = None
-    """The fault, if it happened again."""
-    obstacle: str | None = None
-    """Why the incident could not be run, as a clause."""
-    trace: str | None = None
 
 
 class _Rerun(Listener):
     """Waits in the running script for the moment at which an incident can be tried."""
 
-    def __init__(self, stage: Stage, worker: Worker, incident: Incident, data: Any) -> None:
-        assert incident.scope is not None
-        self.incident, self.scope, self.data = incident, incident.scope, data
-        self.profile, self._worker = stage.profile, worker
-        self.device, self.recorded_on = torch.device("cpu"), "cpu"
+    def __init__(
+        self, request: RerunJob, worker: Worker, device: torch.device, job: Job, incident: Incident
+    ) -> None:
+        self.request, self.device, self.job, self.incident = request, device, job, incident
         self.taper = Taper(self)
-        self._confinement = stage.confinement(worker, self.end)
-        self._steps = 0
+        self._worker, self._steps, self._root = worker, 0, Path.cwd()
+        self._confinement = request.stage.confinement(worker, self.end)
 
     def install(self, patches: Patches) -> None:
         self._confinement.install(patches)
         self.taper.install(patches)
         patches.enter_context(register_optimizer_step_post_hook(self._count_step))
         # This also tells `ampcheck.record` in the script that it is not to record.
-        events.BACKWARD.subscribe(patches, events.HookOrder.WATCHER, self.around_backward)
-
-    def around_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **kwargs)
+        events.BACKWARD.subscribe(patches, events.HookOrder.WATCHER, _pass_on)
 
     def _count_step(self, *_: Any) -> None:
         self._confinement.note_step()
@@ -106,161 +112,20 @@ class _Rerun(Listener):
         self.give_up("the script ends before it reaches the faulty code")
 
     def after_error(self, error: Exception) -> None:
+        if isinstance(error, CannotRepeat):
+            self.give_up(str(error))
         self.give_up(f"running it raised {headline(error)} at {site_of_error(error)}")
-
-    def is_the_saved_call(self, module: nn.Module) -> bool:
-        is_alike = torch.is_grad_enabled() == self.scope.has_gradients
-        return is_alike and self.taper.models.key_of(module) == self.scope.model
 
     def give_up(self, obstacle: str) -> NoReturn:
         self.finish(Answer(obstacle=obstacle))
 
     def finish(self, answer: Answer) -> NoReturn:
         """An exception would let the script's own handlers run, and perhaps train on."""
-        self._worker.finish(answer)
-
-    def load(self, module: nn.Module, state: dict[str, Any]) -> None:
-        misfits = load_state(module, state, self.device, keeps_dtypes=not self.scope.is_sharded)
-        if misfits:
-            self.give_up(f"the model has changed, and has no place for the saved {misfits[0]}")
-
-    def finding_of(self, look: Look, again: Any = None) -> Finding | None:
-        if look.origin is not None:
-            return look.explain(self.profile, again)
-        # Detection never depends on diagnosis: a NaN that no op explains is still the fault.
-        return self.incident.finding if look.has_failed else None
+        self._worker.finish(replace(answer, imported=tuple(imported_sources(self._root))))
 
 
-class _ModuleRerun(_Rerun):
-    """At the model's first call, it calls the faulty module on the saved weights and inputs."""
-
-    def before_model(self, module: nn.Module) -> None:
-        models = self.taper.models
-        if not self.is_the_saved_call(module):
-            return
-        faulty = dict(named_modules(models[self.scope.model])).get(self.scope.module)
-        if faulty is None:
-            self.give_up(f"the model no longer has a module {self.scope.module!r}")
-        if faulty not in module.modules():
-            return
-        self.taper.stop()
-        saved = SavedCall(**self.data)
-        if not (weight := next(module.parameters())).is_meta:
-            self.device = weight.device
-        self.load(faulty, saved.state)
-        context = Context.now()
-        if not self.scope.follows_autocast:
-            context = saved.context(self.device, self.recorded_on)
-        site = replace(user_site(), module=self._shown_name(faulty))
-        traces = []
-
-        def run(look: Look) -> Look:
-            look.name(models, self.scope.model)
-            traces.append(saved.run(look, faulty, site, self.device, context))
-            return look
-
-        look = run(Look(self.incident.step))
-        finding = self.finding_of(look, run)
-        if finding and finding.code != "not-finite":
-            finding = self._with_tried_fix(finding, faulty, run)
-        self.finish(Answer(finding=finding, trace=traces[0]))
-
-    def _shown_name(self, module: nn.Module) -> str:
-        names = self.taper.models.names(self.scope.model)
-        return next(name for name, each in names if each is module)
-
-    def _with_tried_fix(self, finding: Finding, outermost: nn.Module, run: Any) -> Finding:
-        """Keeps the faulty module in FP32, and then each one to which the fault moves on."""
-        models = self.taper.models
-        by_shown_name = dict(models.names(self.scope.model))
-        paths = {module: name for name, module in named_modules(models[self.scope.model])}
-        kept: list[nn.Module] = []
-        name = finding.module or self._shown_name(outermost)
-        while (module := by_shown_name[name]) not in kept and len(kept) < _MOST_KEPT_IN_FP32:
-            if any(each.dtype.itemsize < 4 for each in module.parameters()):
-                break  # `keep_fp32` is for FP32 weights.
-            kept.append(module)
-            keep_fp32(module, "")
-            try:
-                look = run(Look(self.incident.step))
-            except RuntimeError:
-                break  # Later code does not accept the module's FP32 result.
-            if not look.has_failed:
-                names = ", ".join(json.dumps(paths[each]) for each in kept)
-                tried = f"ampcheck.keep_fp32(model, {names}) (tried: the result is then finite)"
-                fix = f"{tried}. Or: {finding.fix[0].lower()}{finding.fix[1:]}"
-                return replace(finding, fix=fix, tried=True)
-            name = (look.origin and look.origin.site.module) or self._shown_name(outermost)
-        return finding
-
-
-class _StepRerun(_Rerun):
-    """For a fault in the loss or in backward: the script's own first step, on the saved data.
-
-    From the model's first call on, each tensor that the step reads from outside is overwritten with
-    the next saved one of its dtype and rank, so that the labels are the incident's too.
-    """
-
-    def install(self, patches: Patches) -> None:
-        super().install(patches)
-        self._look = Look(self.incident.step)
-        self._watching = ExitStack()
-        self._unloaded, self._given = dict(self.data["models"]), list(self.data["given"])
-        self._has_begun = self._is_in_backward = False
-        patches.wrap(GradScaler, "scale", self._scale)
-
-    def _scale(self, original: Any, scaler: GradScaler, loss: Any) -> Any:
-        scaled = original(scaler, loss)
-        return (
-            scaled * (LOWEST_USABLE_SCALE / scaler.get_scale()) if scaler.is_enabled() else scaled
-        )
-
-    def before_model(self, module: nn.Module) -> None:
-        models = self.taper.models
-        key = models.key_of(module)
-        if key not in self._unloaded or not (self._has_begun or self.is_the_saved_call(module)):
-            return
-        self.load(models[key], self._unloaded.pop(key))
-        self._look.name(models, key)
-        if not self._has_begun:
-            self._has_begun = True
-            self._watching.enter_context(GivenDraws(self.data["draws"]))
-            self._watching.enter_context(self._look.watching())
-
-    def before_use(self, tensor: Tensor) -> None:
-        if not self._has_begun or isinstance(tensor, nn.Parameter):
-            return
-        for index, each in enumerate(self._given):
-            if (each["tensor"].dtype, each["tensor"].dim()) == (tensor.dtype, tensor.dim()):
-                tensor.data = self._given.pop(index)["tensor"].to(tensor.device)
-                return
-
-    def after_test(self, tested: Pass) -> None:
-        if self._has_begun and not is_finite(tested.loss):
-            self._look.judge([tested.loss])
-            self._answer()
-
-    def around_backward(self, original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._unloaded or self._is_in_backward or not kwargs.get("accumulate_grad"):
-            return original(roots, *args, **kwargs)
-        self._is_in_backward = True
-        self.taper.stop()
-        self._look.judge(list(roots))
-        if self.data["backward"] and not self._look.has_failed:
-            models = self.taper.models
-            weights = [each for key in self.data["models"] for each in models[key].parameters()]
-            self._look.differentiate(list(roots), [each for each in weights if each.requires_grad])
-        self._answer()
-
-    def _answer(self) -> NoReturn:
-        if not self._look.has_failed and any(each["is_needed"] for each in self._given):
-            self.give_up("the script's first step does not read all of the saved batch")
-        finding, recorded = self.finding_of(self._look), self.incident.finding
-        if finding and recorded.code == "flushed-to-zero" and finding.code == "not-finite":
-            finding = (
-                recorded  # Only the FP32 shadows tell the two apart, which needs a second run.
-            )
-        self.finish(Answer(finding=finding))
+def _pass_on(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
 
 
 class _ScaleRerun(_Rerun):
@@ -275,4 +140,92 @@ class _ScaleRerun(_Rerun):
         self.finish(Answer(finding=self.incident.finding if is_collapsed else None))
 
 
-_KINDS = {"module": _ModuleRerun, "step": _StepRerun, "scale": _ScaleRerun}
+class _StepRerun(_Rerun):
+    """Plays the saved passes, as soon as the script has called each of their models.
+
+    A fault in a model's forward pass is then decided. Any other may have been mended in the loss,
+    so the script goes on to compute its own loss on the saved values, and that pass is played too.
+    """
+
+    def install(self, patches: Patches) -> None:
+        super().install(patches)
+        self._saved = SavedStep(self.request.incident, self.incident, self.job, self.device)
+        self._awaited = set(self._saved.keys)
+        self._recorded: Answer | None = None
+        """What came of the job's own calls, while the script's are awaited."""
+        self._own_step: OwnStep | None = None
+        staging.stop_at_deepspeed(patches, self._before_deepspeed)
+
+    def before_model(self, module: nn.Module) -> None:
+        key, tape = self.taper.models.key_of(module), self.taper.tape
+        if key in self._awaited and self._saved.is_called_as_in_the_job(key):
+            self._awaited.remove(key)
+            if not self._awaited:
+                self._play_the_jobs_calls(key, Context.now())
+        if self._recorded is not None and tape is not None and not tape.calls:
+            self._saved.restore(self.taper.models)
+            self._own_step = OwnStep(self._saved.data["passes"][0])
+
+    def _before_deepspeed(self, model: nn.Module) -> NoReturn:
+        """DeepSpeed needs its other ranks, so the model is played without it."""
+        try:
+            self._play_the_jobs_calls(self.taper.models.key_of(model), None)
+        except Exception as error:
+            self.after_error(error)
+        self.give_up("DeepSpeed's own step cannot run in one process")
+
+    def _play_the_jobs_calls(self, key: str, context: Context | None) -> None:
+        saved, self.taper.is_paused = self._saved, True
+        saved.prepare(self.taper.models, key, context)
+        try:
+            trial = saved.trial(self.taper.models, self.request.stage.profile)
+            seen = trial.run()
+        except CannotRepeat as error:
+            if not saved.can_use_own_step:
+                raise
+            self._recorded = Answer(obstacle=str(error))
+        else:
+            self._recorded = self._answer(trial, seen, saved.why_not_fixed())
+            if seen.finding is None or seen.is_in_forward or not saved.can_use_own_step:
+                self.finish(self._recorded)
+        self.taper.is_paused = False
+
+    def _answer(self, trial: Trial, seen: Seen, doubt: str | None) -> Answer:
+        if obstacle := self._saved.why_not_trusted(seen):
+            return Answer(obstacle=obstacle)
+        if seen.finding is None:
+            return Answer(in_fp32_too=seen.in_fp32_too, doubt=None if seen.in_fp32_too else doubt)
+        answer = Answer(finding=seen.finding, is_in_weights=self._saved.has_bad_weights)
+        if self.request.fix is not None:
+            return replace(answer, fix=search_fix(trial, seen, self.request.fix))
+        return replace(answer, finding=with_tried_fix(trial, seen.finding))
+
+    def before_use(self, tensor: Tensor, use: str) -> None:
+        if self._own_step is not None:
+            self._own_step.fill(tensor, use)
+
+    def after_test(self, tested: Pass) -> None:
+        if not is_finite(tested.loss):  # The script's guard is about to keep it from backward.
+            self.before_backward(tested)
+
+    def before_backward(self, ended: Pass) -> None:
+        saved, own_step, self._own_step = self._saved, self._own_step, None
+        if own_step is None or not saved.is_like(ended, self.taper.models):
+            return
+        self.taper.stop()
+        doubt = own_step.doubt(ended, saved.data["unusual_ops"])
+        saved.restore(self.taper.models)
+        trial = saved.trial(self.taper.models, self.request.stage.profile, own=ended)
+        seen = trial.run()
+        if not (doubt or saved.differs_from(ended)):
+            doubt = "the loss runs the same ops as it did then"
+        answer = self._answer(trial, seen, doubt)
+        if answer.doubt and self._recorded and self._recorded.finding:
+            answer = replace(answer, finding=self._recorded.finding)
+        self.finish(answer)
+
+    def give_up(self, obstacle: str) -> NoReturn:
+        recorded = self._recorded
+        if recorded is not None and recorded.finding is not None:
+            self.finish(replace(recorded, doubt=obstacle))
+        super().give_up(obstacle)

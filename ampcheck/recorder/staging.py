@@ -1,16 +1,24 @@
 """Patches that let a cluster's script build its model in one process on a laptop."""
 
+import inspect
+import json
 import os
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from wrapt import register_post_import_hook
 
 from ampcheck.hooks import private
 from ampcheck.hooks.patching import Patches
 from ampcheck.integrations import huggingface
 from ampcheck.recorder.folder import Job
+from ampcheck.recorder.shards import policy_dtype
+from ampcheck.run.batches import map_batch
 
 
 def pretend_to_be_rank_0(job: Job, patches: Patches) -> None:
@@ -54,21 +62,76 @@ def build_on_the_meta_device(patches: Patches) -> None:
     huggingface.install(patches)  # transformers refuses to choose kernels for the meta device.
     patches.wrap(nn.Module, "register_parameter", register)
     patches.wrap(*private.CONVERT_TENSORS, convert)
-    if torch.distributed.is_available():
-        _leave_unwrapped(patches)
 
 
-def _leave_unwrapped(patches: Patches) -> None:
+def leave_unwrapped(patches: Patches) -> None:
     """DDP and FSDP1 copy the weights as they wrap a model, so here they only pass calls on."""
+    if not torch.distributed.is_available():
+        return
     from torch.distributed.fsdp import FullyShardedDataParallel
 
     ddp = nn.parallel.DistributedDataParallel
     for wrapper, name in (ddp, "module"), (FullyShardedDataParallel, private.FSDP1_INNER):
 
-        def hold(self: nn.Module, module: nn.Module, *_: Any, inner: str = name, **__: Any) -> None:
+        def hold(self: nn.Module, module: nn.Module, *_: Any, inner: str = name, **kw: Any) -> None:
             nn.Module.__init__(self)
-            self.add_module(inner, module)
-            vars(self).update(require_backward_grad_sync=True)
+            setattr(self, inner, module)
+            vars(self).update(mixed_precision=kw.get("mixed_precision"))
 
         patches.set(wrapper, "__init__", hold)
         patches.set(wrapper, "forward", lambda self, *args, **kwargs: self.module(*args, **kwargs))
+        patches.set(wrapper, "no_sync", lambda self: nullcontext())
+        for method in "named_parameters", "named_buffers", private.CONVERT_TENSORS[1]:
+            patches.set(wrapper, method, getattr(nn.Module, method))
+
+
+def unshard(model: nn.Module) -> None:
+    """Takes FSDP's hooks off a model, and gives it plain weights in the dtypes of its policies.
+
+    The weights have no values, and wait for `load_state`.
+    """
+    for module in model.modules():  # From the outside in, so that the nearest policy prevails.
+        for hooks in private.hook_tables(module):
+            for key in [key for key, hook in hooks.items() if _is_fsdps(hook)]:
+                del hooks[key]
+        if dtype := policy_dtype(module):
+            module.register_forward_pre_hook(partial(_cast_inputs, dtype), with_kwargs=True)
+        is_sharded_here = dtype is not None or module is model
+        plain: dict[int, nn.Parameter] = {}
+        for part in module.modules() if is_sharded_here else ():
+            weights, _ = private.tensor_tables(part)
+            for name, weight in weights.items():
+                if weight is not None:
+                    kind = dtype if dtype and weight.is_floating_point() else weight.dtype
+                    empty = torch.empty(weight.shape, dtype=kind, device="meta")
+                    new = nn.Parameter(empty, weight.requires_grad)
+                    weights[name] = plain.setdefault(id(weight), new)
+
+
+def _is_fsdps(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
+
+
+def _cast_inputs(dtype: torch.dtype, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return map_batch(
+        lambda each: each.to(dtype) if each.is_floating_point() else each, (args, kwargs)
+    )
+
+
+def stop_at_deepspeed(patches: Patches, play: Callable[[nn.Module], NoReturn]) -> None:
+    """Hands the model to `play` in place of `deepspeed.initialize`, cast as the engine would."""
+
+    def initialize(original: Any, *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        config = given.get("config") or given.get("config_params") or given["args"].deepspeed_config
+        if not isinstance(config, dict):
+            config = json.loads(Path(config).read_text(encoding="utf-8"))
+        for name, dtype in ("fp16", torch.float16), ("bf16", torch.bfloat16):
+            if config.get(name, {}).get("enabled") is True:
+                for weight in (w for w in given["model"].parameters() if w.is_floating_point()):
+                    weight.data = weight.data.to(dtype)
+        play(given["model"])
+
+    register_post_import_hook(
+        lambda module: patches.wrap(module, "initialize", initialize), "deepspeed"
+    )

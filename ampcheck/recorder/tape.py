@@ -3,6 +3,7 @@
 import random
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,8 +14,11 @@ from torch import Tensor, nn
 
 from ampcheck.hooks import private
 from ampcheck.hooks.sites import Site
-from ampcheck.run.batches import map_batch, tensors_of
+from ampcheck.recorder.values import Copier, Slot, tensors_by_path
 
+SETTER = "__setitem__"
+"""It returns nothing, and its result is taken to be the tensor that it wrote to."""
+_TELLING = (bool, int, float, str, torch.dtype)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -58,6 +62,13 @@ class RandomState:
         numpy = sys.modules.get("numpy.random")
         self._numpy = numpy.get_state(legacy=False) if numpy else None
 
+    @classmethod
+    def from_torch(cls, states: dict[str, Tensor]) -> Self:
+        """Returns the present state, but with the CPU generator's from `of_torch`."""
+        state = cls()
+        state._torch[0] = torch.default_generator, states["cpu"]
+        return state
+
     def restore(self) -> None:
         for generator, state in self._torch:
             generator.set_state(state)
@@ -67,13 +78,6 @@ class RandomState:
 
     def of_torch(self) -> dict[str, Tensor]:
         return {str(generator.device): state for generator, state in self._torch}
-
-
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """Stands for a tensor among a call's inputs, so that the tape does not keep it alive."""
-
-    number: int
 
 
 @dataclass(slots=True, kw_only=True)
@@ -88,7 +92,10 @@ class Call:
     site: Site
     context: Context
     random: RandomState | None
-    outputs: list[int] = field(default_factory=list)
+    is_compiled: bool = False
+    """Whether it is a function of the user's, which the job called through `torch.compile`."""
+    outputs: dict[str, int] = field(default_factory=dict)
+    """The slot of each tensor that it returned, by the tensor's path in the result."""
     changes: list[int] = field(default_factory=list)
     """The slots that it writes in place."""
 
@@ -97,6 +104,33 @@ class Call:
         if function is None:
             raise CannotRepeat("the model no longer exists")
         return function
+
+    @property
+    def is_of_a_model(self) -> bool:
+        return isinstance(self.callee, weakref.ref)
+
+    @property
+    def name(self) -> str:
+        return name_of_callee(self.callee)
+
+    @property
+    def numbers(self) -> list[float]:
+        """The Python numbers that it was given."""
+        args, kwargs = self.inputs
+        return [each for each in (*args, *kwargs.values()) if type(each) in (int, float)]
+
+
+def name_of_callee(callee: Any) -> str:
+    """Returns the name of a function, or of a model's class."""
+    if isinstance(callee, weakref.ref | nn.Module):
+        module = callee() if isinstance(callee, weakref.ref) else callee
+        return type(module).__name__.removeprefix("FSDP")
+    name = getattr(callee, "__name__", "")
+    return (
+        callee.__self__.__name__
+        if name == "__get__" and hasattr(callee.__self__, "__name__")
+        else name
+    )
 
 
 class Tape:
@@ -112,6 +146,8 @@ class Tape:
         """The tensors that no call on the tape made, such as the batch, by slot."""
         self.held_bytes = 0
         self.is_compiled = False
+        self.has_scaled = self.has_scaled_gradients = False
+        """Whether a loss was scaled, and then differentiated, as for a gradient penalty."""
         self.obstacle: str | None = None
         """Why the pass cannot be repeated, if it cannot."""
         self._slots: dict[int, tuple[weakref.ref[Tensor], int]] = {}
@@ -120,6 +156,15 @@ class Tape:
     def slot_of(self, tensor: Tensor) -> int | None:
         reference, number = self._slots.get(id(tensor), (None, None))
         return number if reference is not None and reference() is tensor else None
+
+    def forget(self, tensor: Tensor) -> None:
+        """Drops the weak reference to a tensor, which would keep `swap_tensors` from working."""
+        self._slots.pop(id(tensor), None)
+
+    def first_use(self, slot: int) -> str:
+        """Says which argument of which call first read this slot, as in "cross_entropy 1"."""
+        call = next((each for each in self.calls if slot in each.reads), None)
+        return f"{call.name} {call.reads.index(slot)}" if call else ""
 
     def _new_slot(self, tensor: Tensor) -> int:
         self._count += 1
@@ -137,7 +182,7 @@ class Tape:
             reads.append(number)
             return Slot(number)
 
-        return map_batch(to_slot, inputs), reads
+        return Copier(to_slot).copy(inputs), reads
 
     def _hold(self, number: int, tensor: Tensor) -> None:
         # A tensor with a history would keep the activations of an earlier pass alive.
@@ -146,14 +191,14 @@ class Tape:
             self.held_bytes += tensor.numel() * tensor.element_size()
 
     def add(self, call: Call, result: Any) -> None:
-        for tensor in tensors_of(result):
+        for path, tensor in tensors_by_path(result).items():
             if (number := self.slot_of(tensor)) is None:
                 number = self._new_slot(tensor)
             else:
                 base = private.base_of(tensor)
                 if base is not None and (of_base := self.slot_of(base)) is not None:
                     call.changes.append(of_base)
-            call.outputs.append(number)
+            call.outputs[path] = number
         self.calls.append(call)
 
     def give_up(self, obstacle: str) -> None:
@@ -170,7 +215,7 @@ class Tape:
             return self.calls
         needed, calls = {slot}, []
         for call in reversed(self.calls):
-            if not needed.isdisjoint([*call.outputs, *call.changes]):
+            if not needed.isdisjoint([*call.outputs.values(), *call.changes]):
                 needed.update(call.reads)
                 calls.append(call)
         return calls[::-1]
@@ -179,32 +224,39 @@ class Tape:
         self,
         slot: int | None,
         stand_in: Callable[[Tensor], Tensor],
+        copier_of: Callable[[Callable[[Slot], Tensor]], Copier],
         make_call: Callable[[Call, Any, Any], Any],
         replaced: dict[int, Tensor],
     ) -> list[Tensor]:
         """Computes this slot's tensor again, or with no slot the results of the last call.
 
+        `copier_of` makes the copier for a call's inputs, from the function that fills its slots.
         `replaced` holds other values for some slots, whether they were given or computed.
         """
         if self.obstacle:
             raise CannotRepeat(self.obstacle)
         values: dict[int, Tensor] = {}
-        results: list[Tensor] = []
+        results: dict[str, Tensor] = {}
 
         def value_of(each: Slot) -> Tensor:
             if each.number in replaced:
                 return replaced[each.number]
+            if each.number not in values and each.number not in self.given:
+                raise CannotRepeat("the model no longer returns what the job's loss was made from")
             if each.number not in values:
                 values[each.number] = stand_in(self.given[each.number])
             return values[each.number]
 
         for call in self.leading_to(slot):
-            args, kwargs = map_batch(value_of, call.inputs, Slot)
+            args, kwargs = copier_of(value_of).copy(call.inputs)
             if call.random is not None:
                 call.random.restore()
-            results = tensors_of(make_call(call, args, kwargs))
-            values.update(zip(call.outputs, results, strict=False))
-        return [values[slot]] if slot in values else results
+            result = make_call(call, args, kwargs)
+            results = tensors_by_path(args[0] if call.name == SETTER else result)
+            values.update({n: results[path] for path, n in call.outputs.items() if path in results})
+        if slot is not None and slot not in values:
+            raise CannotRepeat("the model no longer returns the job's loss")
+        return list(results.values()) if slot is None else [values[slot]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -218,6 +270,29 @@ class Pass:
     """Multiplied by the loss scale, if there is one."""
     site: Site
     """The call of `backward`, or the test that kept the loss from it."""
+    scale_slot: int | None = None
+    """Where the loss scale is on the tape, if it is."""
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        """The classes of the models that it called, which tell the passes of a GAN apart."""
+        return tuple(
+            call.name for call in self.tape.calls if call.is_of_a_model or call.is_compiled
+        )
+
+    def outline(self) -> list[str]:
+        """Describes each call that led to the loss, by all that does not depend on its tensors."""
+        outline = []
+        for call in self.tape.leading_to(self.slot):
+            args, kwargs = call.inputs
+            constants = [v for v in (*args, *kwargs.values()) if type(v) in _TELLING]
+            outline.append(f"{call.name} {constants} {list(call.context.autocast.values())}")
+        return outline
+
+    def count_ops(self) -> Counter[str]:
+        """Counts the calls that led to the loss by their names, and the numbers that they got."""
+        calls = self.tape.leading_to(self.slot)
+        return Counter(str(each) for call in calls for each in (call.name, *call.numbers))
 
     def batch(self) -> dict[int, Tensor]:
         """The tensors from outside on which the loss depends, by slot, without any weights."""

@@ -16,23 +16,24 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
 from ampcheck.drivers.script.model import unwrapped
 from ampcheck.hooks import private
 from ampcheck.hooks.ops import in_backward, outputs_of
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import user_site
-from ampcheck.recorder.models import Models, has_weights, is_redirected
+from ampcheck.recorder.blocks import BlockWatch
+from ampcheck.recorder.models import Models, has_weights, is_parallel_wrapper, is_redirected
 from ampcheck.recorder.modes import SwitchedMode
-from ampcheck.recorder.tape import Call, Context, Pass, RandomState, Tape
-from ampcheck.run.batches import tensors_of
+from ampcheck.recorder.tape import SETTER, Call, Context, Pass, RandomState, Tape, name_of_callee
+from ampcheck.recorder.values import tensors_by_path
 
 MOST_HELD_BYTES = 512 * 2**20
 """The limit on the batches that are kept alive until a step's update."""
 _MOST_CALLS = 5000
 _TESTS = {"isfinite", "isnan", "isinf"}
 _READS = {"item", "__float__"}
-_SETTERS = {"__setitem__"}
 _BACKWARD_INSIDE = "it calls backward inside a module or a compiled function"
 
 
@@ -43,8 +44,15 @@ class Listener:
         """A module with weights is about to be called. It may return a mode to run it under."""
         return None
 
-    def before_use(self, tensor: Tensor) -> None:
-        """A call is about to read a tensor that is not yet on the tape."""
+    def before_use(self, tensor: Tensor, use: str) -> None:
+        """A call is about to read a tensor that is not yet on the tape, as in `Tape.first_use`."""
+
+    def tapes(self) -> list[Tape]:
+        """Returns the tapes that have ended, and that the owner still holds."""
+        return []
+
+    def on_capture(self) -> None:
+        """A backward pass is being captured in a CUDA graph, whose replays nobody will see."""
 
     def before_backward(self, ended: Pass) -> None:
         """A pass has reached `backward`."""
@@ -63,14 +71,26 @@ def add_hooks(
     name: str,
     before: Callable[..., None],
     after: Callable[[], None] | None = None,
+    also_after_errors: bool = False,
+    breaks_graphs: bool = True,
 ) -> None:
-    """Calls `before` with the arguments of each call of a function. No hook is ever compiled."""
+    """Calls `before` with the arguments of each call of a function. No hook is ever compiled.
+
+    Without `breaks_graphs`, compiled code goes without the hooks, and stays in one graph.
+    """
     original, before = getattr(owner, name), torch.compiler.disable(before)
     after = after and torch.compiler.disable(after)
 
     @wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if not breaks_graphs and torch.compiler.is_compiling():
+            return original(*args, **kwargs)
         before(*args, **kwargs)
+        if after is not None and also_after_errors:
+            try:
+                return original(*args, **kwargs)
+            finally:
+                after()
         result = original(*args, **kwargs)
         if after is not None:
             after()
@@ -97,6 +117,12 @@ class Taper(SwitchedMode):
         self._compiled_frame: FrameType | None = None
         self._compiled_call: Call | None = None
         self._holds_ddp = weakref.WeakKeyDictionary[nn.Module, bool]()
+        self.blocks: dict[int, tuple[str, str]] = {}
+        """The blocks of the models that are too large to save: their keys and names, by id."""
+        self.block_watch = BlockWatch(MOST_HELD_BYTES)
+        self.next_loss: Tensor | None = None
+        """The loss of the coming backward pass, if a library is about to scale it by itself."""
+        self._scaler: GradScaler | None = None
 
     def install(self, patches: Patches) -> None:
         known_to_dynamo = private.module_call_known_to_dynamo()
@@ -108,13 +134,15 @@ class Taper(SwitchedMode):
             # try to compile any Python function that is called here, so the others are inline.
             if (
                 torch.compiler.is_compiling()
-                or self._is_inside
                 or self._compiled_frame
                 or self.is_paused
+                or (self._is_inside and not self.blocks)
                 or threading.get_ident() != self._thread
                 or private.current_graph_task() != -1
             ):
                 return original(module, *args, **kwargs)
+            if self._is_inside:
+                return self._call_inner_module(original, module, args, kwargs)
             return self._call_module(original, module, args, kwargs)
 
         private.never_compile_frames_of(call_module)
@@ -124,6 +152,8 @@ class Taper(SwitchedMode):
         # A mode cannot remove itself while it handles a call, so it is removed just before.
         add_hooks(patches, Tensor, "backward", lambda *_, **__: self.switch_off())
         add_hooks(patches, *private.RUN_BACKWARD, self._before_backward)
+        add_hooks(patches, GradScaler, "scale", self._before_scaling, breaks_graphs=False)
+        add_hooks(patches, torch.utils, "swap_tensors", self._before_swap, breaks_graphs=False)
         patches.callback(self.stop)
 
     def stop(self) -> None:
@@ -163,18 +193,28 @@ class Taper(SwitchedMode):
         self._safely(self._end, call, result)
         return result
 
+    def _call_inner_module(self, original: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        block = self.blocks.get(id(module)) if self.tape and not _is_traced() else None
+        begun = block and self._safely(self.block_watch.begin, module, args, kwargs)
+        result = original(module, *args, **kwargs)
+        if block and begun:
+            self._safely(self.block_watch.end, *block, begun, result)
+        return result
+
     def _only_passes_on(self, module: nn.Module) -> bool:
-        """DDP must not be called twice, so the calls inside it are taped in its place."""
+        """Whether the calls inside the module are taped in its place.
+
+        That is so for DDP, which is no part of the model, and for a loss, which has no weights.
+        """
         if private.inside_compiled(module) is not None:
             return False
         if module not in self._holds_ddp:
-            ddp = nn.parallel.DistributedDataParallel
-            self._holds_ddp[module] = any(isinstance(each, ddp) for each in module.modules())
-        return self._holds_ddp[module] or is_redirected(module)
+            self._holds_ddp[module] = any(map(is_parallel_wrapper, module.modules()))
+        return self._holds_ddp[module] or is_redirected(module) or not has_weights(module)
 
     def _begin_module(self, module: nn.Module, args: Any, kwargs: Any) -> Call | None:
         module = unwrapped(module)
-        if not has_weights(module):
+        if not has_weights(module):  # It is compiled, so the calls inside it cannot be taped.
             return self._begin(module, args, kwargs) if self.tape else None
         self._note_evaluation(module)
         if not self._open_tape():
@@ -193,7 +233,7 @@ class Taper(SwitchedMode):
         A second call of one with none in between shows an evaluation, which is not taped.
         """
         if self.tape and not torch.is_grad_enabled():
-            calls = [call for call in self.tape.calls if isinstance(call.callee, weakref.ref)]
+            calls = [call for call in self.tape.calls if call.is_of_a_model]
             has_gradients = any(call.context.has_gradients for call in calls)
             if not has_gradients and any(call.callee() is module for call in calls):
                 self._is_evaluating = True
@@ -213,9 +253,7 @@ class Taper(SwitchedMode):
     def _begin(self, callee: Any, args: Any, kwargs: Any, draws: bool = True) -> Call | None:
         if self.tape is None or self.tape.obstacle or _is_traced():
             return None
-        for tensor in tensors_of((args, kwargs)):
-            if self.tape.slot_of(tensor) is None:
-                self._listener.before_use(tensor)
+        self._announce(callee, (args, kwargs))
         inputs, reads = self.tape.describe((args, kwargs))
         return Call(
             callee=callee,
@@ -224,7 +262,15 @@ class Taper(SwitchedMode):
             site=user_site(),
             context=Context.now(),
             random=RandomState() if draws else None,
+            is_compiled=draws and not isinstance(callee, weakref.ref),
         )
+
+    def _announce(self, callee: Any, inputs: Any) -> None:
+        if self.tape is not None and type(self._listener).before_use is not Listener.before_use:
+            tensors = {id(each): each for each in tensors_by_path(inputs).values()}
+            for position, tensor in enumerate(tensors.values()):
+                if self.tape.slot_of(tensor) is None:
+                    self._listener.before_use(tensor, f"{name_of_callee(callee)} {position}")
 
     def _end(self, call: Call | None, result: Any) -> None:
         tape = self.tape
@@ -289,7 +335,7 @@ class Taper(SwitchedMode):
         if call is None:
             return
         name = getattr(call.callee, "__name__", "")
-        if name in _SETTERS:
+        if name == SETTER:
             self._end(call, args[0])
         elif outputs_of(result):
             self._end(call, result)
@@ -304,9 +350,24 @@ class Taper(SwitchedMode):
 
     # Backward
 
+    def _before_scaling(self, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
+        self._scaler = scaler
+        if self.tape is not None:
+            self.tape.has_scaled = True
+
+    def _before_swap(self, *tensors: Tensor) -> None:
+        for tape in filter(None, (self.tape, self._ended, *self._listener.tapes())):
+            for tensor in tensors:
+                tape.forget(tensor)
+
     def _before_backward(self, roots: Any, *args: Any, **kwargs: Any) -> None:
-        if kwargs.get("accumulate_grad") and self._is_listening():
-            self._safely(self._end_pass, roots[0])
+        if not self._is_listening():
+            return
+        if kwargs.get("accumulate_grad"):
+            loss, self.next_loss = self.next_loss, None
+            self._safely(self._end_pass, roots[0] if loss is None else loss)
+        elif self.tape is not None:
+            self.tape.has_scaled_gradients |= self.tape.has_scaled
 
     def _end_pass(self, root: Any) -> None:
         self.switch_off()
@@ -317,14 +378,19 @@ class Taper(SwitchedMode):
             tape.give_up(_BACKWARD_INSIDE)
         elif not tape.calls and not tape.obstacle:
             tape.give_up("the recorder saw no call of a torch.nn.Module that led to the loss")
-        if isinstance(root, Tensor) and not is_capturing():
+        if is_capturing():
+            self._listener.on_capture()
+        elif isinstance(root, Tensor):
             self._listener.before_backward(self._pass(tape, root))
 
     def _pass(self, tape: Tape, loss: Tensor) -> Pass:
         slot = tape.slot_of(loss)
         slot = None if slot in tape.given else slot
+        scale = private.current_scale(self._scaler) if self._scaler else None
+        scale_slot = None if scale is None else tape.slot_of(scale)
         # A new tensor, since the job or a CUDA graph may overwrite its own before the update.
-        return Pass(tape=tape, slot=slot, loss=loss.detach().mean(), site=user_site())
+        value = loss.detach().float().mean()
+        return Pass(tape=tape, slot=slot, scale_slot=scale_slot, loss=value, site=user_site())
 
 
 def is_capturing() -> bool:

@@ -1,18 +1,26 @@
-"""The HTML page of a recording: its incidents, and charts of its loss scale, skips and ranges."""
+"""The HTML page of a recording: its incidents, and charts of its curves, loss scale and ranges."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, product
 from pathlib import Path
+from statistics import fmean, median
+from typing import NamedTuple
 
 from ampcheck.hardware.modes import FLOAT16
-from ampcheck.recorder.folder import Recording, Row
+from ampcheck.recorder.folder import CurveRow, Recording, Row
 from ampcheck.recorder.replay import Replayed
 from ampcheck.report.charts import BOTTOM, LEFT, RIGHT, TOP, Axis, Plot
 from ampcheck.report.page import templates
 from ampcheck.report.result import plain
 
 _MOST_RANGES = 4
+_CURVES = {"loss": "Loss", "gradient_norm": "Gradient norm", "learning_rate": "Learning rate"}
+_COLUMNS = 120
+"""A curve is drawn as this many means, each in a band from its lowest to its highest value."""
+_WIDE = 30
+"""Positive values that differ by more than this factor get a logarithmic axis."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,13 +45,17 @@ def render_timeline(
 
 def _charts(recording: Recording) -> list[Chart]:
     rows = recording.rows
-    x = Axis(0, max(row.step for row in rows), LEFT, RIGHT)
+    x = Axis(
+        0, max([*(r.step for r in rows), *(r.last_step for r in recording.curves)]), LEFT, RIGHT
+    )
     incidents = [each.step for each in recording.incidents.values()]
-    charts = []
-    if losses := _points(rows, lambda row: row.loss):
-        y = Axis(min(v for _, v in losses), max(v for _, v in losses), BOTTOM, TOP)
-        plot = _plot(losses, x, y, y.ticks(), incidents)
-        charts.append(Chart(kind="loss", title="Loss", plot=plot, marked="incident"))
+    # A recording of schema 1 has only the loss, and only at some steps.
+    sampled = (row for row in rows if row.loss is not None)
+    curves = recording.curves or [
+        CurveRow(step=row.step, last_step=row.step, optimizer=0, loss=[row.loss or 0.0] * 3)
+        for row in sampled
+    ]
+    charts = list(_curve_charts(curves, x, incidents))
     if scales := _points(rows, lambda row: _log2(row.scale)):
         # The scale holds from one row to the next, so it is drawn as stairs.
         ends = [*(step for step, _ in scales[1:]), int(x.high)]
@@ -66,6 +78,62 @@ def _charts(recording: Recording) -> list[Chart]:
     return charts
 
 
+def _curve_charts(curves: list[CurveRow], x: Axis, incidents: list[int]) -> Iterator[Chart]:
+    optimizers = sorted({row.optimizer for row in curves})
+    for optimizer, (name, title) in product(optimizers, _CURVES.items()):
+        rows = [row for row in curves if row.optimizer == optimizer and getattr(row, name)]
+        if not rows:
+            continue
+        title += f" at update {optimizer + 1} of each step" * (len(optimizers) > 1)
+        plot = _curve_plot(_columns(rows, name, x), x, incidents, shows_the_trend=False)
+        legend = "The line is the mean, and the band reaches the lowest and highest values."
+        yield Chart(kind=name, title=title, plot=plot, marked="incident", legend=legend)
+        # The fall of the first steps, and any spike, would flatten a slow rise.
+        late = replace(x, low=x.high // 4)
+        if name == "loss" and len(rows := [r for r in rows if r.step >= late.low]) > _COLUMNS:
+            marks = [step for step in incidents if step >= late.low]
+            plot = _curve_plot(_columns(rows, name, late), late, marks, shows_the_trend=True)
+            legend = "The axis follows the typical value, so that a slow rise shows."
+            title += ", after the first quarter"
+            yield Chart(kind="trend", title=title, plot=plot, marked="incident", legend=legend)
+
+
+class _Column(NamedTuple):
+    step: float
+    lowest: float
+    mean: float
+    highest: float
+    median: float
+
+
+def _columns(rows: list[CurveRow], name: str, x: Axis) -> list[_Column]:
+    columns = []
+    for _, group in groupby(
+        rows, lambda row: _COLUMNS * (row.step - x.low) // max(x.high - x.low, 1)
+    ):
+        steps, values = zip(*((row.step, getattr(row, name)) for row in group), strict=True)
+        lowest, means, highest = zip(*values, strict=True)
+        columns.append(
+            _Column(fmean(steps), min(lowest), fmean(means), max(highest), median(means))
+        )
+    return columns
+
+
+def _curve_plot(columns: list[_Column], x: Axis, marks: list[int], shows_the_trend: bool) -> Plot:
+    line = [each.median if shows_the_trend else each.mean for each in columns]
+    shown = line if shows_the_trend else [v for c in columns for v in (c.lowest, c.highest)]
+    is_wide = min(shown) > 0 and max(shown) > _WIDE * min(shown)
+    scaled: Callable[[float], float] = math.log10 if is_wide else float
+    y = Axis(scaled(min(shown)), scaled(max(shown)), BOTTOM, TOP)
+    ticks = y.ticks(lambda power: f"{10**power:.3g}") if is_wide else y.ticks()
+    points = [(each.step, scaled(value)) for each, value in zip(columns, line, strict=True)]
+    plot = _plot(points, x, y, ticks, marks)
+    if shows_the_trend:
+        return plot
+    outline = [(c.step, c.highest) for c in columns] + [(c.step, c.lowest) for c in columns[::-1]]
+    return replace(plot, band=" ".join(f"{x(step)},{y(scaled(value))}" for step, value in outline))
+
+
 def _log2(value: float | None) -> float | None:
     return math.log2(value) if value and value > 0 else None
 
@@ -84,7 +152,7 @@ def _log_plot(
 
 
 def _plot(
-    points: list[tuple[int, float]],
+    points: Sequence[tuple[float, float]],
     x: Axis,
     y: Axis,
     y_ticks: list[tuple[float, str]],

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Callable
 from pathlib import Path
+from uuid import uuid4
 
 from ampcheck.errors import InputError
 
@@ -77,4 +78,4 @@ def _is_stream(path: Path) -> bool:
 
 
 def _draft(folder: Path) -> Path:
-    return folder / f".ampcheck-{os.getpid()}.tmp"
+    return folder / f".ampcheck-{uuid4().hex}.tmp"  # Containers may share a process id.

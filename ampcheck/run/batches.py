@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from ampcheck.hooks import private
 from ampcheck.hooks.isolation import derived_seed, save_random_state, seed_everything
 from ampcheck.hooks.sites import call_case
 
+_PLAIN = (dict, list, OrderedDict)
 HELD_BYTES = 32 * 2**20
 """Batches beyond this total are kept on disk.
 
@@ -47,6 +49,9 @@ def map_batch(
         return tuple.__new__(PackedSequence, (inner(batch[0]), batch[1], *map(inner, batch[2:])))
     if isinstance(batch, MutableMapping):
         copied = copy.copy(batch)
+        if not isinstance(batch, dict):  # Its entries are in an attribute, which the copy shares.
+            attributes = getattr(copied, "__dict__", {})
+            attributes.update({n: copy.copy(v) for n, v in attributes.items() if type(v) in _PLAIN})
         for key, value in batch.items():
             copied[key] = inner(value)
         return copied

@@ -3,6 +3,7 @@
 import copy
 import importlib
 import pickle
+import shlex
 import sys
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import torch
 from checking import assert_quiet, examine, write_model
 
 from ampcheck.cli import main
+from ampcheck.diagnosis.fix_file import fix_text
+from ampcheck.hardware.modes import find_mode
 from ampcheck.text import significant
 
 BLOCKS = """
@@ -157,6 +160,42 @@ for x, y in make_data() * 6:
     write_model(tmp_path, TRAINED + loop)
     assert fix(case="model.py --unused") == 0
     assert written().MODULES == ["0.wide", "1.wide"]
+
+
+def test_the_file_keeps_a_modules_writes_to_a_cache_and_sees_through_wrappers():
+    class Attend(torch.nn.Module):
+        def forward(self, x, cache):
+            cache["keys"].append(x)
+            cache["length"] += 1
+            return sum(cache["keys"]) + cache["pair"][0]
+
+    file = {}
+    exec(fix_text(["0"], find_mode("fp16"), 4), file)
+    model = torch.nn.ModuleList([Attend()])
+    file["apply"](torch.nn.DataParallel(model))
+    old = torch.ones(2).half()
+    for attend in model[0], torch.compile(model[0], backend="eager", fullgraph=True):
+        cache = {"keys": [old], "length": 1, "pair": (old, old)}
+        assert attend(old, cache=cache).dtype == torch.float32
+        assert (cache["length"], len(cache["keys"])) == (2, 2)
+        assert cache["keys"][0] is old and cache["pair"][0] is old
+
+
+def test_another_models_fix_is_never_replaced(tmp_path, capsys):
+    model = write_model(tmp_path, TRAINED)
+    assert fix() == 0
+    first = Path("amp_fix.py").read_text()
+    Path("other.py").write_text(Path(model).read_text())
+    assert fix(case="other.py") == 2
+    assert 'holds a fix for "model.py' in capsys.readouterr().err
+    assert Path("amp_fix.py").read_text() == first
+
+
+def test_the_printed_command_works_with_a_toml_profile(tmp_path):
+    Path("my card.toml").write_text('extends = "a100"\n')
+    verdict = examine(write_model(tmp_path, TRAINED), "fp16", ["my card.toml"])["runs"]
+    command = shlex.split(verdict.findings[0].fix.rpartition("run: ")[2])
+    assert main(command[1:]) == 0 and Path("amp_fix.py").exists()
 
 
 def test_throughput_has_three_significant_digits():

@@ -183,7 +183,7 @@ def test_accelerates_incident_replays_on_the_jobs_own_kind_of_gpu(project):
 
 @pytest.mark.slow
 def test_a_pretrained_model_is_built_on_the_meta_device_under_trainer(project, monkeypatch):
-    monkeypatch.setattr("ampcheck.recorder.capture.SMALL_BYTES", 45_000)
+    monkeypatch.setattr("ampcheck.recorder.capture.MOST_BYTES", 45_000)
     project.write(LLAMA.replace("3e38", "torch.nn.init.normal_(torch.empty(32))"), TRAINER)
     project.edit(
         "model = hf.LlamaForCausalLM(config)",

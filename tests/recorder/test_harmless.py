@@ -13,7 +13,7 @@ from ampcheck.hooks import private
 from ampcheck.recorder import folder, incidents
 
 
-def test_a_repeat_leaves_no_trace_in_a_model_full_of_state(project):
+def test_a_model_that_is_not_safe_to_repeat_is_left_to_replay(project):
     project.write("""
         import random
         import numpy
@@ -56,7 +56,8 @@ def test_a_repeat_leaves_no_trace_in_a_model_full_of_state(project):
         return names["queue"], names["total"], own.calls, own.seen, draws, gradients
 
     project.run_both_ways(more)
-    assert project.only_incident().finding.line == project.line("scores")
+    assert "does not name the op in the job, because it calls print" in project.told
+    assert f"train.py:{project.line('scores')} in module `3`" in project.replay(status=1)
 
 
 def test_the_users_own_modes_and_a_frozen_encoder_are_left_as_they_are(project):
@@ -128,14 +129,14 @@ def test_a_model_that_the_job_lets_go_of_is_freed(project):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "error", "reason"),
+    ("owner", "name", "error", "reason", "status"),
     [
-        (torch, "save", OSError(errno.ENOSPC, "No space left on device"), "No space left"),
-        (incidents, "repeat_step", KeyError("planted"), "an error in its own code"),
+        (torch, "save", OSError(errno.ENOSPC, "No space left on device"), "No space left", 2),
+        (incidents, "repeat_step", KeyError("planted"), "an error in its own code", 1),
     ],
 )
 def test_its_own_failure_switches_it_off_with_one_message(
-    project, monkeypatch, owner, name, error, reason
+    project, monkeypatch, owner, name, error, reason, status
 ):
     def fail(*args):
         raise error
@@ -144,7 +145,7 @@ def test_its_own_failure_switches_it_off_with_one_message(
     project.write("train(loud=[3, 6])").run_both_ways()
     assert project.told.count("switched itself off") == 1 and reason in project.told
     assert not list(project.box.rglob("*.partial"))
-    project.replay(status=2)
+    assert "The recorder stopped at step 3" in project.replay(status=status)
 
 
 def test_a_real_write_that_fails_is_told_as_that(project):
@@ -202,10 +203,7 @@ def test_a_kill_in_the_middle_of_a_write_leaves_a_folder_that_can_be_read(projec
         timeline.write('{"schema": 1, "ste')
     assert [each.name for each in project.box.rglob("*.pt")] == ["batch.pt"]
     told = project.replay("--html", "run.html", status=2)
-    assert (
-        f"train.py:{project.line('scores')} in module `2`" in told
-        and "the job ended before" in told
-    )
+    assert "not-finite at step 3" in told and "the job ended before" in told
     assert "Loss scale" in (project.path / "run.html").read_text()
 
 
@@ -223,3 +221,30 @@ def test_the_command_runs_a_script_as_python_does(project):
     assert f"train.py:{project.line('scores')} in module `2`" in done.stderr
     assert folder.read_folder(project.box)[0].job.command == list(command[5:])
     assert sorted(each.name for each in project.path.iterdir()) == ["box", "train.py"]
+
+
+def test_the_script_stays_main_for_its_threads_and_shows_its_own_traceback(project):
+    project.write("""
+        import pickle, threading
+
+        def save():
+            threading.main_thread().join()
+            with open("model.pkl", "wb") as file:
+                pickle.dump(model, file)
+            print("saved", sys.argv[1:])
+
+        threading.Thread(target=save).start()
+        train(steps=2)
+        raise BrokenPipeError("the job's own")
+    """)
+    plain = project.python("train.py", "--local-rank=3", "--plain", status=1)
+    command = "-m", "ampcheck", "--local-rank=3", "record", "train.py", "--plain"
+    done = project.python(*command, status=1)
+    assert (done.stdout, done.stderr) == (plain.stdout, plain.stderr)
+    assert "saved" in done.stdout and "the job's own" in done.stderr
+
+
+def test_processes_with_equal_ids_share_a_folder(project):
+    for _ in range(3):
+        project.write("train(steps=1)").run()
+    assert len(folder.read_folder(project.box)) == 3

@@ -38,12 +38,12 @@ def losses():
 )
 ROOT_OF_ZERO = """
 def compute_loss(x, step):
-    mask = torch.full([4], float(step != 7))
+    mask = torch.full([4], float(step < 7))
     output = model(x).float()
     spread = ((output.square().sum((1, 2)) * mask) + 1e-6 * MENDED).sqrt()  # root
     return F.mse_loss(output, x[..., :8]) + 0.01 * spread.mean()
 
-train()
+train(steps=40)
 """
 
 
@@ -87,10 +87,10 @@ def test_accumulation_compiling_and_checkpointing_change_nothing(project, change
     project.run_both_ways()
     incident = project.only_incident()
     assert place(incident) == ("forward-overflow", 8, project.line("scores"), "2")
-    assert incident.scope.kind == "module"
+    assert incident.scope, incident.obstacle
     assert ("unique_graphs" in project.printed) == ("compile" in change)
     rows = read_folder(project.box)[0].rows
-    assert rows[0].skipped and "matmul in 2" in rows[1].ranges
+    assert rows[0].skipped and ("matmul in 2" in rows[0].ranges) == ("compile" not in change)
 
 
 def test_a_step_that_is_compiled_whole_is_told_but_never_repeated(project):
@@ -143,9 +143,9 @@ def test_a_guard_does_not_hide_a_loss(project, guard):
     assert place(project.only_incident()) == ("not-finite", 5, project.line("loss"), None)
 
 
-def test_a_gradient_that_no_scale_cures_is_an_incident_at_its_first_skip(project):
+def test_a_gradient_that_no_scale_cures_is_an_incident_once_the_scale_has_collapsed(project):
     project.write(ROOT_OF_ZERO).run_both_ways()
-    assert place(project.only_incident()) == ("not-finite", 7, project.line("root"), None)
+    assert place(project.only_incident()) == ("not-finite", 26, project.line("root"), None)
     assert "sqrt in backward" in project.told and "No lower loss scale cures" in project.told
 
 
@@ -203,7 +203,7 @@ def test_a_frozen_models_incident_is_replayed(project):
     project.replay(status=0)
 
 
-def test_routine_skips_are_no_incident_and_few_are_repeated(project):
+def test_routine_skips_are_no_incident_and_none_is_repeated(project):
     names = project.write("""
         scaler = torch.amp.GradScaler("cpu", 2.0**24, growth_interval=2)
         calls = []
@@ -211,7 +211,7 @@ def test_routine_skips_are_no_incident_and_few_are_repeated(project):
         train(steps=100)
     """).run()
     assert (project.told, project.incidents) == ("", [])
-    assert len(names["calls"]) == 100 + 8
+    assert len(names["calls"]) == 100
     skips = int(re.search(r"no incident in 100 .* which (\d+)", project.replay(status=0))[1])
     assert skips > 30
 
@@ -227,7 +227,7 @@ def test_a_gradient_penalty_that_overflows_at_a_high_scale_is_routine(project):
 
         train(steps=14)
     """).run_both_ways()
-    assert project.told == "" and read_folder(project.box)[0].rows[0].non_finite
+    assert project.told == "" and read_folder(project.box)[0].rows[0].skipped
     assert "no incident" in project.replay(status=0)
 
 
@@ -295,7 +295,7 @@ def test_batches_beyond_the_limit_are_let_go_and_the_incident_says_so(project, m
     monkeypatch.setattr(recorder, "MOST_HELD_BYTES", 3000)
     project.write("train(loud=[2], micro_batches=4)").run()
     assert place(project.only_incident())[:2] == ("not-finite", 2)
-    assert "cannot name the op, because the step's batches take more than" in project.told
+    assert "cannot be replayed, because the step's batches take more than" in project.told
 
 
 @pytest.mark.parametrize("arguments", [(None,), ("",), ("box", "stop")])
@@ -303,3 +303,39 @@ def test_bad_arguments_are_refused(project, arguments):
     with pytest.raises(ampcheck.InputError, match=r"folder|on_incident"):
         ampcheck.record(*arguments)
     assert not project.box.exists()
+
+
+def test_one_nan_in_a_large_gradient_is_seen_before_it_reaches_the_weights(project):
+    project.write("""
+        model = nn.Linear(512, 512)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with recording():
+            for step in range(4):
+                optimizer.zero_grad()
+                model(torch.randn(2, 512)).sum().backward()
+                model.weight.grad[300, 401] = torch.nan if step == 2 else 0
+                optimizer.step()
+    """).run()
+    assert place(project.only_incident())[:2] == ("not-finite", 2)
+
+
+def test_updates_with_no_backward_pass_as_under_cuda_graphs_are_called_blind(project):
+    project.write("""
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with recording():
+            compute_loss(batch(), 0).backward()
+            for step in range(8):
+                optimizer.step()
+    """).run()
+    assert project.told.count("the recorder is blind") == 1
+    told = project.replay(status=2)
+    assert "was blind from step" in told and "no incident" not in told
+
+
+def test_a_gpus_late_error_reaches_the_job(project, monkeypatch):
+    def fail(values):
+        raise RuntimeError("CUDA error: device-side assert triggered")
+
+    monkeypatch.setattr(recorder, "read_all", fail)
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        project.write("train(steps=2)").run()

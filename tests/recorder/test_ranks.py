@@ -95,14 +95,15 @@ def torchrun(project, monkeypatch):
     return run
 
 
-def assert_found_on_rank_1(project, done):
+def assert_found_on_rank_1(project, done, is_repeated):
     assert len(re.findall(r"rank \d is unharmed", done.stdout)) == 2
-    assert done.stderr.count("forward-overflow") == 1 and "switched" not in done.stderr, done.stderr
-    assert "ampcheck (rank 1): error forward-overflow at step 10" in done.stderr
+    assert done.stderr.count("): error ") == 1 and "switched" not in done.stderr, done.stderr
+    code = "forward-overflow" if is_repeated else "not-finite"
+    assert f"ampcheck (rank 1): error {code} at step 10" in done.stderr
     runs = {each.job.rank: each for each in read_folder(project.box)}
     assert not runs[0].incidents and any(row.skipped for row in runs[0].rows)
     incident = project.only_incident()
-    assert (incident.finding.line, incident.finding.module) == (project.line("scores"), "2")
+    assert (incident.finding.line == project.line("scores")) == is_repeated
     assert incident.scope, incident.obstacle
 
 
@@ -118,7 +119,7 @@ def assert_found_on_rank_1(project, done):
 )
 def test_the_incident_of_one_rank_is_found_and_no_rank_is_changed(project, torchrun, model):
     project.write(f"compare({model})", RANKS)
-    assert_found_on_rank_1(project, torchrun("train.py"))
+    assert_found_on_rank_1(project, torchrun("train.py"), is_repeated=model == "ddp")
 
 
 @pytest.mark.slow
@@ -127,24 +128,22 @@ def test_the_command_records_under_torchrun_and_one_process_replays_it(project, 
     ending = f"train({model})\ndist.barrier()\nprint(f'rank {{rank}} is unharmed')"
     project.write(ending, RANKS)
     done = torchrun("-m", "ampcheck", "record", "--out", "box", "train.py")
-    assert_found_on_rank_1(project, done)
-    assert "at step 10 on rank 1. It happens again" in project.replay(status=1)
+    assert_found_on_rank_1(project, done, is_repeated=model == "ddp")
+    told = project.replay(status=1)
+    assert "at step 10 on rank 1. It happens again" in told
+    assert f"train.py:{project.line('scores')} in module `2`" in told
     project.edit("scores = queries @ keys.mT", "scores = (queries / 1e3) @ (keys.mT / 1e3)")
     project.replay(status=0)
 
 
 @pytest.mark.slow
-def test_a_rank_whose_partner_does_not_record_gives_up_and_keeps_the_batch(project, torchrun):
-    ending = """
-        from ampcheck.recorder import ranks
-        ranks.PATIENCE_SECONDS = 0.5
-        compare(fsdp2, is_recorded=rank == 1)
-    """
-    project.write(ending, RANKS)
+def test_a_rank_whose_partner_does_not_record_goes_on_and_keeps_the_batch(project, torchrun):
+    project.write("compare(fsdp2, is_recorded=rank == 1)", RANKS)
     done = torchrun("train.py")
     assert len(re.findall(r"rank \d is unharmed", done.stdout)) == 2
-    assert "not all of them could repeat it" in project.only_incident().finding.message
     assert project.file("batch.pt")
+    project.write("train(fsdp2)", RANKS)
+    assert "the other ranks did not save their parts" in project.replay(status=2)
 
 
 @pytest.mark.slow

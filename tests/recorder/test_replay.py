@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from ampcheck.cli import main
 from ampcheck.recorder import capture
 from ampcheck.recorder.draws import GivenDraws, SavedDraws
 from ampcheck.recorder.folder import SCHEMA
@@ -35,7 +36,7 @@ def test_the_folder_of_an_earlier_release_fails_until_the_code_is_mended(release
 def test_a_folder_holds_only_json_with_a_schema_and_plain_tensors(project):
     project.write("train(loud=[3])").run()
     files = [each for each in project.box.rglob("*") if each.is_file()]
-    assert sorted(each.suffix for each in files) == [".json"] * 3 + [".jsonl", ".pt", ".pt"]
+    assert sorted(each.suffix for each in files) == [".json"] * 4 + [".jsonl"] * 2 + [".pt"] * 2
     for file in files:
         if file.suffix == ".pt":
             assert torch.load(file, weights_only=True)
@@ -63,21 +64,25 @@ def test_what_does_not_happen_again_on_unchanged_code_is_never_called_fixed(proj
     project.edit("MENDED = False", "MENDED = False  # A comment mends nothing.")
     assert "the project's code has not changed" in project.replay(status=2)
     project.edit("steps=2", "steps=3")
-    assert "did not either before the code was changed" in project.replay(status=2)
+    assert "the code of its model has not changed" in project.replay(status=2)
 
 
 @pytest.mark.slow
-def test_an_edit_that_leaves_the_faulty_ops_as_they_were_is_no_fix(project, monkeypatch):
+def test_rewording_a_print_in_the_faulty_module_is_no_fix(project, monkeypatch):
     project.write("""
-        gain = torch.tensor(float(os.environ["GAIN"]))
-        model[2].register_forward_pre_hook(lambda _, x: x[0] * gain)
+        class Gain(nn.Module):
+            def forward(self, x):
+                print("gain")
+                return x * float(os.environ["GAIN"])
+
+        model.insert(1, Gain())
         train(steps=2)
     """)
     monkeypatch.setenv("GAIN", "1000")
     project.run()
     monkeypatch.setenv("GAIN", "1")
-    project.edit("steps=2", "steps=3")
-    assert "runs the same ops in the same dtypes" in project.replay(status=2)
+    project.edit('print("gain")', 'print("the gain")')
+    assert "the code of its model has not changed" in project.replay(status=2)
 
 
 @pytest.mark.slow
@@ -102,14 +107,14 @@ def test_an_attribute_that_training_changed_is_replayed(project):
 
 
 def test_of_a_large_model_only_the_faulty_module_is_saved_and_built(project, monkeypatch):
-    monkeypatch.setattr(capture, "SMALL_BYTES", 10_000)
+    monkeypatch.setattr(capture, "MOST_BYTES", 10_000)
     project.write("""
         WIDTH = 1000
         model = nn.Sequential(*network()[:3], nn.Linear(16, WIDTH), nn.Linear(WIDTH, 8)).to("cpu")
         train(loud=[1], steps=2)
     """).run()
     saved = torch.load(project.file("replay.pt"), weights_only=True)
-    assert sorted(saved["state"]) == ["project.bias", "project.weight"]
+    assert sorted(saved["weights"]["Sequential"]) == ["2.project.bias", "2.project.weight"]
     project.edit("train(loud", "assert model[3].weight.is_meta\ntrain(loud")
     assert "in module `2` alone" in project.replay(status=1)
 
@@ -193,3 +198,41 @@ def test_a_scale_that_was_collapsed_from_the_start_is_replayed(project):
     assert "scale-collapse at step 0. It happens again" in project.replay(status=1)
     project.edit("2.0**-20", "2.0**10")
     project.replay(status=0)
+
+
+def test_replay_writes_nothing_into_the_recording(project):
+    def contents():
+        return {each: each.read_bytes() for each in project.box.rglob("*") if each.is_file()}
+
+    project.write("train(loud=[3])").run()
+    before = contents()
+    project.replay(status=1)
+    assert contents() == before
+
+
+def test_a_recording_gives_a_fix_with_which_it_replays_and_the_job_ends(project, capsys):
+    project.write("""
+        model[2] = nn.Sequential(model[2], nn.LayerNorm(16))
+        if os.path.exists("amp_fix.py"):
+            import amp_fix
+            amp_fix.apply(model)
+        train(loud=[3])
+    """).run()
+    assert main(["fix", "box"]) == 0
+    assert "Wrote amp_fix.py" in capsys.readouterr().out
+    assert "It is fixed" in project.replay(status=0)
+    shutil.rmtree(project.box)
+    assert "error" not in project.python("train.py").stderr
+
+
+@pytest.mark.slow
+def test_a_fault_that_fp32_has_too_gets_no_fix(project, capsys):
+    project.write("""
+        def compute_loss(x, step):
+            return model(x / (step != 2)).float().square().mean()
+
+        train(steps=4)
+    """).run()
+    assert main(["fix", "box"]) == 1
+    assert "nothing was written" in capsys.readouterr().out
+    assert not (project.path / "amp_fix.py").exists()

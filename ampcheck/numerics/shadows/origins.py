@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ampcheck.hooks.ops import (
     HALF,
     Op,
+    by_name,
     dtype_name,
     in_backward,
     is_view,
@@ -97,7 +98,8 @@ class Origins(Inspector):
         result = op(*args, **kwargs)
         if is_view(op) or op in UNINITIALISED or not inputs:
             return result
-        for output in written(op, args, kwargs) if mutates(op) else outputs_of(result):
+        outputs = written(op, args, kwargs) if mutates(op) else outputs_of(result)
+        for output in outputs[:1] if _is_attention(op) else outputs:
             if marks or self._could_be_origin(op, inputs, output):
                 with unobserved():
                     self._look(op, args, kwargs, output, marks)
@@ -129,7 +131,8 @@ class Origins(Inspector):
     def _born(self, op: Op, args: Any, kwargs: Any, output: Tensor, value: float) -> Origin | None:
         """Returns the origin of a new inf or NaN, or None for an intended one, as in a mask."""
         others = [t for t in tensors_in(args) if not mutates(op) or t is not args[0]]
-        given = [each for each in map(_worst_of, others) if each]
+        padded = by_name(op, args, kwargs).get("logsumexp")
+        given = [worst for t in others if t is not padded and (worst := _worst_of(t))]
         constants = [each for each in (*args, *kwargs.values()) if isinstance(each, float)]
         if math.isinf(value) and (-math.inf in given or any(map(math.isinf, constants))):
             return None
@@ -168,6 +171,11 @@ class Origins(Inspector):
         is_echo = origin.was_given and bool(self._found)
         if not (origin.is_routine or is_echo) and len(self._found) < _MOST_KEPT:
             self._found.setdefault(origin.site, origin)
+
+
+def _is_attention(op: Op) -> bool:
+    """Whether it is a fused attention's forward pass, which may pad its logsumexp with inf."""
+    return "attention" in op_name(op) and "backward" not in op_name(op)
 
 
 def _mark_of(tensor: Tensor) -> Origin | None:

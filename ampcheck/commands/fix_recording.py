@@ -1,0 +1,62 @@
+"""`ampcheck fix FOLDER`: writes the fix for the incidents of a recording."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+
+from ampcheck.commands.arguments import not_checked
+from ampcheck.commands.fix_target import FixTarget
+from ampcheck.commands.replay import CANNOT_TELL, REPRODUCED, describe
+from ampcheck.diagnosis.fix_file import fix_text, supports_fix_file
+from ampcheck.diagnosis.repair import outermost
+from ampcheck.errors import InputError
+from ampcheck.hardware.modes import find_mode
+from ampcheck.recorder.curing import FixRequest
+from ampcheck.recorder.folder import read_folder
+from ampcheck.recorder.replay import Replayer, blind_spots, doubts
+from ampcheck.run.plan import Submodule
+
+
+def fix_recording(folder: Path, out: Path, options: argparse.Namespace) -> tuple[int, list[str]]:
+    """Returns the exit status, and the lines to print."""
+    mode = find_mode(options.mode) if options.mode else None
+    if mode is not None and not supports_fix_file(mode):
+        raise InputError(f"--mode must be fp16, bf16, fp16_true or bf16_true, not {mode.name}.")
+    recordings = read_folder(folder)
+    if not (jobs := [each.job for each in recordings if each.incidents]):
+        if notices := [*blind_spots(recordings), *doubts(recordings)]:
+            return CANNOT_TELL, [f"{folder} holds no incident to fix.", *notices]
+        return 0, [f"Nothing to fix: {folder} holds no incident."]
+    replayer = Replayer(profile=options.profile, network=bool(options.network))
+    target = FixTarget(out, replayer.script_of(jobs[0]))
+    earlier = target.earlier_modules()
+    replayer = replace(replayer, fix=FixRequest(options.margin, mode))
+    replayed = replayer.replay_all(recordings)
+    cures = [each.fix for each in replayed if each.fix and each.fix.modules]
+    cured = [each for each in replayed if each.fix in cures and each.fix.model == cures[0].model]
+    left = [each for each in replayed if each not in cured and each.outcome in _OPEN]
+    lines = []
+    if cured:
+        found = [name for each in cured if each.fix for name in each.fix.modules]
+        modules = outermost(tuple(map(Submodule, [*earlier, *found])))
+        target.write(fix_text(modules, cures[0].mode, options.margin), modules)
+        steps = ", ".join(str(each.incident.step) for each in cured)
+        lines = [
+            f"Wrote {out}. It keeps these modules of the {cures[0].model} in float32:",
+            *(f"    {name}" for name in modules),
+            f"With this file, the incident at step {steps} does not happen again, and there every "
+            f"16-bit op stays {options.margin:g} times below overflow. Later steps were not tried.",
+            f"To use it: import {out.stem}, and call {out.stem}.apply(model).",
+        ]
+    elif not left:
+        lines = [f"Nothing to fix: no incident in {folder} is a fault of precision in this code."]
+    if left:
+        which = "these incidents too" if cured else "these incidents, so nothing was written"
+        lines.append(f"ampcheck found no modules to keep in float32 that fix {which}.")
+        lines += [f"\n{describe(each, Path.cwd())}" for each in left]
+    outcomes = {each.outcome for each in left}
+    status = REPRODUCED if "reproduced" in outcomes else CANNOT_TELL if outcomes else 0
+    return status, [*lines, *not_checked(replayer.refusals)]
+
+
+_OPEN = ("reproduced", "unknown")

@@ -1,0 +1,56 @@
+"""Tells when a loss or a gradient norm has jumped far above its recent range."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from statistics import median
+from typing import Literal
+
+_RECENT = 100
+"""The steps whose median is the usual value. No step is judged before there are this many."""
+_REMEMBERED = 1000
+"""The steps whose rises above the usual value show how noisy the series is. A loss is noisier
+while it is high, so they reach back no further than half of the run."""
+_LAG = 5
+"""A spike may take a few steps to build up, so the latest steps do not count as noise yet."""
+_TIMES_THE_NOISE = {"loss": 5.0, "gradient norm": 10.0}
+_SHARE_OF_THE_SCALE = {"loss": 0.1, "gradient norm": 1.0}
+"""A series near zero has no noise to speak of. A spike must also matter beside its first values."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spike:
+    """A value far above those before it."""
+
+    what: Literal["loss", "gradient norm"]
+    value: float
+    usual: float
+
+    def is_repeated_by(self, value: float) -> bool:
+        """Whether this other value goes at least half as far above the usual one."""
+        return not value - self.usual < (self.value - self.usual) / 2
+
+
+class SpikeDetector:
+    """Follows one series of finite values."""
+
+    def __init__(self, what: Literal["loss", "gradient norm"]) -> None:
+        self._what = what
+        self._values: deque[float] = deque(maxlen=_RECENT)
+        self._rises: deque[float] = deque(maxlen=_REMEMBERED)
+        self._first: float | None = None
+        self._count = 0
+
+    def add(self, value: float) -> Spike | None:
+        usual = median(self._values) if self._values else value
+        self._first = value if self._first is None else self._first
+        rise, spike = value - usual, None
+        scale = max(abs(usual), abs(self._first - usual))
+        if len(self._values) == _RECENT and rise > _SHARE_OF_THE_SCALE[self._what] * scale:
+            noise = max(islice(reversed(self._rises), _LAG, self._count // 2))
+            if rise > _TIMES_THE_NOISE[self._what] * noise:
+                spike = Spike(what=self._what, value=value, usual=usual)
+        self._values.append(value)
+        self._rises.append(rise)
+        self._count += 1
+        return spike
