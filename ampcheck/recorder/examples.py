@@ -51,12 +51,14 @@ class ExampleLosses(TorchFunctionMode):
         if self._losses is None or self._size < 2:
             return ""
         with unobserved():
-            values, rows = self._losses.topk(min(_MOST_NAMED, self._size))
+            above_the_mean = int((self._losses > self._losses.mean()).sum())
+            values, rows = self._losses.topk(min(_MOST_NAMED, max(1, above_the_mean)))
             typical = float(self._losses.median())
         named = [
-            f"{row} ({number(v)})" for row, v in zip(rows.tolist(), values.tolist(), strict=True)
+            f"row {row} ({number(v)})"
+            for row, v in zip(rows.tolist(), values.tolist(), strict=True)
         ]
         return (
-            f"The examples with the largest loss are rows {listed(named, _MOST_NAMED)} of the "
-            f"{self._size} in batch.pt, whose median is {number(typical)}."
+            f"Of the {self._size} examples in batch.pt, whose median loss is {number(typical)}, "
+            f"the largest loss is in {listed(named, _MOST_NAMED)}."
         )

@@ -8,9 +8,9 @@ from typing import Literal
 
 _RECENT = 100
 """The steps whose median is the usual value. No step is judged before there are this many."""
-_REMEMBERED = 1000
+_FEWEST_REMEMBERED, _MOST_REMEMBERED = 150, 1000
 """The steps whose rises above the usual value show how noisy the series is. A loss is noisier
-while it is high, so they reach back no further than half of the run."""
+while it is high, so within these bounds they are those of the latest half of the run."""
 _LAG = 5
 """A spike may take a few steps to build up, so the latest steps do not count as noise yet."""
 _TIMES_THE_NOISE = {"loss": 5.0, "gradient norm": 10.0}
@@ -37,7 +37,7 @@ class SpikeDetector:
     def __init__(self, what: Literal["loss", "gradient norm"]) -> None:
         self._what = what
         self._values: deque[float] = deque(maxlen=_RECENT)
-        self._rises: deque[float] = deque(maxlen=_REMEMBERED)
+        self._rises: deque[float] = deque(maxlen=_MOST_REMEMBERED)
         self._first: float | None = None
         self._count = 0
 
@@ -47,7 +47,8 @@ class SpikeDetector:
         rise, spike = value - usual, None
         scale = max(abs(usual), abs(self._first - usual))
         if len(self._values) == _RECENT and rise > _SHARE_OF_THE_SCALE[self._what] * scale:
-            noise = max(islice(reversed(self._rises), _LAG, self._count // 2))
+            remembered = max(_FEWEST_REMEMBERED, self._count // 2)
+            noise = max(islice(reversed(self._rises), _LAG, remembered))
             if rise > _TIMES_THE_NOISE[self._what] * noise:
                 spike = Spike(what=self._what, value=value, usual=usual)
         self._values.append(value)

@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -63,8 +64,7 @@ def test_a_spike_from_the_data_is_not_precision_and_its_examples_are_named(proje
     project.write("train(mislabelled=[5, 41])", SMOOTHER).run()
     told = project.replay("--html", "run.html", status=0)
     assert "FP32 has the spike too" in told
-    first_two = told.partition("are rows ")[2].split(", ")[:2]
-    assert {each.split()[0] for each in first_two} == {"5", "41"}
+    assert set(re.findall(r"row (\d+)", told)) == {"5", "41"}
     page = (project.path / "run.html").read_text()
     assert all(title in page for title in ("Loss", "Gradient norm", "Learning rate", "step 230"))
 
