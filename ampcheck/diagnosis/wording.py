@@ -36,6 +36,11 @@ def explain_blame(profile: Profile, run: Run, blame: Blame) -> Finding:
         if run.uses_scaler and not blame.in_backward:
             message += " Loss scaling cannot help a forward pass."
         fix = f"{in_fp32}; or scale its inputs down first{bf16}."
+        if blame.in_backward:  # After a mere .float(), the cast's own backward would overflow.
+            fix = (
+                "A gradient has the dtype of its tensor, so keep this op and the layers that make "
+                f"its inputs in FP32; or scale the loss down{bf16}."
+            )
     elif blame.kind == "flush":
         code = "flushed-to-zero"
         message = (

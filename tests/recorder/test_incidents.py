@@ -339,3 +339,17 @@ def test_a_gpus_late_error_reaches_the_job(project, monkeypatch):
     monkeypatch.setattr(recorder, "read_all", fail)
     with pytest.raises(RuntimeError, match="device-side assert"):
         project.write("train(steps=2)").run()
+
+
+def test_an_overflowing_gradient_is_not_told_to_cast_the_ops_input(project):
+    project.write("""
+        model = nn.Linear(16, 16)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        with recording():
+            with torch.autocast("cpu", torch.float16):
+                loss = (model(batch()) * 3000).float().sum() * 1000  # product
+            loss.backward()
+            optimizer.step()
+    """).run()
+    assert place(project.only_incident())[:3] == ("backward-overflow", 0, project.line("product"))
+    assert "the layers that make its inputs" in project.told and ".float() on" not in project.told
