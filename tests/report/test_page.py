@@ -135,8 +135,8 @@ def test_a_recordings_page_charts_its_scale_skips_and_ranges(look, tmp_path):
     seen = look(360)
     assert seen["figures"] == ["loss", "scale", *["range"] * 4]
     skips = sum(row.skipped for row in recording.rows)
-    # Each chart has a line. The scale's has a mark for each skip, and the others for the incident.
-    assert len(seen["drawn"]) == 6 + skips + 5 and min(seen["drawn"]) > 0
+    # Each chart has a line, and the loss a band. The scale marks each skip, the rest the incident.
+    assert len(seen["drawn"]) == 7 + skips + 5 and min(seen["drawn"]) > 0
     assert (seen["active"], seen["overflow"]) == (0, 0)
     for text in HOSTILE, "forward-overflow at step 30", f"{skips} skipped", "matmul in 2":
         assert text in seen["text"]
