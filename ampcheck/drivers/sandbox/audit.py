@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from ampcheck.drivers.sandbox import programs
+from ampcheck.drivers.sandbox import programs, sqlite
 from ampcheck.drivers.sandbox.network import Network
 from ampcheck.drivers.sandbox.policy import SHARED_MEMORY, WRITING, resolved
 from ampcheck.drivers.sandbox.redirection import real_files
@@ -73,6 +73,7 @@ class Audit:
             "os.rmdir": entry,
             "os.link": both,
             "os.rename": both,
+            "sqlite3.connect": self._check_database,
             "socket.connect": self._network.check_address,
             "socket.sendto": self._network.check_address,
             "socket.sendmsg": self._network.check_address,
@@ -89,6 +90,12 @@ class Audit:
     def _check_opening(self, path: Any, mode: str | None, flags: int) -> None:
         if flags & WRITING and not isinstance(path, int) and os.fsdecode(path) not in _OWN_STREAMS:
             self._check_file(path)
+
+    def _check_database(self, name: Any) -> None:
+        if name == sqlite.UNKNOWN:
+            self._refuser.refuse("file", "attach a database whose name SQLite computes")
+        if file := sqlite.written_file(os.fsdecode(name)):
+            self._check_file(file)
 
     def _check_new_folder(self, path: Any, mode: int, folder: int) -> None:
         with real_files():

@@ -1,20 +1,25 @@
 """The functions through which Python and the common native libraries reach files."""
 
 import builtins
+import ctypes
+import gc
 import glob
 import inspect
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from importlib import import_module
+from itertools import product
 from operator import attrgetter
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from wrapt import register_post_import_hook
 
-from ampcheck.drivers.sandbox import rules
+from ampcheck.drivers.sandbox import rules, sqlite
+from ampcheck.drivers.sandbox.imports import redirect_imports
 from ampcheck.drivers.sandbox.redirection import Redirected, Rule
 from ampcheck.hooks import private
 
@@ -32,6 +37,7 @@ class EntryPoints(NamedTuple):
 
 _ENTRY_POINTS = {
     "builtins": [EntryPoints("open", rules.open_file, "file")],
+    "io": [EntryPoints("open_code", rules.read)],
     "os": [
         EntryPoints("stat statvfs access listxattr getxattr chdir", rules.read),
         EntryPoints("lstat readlink", rules.read_link),
@@ -50,10 +56,13 @@ _ENTRY_POINTS = {
     ],
     "shutil": [EntryPoints("rmtree", rules.remove)],
     # The rest open their files outside Python.
-    "sqlite3.dbapi2": [EntryPoints("connect", rules.open_sqlite, "database")],
+    "sqlite3.dbapi2": [EntryPoints("connect", sqlite.connect, "database")],
     "torch": [
         EntryPoints(f"serialization.{private.OPEN_ZIP_WRITER[1]}", rules.write, "name_or_buffer"),
-        EntryPoints("UntypedStorage.from_file", rules.map_file, "filename"),
+        EntryPoints("PyTorchFileWriter.__init__", rules.write, "file_name", 1),
+        EntryPoints("PyTorchFileReader.__init__", rules.load, "file_name", 1),
+        EntryPoints("autograd.profiler.profile.export_chrome_trace", rules.write, "path", 1),
+        EntryPoints("from_file UntypedStorage.from_file", rules.map_file, "filename"),
         EntryPoints("jit.load", rules.load, "f"),
         EntryPoints("jit.ScriptModule.save jit.RecursiveScriptModule.save", rules.write, "f", 1),
         EntryPoints("jit.ScriptFunction.save", rules.write, "filename", 1),
@@ -70,14 +79,26 @@ _ENTRY_POINTS = {
         EntryPoints("File.__init__", rules.open_natively, "name", 1),
         EntryPoints("is_hdf5", rules.read, "fname"),
     ],
-    "lmdb": [EntryPoints("open Environment", rules.open_lmdb)],
+    "lmdb": [
+        EntryPoints("Environment.copy", rules.write, "path", 1),
+        EntryPoints("open Environment", rules.open_lmdb),
+    ],
     "cv2": [
+        EntryPoints("VideoWriter.open", rules.write_image, "filename", 1),
+        EntryPoints("VideoCapture.open", rules.read, "filename", 1),
+        EntryPoints("FileStorage.open", rules.open_storage, "filename", 1),
+        EntryPoints("writeOpticalFlow", rules.write_image),
+        EntryPoints("readOpticalFlow", rules.read),
+        EntryPoints("imwriteanimation imwriteWithMetadata", rules.write_image, "filename"),
+        EntryPoints("imreadanimation imreadWithMetadata", rules.read, "filename"),
+        EntryPoints("haveImageReader imcount", rules.read, "filename"),
         EntryPoints("imwrite imwritemulti VideoWriter", rules.write_image, "filename"),
         EntryPoints("imread imreadmulti VideoCapture", rules.read, "filename"),
         EntryPoints("FileStorage", rules.open_storage, "filename"),
     ],
-    "pyarrow.util": [EntryPoints("_stringify_path", rules.read)],  # Each of its readers calls it.
+    # Its other readers and writers go through a file system, for which see `_redirect_arrow`.
     "pyarrow": [
+        EntryPoints("lib._stringify_path", rules.read_from_home),  # Each native reader calls it.
         EntryPoints("OSFile memory_map", rules.open_natively),
         EntryPoints("create_memory_map", rules.write),
         EntryPoints("output_stream", rules.write, "source"),
@@ -88,10 +109,9 @@ _ENTRY_POINTS = {
         EntryPoints("write_csv", rules.write, "output_file", 1),
         EntryPoints("CSVWriter", rules.write, "sink"),
     ],
-    "pyarrow.dataset": [EntryPoints("write_dataset", rules.write_folder, "base_dir", 1)],
     "pyarrow.feather": [EntryPoints("write_feather", rules.write, "dest", 1)],
     "pyarrow.orc": [EntryPoints("ORCWriter.__init__", rules.write, "where", 1)],
-    "pyarrow.parquet": [EntryPoints("ParquetWriter.__init__", rules.write, "where", 1)],
+    "pyarrow._parquet": [EntryPoints("FileMetaData.write_metadata_file", rules.write, "where", 1)],
 }
 if sys.platform == "win32":  # From Python 3.12 these do not go through os.stat there.
     _ENTRY_POINTS["ntpath"] = [
@@ -106,6 +126,9 @@ def redirect_entry_points() -> None:
     for name, entry_points in _ENTRY_POINTS.items():
         register_post_import_hook(partial(_redirect, entry_points, replacements), name)
     register_post_import_hook(_redirect_numpy, "numpy.lib._datasource")
+    register_post_import_hook(_redirect_arrow, "pyarrow.fs")
+    register_post_import_hook(_redirect_statements, "sqlite3.dbapi2")
+    redirect_imports()
     if sys.platform == "win32":  # Without it, shutil.copy2 opens its files in Python.
         vars(import_module("_winapi")).pop("CopyFile2", None)
     _rebind(replacements)
@@ -115,13 +138,23 @@ def _redirect(table: list[EntryPoints], replacements: dict[int, Any], module: Mo
     for entry in table:
         for owner, name in _places(module, entry.names):
             original = getattr(owner, name)
-            if isinstance(original, Redirected):
+            if isinstance(original, Redirected) or isinstance(owner, Redirected):
                 continue  # OpenCV imports itself a second time, as its native module.
             redirected: Any = Redirected(original, entry.rule, entry.position, entry.keyword)
             if inspect.isclass(owner) and entry.position:
                 redirected = _as_method(redirected)
             replacements[id(original)] = redirected
-            setattr(owner, name, redirected)
+            _set(owner, name, redirected)
+
+
+def _set(owner: Any, name: str, value: Any) -> None:
+    """Also sets a method of a native class, for which `setattr` refuses."""
+    try:
+        setattr(owner, name, value)
+    except TypeError:
+        (attributes,) = gc.get_referents(vars(owner))
+        attributes[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
 
 
 def _places(module: ModuleType, names: str) -> Iterator[tuple[Any, str]]:
@@ -149,6 +182,9 @@ def _rebind(replacements: dict[int, Any]) -> None:
         for key, value in list(names.items()):
             if id(value) in replacements:
                 names[key] = replacements[id(value)]
+    # `shutil` looks a function up here, and does nothing with a link if it is missing.
+    for function in list(os.supports_follow_symlinks):
+        os.supports_follow_symlinks.add(replacements.get(id(function), function))
     # A temporary file's closer has `os.unlink` as the default of an argument.
     for method in filter(inspect.isfunction, vars(vars(tempfile)["_TemporaryFileCloser"]).values()):
         method.__defaults__ = tuple(replacements.get(id(d), d) for d in method.__defaults__ or ())
@@ -162,3 +198,29 @@ def _rebind(replacements: dict[int, Any]) -> None:
 def _redirect_numpy(datasource: ModuleType) -> None:
     """`loadtxt` and `savetxt` take Python's `open` from a table that was filled at import."""
     vars(vars(datasource)["_file_openers"])["_file_openers"][None] = builtins.open
+
+
+def _redirect_arrow(file_systems: ModuleType) -> None:
+    from ampcheck.drivers.sandbox.arrow import LocalFileSystem, NativeFileSystem
+
+    original = file_systems.FileSystem.from_uri
+
+    def from_uri(*args: Any, **kwargs: Any) -> tuple[Any, str]:
+        found, path = original(*args, **kwargs)
+        return LocalFileSystem() if isinstance(found, NativeFileSystem) else found, path
+
+    _set(file_systems, "LocalFileSystem", LocalFileSystem)
+    _set(file_systems.FileSystem, "from_uri", staticmethod(from_uri))
+
+
+def _redirect_statements(module: ModuleType) -> None:
+    for owner, name in product((module.Connection, module.Cursor), ("execute", "executescript")):
+        _set(owner, name, _wrapped(getattr(owner, name), sqlite.execute))
+
+
+def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def method(*args: Any) -> Any:
+        return wrapper(original, *args)
+
+    return method

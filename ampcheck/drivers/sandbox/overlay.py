@@ -150,6 +150,8 @@ class Overlay:
     def for_writing(self, path: str, keep: bool, follow: bool = True) -> str:
         """Returns the path to write to. With `keep`, it starts as a copy of the user's file."""
         if (real := self.protected(path, follow)) is None:
+            # Native code raises no audit event, by which an addition to a cache would be noted.
+            self._policy.allows_change(self._resolved(path, follow))
             return self._reaching(path, follow)
         if not os.path.isdir(self.for_reading(os.path.dirname(real))):
             raise _error(errno.ENOENT, path)

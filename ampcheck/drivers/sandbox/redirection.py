@@ -110,6 +110,9 @@ class Redirected:
     def __instancecheck__(self, instance: object) -> bool:
         return isinstance(instance, self._original)
 
+    def __subclasscheck__(self, kind: type) -> bool:
+        return issubclass(kind, self._original)
+
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
         return (self._original,)
 

@@ -9,7 +9,6 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
 
 from ampcheck.drivers.sandbox.overlay import Overlay
 from ampcheck.drivers.sandbox.policy import WRITING
@@ -162,30 +161,17 @@ def move(overlay: Overlay, original: Any, path: str, dst: Any, **kwargs: Any) ->
 
 
 def link(overlay: Overlay, original: Any, path: str, dst: Any, **kwargs: Any) -> None:
-    """Makes a copy, since a write through a hard link would reach the user's file."""
-    target = overlay.for_creating(within(kwargs.get("dst_dir_fd"), dst))
-    shutil.copy2(overlay.for_reading(path), target)
-
-
-def open_sqlite(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-    """A SQLite database may have its latest rows in a second file, which must go with it."""
-    uri = urlsplit(path) if path.startswith("file:") else None
-    file, query = (unquote(uri.path), uri.query) if uri else (path, "")
-    if file in ("", ":memory:") or "mode=memory" in query:
-        return original(path, *args, **kwargs)
-    seen = overlay.for_reading(file)
-    if "mode=ro" in query and not os.path.exists(f"{seen}-wal"):
-        copy = seen  # It may be a large data set, and nothing will be written.
+    """Links only to the script's own version, since a write would reach the user's file."""
+    new = within(kwargs.get("dst_dir_fd"), dst)
+    target = overlay.for_creating(new)
+    if overlay.protected(path) and overlay.protected(new, follow=False):
+        original(overlay.for_writing(path, keep=True), target)
     else:
-        copy = overlay.for_writing(file, keep=True)
-    for suffix in ("-wal", "-journal") if copy != seen else ():
-        if os.path.exists(seen + suffix) and not os.path.exists(copy + suffix):
-            shutil.copy2(seen + suffix, copy + suffix)
-    return original(f"file:{quote(copy)}?{query}" if uri else copy, *args, **kwargs)
+        shutil.copy2(overlay.for_reading(path), target)
 
 
 def map_file(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-    """For `UntypedStorage.from_file`, whose shared storage writes to its file."""
+    """For torch's `from_file`, whose shared storage writes to its file."""
     is_shared = args[0] if args else kwargs.get("shared")
     return (change if is_shared else load)(overlay, original, path, *args, **kwargs)
 
@@ -196,11 +182,9 @@ def open_natively(overlay: Overlay, original: Any, path: str, *args: Any, **kwar
     return _rule_for(mode)(overlay, original, path, *args, **kwargs)
 
 
-def write_folder(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: Any) -> Any:
-    """For native code that fills a folder, and makes it if it is missing."""
-    with redirected_files():
-        os.makedirs(path, exist_ok=True)
-    return write(overlay, original, path, *args, **kwargs)
+def read_from_home(overlay: Overlay, original: Any, path: str) -> Any:
+    """For Arrow, which takes `~` for the home folder."""
+    return read(overlay, original, os.path.expanduser(path))
 
 
 def write_image(overlay: Overlay, original: Any, path: str, *args: Any, **kwargs: Any) -> Any:

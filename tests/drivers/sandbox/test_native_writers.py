@@ -41,6 +41,12 @@ WRITERS = {
         video = cv2.VideoWriter(f"{folder}/a.avi", cv2.VideoWriter.fourcc(*"MJPG"), 1, (16, 16))
         video.write(image), video.release()
         assert cv2.VideoCapture(f"{folder}/a.avi").read()[0]
+        video, frames = cv2.VideoWriter(), cv2.VideoCapture()
+        assert video.open(f"{folder}/b.avi", cv2.VideoWriter.fourcc(*"MJPG"), 1, (16, 16))
+        video.write(image), video.release()
+        assert frames.open(f"{folder}/b.avi") and cv2.haveImageReader(f"{folder}/sample.png")
+        assert cv2.writeOpticalFlow(f"{folder}/best.pt", numpy.ones((4, 4, 2), "f"))
+        assert cv2.readOpticalFlow(f"{folder}/best.pt").sum() == 32
     """,
     "lmdb": """
         import lmdb
@@ -48,6 +54,22 @@ WRITERS = {
             rows.put(b"key", b"value")
         with lmdb.open(f"{folder}/rows", readonly=True) as database, database.begin() as rows:
             assert rows.get(b"key") == b"value"
+        os.mkdir(f"{folder}/backup")
+        lmdb.open(f"{folder}/rows").copy(f"{folder}/backup")
+        assert os.listdir(f"{folder}/backup") == ["data.mdb"]
+    """,
+    "torch": """
+        import json
+        from torch.package import PackageExporter, PackageImporter
+        with PackageExporter(f"{folder}/best.pt") as package:  # torch.export has the same writer.
+            package.save_text("notes", "a", "new")
+        assert PackageImporter(f"{folder}/best.pt").load_text("notes", "a") == "new"
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            torch.ones(1)
+        profile.export_chrome_trace(f"{folder}/log.txt")
+        assert json.load(open(f"{folder}/log.txt"))["traceEvents"]
+        torch.from_file(f"{folder}/tokens", shared=True, size=2).fill_(3)
+        assert torch.from_file(f"{folder}/tokens", size=2).tolist() == [3, 3]
     """,
     "tempfile": """
         import tempfile
