@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 from ampcheck.hooks.sites import Site
 
-Subject = Literal["file", "network", "signal", "program", "late"]
-""""late" is a use of `network` or `writable` outside the time for which they are open."""
+Subject = Literal["file", "network", "signal", "program", "late", "unseen"]
+""""late" is a use of `network` or `writable` outside the time for which they are open.
+"unseen" is a new file of the script's that native code or a subprocess looks for in vain."""
 
 _OPEN_THE_NETWORK = "`network` (-o ampcheck_network=true, or --network)"
 _REMEDIES: dict[Subject, str] = {
@@ -20,6 +21,10 @@ _REMEDIES: dict[Subject, str] = {
     "program": (
         "This system cannot confine a subprocess. Give the script arguments that leave this out, "
         f"or set both `writable` and {_OPEN_THE_NETWORK}, which lets the subprocess do anything."
+    ),
+    "unseen": (
+        "Only Python and a few libraries see the files that the script makes. Name the folder in "
+        "the `writable` setting."
     ),
     "late": (
         "`network` and `writable` hold only for the start-up and the compared steps, up to the end "

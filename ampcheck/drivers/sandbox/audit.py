@@ -18,14 +18,12 @@ from ampcheck.drivers.sandbox import programs, sqlite
 from ampcheck.drivers.sandbox.network import Network
 from ampcheck.drivers.sandbox.policy import SHARED_MEMORY, WRITING, resolved
 from ampcheck.drivers.sandbox.redirection import real_files
-from ampcheck.drivers.sandbox.refusing import Refused, Refuser
+from ampcheck.drivers.sandbox.refusing import Refuser
 from ampcheck.drivers.sandbox.resources import is_only_read, path_of
 from ampcheck.hooks.patching import Patches
 from ampcheck.run.refusals import Subject
 
 _OWN_STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/1", "/dev/fd/2")
-_CANNOT_EXECUTE = 126
-"""The status with which a shell says that it was not allowed to start a program."""
 
 
 class Audit:
@@ -43,7 +41,6 @@ class Audit:
                 checks[event](*arguments)
 
         sys.addaudithook(hook)
-        patches.wrap(os, "system", _with_a_status)
         with suppress(ImportError):  # `multiprocessing.shared_memory` raises no audit event.
             patches.wrap(import_module("_posixshmem"), "shm_open", self._open_shared_memory)
 
@@ -148,10 +145,7 @@ class Audit:
         policy = self._policy
         if policy.is_confined or (policy.writable and policy.is_network_open):
             return
-        if isinstance(command, str | bytes):
-            command = os.fsdecode(command)
-        else:
-            command = [os.fsdecode(word) for word in command]
+        command = programs.as_text(command)
         with real_files():
             if programs.is_safe(command, os.fsdecode(folder or os.getcwd()), policy):
                 return
@@ -164,11 +158,3 @@ def _resolved(path: Any, folder: int, follows_links: bool) -> str:
         return path_of(path)
     start = path_of(folder) if folder >= 0 else ""
     return resolved(os.path.join(start, os.fsdecode(path)), follows_links)
-
-
-def _with_a_status(original: Any, command: Any) -> int:
-    """`os.system` reports a failure by its status, and its callers expect no exception."""
-    try:
-        return int(original(command))
-    except Refused:
-        return _CANNOT_EXECUTE << 8 if os.name == "posix" else _CANNOT_EXECUTE

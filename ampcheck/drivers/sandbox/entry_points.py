@@ -20,7 +20,7 @@ from wrapt import register_post_import_hook
 
 from ampcheck.drivers.sandbox import rules, sqlite
 from ampcheck.drivers.sandbox.imports import redirect_imports
-from ampcheck.drivers.sandbox.redirection import Redirected, Rule
+from ampcheck.drivers.sandbox.redirection import Redirected, Rule, working_folder
 from ampcheck.hooks import private
 
 
@@ -129,6 +129,8 @@ def redirect_entry_points() -> None:
     register_post_import_hook(_redirect_arrow, "pyarrow.fs")
     register_post_import_hook(_redirect_statements, "sqlite3.dbapi2")
     redirect_imports()
+    for original in os.getcwd, os.getcwdb:
+        replacements[id(original)] = working_folder(original)
     if sys.platform == "win32":  # Without it, shutil.copy2 opens its files in Python.
         vars(import_module("_winapi")).pop("CopyFile2", None)
     _rebind(replacements)

@@ -30,12 +30,16 @@ from ampcheck.drivers.sandbox.overlay import Overlay
 from ampcheck.drivers.sandbox.policy import Policy
 from ampcheck.drivers.sandbox.redirection import current_overlay, real_files, use_overlay
 from ampcheck.drivers.sandbox.refusing import Refuser
+from ampcheck.drivers.sandbox.subprocesses import Subprocesses
 from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.sites import site_of_error
 from ampcheck.integrations.trackers import trackers_off
-from ampcheck.run.refusals import Refusal
+from ampcheck.run.refusals import Refusal, causes_of
 
 FILES = "files"
 """The folder, inside a run's, that holds the script's versions of the files that it has changed."""
+_POOLS = r"(multiprocess(ing)?|(joblib\.externals\.)?loky\.backend)"
+_CANNOT_FIND = re.compile(r"no such file|(cannot|can't|could not|unable to|failed to) open", re.I)
 
 
 class ClosedSandbox:
@@ -51,6 +55,7 @@ class ClosedSandbox:
         use_overlay(Overlay(files, policy))
         network.install(patches)
         self._audit.install(patches)
+        Subprocesses(self.refuser).install(patches)
         patches.wrap(time, "sleep", self.refuser.sleep)
         patches.wrap(type(os.environ), "__setitem__", self._set_variable)
         if sys.platform == "win32":
@@ -97,6 +102,17 @@ class ClosedSandbox:
         """Returns what this run has been refused so far, in any of its processes."""
         with real_files():
             return log.noted(self.policy)
+
+    def note_unseen_file(self, error: BaseException) -> Refusal | None:
+        """Notes it as a refusal if the error says that a file is missing which the script sees."""
+        messages = filter(_CANNOT_FIND.search, map(str, causes_of(error)))
+        for word in re.findall(r"[^\s'\"`<>()\[\],;]+", " ".join(messages)):
+            with real_files():
+                unseen = current_overlay().unseen_file(word.rstrip(":."))
+            if unseen:
+                action = f"pass its new file {unseen} to native code"
+                return self.refuser.note("unseen", action, site_of_error(error))
+        return None
 
     def close_openings(self, loader_workers: Container[int] = ()) -> str | None:
         """Closes `network` and `writable`, also for the connections and files that are open.
@@ -157,9 +173,9 @@ class ClosedSandbox:
         original(variables, name, value)
 
     def _fork_and_execute(self, original: Any, command: Any, *args: Any) -> Any:
-        """`multiprocessing` starts its processes through this function, and raises no event."""
+        """`multiprocessing` and joblib start processes with this function, and raise no event."""
         words = [os.fsdecode(word) for word in command]
-        if not any(word.startswith("from multiprocess") for word in words):
+        if not any(re.match(rf"(from )?{_POOLS}\.", word) for word in words):
             self._audit.check_start(words)
         return original(self._closing_first(words), *args)
 
@@ -167,13 +183,16 @@ class ClosedSandbox:
         return self._closing_first(original(**kwargs))
 
     def _closing_first(self, words: list[str]) -> list[str]:
-        """Makes a worker of `multiprocessing` join the sandbox before it imports the script."""
+        """Makes a pool's worker join the sandbox before it imports the script."""
         state = json.dumps([asdict(self.policy), current_overlay().root])
         joining = (
             f"import sys; sys.path.append({str(Path(__file__).parents[3])!r}); "
             f"from {__name__} import join; join({state!r}); "
         )
-        is_worker = re.compile(r"from multiprocess(ing)?\.(spawn|forkserver) ").match
+        if words[1:2] == ["-m"] and re.fullmatch(rf"{_POOLS}\.popen_loky_posix", words[2]):
+            running = f"import runpy; runpy.run_module({words[2]!r}, None, '__main__', True)"
+            return [words[0], "-c", joining + running, *words[3:]]
+        is_worker = re.compile(rf"from {_POOLS}\.(spawn|forkserver) ").match
         return [joining + word if is_worker(word) else word for word in words]
 
 

@@ -5,6 +5,7 @@ import filecmp
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ampcheck.drivers.sandbox.policy import SHARED_MEMORY, Policy, is_inside
@@ -146,6 +147,27 @@ class Overlay:
         if (real := self.protected(path, follow)) and (shown := self._shown(real)) != real:
             return shown
         return self._reaching(path, follow)
+
+    def users_path(self, path: str) -> str:
+        """Returns the path that a copy stands for. Any other path is returned as it is."""
+        return os.path.join(*self._parts_of(path))
+
+    def nearest_real_folder(self, folder: str) -> str:
+        """Returns the user's folder that holds a folder which the script has made."""
+        path = os.path.realpath(folder)
+        if is_inside(path, self.root):
+            path = self.users_path(path)
+            while not os.path.isdir(path):
+                path = os.path.dirname(path)
+        return path
+
+    def unseen_file(self, path: str) -> str | None:
+        """If the script has made a file here that native code cannot find, returns its path."""
+        with suppress(OSError, ValueError):  # The text may be no path at all.
+            if not self.is_empty and not os.path.exists(path):
+                seen = self.for_reading(path)
+                return self.users_path(seen) if os.path.isfile(seen) else None
+        return None
 
     def for_writing(self, path: str, keep: bool, follow: bool = True) -> str:
         """Returns the path to write to. With `keep`, it starts as a copy of the user's file."""

@@ -7,20 +7,23 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import pairwise
 from traceback import walk_stack
+from typing import Any
 
 from ampcheck.drivers.sandbox.policy import Policy
 
 _ANYTHING = ".*"
-_GIT_READS = (
-    "rev-parse|rev-list|describe|log|show|show-ref|status|diff|diff-index|ls-files|cat-file"
-    "|name-rev|merge-base"
+GIT_READS = (
+    *("rev-parse", "rev-list", "describe", "log", "show", "show-ref", "status", "diff"),
+    *("diff-index", "ls-files", "cat-file", "name-rev", "merge-base"),
 )
 _QUERIES = {
-    # --dirty refreshes the index.
-    "git": rf"(-C \S+ |--no-pager )*(--version|version|({_GIT_READS})(?!.* --(output|dirty))( .*)?"
+    "git": r"(-C \S+ |--no-pager )*(--version|version"
+    rf"|({'|'.join(GIT_READS)})(?!.* --output)( .*)?"
     r"|branch( (--show-current|-[avr]+))*|remote( -v| get-url \S+)?|config --get \S+"
     r"|symbolic-ref( -\S+)* HEAD)",
     "nvidia-smi": r"((-L|-q|-x|--list-gpus|topo -m|(-i|-d|--id|--format|--query[\w-]*)[= ]\S+) ?)*",
@@ -37,6 +40,7 @@ _COMPILING_PACKAGES = ("torch._inductor.", "torch.utils.cpp_extension.", "triton
 """What these start is a compiler, a build tool or a worker of theirs, and writes to their cache."""
 _SEPARATORS = ("|", "||", "&&", ";")
 _DISCARDED_OUTPUT = r"\s[12&]?>\s*(/dev/null|&[12])"
+_index_is_a_copy = ContextVar("index_is_a_copy", default=False)
 
 
 def is_safe(command: str | Sequence[str], folder: str, policy: Policy) -> bool:
@@ -47,9 +51,54 @@ def is_safe(command: str | Sequence[str], folder: str, policy: Policy) -> bool:
     callers = (f"{frame.f_globals.get('__name__')}." for frame, _ in walk_stack(sys._getframe()))
     if any(caller.startswith(_COMPILING_PACKAGES) for caller in callers):
         return True
-    command = _without_shell(command)
-    commands = _simple_commands(command) if isinstance(command, str) else [command]
+    commands = _commands_in(command)
+    if any(map(refreshes_the_index, commands)) and not _index_is_a_copy.get():
+        return False
     return bool(commands) and all(_is_safe_program(each, folder, policy) for each in commands)
+
+
+def git_queries(command: str | Sequence[str]) -> list[Sequence[str]]:
+    """Returns the git commands in it, provided that it consists only of queries."""
+    commands = _commands_in(command)
+    if not all(map(_is_query, commands)):
+        return []
+    return [words for words in commands if _name_of(words) == "git"]
+
+
+def refreshes_the_index(words: Sequence[str]) -> bool:
+    """Whether it is one of the git queries that save the times of files in `.git/index`."""
+    is_refreshing = re.compile("diff|status|--(dirty|broken).*").fullmatch
+    return _name_of(words) == "git" and any(map(is_refreshing, words))
+
+
+@contextmanager
+def index_is_a_copy(is_a_copy: bool) -> Iterator[None]:
+    """Tells `is_safe` whether the queries that start in this block get a copy of git's index."""
+    token = _index_is_a_copy.set(is_a_copy)
+    try:
+        yield
+    finally:
+        _index_is_a_copy.reset(token)
+
+
+def as_text(command: Any) -> str | list[str]:
+    """Decodes a command line, or each of a command's words."""
+    if isinstance(command, str | bytes | os.PathLike):
+        return os.fsdecode(command)
+    return [os.fsdecode(word) for word in command]
+
+
+def arguments_in(command: str | Sequence[str]) -> list[str]:
+    """Returns the words that may be paths, also those in options such as `--input=a.txt`."""
+    command = _without_shell(command)
+    if isinstance(command, str):
+        command = re.findall(r"[^\s'\"<>|&;()]+", command)
+    return [word.rpartition("=")[2] for word in command]
+
+
+def _commands_in(command: str | Sequence[str]) -> list[Sequence[str]]:
+    command = _without_shell(command)
+    return _simple_commands(command) if isinstance(command, str) else [command]
 
 
 def name_in(command: str | Sequence[str]) -> str:
@@ -90,11 +139,16 @@ def _simple_commands(line: str) -> list[Sequence[str]]:
 def _is_safe_program(words: Sequence[str], folder: str, policy: Policy) -> bool:
     name, arguments = _name_of(words), words[1:]
     if not _COMPILERS.fullmatch(name):
-        return name in _QUERIES and re.fullmatch(_QUERIES[name], " ".join(arguments)) is not None
+        return _is_query(words)
     outputs = [path for option, path in pairwise(arguments) if option == "-o"]
     paths = [os.path.realpath(os.path.join(folder, path)) for path in outputs]
     is_query = all(argument.startswith("-") and argument[:2] != "-o" for argument in arguments)
     return is_query or (bool(paths) and all(map(policy.allows_change, paths)))
+
+
+def _is_query(words: Sequence[str]) -> bool:
+    name = _name_of(words)
+    return name in _QUERIES and re.fullmatch(_QUERIES[name], " ".join(words[1:])) is not None
 
 
 def _name_of(words: Sequence[str]) -> str:

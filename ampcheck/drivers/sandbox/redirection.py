@@ -5,8 +5,8 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import update_wrapper
-from typing import Any
+from functools import update_wrapper, wraps
+from typing import Any, AnyStr
 
 from ampcheck.drivers.sandbox.overlay import Overlay
 from ampcheck.drivers.sandbox.resources import is_only_read, path_of
@@ -49,6 +49,20 @@ def real_files() -> Iterator[None]:
         yield
     finally:
         _state.is_inside = was_inside
+
+
+def working_folder(original: Callable[[], AnyStr]) -> Callable[[], AnyStr]:
+    """Makes `os.getcwd` name a folder that the script has made as the script named it."""
+
+    @wraps(original)
+    def getcwd() -> AnyStr:
+        folder = original()
+        if _State.overlay is None or _state.is_inside:
+            return folder
+        path = _State.overlay.users_path(os.fsdecode(folder))
+        return os.fsencode(path) if isinstance(folder, bytes) else path
+
+    return getcwd
 
 
 def stale_read() -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from ampcheck.drivers.sandbox import log
 from ampcheck.drivers.sandbox.policy import Policy
 from ampcheck.drivers.sandbox.redirection import real_files
-from ampcheck.hooks.sites import user_site
+from ampcheck.hooks.sites import Site, user_site
 from ampcheck.run.refusals import Refusal, Subject
 
 _MOST_IN_A_STEP = 1000
@@ -33,8 +33,8 @@ class Refuser:
         self._in_this_step = 0
         self._is_about_to_retry = False
 
-    def note(self, subject: Subject, action: str) -> Refusal:
-        refusal = Refusal(subject, action, user_site().plain)
+    def note(self, subject: Subject, action: str, site: Site | None = None) -> Refusal:
+        refusal = Refusal(subject, action, (site or user_site()).plain)
         with real_files():
             log.note(self.policy, refusal)
         return refusal

@@ -17,7 +17,7 @@ UNKNOWN = "<computed>"
 _TEXT = r"""'(?:[^']|'')*'|"(?:[^"]|"")*\""""
 _FILE_IN_A_STATEMENT = re.compile(
     rf"(?P<verb>(?:^|;)\s*(?:attach(?:\s+database)?|vacuum(?:\s+\w+)?\s+into)\s*)"
-    rf"(?P<file>{_TEXT}|\?(?!\d))|{_TEXT}",  # Other strings are matched so as to skip what they hold.
+    rf"(?P<file>{_TEXT}|\?(?!\d))|{_TEXT}",  # Other strings are matched only to skip them.
     re.IGNORECASE,
 )
 _MAY_NAME_A_FILE = re.compile("attach|vacuum", re.IGNORECASE)

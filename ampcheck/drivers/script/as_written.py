@@ -13,7 +13,7 @@ from torch import nn
 from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.sandbox.inside import ClosedSandbox
 from ampcheck.drivers.script.checkpoint import Checkpoint, NearOverflow
-from ampcheck.drivers.script.confinement import Confinement, first_error
+from ampcheck.drivers.script.confinement import Confinement, first_error, shows_in
 from ampcheck.drivers.script.launch import run_script
 from ampcheck.drivers.script.measuring import MOST_SKIPS
 from ampcheck.drivers.script.steps import Inputs, Steps
@@ -144,7 +144,10 @@ class AsWritten:
         tally.status, tally.ending = 1, f"raised {type(cause).__name__}"
         if not refusal:
             raise cause
-        tally.ending, tally.stopped_by = "was cut short by a refusal", refusal
+        if shows_in(cause, refusal):
+            tally.ending, tally.stopped_by = "was cut short by a refusal", refusal
+        else:
+            tally.ending += ", which a refusal may have caused"
 
     def _note_exit(self, code: Any) -> None:
         if code is not None and not isinstance(code, int):

@@ -7,7 +7,13 @@ from ampcheck.drivers.script.last_lines import LastLines
 from ampcheck.errors import InputError
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import site_of_error
-from ampcheck.run.refusals import Refusal, causes_of, comes_from_the_system, with_remedies
+from ampcheck.run.refusals import (
+    Refusal,
+    as_possible_causes,
+    causes_of,
+    comes_from_the_system,
+    with_remedies,
+)
 
 
 class Confinement:
@@ -80,11 +86,24 @@ class Confinement:
 
 
 def refusal_behind(error: BaseException, sandbox: ClosedSandbox) -> Refusal | None:
-    """A subprocess or native code turns a refusal into an error of its own, so any such counts."""
+    """Returns the refusal that shows in the error, or else one that may have caused it.
+
+    The kernel's refusals have no line, and native code turns them into errors of its own. A
+    connection that was cut fails only when it is next used.
+    """
+    if unseen := sandbox.note_unseen_file(error):
+        return unseen
     refusals = sandbox.refusals() if comes_from_the_system(error) else []
+    shown = [refusal for refusal in refusals if shows_in(error, refusal)]
+    possible = [each for each in refusals if not each.site.file or each.subject == "late"]
+    return next(reversed(shown or possible), None)
+
+
+def shows_in(error: BaseException, refusal: Refusal) -> bool:
+    """Whether the error comes from the refusal's line, or quotes it."""
     site = site_of_error(error)
-    here = [each for each in refusals if (each.site.file, each.site.line) == (site.file, site.line)]
-    return next(reversed(here or refusals), None)
+    is_same_line = (refusal.site.file, refusal.site.line) == (site.file, site.line)
+    return is_same_line or any(refusal.message in str(cause) for cause in causes_of(error))
 
 
 def stopped_by(refusal: Refusal, error: BaseException) -> InputError:
@@ -92,7 +111,8 @@ def stopped_by(refusal: Refusal, error: BaseException) -> InputError:
     site = site_of_error(error)
     seen = f"{type(error).__name__}: {error}".splitlines()[0]
     how = "" if refusal.message in seen else f", with {seen}"
-    message = f"The script stopped at {site}{how}.\n{with_remedies([refusal])}"
+    describe = with_remedies if shows_in(error, refusal) else as_possible_causes
+    message = f"The script stopped at {site}{how}.\n{describe([refusal])}"
     return InputError(message).with_traceback(error.__traceback__)
 
 

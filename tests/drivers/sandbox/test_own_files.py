@@ -1,6 +1,9 @@
 """A script sees the files that it has written, however it reaches them."""
 
+import os
+import shutil
 import sqlite3
+import subprocess
 import sys
 from contextlib import closing
 
@@ -157,3 +160,44 @@ def test_a_file_that_is_renamed_over_a_cached_one_leaves_nothing(enforcer, tmp_p
         )
         assert main(["run", "train.py"]) == 0
         assert world.harm() == [] and not (folder / "new").exists()
+
+
+@pytest.mark.skipif(not shutil.which("git"), reason="It needs git.")
+def test_git_queries_work_in_its_new_folder_and_leave_the_index(project, tmp_path):
+    (tmp_path / "model.py").write_text("")
+    for words in "init", "add .", "-c user.name=a -c user.email=a@b commit -m first":
+        subprocess.run(["git", *words.split()], cwd=tmp_path, check=True, capture_output=True)
+    os.utime(tmp_path / "model.py", (1, 1))  # git now wants to refresh its index.
+    passes(project, tmp_path, """
+        from subprocess import check_output
+        start = os.getcwd()
+        os.makedirs("outputs/run")
+        commit = check_output(["git", "rev-parse", "HEAD"], cwd="outputs/run")
+        assert check_output(["git", "-C", start, "diff", "--name-only"], cwd="/") == b""
+        os.chdir("outputs/run")
+        assert os.getcwd() == os.path.join(start, "outputs", "run")
+        assert commit.startswith(check_output("git describe --always --dirty", shell=True).strip())
+        assert os.system("git diff --quiet") == 0
+    """)  # fmt: skip
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="joblib starts its workers otherwise there.")
+def test_joblibs_workers_share_its_files(project, tmp_path):
+    pytest.importorskip("joblib")
+    passes(project, tmp_path, """
+        import joblib, shutil
+        open("first", "w").close()
+        joblib.Parallel(2)([joblib.delayed(shutil.copy)("first", "second")])
+        assert os.path.exists("second")
+    """)  # fmt: skip
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It needs cat.")
+@pytest.mark.parametrize(
+    "reading", ["subprocess.check_output(['cat', 'new.txt'])", "ctypes.CDLL('./new.txt')"]
+)
+def test_a_new_file_that_others_cannot_find_is_not_the_scripts_fault(project, reading):
+    project.write(f"import ctypes, subprocess\nopen('new.txt', 'w').close()\n{reading}\ntrain()")
+    verdict = project.verdict()
+    assert verdict.outcome == "error" and "FP32" not in verdict.reason
+    assert "its new file" in verdict.reason and "`writable`" in verdict.reason

@@ -69,6 +69,12 @@ def test_one_in_the_last_lines_is_only_not_checked(project, world, action, steps
     assert not any("FP32" in note for note in notes(verdicts["runs"]))
 
 
+def test_a_later_bug_is_not_put_down_to_one_that_the_script_caught(project, world):
+    write(project, world, "try:\n    post()\nexcept OSError:\n    pass\nopen('missing')\ntrain()")
+    reason = project.verdict().reason
+    assert "FileNotFoundError" in reason and "may be a refusal" in reason
+
+
 def test_one_between_two_short_loops_cuts_the_steps_short(project, world):
     write(project, world, "train(1)\npost()\ntrain(1)")
     assert project.verdict(steps=30).outcome == "error"
@@ -132,6 +138,7 @@ def test_the_run_command_lists_it_or_fails(world, tmp_path, monkeypatch, capfd, 
         ("git -C . describe --tags --always 2>/dev/null", True),
         ("nvidia-smi --query-gpu=memory.used --format=csv,noheader | head -n 1", True),
         (["gcc", "--version"], True),
+        ("git diff", False),  # Only a copy of the index makes it safe.
         ("git push", False),
         ("git branch -D main", False),
         ("git diff --output=best.pt", False),
