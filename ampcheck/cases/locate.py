@@ -101,7 +101,10 @@ def _script(words: list[str], command: str, folder: Path) -> ScriptSource:
         return _module_script(words[1], tuple(words[2:]), folder)
     path = folder / os.path.expanduser(words[0])
     if os.path.isfile(path):
-        return ScriptSource(path=Path(os.path.abspath(path)), arguments=tuple(words[1:]))
+        typed = os.path.expanduser(words[0])
+        return ScriptSource(
+            path=Path(os.path.abspath(path)), arguments=tuple(words[1:]), typed_path=typed
+        )
     if os.path.isfile(folder / command):  # A path with spaces, quoted only for the shell.
         return ScriptSource(path=Path(os.path.abspath(folder / command)))
     raise _missing("script", words[0], folder)

@@ -47,6 +47,8 @@ class ScriptSource:
     """The environment variables that this command sets."""
     ranks: int | None = None
     """How many processes its launcher starts."""
+    typed_path: str | None = field(default=None, compare=False)
+    """The path as the user spelled it, which Python puts in `sys.argv`."""
     functions: ClassVar[frozenset[str]] = frozenset()
 
     @property

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NoReturn
 
 from ampcheck.diagnosis.crashes import known_cause
 from ampcheck.diagnosis.headroom import headroom_warnings
@@ -43,7 +44,7 @@ class AccountedRun:
     stage: Stage
 
     def __call__(self, worker: Worker) -> tuple[int, list[str]]:
-        settings, profile, source = self.stage.settings, self.stage.profile, self.stage.source
+        settings = self.stage.settings
         steps = settings.steps if settings.is_set("steps") else None
         timeout = settings.timeout if steps or settings.is_set("timeout") else None
         at_start: list[Finding] = []
@@ -53,10 +54,29 @@ class AccountedRun:
             for each in at_start:
                 print(printable(f"ampcheck: {each.message}"), file=sys.stderr, flush=True)
 
+        def finish(tally: Tally) -> NoReturn:
+            worker.finish(self._summary(worker, tally, at_start))
+
         with self.stage.entered(worker) as device:
             probe, origins = TraceProbe().open(device, regions={}), Origins.from_step(0)
-            script = AsWritten(worker.sandbox, probe, origins, steps, timeout, tell_at_once)
-            tally = script.run(source)
+            script = AsWritten(
+                self.stage.source,
+                worker.sandbox,
+                probe,
+                origins,
+                steps,
+                timeout,
+                tell_at_once,
+                finish,
+            )
+            tally = script.run()
+        return self._summary(worker, tally, at_start)
+
+    def _summary(
+        self, worker: Worker, tally: Tally, at_start: list[Finding]
+    ) -> tuple[int, list[str]]:
+        """Returns the exit status, and the lines to print."""
+        profile, source = self.stage.profile, self.stage.source
         facts, findings = account(tally, profile)
         # Faults come before warnings and advice.
         findings = sorted([*at_start, *findings], key=lambda each: each.severity != "error")

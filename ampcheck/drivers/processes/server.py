@@ -29,7 +29,6 @@ from ampcheck.drivers.sandbox.outside import Openings
 from ampcheck.drivers.sandbox.seccomp import kill_own
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import private
-from ampcheck.interrupts import interrupting_on_sigterm
 from ampcheck.virtual.gpu import active_gpu, virtual_gpu
 
 
@@ -87,8 +86,7 @@ def _work_in_the_foreground(folder: Path, sandbox: ClosedSandbox | None) -> None
     adopt_orphans()
     threading.Thread(target=_end_when_orphaned, args=(os.getppid(),), daemon=True).start()
     worker = Worker(folder, os.open(os.devnull, os.O_WRONLY), sandbox=sandbox)
-    with interrupting_on_sigterm():
-        worker.answer(worker.job()(worker))
+    worker.answer(worker.job()(worker))
 
 
 def leaves_cuda_usable(imports: Callable[[], object]) -> bool:

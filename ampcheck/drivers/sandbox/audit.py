@@ -17,7 +17,7 @@ import psutil
 from ampcheck.drivers.sandbox import programs, sqlite
 from ampcheck.drivers.sandbox.network import Network
 from ampcheck.drivers.sandbox.policy import SHARED_MEMORY, WRITING, resolved
-from ampcheck.drivers.sandbox.redirection import real_files
+from ampcheck.drivers.sandbox.redirection import real_files, sees_real_files
 from ampcheck.drivers.sandbox.refusing import Refuser
 from ampcheck.drivers.sandbox.resources import is_only_read, path_of
 from ampcheck.hooks.patching import Patches
@@ -51,18 +51,22 @@ class Audit:
     def _checks(self) -> dict[str, Callable[..., None]]:
         file, entry = self._check_file, partial(self._check_file, follows_links=False)
 
+        def metadata(path: Any, folder: int = -1) -> None:
+            # These events leave out `follow_symlinks`. A rule has followed the links if it is set.
+            file(path, folder, follows_links=not sees_real_files())
+
         def both(source: Any, target: Any, source_folder: int, target_folder: int) -> None:
             entry(source, source_folder)
             entry(target, target_folder)
 
         return {
             "open": self._check_opening,
-            "os.chmod": lambda path, mode, folder: file(path, folder),
-            "os.chown": lambda path, user, group, folder: file(path, folder),
-            "os.utime": lambda path, times, nanoseconds, folder: file(path, folder),
-            "os.chflags": lambda path, *_: file(path),
-            "os.setxattr": lambda path, *_: file(path),
-            "os.removexattr": lambda path, *_: file(path),
+            "os.chmod": lambda path, mode, folder: metadata(path, folder),
+            "os.chown": lambda path, user, group, folder: metadata(path, folder),
+            "os.utime": lambda path, times, nanoseconds, folder: metadata(path, folder),
+            "os.chflags": lambda path, *_: metadata(path),
+            "os.setxattr": lambda path, *_: metadata(path),
+            "os.removexattr": lambda path, *_: metadata(path),
             "os.truncate": lambda path, length: file(path),
             "os.mkdir": self._check_new_folder,
             "os.symlink": lambda source, path, folder: entry(path, folder),

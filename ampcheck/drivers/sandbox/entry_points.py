@@ -21,7 +21,6 @@ from wrapt import register_post_import_hook
 from ampcheck.drivers.sandbox import rules, sqlite
 from ampcheck.drivers.sandbox.imports import redirect_imports
 from ampcheck.drivers.sandbox.redirection import Redirected, Rule, working_folder
-from ampcheck.hooks import private
 
 
 class EntryPoints(NamedTuple):
@@ -37,7 +36,7 @@ class EntryPoints(NamedTuple):
 
 _ENTRY_POINTS = {
     "builtins": [EntryPoints("open", rules.open_file, "file")],
-    "io": [EntryPoints("open_code", rules.read)],
+    "io": [EntryPoints("open_code", rules.read), EntryPoints("FileIO", rules.open_file, "file")],
     "os": [
         EntryPoints("stat statvfs access listxattr getxattr chdir", rules.read),
         EntryPoints("lstat readlink", rules.read_link),
@@ -58,7 +57,6 @@ _ENTRY_POINTS = {
     # The rest open their files outside Python.
     "sqlite3.dbapi2": [EntryPoints("connect", sqlite.connect, "database")],
     "torch": [
-        EntryPoints(f"serialization.{private.OPEN_ZIP_WRITER[1]}", rules.write, "name_or_buffer"),
         EntryPoints("PyTorchFileWriter.__init__", rules.write, "file_name", 1),
         EntryPoints("PyTorchFileReader.__init__", rules.load, "file_name", 1),
         EntryPoints("autograd.profiler.profile.export_chrome_trace", rules.write, "path", 1),

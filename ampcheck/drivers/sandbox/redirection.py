@@ -51,6 +51,11 @@ def real_files() -> Iterator[None]:
         _state.is_inside = was_inside
 
 
+def sees_real_files() -> bool:
+    """Whether this thread is inside `real_files`, as it is while a rule runs."""
+    return _state.is_inside
+
+
 def working_folder(original: Callable[[], AnyStr]) -> Callable[[], AnyStr]:
     """Makes `os.getcwd` name a folder that the script has made as the script named it."""
 
@@ -126,6 +131,12 @@ class Redirected:
 
     def __subclasscheck__(self, kind: type) -> bool:
         return issubclass(kind, self._original)
+
+    def __or__(self, other: Any) -> Any:
+        return self._original | other
+
+    def __ror__(self, other: Any) -> Any:
+        return other | self._original
 
     def __mro_entries__(self, bases: tuple[Any, ...]) -> tuple[type]:
         return (self._original,)

@@ -1,9 +1,13 @@
 """Runs a script once, with its own seeds and precision, and keeps count of what happens."""
 
+import gc
+import io
+import multiprocessing
 import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -40,10 +44,6 @@ class _Stuck(BaseException):
     pass
 
 
-class _CannotGoOn(BaseException):
-    """The sandbox ends the script. The argument is the error that ends it, or None."""
-
-
 @dataclass(kw_only=True)
 class Tally:
     """What happened in a script's one run. Of a long run, `run` holds only the first updates."""
@@ -65,14 +65,20 @@ class AsWritten:
 
     def __init__(
         self,
+        source: ScriptSource,
         sandbox: ClosedSandbox | None,
         probe: Probe[Any],
         inspection: Inspection,
         most_steps: int | None,
         timeout: float | None,
         on_strained: Callable[[Run, list[NearOverflow]], None],
+        finish: Callable[[Tally], NoReturn],
     ) -> None:
-        """`on_strained` is called before the first step, with loaded tensors near overflow."""
+        """`on_strained` is called before the first step, with loaded tensors near overflow.
+
+        `finish` reports and ends the process, if the sandbox cannot let the script go on.
+        """
+        self._source, self._finish, self._watching = source, finish, ExitStack()
         self._checkpoint, self._on_strained = Checkpoint(), on_strained
         self.probe, self.most_steps, self.timeout = probe, most_steps, timeout
         plan = Plan(
@@ -90,47 +96,68 @@ class AsWritten:
         self.steps.on_start = self._start_step
         self.steps.on_update = self._after_update
         self._is_probing = self._has_ended = False
-        self._confinement = sandbox and Confinement(sandbox, _end_the_script, infers=False)
+        self._confinement = sandbox and Confinement(sandbox, self._end_at_once, infers=False)
 
-    def run(self, source: ScriptSource) -> Tally:
-        with self.watcher.watching():
+    def run(self) -> Tally:
+        with self._watching:
+            self._watching.enter_context(self.watcher.watching())
             if self._confinement:
                 self._confinement.last_lines.watch_for_a_model(self.watcher.state.patches)
                 self._confinement.install(self.watcher.state.patches)
             self._checkpoint.install(self.watcher.state.patches)
             self.steps.install(self.watcher.state.patches)
-            with self._probing:
-                self._run(source)
+            self._watching.enter_context(self._probing)
+            self._run()
+        return self._final_tally()
+
+    def _end_at_once(self, error: BaseException | None) -> NoReturn:
+        """Ends without unwinding, since `finally` blocks are last lines too."""
+        with self._watching:
+            self.tally.ending = "was stopped before its last lines"
+            try:
+                if error is not None:
+                    self._note_ending(error)
+            finally:
+                self._note_end()
+        self._finish(self._final_tally())
+
+    def _note_end(self) -> None:
+        self._expect_progress(0)
+        self._has_ended = True
+        self.steps.end_last()
+        _flush_open_files()
+
+    def _final_tally(self) -> Tally:
         run = self.watcher.run
         if any(region.enabled and region.dtype == "bfloat16" for region in run.regions):
             run.plan = replace(run.plan, mode=MODES["bf16"])
         run.plan = replace(run.plan, infers=not self.tally.steps)
         return self.tally
 
-    def _run(self, source: ScriptSource) -> None:
-        tally = self.tally
+    def _run(self) -> None:
         try:
             self._expect_progress(self.timeout)
-            run_script(source)
-        except _Enough:
-            tally.ending = "was stopped as asked"
-        except _Stuck as stop:
-            tally.status = TIMED_OUT
-            tally.ending = f"made no update for {self.timeout:g} s, at {site_of_error(stop)}"
-        except KeyboardInterrupt:
-            tally.status, tally.ending = INTERRUPTED, "was interrupted"
-        except SystemExit as stop:
-            self._note_exit(stop.code)
-        except _CannotGoOn as stop:
-            tally.ending = "was stopped before its last lines"
-            if stop.args[0] is not None:
-                self._note_error(stop.args[0], source)
-        except Exception as error:
-            self._note_error(error, source)
+            run_script(self._source)
+        except BaseException as error:
+            self._note_ending(error)
         finally:
-            self._expect_progress(0)
-            self._has_ended = True
-            self.steps.end_last()
+            self._note_end()
+
+    def _note_ending(self, error: BaseException) -> None:
+        tally = self.tally
+        if isinstance(error, _Enough):
+            tally.ending = "was stopped as asked"
+            _end_waiting_children()
+        elif isinstance(error, _Stuck):
+            tally.status = TIMED_OUT
+            tally.ending = f"made no update for {self.timeout:g} s, at {site_of_error(error)}"
+            _end_waiting_children()
+        elif isinstance(error, KeyboardInterrupt):
+            tally.status, tally.ending = INTERRUPTED, "was interrupted"
+        elif isinstance(error, SystemExit):
+            self._note_exit(error.code)
+        else:
+            self._note_error(error, self._source)
 
     def _note_error(self, error: BaseException, source: ScriptSource) -> None:
         """Raises the script's own error again, for the watcher to record."""
@@ -206,8 +233,19 @@ class AsWritten:
                 raise _Enough
 
 
-def _end_the_script(error: BaseException | None) -> NoReturn:
-    raise _CannotGoOn(error)
+def _end_waiting_children() -> None:
+    """Python would wait at its exit for these, which wait for the script's last lines."""
+    for child in multiprocessing.active_children():
+        if not child.daemon:
+            child.terminate()
+
+
+def _flush_open_files() -> None:
+    """A script that is stopped has had no chance to close them."""
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with suppress(OSError, ValueError, RuntimeError):  # It is closed, or being written.
+                candidate.flush()
 
 
 def _print_traceback(error: BaseException, source: ScriptSource) -> None:

@@ -37,6 +37,11 @@ class Confinement:
     def install(self, patches: Patches) -> None:
         if self._sandbox.policy.has_openings:
             self.last_lines.watch_for_a_model(patches)
+        self.follow_lines(patches)
+
+    def follow_lines(self, patches: Patches) -> None:
+        """Installs only what a start-up needs, which ends before there is a model."""
+        if self._sandbox.policy.has_openings:
             self.last_lines.call_first(patches, self._before_last_lines)
 
     def note_step(self) -> None:

@@ -7,6 +7,7 @@ import sys
 from bdb import BdbQuit
 from dataclasses import dataclass
 from itertools import count
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -38,8 +39,14 @@ def run_script(source: ScriptSource) -> None:
     sys.argv = [str(source.path), *source.arguments]
     if source.module:
         call_user(runpy.run_module, source.module, None, "__main__", True)
-    else:
-        call_user(runpy.run_path, str(source.path), None, "__main__")
+        return
+    # `runpy.run_path` would put the whole path in `sys.argv`.
+    if source.typed_path and os.path.abspath(source.typed_path) == str(source.path):
+        sys.argv[0] = source.typed_path
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    vars(main).update(__file__=str(source.path), __cached__=None)
+    code = compile(source.path.read_bytes(), str(source.path), "exec", dont_inherit=True)
+    call_user(exec, code, vars(main))
 
 
 def run_unattended(source: ScriptSource) -> None:

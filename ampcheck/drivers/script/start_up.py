@@ -150,7 +150,6 @@ class _StartingProcess:
     def __init__(self, job: _StartUp, worker: Worker, device: torch.device) -> None:
         assert worker.sandbox is not None
         self._worker, self._device, self._sandbox = worker, device, worker.sandbox
-        self._sandbox.refuser.on_stuck = self.end
         self._place = os.getpid(), threading.get_ident()
         self._session: Session | None = None
         self._has_ended = False
@@ -165,6 +164,7 @@ class _StartingProcess:
             if hasattr(owner, name):
                 lasting.wrap(owner, name, partial(self._reach_the_end, owner, name))
         self._until_the_end.enter_context(self._importing())
+        job.stage.confinement(worker, self.end).follow_lines(self._until_the_end)
         if job.widens:
             keep_everything_fp32(self._until_the_end)
         self._until_the_end.enter_context(OpRecorder(state))

@@ -71,6 +71,12 @@ WRITERS = {
         torch.from_file(f"{folder}/tokens", shared=True, size=2).fill_(3)
         assert torch.from_file(f"{folder}/tokens", size=2).tolist() == [3, 3]
     """,
+    "io": """
+        import io
+        with io.FileIO(f"{folder}/best.pt", "w") as file:
+            assert isinstance(file, io.FileIO | None) and file.write(b"new")
+        assert io.FileIO(f"{folder}/best.pt").read() == b"new"
+    """,
     "tempfile": """
         import tempfile
         with tempfile.NamedTemporaryFile(dir=folder) as file:

@@ -1,5 +1,8 @@
 """`network` and `writable` hold for the start-up and the compared steps, and for nothing later."""
 
+import subprocess
+import sys
+
 import pytest
 from checking import assert_quiet
 from scripting import DATA, LOOP
@@ -32,6 +35,22 @@ def predict(inputs):
     with torch.no_grad(), torch.autocast("cuda"):
         return model(inputs.cuda())
 """
+TRAINING = """
+def train():
+    model = nn.Linear(16, 4).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    for inputs in x.split(64):
+        with torch.autocast("cuda"):
+            model(inputs.cuda()).mean().backward()
+        optimizer.step()
+"""
+EARLY = """
+for n, batch in enumerate(loader):
+    step(batch)
+    if n == 3:
+        tell("end")
+        {}
+"""
 SCRIPTS = {
     "a longer script": (LOOP, "train(1)"),
     "one of just the compared steps": (LOOP, "for n in range(6): step(next(iter(loader)))"),
@@ -39,6 +58,18 @@ SCRIPTS = {
     "one with no step left": (LOOP, "for epoch in range(9, 9): train(1)"),
     "one that only evaluates": (LOOP, "if len(sys.argv) < 2:\n    model(x.cuda())"),
     "one that crashes": (LOOP, "try:\n    train(None)\nfinally:\n    tell('end')"),
+    "one that is done already": (DATA + TRAINING, "if len(sys.argv) > 9:\n    train()"),
+    "one that exits as it is done": (
+        DATA + TRAINING,
+        "if len(sys.argv) < 9:\n    tell('end')\n    sys.exit()\ntrain()",
+    ),
+    "one that fails to start": (
+        DATA + TRAINING,
+        "try:\n    open('missing')\n    train()\nfinally:\n    tell('end')",
+    ),
+    "a sweep": (DATA + TRAINING, "for name in ['a']:\n    train()\n    tell('end')"),
+    "one that stops early": (LOOP, EARLY.format("break")),
+    "one that exits early": (LOOP, EARLY.format("sys.exit()")),
     "one that infers": (DATA + SERVING, "[predict(inputs) for inputs in x.split(64)]"),
     "one that infers once": (DATA + SERVING, "predict(x)"),
 }
@@ -72,6 +103,44 @@ def test_both_are_open_in_the_compared_steps_and_the_run_ends_there(project, wor
     assert reached(world) == [{"start", *"012345"}] * 4
     assert verdicts["runs"].metrics["steps"] == 6
     assert "With `network` set" in verdicts["runs"].findings[0].message
+
+
+def test_a_start_up_and_a_loop_that_may_go_on_keep_them_open(project, world):
+    text = """
+def main():
+    tell("data")
+    for n, batch in enumerate(loader):
+        if n == 0:
+            globals()["optimizer"] = torch.optim.SGD(model.parameters())
+        step(batch)
+        tell(n)
+        if n < 3:
+            continue
+        break
+
+main()
+"""
+    project.write(text, world.as_code + START + LOOP)
+    project.examine(["runs"], network=True, writable=str(world.folders[0]))
+    # A connection from the start-up does not survive the fork of a run.
+    assert reached(world)[1:] == [{"start", "data", *"0123"}] * 3
+
+
+@pytest.mark.parametrize("option", ["--network", "--steps=3"])
+def test_the_run_command_does_not_wait_for_a_child_that_waits_for_the_last_lines(tmp_path, option):
+    (tmp_path / "train.py").write_text(f"""{LOOP}
+import multiprocessing
+queue = multiprocessing.get_context("fork").Queue()
+multiprocessing.get_context("fork").Process(target=queue.get).start()
+log = open("logs/train.txt", "w")
+log.write("started")
+train(1)
+queue.put("done")
+""")
+    command = [sys.executable, "-m", "ampcheck", "run", option, "--writable=logs", "train.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0 and "was stopped" in done.stderr
+    assert (tmp_path / "logs/train.txt").read_text() == "started"
 
 
 def test_a_subprocess_cannot_go_on_for_the_last_lines(project, world):

@@ -143,6 +143,7 @@ def test_its_links_work(project, tmp_path):
         os.mkdir("runs")
         os.link("best.pt", "runs/first.pt")
         os.symlink("first.pt", "runs/latest.pt")
+        os.symlink(os.path.abspath("best.pt"), "runs/start.pt")
         shutil.copytree("runs", "backup", symlinks=True)
         assert os.readlink("backup/latest.pt") == "first.pt"
         torch.save(1, "runs/latest.pt")

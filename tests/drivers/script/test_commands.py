@@ -34,6 +34,16 @@ def test_a_script_runs_to_its_end_with_its_own_arguments_seed_and_status(tmp_pat
     assert Path(done.stderr.split(" written to ")[1].strip(), "model.pt").stat().st_size > 4096
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such signal.")
+def test_its_name_and_sigterm_are_as_under_python(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import signal, sys\nprint(sys.argv[0], __file__)\n"
+        "try:\n    signal.raise_signal(signal.SIGTERM)\nfinally:\n    print('unwound')"
+    )
+    done = run(tmp_path, "./train.py")
+    assert (done.returncode, done.stdout) == (143, f"./train.py {tmp_path / 'train.py'}\n")
+
+
 def test_a_module_stops_after_its_steps_and_may_write(tmp_path):
     (tmp_path / "package").mkdir()
     script = LOOP.replace('autocast("cuda")', 'autocast("cuda", torch.bfloat16)')

@@ -47,11 +47,11 @@ def test_a_database_keeps_the_rows_in_its_write_ahead_log(project, tmp_path, ope
 def test_a_read_that_bypasses_the_redirection_is_an_error(project):
     (project.path / "split.txt").write_text("old")
     project.write("""
-        import io
+        import posix
         from pathlib import Path
 
         Path("split.txt").write_text("new")
-        io.FileIO("split.txt").read()
+        posix.open("split.txt", os.O_RDONLY)
         train()
     """)
     with pytest.raises(InputError, match=r"changed .*split\.txt.* your old version"):
