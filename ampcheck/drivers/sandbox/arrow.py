@@ -3,7 +3,8 @@
 Arrow's own lists, makes and deletes folders in C++, where a data set that the script has added to
 would seem unchanged. Files are still read and written natively, once they have been opened.
 
-Import this module only after `pyarrow.fs`.
+Importing this module puts that file system in place of Arrow's own. So it does not matter whether
+it is imported after `pyarrow.fs` or, as a server's preloading may do, before it.
 """
 
 import os
@@ -15,7 +16,10 @@ from typing import Any
 import pyarrow
 from pyarrow import fs
 
+from ampcheck.drivers.sandbox.redirection import set_attribute
+
 NativeFileSystem = fs.LocalFileSystem
+_native_from_uri = fs.FileSystem.from_uri
 
 
 class _Handler(fs.FileSystemHandler):  # type: ignore[misc]
@@ -113,3 +117,12 @@ def _entries(folder: str, is_recursive: bool) -> Iterator[Any]:
             yield info
         if is_recursive and info.type == fs.FileType.Directory:
             yield from _entries(info.path, is_recursive)
+
+
+def _from_uri(*args: Any, **kwargs: Any) -> tuple[Any, str]:
+    found, path = _native_from_uri(*args, **kwargs)
+    return LocalFileSystem() if isinstance(found, NativeFileSystem) else found, path
+
+
+set_attribute(fs, "LocalFileSystem", LocalFileSystem)
+set_attribute(fs.FileSystem, "from_uri", staticmethod(_from_uri))

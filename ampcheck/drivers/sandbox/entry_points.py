@@ -1,8 +1,6 @@
 """The functions through which Python and the common native libraries reach files."""
 
 import builtins
-import ctypes
-import gc
 import glob
 import inspect
 import os
@@ -20,7 +18,7 @@ from wrapt import register_post_import_hook
 
 from ampcheck.drivers.sandbox import rules, sqlite
 from ampcheck.drivers.sandbox.imports import redirect_imports
-from ampcheck.drivers.sandbox.redirection import Redirected, Rule, working_folder
+from ampcheck.drivers.sandbox.redirection import Redirected, Rule, set_attribute, working_folder
 
 
 class EntryPoints(NamedTuple):
@@ -144,17 +142,7 @@ def _redirect(table: list[EntryPoints], replacements: dict[int, Any], module: Mo
             if inspect.isclass(owner) and entry.position:
                 redirected = _as_method(redirected)
             replacements[id(original)] = redirected
-            _set(owner, name, redirected)
-
-
-def _set(owner: Any, name: str, value: Any) -> None:
-    """Also sets a method of a native class, for which `setattr` refuses."""
-    try:
-        setattr(owner, name, value)
-    except TypeError:
-        (attributes,) = gc.get_referents(vars(owner))
-        attributes[name] = value
-        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))
+            set_attribute(owner, name, redirected)
 
 
 def _places(module: ModuleType, names: str) -> Iterator[tuple[Any, str]]:
@@ -201,21 +189,12 @@ def _redirect_numpy(datasource: ModuleType) -> None:
 
 
 def _redirect_arrow(file_systems: ModuleType) -> None:
-    from ampcheck.drivers.sandbox.arrow import LocalFileSystem, NativeFileSystem
-
-    original = file_systems.FileSystem.from_uri
-
-    def from_uri(*args: Any, **kwargs: Any) -> tuple[Any, str]:
-        found, path = original(*args, **kwargs)
-        return LocalFileSystem() if isinstance(found, NativeFileSystem) else found, path
-
-    _set(file_systems, "LocalFileSystem", LocalFileSystem)
-    _set(file_systems.FileSystem, "from_uri", staticmethod(from_uri))
+    import_module("ampcheck.drivers.sandbox.arrow")
 
 
 def _redirect_statements(module: ModuleType) -> None:
     for owner, name in product((module.Connection, module.Cursor), ("execute", "executescript")):
-        _set(owner, name, _wrapped(getattr(owner, name), sqlite.execute))
+        set_attribute(owner, name, _wrapped(getattr(owner, name), sqlite.execute))
 
 
 def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,5 +1,7 @@
 """Sends a call that takes a path through this process's overlay."""
 
+import ctypes
+import gc
 import os
 import re
 import threading
@@ -148,3 +150,13 @@ class Redirected:
 def within(folder: int | None, path: Any) -> str:
     """Returns the path as text, starting from the open folder if one is given."""
     return os.path.join("" if folder is None else path_of(folder), os.fsdecode(path))
+
+
+def set_attribute(owner: Any, name: str, value: Any) -> None:
+    """As `setattr`, but also for a method of a native class, for which that refuses."""
+    try:
+        setattr(owner, name, value)
+    except TypeError:
+        (attributes,) = gc.get_referents(vars(owner))
+        attributes[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(owner))

@@ -69,6 +69,17 @@ def test_arrow_sees_a_data_set_with_the_scripts_changes(project, tmp_path, actio
     passes(project, tmp_path, start + ARROW[action])
 
 
+def test_arrow_is_redirected_in_whichever_order_a_server_imports(project, tmp_path):
+    pytest.importorskip("pyarrow")
+    (tmp_path / "rows").mkdir()
+    text = """
+        import ampcheck.drivers.sandbox.arrow
+        from pyarrow import fs
+        fs.LocalFileSystem().delete_dir("rows")
+    """
+    passes(project, tmp_path, text)
+
+
 @pytest.fixture
 def database(tmp_path):
     with closing(sqlite3.connect(tmp_path / "rows.db")) as made:
