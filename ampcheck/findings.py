@@ -43,6 +43,7 @@ CODES = {
     "epsilon-vanishes": Code(_RUNS, "An optimizer's epsilon is zero in float16."),
     "rank-failed": Code(_RUNS, "A rank crashed or hung."),
     "wrong-device-type": Code(_RUNS, "Autocast is enabled for another device type."),
+    "gpu-unused": Code(_RUNS, "The model never ran on the GPU."),
     "autocast-unused": Code(_RUNS, "No op ran in the mode's precision."),
     "autocast-lost-in-thread": Code(
         _RUNS, "A forward pass in another thread ran without autocast."
@@ -61,6 +62,8 @@ CODES = {
     "lost-updates": Code(_COMPARED, "Updates are rounded away in a 16-bit tensor."),
     "stale-weight-cache": Code(_COMPARED, "Autocast reuses its copy of a weight that has changed."),
     "differs-from-fp32": Code(_COMPARED, "A result differs from FP32, and no op explains it."),
+    "not-explained": Code(_COMPARED, "A fault was found, and the search for its cause failed."),
+    "not-compared": Code(_COMPARED, "A value could not be compared with FP32's.", "info"),
     "near-ties": Code(_COMPARED, "Rounding decides between nearly equal values.", "info"),
     "inconclusive": Code(_COMPARED, "The model is too sensitive for a comparison.", "warning"),
     "attention-mask": Code(_COMPARED, "An attention mask gives other results in 16 bits."),

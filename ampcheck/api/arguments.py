@@ -5,6 +5,7 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from ampcheck.api.caller import reachable, save_generators
 from ampcheck.drivers.function import Call
@@ -31,7 +32,13 @@ def describe_call(
         found[id(owner)] = "", owner
     for name, root in [*roots.items(), ("", function)]:
         reached = list(reachable([root], _is_tensor_or_module))
-        held = [each for each in reached if _is_tensor_or_module(each) and id(each) not in found]
+        # torch insists that these stay on the CPU.
+        sizes = {id(each.batch_sizes) for each in reached if type(each) is PackedSequence}
+        held = [
+            each
+            for each in reached
+            if _is_tensor_or_module(each) and id(each) not in found and id(each) not in sizes
+        ]
         for number, value in enumerate(held, 1):
             kind = "tensor" if isinstance(value, Tensor) else type(value).__name__
             label = name or f"the function's {kind}"

@@ -12,9 +12,9 @@ from ampcheck.api.accepting import Judged, judge
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource, ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
-from ampcheck.checks._shared import Blocked, explaining
+from ampcheck.checks._endings import Blocked
+from ampcheck.checks._judging import tried_if_possible
 from ampcheck.diagnosis.not_checked import with_not_checked
-from ampcheck.diagnosis.repair import with_pointer_to_fix, with_tried_fix
 from ampcheck.diagnosis.unused_precision import explain_emulation
 from ampcheck.drivers.runner import Runner
 from ampcheck.errors import InputError, NotTheCasesFault, full_temporary_folder, own_fault
@@ -221,9 +221,8 @@ def _blocked(
 def _with_fix(check: Check, judged: Judged) -> Judged:
     if judged.verdict.outcome != "failed" or not check.is_numeric:
         return judged
-    with explaining(judged.verdict.reason):
-        verdict = with_tried_fix(judged.experiment, partial(_from_the_start, check), judged.verdict)
-    return replace(judged, verdict=with_pointer_to_fix(judged.experiment, verdict))
+    verdict = tried_if_possible(judged.experiment, partial(_from_the_start, check), judged.verdict)
+    return replace(judged, verdict=verdict)
 
 
 def _from_the_start(check: Check, experiment: Experiment) -> Verdict:

@@ -1,6 +1,5 @@
 """`ampcheck.assert_matches_fp32`: checks one call of a function or a layer."""
 
-import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -14,7 +13,7 @@ from ampcheck.api.caller import as_at_top_level
 from ampcheck.api.function_check import IN_FP32, CallExperiment, judge_call
 from ampcheck.cases.layers import Layers
 from ampcheck.cases.settings import read_layer
-from ampcheck.diagnosis.repair import with_tried_fix
+from ampcheck.checks._judging import tried_if_possible
 from ampcheck.drivers.function import Call, CallRunner, OpenDevice
 from ampcheck.errors import InputError
 from ampcheck.hardware.detect import detect_gpu
@@ -29,6 +28,10 @@ from ampcheck.run.record import Run
 from ampcheck.verdict import Verdict
 
 DEFAULT_MODES = ("fp16", "bf16", "fp16_true", "bf16_true")
+_NOTHING_IN_16_BITS = (
+    "Nothing was checked: no op of the function ran in 16 bits on the GPU. Pass its inputs as "
+    "floating-point tensors, so that ampcheck can move and cast them."
+)
 
 
 def assert_matches_fp32(
@@ -99,6 +102,7 @@ def _first_failure(
     call: Call, targets: dict[Profile, list[Target]], notes: dict[str, None]
 ) -> str | None:
     """Returns the message for the first target that fails. Adds to `notes` what went unchecked."""
+    is_ever_in_16_bits = False
     for profile, own in targets.items():
         with OpenDevice(profile) as device:
             runners: dict[torch.dtype, CallRunner] = {}
@@ -110,11 +114,15 @@ def _first_failure(
                 experiment = CallExperiment.of(runners[dtype], target)
                 verdict = judge_call(experiment)
                 if verdict.outcome == "failed":
-                    return _message(target, with_tried_fix(experiment, judge_call, verdict))
+                    return _message(target, tried_if_possible(experiment, judge_call, verdict))
                 if verdict.outcome == "error":
                     raise InputError(_message(target, verdict))
                 if any(finding.code == "inconclusive" for finding in verdict.findings):
                     notes[_inconclusive(target)] = None
+                has_16_bits = bool(experiment.mixed.dtypes or experiment.mixed.half_tensors)
+                is_ever_in_16_bits |= has_16_bits or not target.mode.is_16_bit
+    if not is_ever_in_16_bits:
+        notes[_NOTHING_IN_16_BITS] = None
     return None
 
 
@@ -163,13 +171,9 @@ def _inconclusive(target: Target) -> str:
 def _message(target: Target, verdict: Verdict) -> str:
     problem = "does not match FP32" if verdict.outcome == "failed" else "cannot be checked"
     where = f"in {target.mode.name} on {target.profile.name} ({verdict.evidence})"
-    # The checks word their reasons for a training run, of which a call is the only step.
-    reason = re.sub(r" (at step|of batch) 0\b|^In batch 0, ", "", verdict.reason)
-    reason = re.sub(r"^The (step|case)\b", "It", reason)
+    reason = verdict.reason
     blocks = [f"The function {problem} {where}.\n{reason[:1].upper()}{reason[1:]}"]
     for cause in verdict.findings[:1]:
-        blocks.append(
-            finding_text(cause, Path.cwd(), told=verdict.reason).replace("At step 0, ", "")
-        )
+        blocks.append(finding_text(cause, Path.cwd(), told=reason))
         blocks.append(f"Fix: {cause.fix}\nFinding: {cause.code}")
     return printable("\n\n".join(blocks))

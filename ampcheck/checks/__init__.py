@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from ampcheck.checks._costing import cost_verdicts
-from ampcheck.checks._shared import without_training
+from ampcheck.checks._endings import without_training
 from ampcheck.checks.gradients import gradients
 from ampcheck.checks.memory import memory
 from ampcheck.checks.outputs import outputs, without_outputs
 from ampcheck.checks.parity import parity
+from ampcheck.checks.runs import runs
 from ampcheck.checks.scaler import scaler, without_scaler
 from ampcheck.checks.speed import speed
 from ampcheck.checks.tensor_cores import tensor_cores
-from ampcheck.checks.trains import trains
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.verdict import Verdict
 
@@ -47,7 +47,7 @@ class Check:
 REGISTRY = {
     check.name: check
     for check in (
-        Check("runs", trains),
+        Check("runs", runs),
         Check("parity", parity, needs="runs", why_not=without_training),
         Check("gradients", gradients, needs="runs", why_not=without_training),
         Check("scaler", scaler, needs="runs", why_not=without_scaler),

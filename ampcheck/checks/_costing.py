@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import torch
 
-from ampcheck.checks._shared import WRITTEN_FOR_BF16, WRITTEN_FOR_CUDA, Blocked
+from ampcheck.checks._endings import WRITTEN_FOR_BF16, WRITTEN_FOR_CUDA, Blocked
 from ampcheck.drivers.base import Executor
 from ampcheck.errors import CannotCheck
 from ampcheck.hardware.catalog import find_profile

@@ -1,20 +1,19 @@
 """The `gradients` check: from the same weights, each gradient matches FP32's up to rounding."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ampcheck.checks._shared import (
-    Judgement,
-    broken_in_fp32,
-    inconclusive,
-    uncured_failures,
-    verdict,
-)
+from ampcheck.checks._endings import broken, broken_in_fp32, uncured_failures
+from ampcheck.checks._judging import Judgement, failure
 from ampcheck.diagnosis.not_finite import explain_collapse
 from ampcheck.diagnosis.sharding import long_sum_warnings
 from ampcheck.diagnosis.underflow import underflow_warnings
-from ampcheck.numerics.comparison import Comparison, Subject
+from ampcheck.judge.gradients import GradientRows
+from ampcheck.judge.table import Test
+from ampcheck.numerics.comparison import Comparison
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.gradients import gradient_error, gradient_underflow
+from ampcheck.numerics.inspecting import first_update_step
+from ampcheck.numerics.question import Difference, Question
 from ampcheck.run.distances import WHOLE
 from ampcheck.verdict import Verdict
 
@@ -24,35 +23,44 @@ def gradients(experiment: Experiment) -> Iterator[Verdict]:
     mixed, comparison = experiment.mixed, experiment.comparison
     if (mixed.began_with_a_skip and mixed.scale_fell) or not mixed.first_update:
         reason = "A gradient is not finite at step 0, whatever the loss scale."
-        yield verdict(experiment, "failed", reason, explain_collapse(experiment))
+        yield failure(experiment, reason, lambda: explain_collapse(experiment))
         return
     if comparison.reference.is_broken:
         yield broken_in_fp32(experiment, comparison.reference)
         return
     yield from uncured_failures(experiment)
-    judgement = Judgement(experiment)
-    for each in _comparisons(experiment):
-        measure = gradient_error(experiment, each)
-        worst, whole = measure.deviation, measure.deviation.of(Subject(WHOLE))
-        judgement.metrics = {
-            "gradient_error": whole.seen,
-            "worst_error": worst.seen,
-            "allowed_error": worst.allowed,
-        }
-        yield from judgement.failures([gradient_underflow(experiment, each), measure])
-        if measure.is_at_equal_weights:  # With a limit of 1, even an all-zero gradient would pass.
-            judgement.warnings += inconclusive(measure, whole, "the gradient", widest=1.0)
-        if each is comparison:
-            first_metrics = judgement.metrics
-            judgement.warnings += underflow_warnings(experiment) + long_sum_warnings(measure)
-    judgement.metrics = first_metrics
-    yield judgement.passed()
+    first = gradient_question(experiment, comparison)
+    errors = [row for row in first.table if row.test is Test.ERROR]
+    whole = next(row for row in errors if row.subject.name == WHOLE)
+    worst = max((row for row in errors if not row.why_not), key=lambda r: r.ratio, default=whole)
+    judgement = Judgement(
+        experiment,
+        {"gradient_error": whole.error, "worst_error": worst.error, "allowed_error": worst.limit},
+    )
+    yield from judgement.failures(first)
+    if comparison.reference.snapshot is not None:
+        yield from _later_failures(judgement, experiment.later)
+    long_sums = long_sum_warnings(Difference(first, whole))
+    yield judgement.passed(*underflow_warnings(experiment), *long_sums)
 
 
-def _comparisons(experiment: Experiment) -> Iterator[Comparison]:
-    """Yields the comparison at the initial weights, and one at later weights if it is finite."""
-    yield experiment.comparison
-    if experiment.comparison.reference.snapshot is not None:
-        later = experiment.later
-        if not later.mixed.is_broken and later.mixed.first_update:
-            yield later
+def gradient_question(experiment: Experiment, comparison: Comparison) -> Question:
+    """Returns the question about the gradients of this comparison's first update."""
+    measure = GradientRows(training=experiment.comparison.reference)
+    return Question(experiment, comparison, measure, first_update_step(comparison.mixed) + 1)
+
+
+def _later_failures(judgement: Judgement, later: Comparison) -> Iterator[Verdict]:
+    """Compares one update from partly trained weights."""
+    experiment = judgement.experiment
+    lead = f"With the weights that FP32 had at step {experiment.comparison.snapshot_after}"
+    if later.mixed.is_broken:
+        ending = broken(experiment, later.mixed)
+        if ending.outcome == "failed":
+            yield replace(ending, reason=f"{lead}: {ending.reason}")
+        else:
+            judgement.leave_out("the gradients at later weights", "FP32 fails from those weights")
+    elif not later.mixed.first_update or later.reference.is_broken:
+        judgement.leave_out("the gradients at later weights", "no update is made from them")
+    else:
+        yield from judgement.failures(gradient_question(experiment, later))

@@ -1,16 +1,20 @@
 """The `parity` check: the loss, the state and logged values match FP32's up to rounding."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from ampcheck.checks._shared import Judgement, after_resuming, broken_in_fp32, inconclusive, verdict
+from ampcheck.checks._endings import after_resuming, broken_in_fp32
+from ampcheck.checks._judging import Judgement, failure
 from ampcheck.diagnosis.not_finite import explain_collapse
 from ampcheck.diagnosis.resuming import explain_lost_moments
-from ampcheck.numerics import floors
+from ampcheck.judge.constants import constant_rows
+from ampcheck.judge.losses import loss_rows
+from ampcheck.judge.reads import read_rows
+from ampcheck.judge.state import decay_rows, state_rows, variable_rows
+from ampcheck.numerics.comparison import Comparison
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.losses import loss_curve
-from ampcheck.numerics.reads import read_measures
+from ampcheck.numerics.question import Question
 from ampcheck.numerics.resuming import has_lost_its_moments, resumed
-from ampcheck.numerics.state import state_measures
 from ampcheck.run.distances import loss_sizes
 from ampcheck.verdict import Verdict
 
@@ -20,31 +24,54 @@ def parity(experiment: Experiment) -> Iterator[Verdict]:
     comparison = experiment.comparison
     if not any(update.taken for update in comparison.mixed.updates):
         reason = "The scaler skipped every update, so the model did not train."
-        yield verdict(experiment, "failed", reason, explain_collapse(experiment))
+        yield failure(experiment, reason, lambda: explain_collapse(experiment))
         return
     if comparison.reference.is_broken:
         yield broken_in_fp32(experiment, comparison.reference)
         return
-    curve = loss_curve(experiment)
-    loss = curve.deviation
-    judgement = Judgement(
-        experiment,
-        metrics={"loss_drift": loss.seen, "allowed_loss_drift": loss.allowed},
-        series={
-            "loss": comparison.mixed.losses,
-            "reference_loss": comparison.reference.losses,
-            "allowed": [loss.allowed * size for size in loss_sizes(comparison.reference)],
-        },
-    )
-    yield from judgement.failures([curve, loss_curve(experiment, steps=1)])
-    yield from judgement.failures(state_measures(experiment))
-    yield from judgement.failures(read_measures(experiment, comparison))
+    losses = Question(experiment, comparison, loss_rows)
+    judgement = _with_figures(losses)
+    yield from judgement.failures(losses)
+    final = comparison.over_the_same_steps
+    yield from judgement.failures(Question(experiment, final, state_rows))
+    if probe := _with_zero_gradients(final):
+        yield from judgement.failures(Question(experiment, probe, decay_rows))
+    yield from judgement.failures(Question(experiment, final, variable_rows, is_arbitrary=True))
+    yield from judgement.failures(Question(experiment, comparison, read_rows, is_arbitrary=True))
+    yield from judgement.failures(Question(experiment, comparison, constant_rows, steps=1))
     if again := resumed(experiment):
         if has_lost_its_moments(again.mixed, comparison.mixed):
             reason = "When the script resumes from its checkpoint, the optimizer's state is lost."
-            yield verdict(experiment, "failed", reason, explain_lost_moments(again.mixed))
+            yield failure(experiment, reason, lambda: explain_lost_moments(again.mixed))
         # Its first updates are rightly skipped if the loss scale starts afresh.
         if any(update.taken for update in again.mixed.updates):
             yield from after_resuming(parity(again))
-    # With a limit this wide, a model that learns half as much would pass.
-    yield judgement.passed(*inconclusive(curve, loss, "the loss", widest=floors.MOST))
+    yield judgement.passed()
+
+
+def _with_figures(losses: Question) -> Judgement:
+    """Returns a judgement that holds the metrics and the chart of the loss."""
+    mixed, reference = losses.comparison.mixed, losses.comparison.reference
+    curve = max((row for row in losses.table if not row.is_detail), key=lambda row: row.ratio)
+    return Judgement(
+        losses.experiment,
+        metrics={
+            "loss_drift": None if curve.why_not else curve.error,
+            "allowed_loss_drift": curve.limit,
+        },
+        series={
+            "loss": mixed.losses,
+            "reference_loss": reference.losses,
+            "allowed": [curve.limit * size for size in loss_sizes(reference)],
+        },
+    )
+
+
+def _with_zero_gradients(comparison: Comparison) -> Comparison | None:
+    """Returns a comparison whose second update has no gradient, if any moment is in 16 bits."""
+    run = comparison.mixed
+    steps = sorted({update.step for update in run.updates if update.taken})
+    if len(steps) < 2 or not any(s.weight and s.is_16_bit for s in run.state.values()):
+        return None
+    plan = replace(run.plan, steps=steps[1] + 1, zero_gradients_at=steps[1], watch_ranges=False)
+    return Comparison(comparison.runner, comparison.profile, plan)

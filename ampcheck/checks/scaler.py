@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from math import isclose
+from typing import NamedTuple
 
-from ampcheck.checks._shared import broken, uncured_failures, verdict, without_training
+from ampcheck.checks._endings import broken, uncured_failures, without_training
+from ampcheck.checks._judging import failure, verdict
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.not_finite import explain_collapse
-from ampcheck.diagnosis.overflows import leak, overflow_faults, overflow_warnings
+from ampcheck.diagnosis.overflows import explain_mishandling, leak, overflow_warnings
 from ampcheck.diagnosis.resuming import explain_forgotten_scale
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence, scaled_log
 from ampcheck.numerics.comparison import SETTLING_MARGIN
@@ -29,6 +31,7 @@ from ampcheck.numerics.invariance import (
     update_period,
     weight_errors,
 )
+from ampcheck.numerics.overflow_handling import Mishandling, mishandlings
 from ampcheck.numerics.resuming import forgotten_scale, resumed
 from ampcheck.numerics.search import (
     Schedule,
@@ -43,8 +46,15 @@ from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import number, percent
 from ampcheck.verdict import Finding, Verdict
 
-Fault = tuple[str, Finding]
-"""A sentence that says what was seen, and the finding that explains it."""
+
+class Fault(NamedTuple):
+    """An invariant that does not hold."""
+
+    reason: str
+    diagnose: Callable[[], Finding]
+    is_certain: bool = True
+
+
 UNSETTLED_SHARE = 1 / 3
 UNSETTLED_SKIPS = 4
 """A run must skip at least this share and this number of updates to count as unsettled.
@@ -85,11 +95,11 @@ def scaler(experiment: Experiment) -> Iterator[Verdict]:
         "series": {"scale": scales_of(mixed), "skipped": sorted({u.step for u in mixed.skipped})},
     }
     doubts: list[Finding] = []
-    for reason, cause in _faults(experiment, clean):
-        if cause.severity == "error":
-            yield verdict(experiment, "failed", reason, cause, **data)
+    for fault in _faults(experiment, clean):
+        if fault.is_certain:
+            yield failure(experiment, fault.reason, fault.diagnose, **data)
         else:
-            doubts.append(cause)
+            doubts.append(replace(fault.diagnose(), severity="warning"))
     yield from uncured_failures(experiment, **data)
     injected = [
         _injected(experiment, schedule, clean) for schedule in one_for_each_optimizer(clean)
@@ -104,11 +114,11 @@ def scaler(experiment: Experiment) -> Iterator[Verdict]:
 def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     if clean.uses_scaler and (dependence := scale_dependence(experiment)):
         deviation = dependence.deviation
-        yield (
+        yield Fault(
             f"The update depends on the loss scale, which it should not: {deviation.subject} "
             f"differs by {percent(deviation.seen)} between two scales. The limit is "
             f"{percent(deviation.allowed)}.",
-            explain_scale_dependence(experiment, dependence),
+            partial(explain_scale_dependence, experiment, dependence),
         )
     yield from _overflow_fault(experiment, clean)
     yield from _growth_fault(clean)
@@ -117,7 +127,7 @@ def _faults(experiment: Experiment, clean: Run) -> Iterator[Fault]:
         yield from _resume_fault(experiment, clean)
     if (again := resumed(experiment)) and (scale := forgotten_scale(experiment)):
         reason = "When the script resumes from its checkpoint, the loss scale is lost."
-        yield reason, explain_forgotten_scale(again.mixed, scale)
+        yield Fault(reason, partial(explain_forgotten_scale, again.mixed, scale))
 
 
 def _injected(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:
@@ -126,38 +136,50 @@ def _injected(experiment: Experiment, schedule: Schedule, clean: Run) -> Run:
 
 
 def _overflow_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
-    for fault_of in (cache(partial(judge, experiment, clean)) for judge in (_mishandling, _leak)):
-        found = _searched(experiment, clean, fault_of)
-        found = found or next(filter(fault_of, one_for_each_optimizer(clean)), None)
-        if found and (cause := fault_of(found)):
-            injected = "; ".join(map(str, found))
-            reason = f"The step mishandles an overflow that ampcheck injected: {injected}."
-            yield reason, cause
-            # If the user accepts that fault, report the run's other faults too. Do not look for a
-            # leak, since any of these faults would cause one.
-            run = _injected(experiment, found, clean)
-            yield from ((reason, other) for other in overflow_faults(experiment, run, clean))
-            return
+    def reason(schedule: Schedule) -> str:
+        injected = "; ".join(map(str, schedule))
+        return f"The step mishandles an overflow that ampcheck injected: {injected}."
+
+    @cache
+    def violations(schedule: Schedule) -> list[Mishandling]:
+        return list(mishandlings(_injected(experiment, schedule, clean), clean))
+
+    if schedule := _searched(experiment, clean, violations):
+        # There is no need to look for a leak, since any of these faults would cause one.
+        run = _injected(experiment, schedule, clean)
+        for found in violations(schedule):
+            yield Fault(
+                reason(schedule), partial(explain_mishandling, experiment, run, clean, found)
+            )
+        return
+    leaked = cache(partial(_leaked_share, experiment, clean))
+    if schedule := _searched(experiment, clean, leaked):
+        message = (
+            f"The final weights differ by {percent(leaked(schedule) or 0.0)} from those of a run "
+            "without the skipped updates."
+        )
+        diagnose = partial(leak, experiment, _injected(experiment, schedule, clean), message)
+        # A step that keeps its own history only matches a run that omits those steps entirely, and
+        # a script's steps cannot be omitted.
+        yield Fault(reason(schedule), diagnose, is_certain=experiment.executor.can_omit_steps)
 
 
 def _searched(
-    experiment: Experiment, clean: Run, fault_of: Callable[[Schedule], Finding | None]
+    experiment: Experiment, clean: Run, fails: Callable[[Schedule], object]
 ) -> Schedule | None:
     """Searches for the simplest schedule of overflows that the step mishandles."""
-    if not clean.has_own_step and "make_scaler" not in experiment.runner.functions:
-        return None  # ampcheck's own step with torch's scaler handles all overflows the same way.
-    if experiment.is_large:
-        return smallest_failing(schedules(clean, rounds=2), fault_of, examples=1)
-    examples = 3 if experiment.executor.is_slow_to_start else 6
-    return smallest_failing(schedules(clean, rounds=3), fault_of, examples)
+    found = None
+    # ampcheck's own step with torch's scaler handles all overflows the same way.
+    if clean.has_own_step or "make_scaler" in experiment.runner.functions:
+        rounds, examples = 3, 3 if experiment.executor.is_slow_to_start else 6
+        if experiment.is_large:
+            rounds, examples = 2, 1
+        found = smallest_failing(schedules(clean, rounds), fails, examples)
+    return found or next(filter(fails, one_for_each_optimizer(clean)), None)
 
 
-def _mishandling(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
-    return next(overflow_faults(experiment, _injected(experiment, schedule, clean), clean), None)
-
-
-def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | None:
-    """Returns a finding if the weights differ from those of a run without the skipped updates."""
+def _leaked_share(experiment: Experiment, clean: Run, schedule: Schedule) -> float | None:
+    """Returns how far the weights are from a run without the skipped updates, if too far."""
     run = _injected(experiment, schedule, clean)
     attempted = {update.step for update in run.updates}
     has_own_guard = any(u.step not in attempted for u in clean.updates if u.step < run.steps)
@@ -173,15 +195,7 @@ def _leak(experiment: Experiment, clean: Run, schedule: Schedule) -> Finding | N
         )
         if not deviation.fails:
             return None
-    apart = percent(deviation.seen)
-    cause = leak(
-        experiment,
-        run,
-        f"The final weights differ by {apart} from those of a run without the skipped updates.",
-    )
-    # A step that keeps its own history only matches a run that omits those steps entirely. A
-    # script's steps cannot be omitted, so for a script this is only a warning.
-    return cause if experiment.executor.can_omit_steps else replace(cause, severity="warning")
+    return deviation.seen
 
 
 def _growth_fault(clean: Run) -> Iterator[Fault]:
@@ -189,14 +203,17 @@ def _growth_fault(clean: Run) -> Iterator[Fault]:
         return
     changes = clean.scale_changes
     if not any(isclose(c.after, c.before * clean.scalers[c.scaler].growth_factor) for c in changes):
-        cause = finding(
+        diagnose = partial(
+            finding,
             clean,
             "no-growth",
             changes[-1].site if changes else clean.updates[0].site,
             "The loss scale never grows back, so each overflow lowers it permanently.",
             "Keep one scaler, and call scaler.update() with no argument once for each update.",
         )
-        yield f"With a growth interval of {GROWTH_INTERVAL}, the scale did not grow.", cause
+        yield Fault(
+            f"With a growth interval of {GROWTH_INTERVAL}, the scale did not grow.", diagnose
+        )
 
 
 def _skips_too_often(run: Run) -> bool:
@@ -229,9 +246,10 @@ def _settling_fault(experiment: Experiment) -> Iterator[Fault]:
     )
     grew = any(change.after > change.before for change in run.scale_changes)
     if run.uses_scaler and (grew or run.scalers[0].is_static):
-        yield (
+        yield Fault(
             reason,
-            finding(
+            partial(
+                finding,
                 run,
                 "scale-never-settles",
                 run.scalers[0].site,
@@ -240,7 +258,7 @@ def _settling_fault(experiment: Experiment) -> Iterator[Fault]:
             ),
         )
     elif not _holds_at_a_lower_scale(experiment, run):
-        yield f"The scale collapses. {reason}", explain_collapse(experiment)
+        yield Fault(f"The scale collapses. {reason}", partial(explain_collapse, experiment))
 
 
 def _resume_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
@@ -257,7 +275,9 @@ def _resume_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
     site = resumed.sites[SiteKind.SAVE_STATE]
     if resumed.crash is not None:
         message, fix = f"Resuming raises {resumed.crash.kind}: {resumed.crash.message}", _SAVE_ALL
-        yield reason, finding(resumed, "resume-differs", resumed.crash.site, message, fix)
+        yield Fault(
+            reason, partial(finding, resumed, "resume-differs", resumed.crash.site, message, fix)
+        )
     elif resumed.final_scale != unbroken.final_scale:
         seen, wanted = (number(run.final_scale or 1) for run in (resumed, unbroken))
         message = (
@@ -265,13 +285,13 @@ def _resume_fault(experiment: Experiment, clean: Run) -> Iterator[Fault]:
             f"{wanted}."
         )
         fix = "Save scaler.state_dict(), and restore it with scaler.load_state_dict()."
-        yield reason, finding(resumed, "scaler-not-saved", site, message, fix)
+        yield Fault(reason, partial(finding, resumed, "scaler-not-saved", site, message, fix))
     elif (deviation := beyond_noise(experiment, resumed, unbroken, weight_errors, 0.0)).fails:
         message = (
             f"The weights differ by {percent(deviation.seen)} of how far they moved in training, "
             f"and the device's run-to-run noise allows {percent(deviation.allowed)}."
         )
-        yield reason, finding(resumed, "resume-differs", site, message, _SAVE_ALL)
+        yield Fault(reason, partial(finding, resumed, "resume-differs", site, message, _SAVE_ALL))
 
 
 _SAVE_ALL = "Save and restore the state_dict() of the model, every optimizer and every scheduler."

@@ -137,7 +137,7 @@ def _fix(
 def _without_a_cure(first: "Trial", last: "Trial", case: RequestedCase, where: str) -> Outcome:
     """Describes the fault that is left."""
     from ampcheck.api.fixing import first_failure
-    from ampcheck.numerics.shadows.names import usual_name
+    from ampcheck.hooks.op_names import usual_name
 
     lines = [f"No set of modules kept in float32 fixes {where}, so nothing was written."]
     if last.modules:

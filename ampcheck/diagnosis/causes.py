@@ -14,62 +14,91 @@ from ampcheck.diagnosis.overflows import leak
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
 from ampcheck.diagnosis.sharding import explain_sharded
 from ampcheck.diagnosis.underflow import explain_underflow, harmed_by_underflow
-from ampcheck.diagnosis.wording import attention_mask, explain_blame, explain_offset, near_ties
+from ampcheck.diagnosis.wording import attention_mask, explain_blame, explain_offset
+from ampcheck.hooks.op_names import usual_name
 from ampcheck.hooks.sites import Site
-from ampcheck.numerics import floors
-from ampcheck.numerics.fp32_search import CURED, fewest_in_fp32
-from ampcheck.numerics.inspecting import analysis_of, analysis_with_set_up, first_update_step
+from ampcheck.judge import floors
+from ampcheck.judge.table import Test
+from ampcheck.numerics.fp32_search import HALVED, fewest_in_fp32
+from ampcheck.numerics.inspecting import (
+    analysis_of,
+    analysis_with_set_up,
+    first_update_step,
+    steps_behind,
+)
 from ampcheck.numerics.invariance import scale_dependence
-from ampcheck.numerics.measure import Difference
+from ampcheck.numerics.question import Difference
 from ampcheck.numerics.shadows.blame import Analysis, Blame
-from ampcheck.numerics.shadows.names import usual_name
-from ampcheck.run.distances import learning_parameters, owner
+from ampcheck.numerics.trials import likeliest_blame
+from ampcheck.run.distances import learning_parameters, loss_drifts, owner
 from ampcheck.run.observations import Kind
-from ampcheck.run.record import Run, SiteKind
+from ampcheck.run.plan import BEFORE_TRAINING
+from ampcheck.run.record import SiteKind
 from ampcheck.verdict import Finding
+
+_STATE = (Kind.STATE, Kind.VARIABLE, Kind.DECAY)
 
 
 def explain(difference: Difference) -> Finding:
     """Returns the finding that best explains the difference, with a line and a fix."""
-    measure = difference.measure
-    run = measure.comparison.mixed
-    if difference.near_tie:
-        return replace(near_ties(run, difference.near_tie), severity="warning")
-    if measure.aspect == "event":
+    row = difference.row
+    if row.kind is Kind.READ and row.test is Test.EVENT:
         return _of_an_event(difference)
-    if difference.blame:
-        return explain_sharded(measure, difference.subject) or _worded(difference, difference.blame)
-    if difference.cured_by:
-        return explain_infinity(
-            measure.experiment, run, difference.cured_by, difference.subject.rank
-        )
-    cause = _of_training(difference) if difference.changes_training else _of_a_value(difference)
-    return cause or _from_set_up(difference) or _unexplained(difference)
+    if row.cured_by and (cause := _of_cured_lines(difference)):
+        return cause
+    cause = _of_training(difference) if row.changes_training else _of_a_value(difference)
+    return cause or _of_a_clamped_overflow(difference) or _unexplained(difference)
+
+
+def _of_a_clamped_overflow(difference: Difference) -> Finding | None:
+    """The shadows are clamped at the same limit, so only a trial shows that this is the cause."""
+    if (trial := difference.question.trials.without_overflows(difference.row)) is None:
+        return None
+    lines, rank = trial.plan.lines_in_fp32, difference.row.subject.rank
+    return explain_infinity(difference.experiment, difference.run, lines, rank)
 
 
 def _worded(difference: Difference, blame: Blame) -> Finding:
-    measure = difference.measure
-    return explain_blame(measure.experiment.target.profile, measure.comparison.mixed, blame)
+    return explain_blame(difference.experiment.target.profile, difference.run, blame)
 
 
 def _analysis(difference: Difference, steps: range) -> Analysis:
-    measure = difference.measure
-    return analysis_of(measure.experiment, measure.comparison.mixed, steps, difference.subject.rank)
+    """Shadows the steps. A table may have been rounded before them, so its set-up is included."""
+    run = difference.run
+    # In inference, the shadows follow the building of the model anyway.
+    has_set_up = SiteKind.CAST_TO_16_BITS in run.sites and not run.plan.infers
+    if has_set_up and difference.row.kind in (Kind.CONSTANT, Kind.SCORES):
+        steps = range(BEFORE_TRAINING, steps.stop)
+    return analysis_of(difference.experiment, run, steps, difference.row.subject.rank)
+
+
+def _of_cured_lines(difference: Difference) -> Finding | None:
+    """Explains an error that a trial has already removed, by an op on one of its lines."""
+    row, run, lines = difference.row, difference.run, difference.row.cured_by
+    if any(event.site.plain in lines for rank in run.ranks for event in rank.overflows):
+        return explain_infinity(difference.experiment, run, lines, row.subject.rank)
+    if cause := explain_sharded(difference):
+        return cause
+    without_others = difference.question.run_with(row, lines[1:]) if lines[1:] else run
+    for each in run, without_others:
+        analysis = analysis_of(difference.experiment, each, steps_behind(row), row.subject.rank)
+        if (blame := likeliest_blame(analysis, row)) and blame.site.plain in lines:
+            return _worded(difference, blame)
+    return None
 
 
 def _of_an_event(difference: Difference) -> Finding:
     """Explains a caught exception, a NumPy warning, an overflow or a skipped batch."""
-    measure, subject = difference.measure, difference.subject
-    run = measure.comparison.mixed
+    experiment, run, subject = difference.experiment, difference.run, difference.row.subject
     events = run.ranks[subject.rank].events
     event = next(each for each in events if (each.what, each.site) == (subject.name, subject.site))
     if event.crash:
-        return explain_crash(measure.experiment, run, event.crash)
-    blame = _analysis(difference, difference.shadowed_steps).first_not_finite
+        return explain_crash(experiment, run, event.crash)
+    blame = _analysis(difference, steps_behind(difference.row)).first_not_finite
     if blame and not blame.in_backward:
         return _worded(difference, blame)
     if event.kind == "overflow":
-        return explain_infinity(measure.experiment, run, [event.site.plain], subject.rank)
+        return explain_infinity(experiment, run, [event.site.plain], subject.rank)
     if event.kind == "guard":
         return _unexplained(difference)
     return finding(
@@ -83,55 +112,67 @@ def _of_an_event(difference: Difference) -> Finding:
     )
 
 
+def _of_lost_updates(difference: Difference) -> Finding | None:
+    row = difference.row
+    if row.kind not in _STATE or row.test is Test.NON_FINITE:
+        return None
+    is_decay = row.kind is Kind.DECAY or row.test is Test.EVENT
+    return explain_lost_updates(difference.run, row.subject, is_decay)
+
+
 def _of_a_value(difference: Difference) -> Finding | None:
-    """Explains a value that no update depends on: a logged value, an output or a variable."""
-    measure, subject = difference.measure, difference.subject
-    run = measure.comparison.mixed
-    may_have_stalled = measure.kind == Kind.STATE and measure.aspect != "not finite"
-    if may_have_stalled and (cause := explain_lost_updates(run, subject, measure.aspect)):
+    """Explains a value by itself: a logged value, an output, a variable or a constant."""
+    row, run, label = difference.row, difference.run, difference.row.subject.label
+    if cause := _of_lost_updates(difference):
         return cause
     # A variable may have been written in any step.
-    steps = range(run.steps) if measure.kind == Kind.STATE else difference.shadowed_steps
-    analysis = _analysis(difference, steps)
-    blame = analysis.values.get(subject.label)
-    if measure.aspect == "spread" and (rounding := analysis.largest_roundings.get(subject.label)):
+    analysis = _analysis(difference, range(run.steps) if row.kind in _STATE else steps_behind(row))
+    blame = analysis.values.get(label)
+    if row.test is Test.SPREAD and (rounding := analysis.largest_roundings.get(label)):
         return explain_offset(run, rounding)
-    if measure.kind == Kind.OUTPUT:
+    if row.kind is Kind.OUTPUT:
         # An output that passed through NumPy or a Python number has lost its shadow, so use the
         # blame of the value that was read from torch.
-        reads = (each for label, each in analysis.values.items() if isinstance(label, Site))
+        reads = (each for key, each in analysis.values.items() if isinstance(key, Site))
         blame = blame or analysis.decision or analysis.first_not_finite or next(reads, None)
-    elif measure.aspect == "not finite":
+    elif row.test is Test.NON_FINITE:
         blame = blame or analysis.first_not_finite
         if blame and blame.in_backward and run.skipped:
             message = (
                 "The scaler skips the update that overflowed, but the inf or NaN stays in "
-                f"{subject}."
+                f"{row.subject}."
             )
-            return leak(measure.experiment, run, message)
-    return _worded(difference, blame) if blame else _by_trial(difference, analysis)
+            return leak(difference.experiment, run, message)
+    if blame is None and (cause := _by_trial(difference, analysis)):
+        return cause
+    if blame is None and not run.plan.infers:
+        blame = analysis_with_set_up(difference.experiment, run, row.step).values.get(label)
+    return _worded(difference, blame) if blame else None
 
 
 def _of_training(difference: Difference) -> Finding | None:
     """Explains a difference in the loss, a gradient, a weight, a buffer or an optimizer moment."""
-    measure, subject = difference.measure, difference.subject
-    experiment, run = measure.experiment, measure.comparison.mixed
-    if run.uses_scaler and measure.aspect != "decay" and (found := scale_dependence(experiment)):
+    experiment, run, row = difference.experiment, difference.run, difference.row
+    is_decay = row.kind is Kind.DECAY or row.test is Test.EVENT
+    if run.uses_scaler and not is_decay and (found := scale_dependence(experiment)):
         return explain_scale_dependence(experiment, found)
-    if cause := explain_sharded(measure, subject):
+    if cause := explain_sharded(difference) or _of_lost_updates(difference):
         return cause
-    if measure.kind == Kind.STATE and (cause := explain_lost_updates(run, subject, measure.aspect)):
-        return cause
-    first = measure.comparison if measure.kind == Kind.GRADIENT else experiment.comparison
-    for name in harmed_by_underflow(experiment, first, subject.name)[:1]:
+    is_gradient = row.kind is Kind.GRADIENT
+    first = difference.question.comparison if is_gradient else experiment.comparison
+    for name in harmed_by_underflow(experiment, first, row.subject.name)[:1]:
         if cause := explain_underflow(experiment, first, name, "error"):
             return cause
     for steps in _telling_steps(difference):
         if cause := _from_shadows(difference, _analysis(difference, steps)):
             return cause
-    if measure.kind != Kind.GRADIENT and (stalled := stalled_weight(experiment)):
-        return explain_lost_updates(run, stalled, "stall")
-    return _by_trial(difference, _analysis(difference, _telling_steps(difference)[0]))
+    if not is_gradient and (stalled := stalled_weight(experiment)):
+        return explain_lost_updates(run, stalled)
+    if cause := _by_trial(difference, _analysis(difference, _telling_steps(difference)[0])):
+        return cause
+    if run.plan.infers:
+        return None
+    return _from_shadows(difference, analysis_with_set_up(experiment, run, first_update_step(run)))
 
 
 def _telling_steps(difference: Difference) -> list[range]:
@@ -139,17 +180,20 @@ def _telling_steps(difference: Difference) -> list[range]:
 
     A stale weight cache shows only across an update, so a range includes the step before.
     """
-    measure = difference.measure
-    if measure.kind == Kind.GRADIENT:
-        return [difference.shadowed_steps]
-    shown_at = difference.step if measure.kind == Kind.LOSS else 0
-    last_steps = dict.fromkeys([shown_at, first_update_step(measure.comparison.mixed) + 1])
+    row, comparison = difference.row, difference.question.comparison
+    if row.kind is Kind.GRADIENT:
+        return [steps_behind(row)]
+    shown_at = 0
+    if row.kind is Kind.LOSS:
+        pair = (run.ranks[row.subject.rank] for run in (comparison.mixed, comparison.reference))
+        past = (step for step, drift in enumerate(loss_drifts(*pair)) if drift > row.limit)
+        shown_at = next(past, row.step)
+    last_steps = dict.fromkeys([shown_at, first_update_step(difference.run) + 1])
     return [range(max(step - 1, 0), step + 1) for step in last_steps]
 
 
 def _from_shadows(difference: Difference, analysis: Analysis) -> Finding | None:
-    experiment, name = difference.measure.experiment, difference.subject.name
-    run = difference.measure.comparison.mixed
+    experiment, run, name = difference.experiment, difference.run, difference.row.subject.name
     if analysis.stale:
         weight, site = analysis.stale
         return finding(
@@ -171,9 +215,8 @@ def _from_shadows(difference: Difference, analysis: Analysis) -> Finding | None:
         blame = analysis.decision or blame
     learning = analysis.gradients.keys() & learning_parameters(experiment.comparison.reference)
     others = [analysis.gradients[each] for each in sorted(learning)]
-    if blame := blame or max(others, key=others.count, default=None):
-        return _worded(difference, blame)
-    return near_ties(run, analysis.ranking) if analysis.ranking else None
+    blame = blame or max(others, key=others.count, default=None)
+    return _worded(difference, blame) if blame else None
 
 
 def _by_trial(difference: Difference, analysis: Analysis) -> Finding | None:
@@ -182,12 +225,10 @@ def _by_trial(difference: Difference, analysis: Analysis) -> Finding | None:
     Shadows cannot follow custom ops. If no custom op is at fault, the attention mask is the last
     suspect.
     """
-    measure, subject = difference.measure, difference.subject
-    run, blames = measure.comparison.mixed, {each.site.plain: each for each in analysis.opaque}
+    run, blames = difference.run, {each.site.plain: each for each in analysis.opaque}
 
     def cures(lines: tuple[Site, ...]) -> bool:
-        left = measure.error_in(measure.run_with(lines), subject)
-        return left <= CURED * measure.errors(run)[subject]
+        return difference.error_with(lines) <= HALVED * difference.row.error
 
     for line in fewest_in_fp32(lambda kept: blames, cures)[:1]:
         op = usual_name(blames[line].op)
@@ -200,24 +241,10 @@ def _by_trial(difference: Difference, analysis: Analysis) -> Finding | None:
     return attention_mask(run)
 
 
-def _from_set_up(difference: Difference) -> Finding | None:
-    """Looks for the cause among the ops that ran before training, while the model was built."""
-    measure = difference.measure
-    run = measure.comparison.mixed
-    if run.plan.infers:
-        return None  # In inference, the shadows have already followed the building of the model.
-    step = first_update_step(run) if difference.changes_training else difference.step
-    analysis = analysis_with_set_up(measure.experiment, run, step)
-    if difference.changes_training:
-        return _from_shadows(difference, analysis)
-    blame = analysis.values.get(difference.subject.label)
-    return _worded(difference, blame) if blame else None
-
-
 def _unexplained(difference: Difference) -> Finding:
     """Returns the finding for a difference whose cause was not found."""
-    run = difference.measure.comparison.mixed
-    if difference.measure.aspect == "not finite":
+    run, subject = difference.run, difference.row.subject
+    if difference.row.test is Test.NON_FINITE:
         code = "not-finite"
         message = "The inf or NaN first appears here, but ampcheck found no op that caused it."
     else:
@@ -231,10 +258,6 @@ def _unexplained(difference: Difference) -> Finding:
         "the difference is harmless, accept it with the `ignore` setting, or set loss_tolerance "
         "or gradient_tolerance."
     )
-    return finding(run, code, _first_place(run, difference), message, fix)
-
-
-def _first_place(run: Run, difference: Difference) -> Site:
-    subject = difference.subject
     module = owner(subject.name) if subject.name in run.sizes else None
-    return subject.site or replace(run.sites.get(SiteKind.FORWARD, Site()), module=module)
+    site = subject.site or replace(run.sites.get(SiteKind.FORWARD, Site()), module=module)
+    return finding(run, code, site, message, fix)

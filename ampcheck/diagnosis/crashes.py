@@ -4,9 +4,9 @@ import re
 
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.wording import explain_blame
+from ampcheck.hooks.op_names import usual_name
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.inspecting import analysis_of_step
-from ampcheck.numerics.shadows.names import usual_name
 from ampcheck.run.record import DEVICE_MISMATCH, Crash, Run, SiteKind
 from ampcheck.verdict import Finding
 
@@ -86,15 +86,13 @@ _KNOWN = [
         "torch.amp.custom_fwd and custom_bwd.",
     ),
 ]
+_ABOUT_AUTOCAST = r",( or run it)? inside torch\.autocast\(.*?\)[^.]*| Under autocast, [^.]*\."
+"""The parts of the fixes below and above that do not apply to code without autocast."""
 _UNKNOWN = (
     "step-raises",
     "The step works in FP32, so look at the dtypes that reach this line. Call .float() on its "
     "inputs, or run it inside torch.autocast(device_type, enabled=False).",
 )
-
-
-def is_device_mismatch(crash: Crash) -> bool:
-    return crash.is_device_mismatch
 
 
 def known_cause(crash: Crash) -> tuple[str, str] | None:
@@ -103,12 +101,26 @@ def known_cause(crash: Crash) -> tuple[str, str] | None:
     return next(known, None)
 
 
+def missing_update(run: Run, crash: Crash) -> str | None:
+    """Returns the fix if an earlier pass unscaled its gradients, and then left out the update."""
+    if "has already been called" not in crash.message or not (site := run.unscaled_in_vain):
+        return None
+    return (
+        f"An earlier pass called unscale_() at {site}, and then went on to the next backward pass "
+        "without scaler.update(). Call scaler.update() on that path too, before its `continue` "
+        "or `return`."
+    )
+
+
 def explain_crash(experiment: Experiment, run: Run, crash: Crash) -> Finding:
     """Explains the exception that ended the run, or one that the user's code caught."""
     site = crash.site
     if crash.in_backward and crash.step is not None:
         site = analysis_of_step(experiment, run, crash.step).raised_at or site
     code, fix = known_cause(crash) or _UNKNOWN
+    fix = missing_update(run, crash) or fix
+    if run.casts_by_hand:
+        fix = re.sub(_ABOUT_AUTOCAST, "", fix)
     is_unknown = code == "step-raises" and not (crash.is_hang or crash.is_out_of_memory)
     if is_unknown and crash.step is not None:
         # The user's own check for NaN may have raised it, such as `assert loss.isfinite()`.
@@ -122,6 +134,8 @@ def explain_crash(experiment: Experiment, run: Run, crash: Crash) -> Finding:
             "rank-failed",
             "Make sure that every rank calls the same collectives, even in a step that it skips.",
         )
+    elif crash.is_death:
+        fix = "Look at what the script tests just before it ends, such as a loss or a metric."
     elif crash.is_out_of_memory:
         code = "out-of-memory"
         fix = "Return smaller batches from make_data(), and set `batch_size` to your real size."

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from ampcheck.diagnosis.locate import finding
-from ampcheck.numerics.shadows.names import usual_name
+from ampcheck.hooks.op_names import usual_name
 from ampcheck.run.record import Range, Run
 from ampcheck.text import number, percent
 from ampcheck.verdict import Finding

@@ -5,14 +5,13 @@ from dataclasses import replace
 import torch
 
 from ampcheck.diagnosis.locate import finding
+from ampcheck.hooks.op_names import usual_name
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import norm
-from ampcheck.numerics import floors
-from ampcheck.numerics.comparison import Subject
+from ampcheck.judge import floors
+from ampcheck.judge.state import described
+from ampcheck.judge.table import Subject
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.measure import Aspect
-from ampcheck.numerics.shadows.names import usual_name
-from ampcheck.numerics.state import described, weight_of
 from ampcheck.run.distances import owner
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import listed, percent
@@ -25,7 +24,7 @@ _FOR_A_WEIGHT = (
 _FOR_OTHER_STATE = "Create this tensor in float32, and update it in float32."
 
 
-def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding | None:
+def explain_lost_updates(run: Run, subject: Subject, is_decay: bool = False) -> Finding | None:
     """Explains a tensor whose updates are rounded away.
 
     Returns None unless the tensor is stored in 16 bits, or is rounded to 16 bits when it is
@@ -34,7 +33,7 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
     name, stored = subject.name, run.ranks[subject.rank].state.get(subject.name)
     if stored is None or not (stored.rounding or (stored.is_16_bit and stored.role != "other")):
         return None
-    module = None if stored.role == "other" else owner(weight_of(name) or name)
+    module = None if stored.role == "other" else owner(stored.weight or name)
     rounding = stored.rounding
     fix = _FOR_A_WEIGHT if stored.role == "weight" else _FOR_OTHER_STATE
     if stored.role == "moment":
@@ -43,19 +42,19 @@ def explain_lost_updates(run: Run, subject: Subject, aspect: Aspect) -> Finding 
         )
     if module in run.half_batch_norms and stored.role == "buffer":
         return replace(batch_norm_in_half(run), severity="error", module=module)
-    if rounding and rounding.lost_decay and (aspect == "decay" or not stored.is_the_models):
+    if rounding and rounding.lost_decay and (is_decay or not stored.is_the_models):
         op = usual_name(rounding.op)
         message = (
-            f"`{op}` changes {described(name)} by {percent(rounding.lost_decay)} in FP32, but in "
-            f"{rounding.dtype} that change is rounded away. So the decay or moving average never "
-            "takes effect."
+            f"`{op}` changes {described(run, name)} by {percent(rounding.lost_decay)} in FP32, "
+            f"but in {rounding.dtype} that change is rounded away. So the decay or moving average "
+            "never takes effect."
         )
         site = replace(rounding.site, module=module)
         return finding(run, "lost-updates", site, message, fix, op)
     dtype = rounding.dtype if rounding else stored.dtype
     verb = "stored" if stored.is_16_bit else "updated"
     message = (
-        f"Here, {described(name)} is {verb} in {dtype}, which drops any change smaller than "
+        f"Here, {described(run, name)} is {verb} in {dtype}, which drops any change smaller than "
         f"{percent(torch.finfo(getattr(torch, dtype)).eps / 2)} of the value."
     )
     cast = run.sites.get(SiteKind.CAST_TO_16_BITS)

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.sharding import explain_sharded_not_finite
-from ampcheck.diagnosis.wording import attention_mask, direct_step, explain_blame
+from ampcheck.diagnosis.wording import attention_mask, direct_step, explain_blame, explain_origin
 from ampcheck.hardware.modes import FLOAT16
+from ampcheck.hooks.op_names import usual_name
 from ampcheck.hooks.sites import Site
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.inspecting import analysis_of_step, analysis_with_set_up
+from ampcheck.numerics.inspecting import analysis_of_step, analysis_with_set_up, inspected
 from ampcheck.numerics.shadows.blame import MASKED, Blame
-from ampcheck.numerics.shadows.names import usual_name
+from ampcheck.numerics.shadows.origins import Origins
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import number
 from ampcheck.verdict import Finding
@@ -38,6 +39,12 @@ def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
         "No single op in that step disagrees with FP32, so the cause may be in an earlier update.",
         "Run the `gradients` check with fewer steps, or lower the learning rate.",
     )
+
+
+def explain_origins(experiment: Experiment, run: Run, step: int) -> list[Finding]:
+    """Returns a finding for the first op that produced inf or NaN in that step, if any did."""
+    origins = (inspected(experiment, run, Origins, range(step, step + 1)) or [])[:1]
+    return [explain_origin(experiment.target.profile, run, origin) for origin in origins]
 
 
 def explain_non_finite_update(run: Run, name: str) -> Finding | None:

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from math import isfinite
 
+from ampcheck.diagnosis.crashes import missing_update
 from ampcheck.diagnosis.gradient_events import events_of
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.sharding import local_scaler
 from ampcheck.diagnosis.wording import direct_step
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.overflow_handling import Breach, Mishandling, mishandlings, weights_apart
+from ampcheck.numerics.overflow_handling import Breach, Mishandling, weights_apart
 from ampcheck.run.record import Run, SiteKind, Update
 from ampcheck.text import listed, number
 from ampcheck.verdict import Finding
@@ -18,13 +19,11 @@ _UPDATE_EVERY_TIME = (
 )
 
 
-def overflow_faults(experiment: Experiment, run: Run, clean: Run) -> Iterator[Finding]:
-    """Yields a finding for each way in which the run mishandled an overflow.
-
-    `clean` is the same run without the overflow.
-    """
-    for found in mishandlings(run, clean):
-        yield local_scaler(clean) or _explained(experiment, run, clean, found)
+def explain_mishandling(
+    experiment: Experiment, run: Run, clean: Run, found: Mishandling
+) -> Finding:
+    """Explains one way in which the run mishandled an overflow. `clean` is a run without it."""
+    return local_scaler(clean) or _explained(experiment, run, clean, found)
 
 
 def _explained(experiment: Experiment, run: Run, clean: Run, found: Mishandling) -> Finding:
@@ -50,6 +49,8 @@ def _explained(experiment: Experiment, run: Run, clean: Run, found: Mishandling)
                 "Let the scaler skip the update instead of raising. Overflows are normal in "
                 "float16.",
             )
+            if advice := missing_update(run, crash):
+                fix = advice
             if crash.is_hang:
                 code, fix = (
                     "rank-failed",

@@ -69,7 +69,8 @@ def can_be_cured_in_fp32(cause: Finding) -> bool:
 
 def module_at_fault(experiment: Experiment, cause: Finding) -> Submodule | None:
     """Returns the module on which `keep_fp32` could remove this fault, if there is one."""
-    is_fixable = experiment.target.mode.autocast and cause.code in _FIXABLE
+    # It only leaves autocast, so it does nothing for code that casts by hand.
+    is_fixable = experiment.mixed.uses_autocast and cause.code in _FIXABLE
     # An FSDP policy hands the module 16-bit weights, even with autocast disabled.
     if not (is_fixable and cause.module) or experiment.mixed.sharding.policy:
         return None
@@ -102,39 +103,46 @@ def overflowing_modules(experiment: Experiment, cause: Finding) -> list[Submodul
     return [Submodule(blame.site.module) for blame in overflows if blame.site.module]
 
 
-def with_tried_fix(experiment: Experiment, judge: Judge, verdict: Verdict) -> Verdict:
-    """Tries the fix for a failed verdict, and adds the result to the verdict's first finding."""
-    cause = verdict.findings[0]
+def tried_fix(experiment: Experiment, judge: Judge, cause: Finding) -> Finding:
+    """Tries to remove a fault, and returns its finding with the edit that was tried as the fix."""
     if cause.tried:
-        return verdict
+        return cause
     trials = _Trials(experiment, judge, cause)
+    by_hand = f"{cause.fix[:1].lower()}{cause.fix[1:]}"
     if modules := fewest_in_fp32(trials.next_modules, trials.passes, trials.overflowing):
         names = outermost(modules)
         call = ", ".join(["model", *(f'"{name}"' for name in names)])
         cost = cost_of(experiment, tuple(map(Submodule, names)))
         fix = (
             f"ampcheck.keep_fp32({call}) (tried: the check then passes{cost and f', and {cost}'}). "
-            "Call it once, after you build the model.\n"
-            f"Or by hand: {cause.fix[0].lower()}{cause.fix[1:]}"
+            f"Call it once, after you build the model.\nOr by hand: {by_hand}"
         )
     elif lines := fewest_in_fp32(trials.next_line, trials.passes):
         # A line that still computes in 16 bits while the check passes was not the cause.
         in_16_bits = {each.site.plain for each in keeping(experiment, lines).mixed.ranges}
         if (suspect := line_at_fault(cause)) not in lines and suspect in in_16_bits:
             cause = trials.causes[lines[0]]
-        fix = f"{cause.fix} (Tried: with {_named(lines)} in float32, the check passes.)"
-    elif trials.first:
+            by_hand = f"{cause.fix[:1].lower()}{cause.fix[1:]}"
+        fix = (
+            f"Keep every op of {_named(lines)} in float32 (tried: the check passes). One way: "
+            f"{by_hand}"
+        )
+    elif not trials.first:
+        return _with_pointer_to_fix(experiment, cause, cures_modules=False)
+    elif cause.code == "precision-loss":
+        # The shadows prove an overflow, but they only suggest which rounding matters.
+        lead = "No run has confirmed this as the cause, but the difference first appears here:"
+        cause = replace(cause, message=f"{lead} {cause.message}")
+        fix = (
+            f"None was found. With {_named(trials.first)} in float32 the check still fails, so "
+            "look at where its inputs are rounded."
+        )
+    else:
         fix = (
             f"{cause.fix} (Tried: float32 for {_named(trials.first)} alone is not enough, "
             "and the check still fails.)"
         )
-        # The shadows prove an overflow, but they only suggest which rounding matters.
-        if cause.code == "precision-loss":
-            lead = "No run has confirmed this as the cause, but the difference first appears here:"
-            cause = replace(cause, message=f"{lead} {cause.message}")
-    else:
-        return verdict
-    return replace(verdict, findings=(replace(cause, fix=fix, tried=True), *verdict.findings[1:]))
+    return _with_pointer_to_fix(experiment, replace(cause, fix=fix, tried=True), bool(modules))
 
 
 def _named(regions: Iterable[Submodule | Site]) -> str:
@@ -204,17 +212,18 @@ def cost_of(experiment: Experiment, regions: tuple[Fp32Region, ...]) -> str:
     return f"a step takes an estimated {after / before:.2f} times as long as {name}{batch}"
 
 
-def with_pointer_to_fix(experiment: Experiment, verdict: Verdict) -> Verdict:
-    """Adds the `ampcheck fix` command to a failed verdict's fix, if it is likely to help."""
-    cause, target, source = verdict.findings[0], experiment.target, experiment.runner.source
-    mode = target.mode
+def _with_pointer_to_fix(experiment: Experiment, cause: Finding, cures_modules: bool) -> Finding:
+    """Adds the `ampcheck fix` command to the finding's fix, if it is likely to help."""
+    if experiment.mixed.is_call:
+        return cause
+    target, source, mode = experiment.target, experiment.runner.source, experiment.target.mode
     if mode.autocast:
-        can_help = "keep_fp32(model" in cause.fix
+        can_help = cures_modules
     else:
         # A weight that overflows while the model is cast has no module in its finding.
         can_help = can_be_cured_in_fp32(cause) or cause.code == "forward-overflow"
     if not (can_help and supports_fix_file(mode)) or isinstance(source, LiveSource):
-        return verdict
+        return cause
     case = relative(str(source.path), Path.cwd())
     if isinstance(source, ScriptSource):
         script = ["-m", source.module] if source.module else [case]
@@ -232,5 +241,4 @@ def with_pointer_to_fix(experiment: Experiment, verdict: Verdict) -> Verdict:
     command = shlex.join(
         [*words, "--", case] if case.startswith("-") else [*words[:2], case, *words[2:]]
     )
-    cause = replace(cause, fix=f"{cause.fix}\nTo get a fix that needs only torch, run: {command}")
-    return replace(verdict, findings=(cause, *verdict.findings[1:]))
+    return replace(cause, fix=f"{cause.fix}\nTo get a fix that needs only torch, run: {command}")

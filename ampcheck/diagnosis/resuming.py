@@ -14,10 +14,9 @@ def _where_it_loads(again: Run) -> Site:
 def explain_changed_dtypes(again: Run, first: Run, names: list[str]) -> Finding:
     before, after = first.state[names[0]].dtype, again.state[names[0]].dtype
     message = f"The first run keeps {listed(names)} in {before}, and the resumed run in {after}."
-    fix = (
-        "Copy the saved values into the tensors that exist: call load_state_dict() without "
-        "assign=True, and load a pretrained model with the dtype in which it trained."
-    )
+    fix = f"Build or load the model in {before} when resuming too, as the first run does."
+    if SiteKind.WEIGHTS_ASSIGNED in again.sites:
+        fix = "Call load_state_dict() without assign=True, so that it copies into the weights."
     return finding(again, "resume-differs", _where_it_loads(again), message, fix)
 
 

@@ -12,11 +12,9 @@ from dataclasses import replace
 
 from ampcheck.diagnosis.locate import finding
 from ampcheck.integrations.fsdp import ACCUMULATION, BUFFERS, INPUTS, REDUCTION
-from ampcheck.numerics.comparison import Subject
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.fp32_search import CURED, fewest_in_fp32
-from ampcheck.numerics.measure import Measure
-from ampcheck.run.distances import WHOLE
+from ampcheck.numerics.fp32_search import HALVED, fewest_in_fp32
+from ampcheck.numerics.question import Difference
 from ampcheck.run.plan import PolicyCast
 from ampcheck.run.record import Run
 from ampcheck.text import listed, percent
@@ -31,22 +29,21 @@ a few layers do.
 Casts = tuple[PolicyCast, ...]
 
 
-def explain_sharded(measure: Measure, subject: Subject) -> Finding | None:
-    """Returns the finding if FSDP's scaler or one of its casts explains the subject's error."""
-    run = measure.comparison.mixed
-    return _diverged(run) or _tried(measure, subject, run.sharding.casts)
+def explain_sharded(difference: Difference) -> Finding | None:
+    """Returns the finding if FSDP's scaler or one of its casts explains the difference."""
+    return _diverged(difference.run) or _tried(difference, difference.run.sharding.casts)
 
 
-def long_sum_warnings(gradients: Measure) -> list[Finding]:
+def long_sum_warnings(gradients: Difference) -> list[Finding]:
     """Warns if the gradients pass, but most of their error comes from summing them in 16 bits.
 
     That error grows with the number of ranks and of accumulated backward passes.
     """
-    run = gradients.comparison.mixed
+    run = gradients.run
     if _passes(run) * len(run.ranks) < _MANY_TERMS:
         return []
     sums = [cast for cast in run.sharding.casts if cast in (REDUCTION, ACCUMULATION)]
-    cause = _tried(gradients, Subject(WHOLE), sums)
+    cause = _tried(gradients, sums)
     return [replace(cause, severity="warning")] if cause else []
 
 
@@ -56,20 +53,17 @@ def _passes(run: Run) -> int:
     return sum(run.passes["backward", step] for step in range(steps))
 
 
-def _tried(measure: Measure, subject: Subject, casts: Iterable[str]) -> Finding | None:
+def _tried(difference: Difference, casts: Iterable[str]) -> Finding | None:
     """Reruns with FSDP's casts in FP32, and returns a finding for those that cause the error."""
-    run = measure.comparison.mixed
-
-    def left(kept: Casts) -> float:
-        return measure.error_in(measure.run_with(kept), subject)
+    error = difference.row.error
 
     def cures(kept: Casts) -> bool:
-        return left(kept) < CURED * measure.errors(run)[subject]
+        return difference.error_with(kept) < HALVED * error
 
     if not (kept := fewest_in_fp32(lambda kept: map(PolicyCast, casts), cures)):
         return None
-    before = percent(measure.errors(run)[subject])
-    return _finding(run, kept, f"the error falls from {before} to {percent(left(kept))}")
+    outcome = f"the error falls from {percent(error)} to {percent(difference.error_with(kept))}"
+    return _finding(difference.run, kept, outcome)
 
 
 def explain_sharded_not_finite(experiment: Experiment, run: Run) -> Finding | None:

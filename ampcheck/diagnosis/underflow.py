@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from ampcheck.diagnosis.locate import finding
 from ampcheck.hooks.sites import Site
-from ampcheck.numerics import floors
+from ampcheck.judge import floors
+from ampcheck.judge.gradients import compared_parameters, lost_shares, own_error
 from ampcheck.numerics.comparison import Comparison
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.gradients import compared_parameters, lost_shares, own_error
 from ampcheck.numerics.inspecting import analysis_of_first_update
 from ampcheck.run.distances import WHOLE, owner
 from ampcheck.run.record import Run, SiteKind
@@ -24,14 +24,14 @@ def harmed_by_underflow(experiment: Experiment, comparison: Comparison, name: st
     The worst comes first.
     """
     run, reference = comparison.mixed, comparison.reference
-    compared = compared_parameters(experiment, comparison)
+    compared = compared_parameters(experiment.comparison.reference, reference)
     is_one_weights = name != WHOLE and name in run.weights
     return [
         each
         for each in lost_shares(run, reference)
         if each in compared
         and (each == name or not is_one_weights)
-        and own_error(run, reference, each) > floors.of_the_worst(run.plan.mode)
+        and own_error(run, reference, each) > floors.per_tensor_rtol(run.plan.mode)
     ]
 
 

@@ -65,6 +65,18 @@ def explain_unused_precision(run: Run, device_type: str) -> Finding:
     return finding(run, "autocast-unused", run.sites.get(SiteKind.FORWARD), message, wrap)
 
 
+def explain_unused_gpu(run: Run) -> Finding:
+    """Returns the finding for code that trains or serves its model on the CPU."""
+    message = (
+        "The model's weights and matmuls stay on the CPU, so this run shows nothing about the GPU."
+    )
+    fix = (
+        'Move the model and its batches to "cuda" when torch.cuda.is_available(). To check the '
+        "code as it is, use the profile cpu."
+    )
+    return finding(run, "gpu-unused", run.sites.get(SiteKind.MODEL_MADE), message, fix)
+
+
 def explain_unused_float8(run: Run) -> Finding:
     """Returns the finding for a model that has no layer which the mode fp8 can convert."""
     message = (

@@ -10,9 +10,9 @@ from ampcheck.diagnosis.locate import finding
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
+from ampcheck.hooks.op_names import CAST
 from ampcheck.hooks.sites import Site
-from ampcheck.numerics.shadows.blame import MASKED, Blame
-from ampcheck.numerics.shadows.names import CAST
+from ampcheck.numerics.shadows.blame import MASKED, TF32, Blame
 from ampcheck.numerics.shadows.origins import Origin
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import number, percent
@@ -91,6 +91,7 @@ def _quoted(op: str) -> str:
 def _rounding(blame: Blame, op: str, where: str) -> str:
     size = f"an error of {percent(blame.error)}" if blame.error < MASKED else "inf or NaN"
     rounded = f"{_quoted(op)} gives a result in {blame.dtype}{where}"
+    values = TF32 if blame.dtype == TF32 else "16-bit"
     if blame.cancelled_at:
         return (
             f"{rounded}. `{blame.magnified_by}` at {blame.cancelled_at} then cancels nearly equal "
@@ -98,13 +99,19 @@ def _rounding(blame: Blame, op: str, where: str) -> str:
         )
     if blame.magnified_by:
         return f"{rounded}. With so few digits, `{blame.magnified_by}` later ends up with {size}."
-    return (
-        f"{_quoted(op)} on 16-bit values{where} gives {size}, although its inputs agree with FP32."
-    )
+    gives = f"{_quoted(op)} on {values} values{where} gives {size}"
+    return f"{gives}, although its inputs agree with FP32."
 
 
 def _in_fp32(run: Run, blame: Blame) -> str:
     """Returns the advice on how to compute this op in FP32, without a final full stop."""
+    if blame.op == "cdist":
+        return (
+            'Pass compute_mode="donot_use_mm_for_euclid_dist" and float32 inputs, since cdist '
+            "otherwise subtracts the results of a matmul"
+        )
+    if blame.dtype == TF32:
+        return 'Call torch.set_float32_matmul_precision("highest") around this op and its backward'
     is_modes_cast = blame.is_modes_cast or blame.site.file is None
     if blame.op == CAST and is_modes_cast and run.plan.mode.casts_model:
         return (
@@ -120,13 +127,14 @@ def _in_fp32(run: Run, blame: Blame) -> str:
             "precision policy, and give it float32 inputs"
         )
     if blame.cancelled_at:
+        outside = "" if run.casts_by_hand else "inside torch.autocast(..., enabled=False) and "
         return (
-            "Compute this and its inputs in float32, inside torch.autocast(..., enabled=False) and "
+            f"Compute this and its inputs in float32, {outside}"
             "with no cast to 16 bits, since .float() on a rounded value comes too late"
         )
     if not re.search(_AUTOCAST_LOWERS, blame.op):
         return f"Compute this in float32, by calling .float() on the input of {_quoted(blame.op)}"
-    if run.plan.mode.casts_model:
+    if run.casts_by_hand:
         return "Compute this in float32, by calling .float() on its layer and its inputs"
     return "Compute this in float32, inside torch.autocast(..., enabled=False)"
 
@@ -169,19 +177,6 @@ def explain_offset(run: Run, blame: Blame) -> Finding:
     return finding(run, "precision-loss", blame.site, message, fix, blame.op)
 
 
-def near_ties(run: Run, blame: Blame) -> Finding:
-    """Returns the note for a discrete choice, such as an argmax, between nearly equal values."""
-    return finding(
-        run,
-        "near-ties",
-        blame.site,
-        f"{blame.op} chooses between values that are nearly equal in {blame.dtype}, and its choice "
-        "differs from FP32's.",
-        "If it matters which value is chosen, compute this op's input in float32.",
-        blame.op,
-    )
-
-
 def attention_mask(run: Run) -> Finding | None:
     """Returns a finding if the run used a mask that cuDNN treats unlike other backends."""
     if site := run.sites.get(SiteKind.MISREAD_ATTENTION_MASK):
@@ -215,7 +210,7 @@ def direct_step(run: Run, site: Site) -> Finding:
 
 def explain_origin(profile: Profile, run: Run, origin: Origin) -> Finding:
     """Explains the op that first produced inf or NaN, and says if FP32 would have avoided it."""
-    when = f"At step {origin.step}, " if run.sizes else ""
+    when = f"At step {origin.step}, " if run.sizes and not run.is_call else ""
     op = f"{origin.op} in backward" if origin.in_backward else origin.op
     value = "NaN" if math.isnan(origin.value) else str(origin.value)
     if origin.in_fp32 is not None and math.isfinite(origin.in_fp32):

@@ -122,7 +122,7 @@ class CallRunner(Runner):
 
     def __init__(self, call: Call, device: OpenDevice) -> None:
         self.call, self._device = call, device
-        self._made = {}
+        self._made, self._raise_in_any_dtype = {}, set()
 
     def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
         with self._device.in_use() as device:
@@ -132,8 +132,9 @@ class CallRunner(Runner):
 def _run(call: Call, plan: Plan, device: torch.device) -> Run:
     # A call has no logs, training state or coverage, so the watcher need not look for any. Only
     # diagnosis uses the values that leave torch, to follow an output through `item` or NumPy.
-    lean = replace(plan, imposes_seeds=bool(plan.inspection), restarts_after_skips=False)
+    lean = replace(plan, has_reference=bool(plan.inspection), restarts_after_skips=False)
     watcher = Watcher(lean, _SEED, device, Path())
+    watcher.run.is_call = True
     watcher.run.sites |= dict.fromkeys(_AT_THE_CALL, call.site)
     with warnings.catch_warnings(action="ignore"), watcher.watching():
         model = _CallAsModel(call, plan.mode, device)

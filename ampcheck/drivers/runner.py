@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,6 +18,7 @@ from ampcheck.drivers.script.executor import Script
 from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
+from ampcheck.hooks.sites import Site
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Run
 from ampcheck.virtual.state import behave_alike
@@ -43,12 +45,30 @@ class Runner:
         self.functions = source.functions
         """The names of the case's functions. A script has none."""
         self._made: dict[Plan, dict[Profile, Run]] = {}
+        self._raise_in_any_dtype: set[tuple[str, Site]] = set()
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         """Returns the plan's run, making it if needed.
 
         `like` is the run that this one will be compared with.
         """
+        run = self._run(profile, plan, purpose, like)
+        return self._with_asked_dtypes(profile, run, purpose, like)
+
+    def _with_asked_dtypes(self, profile: Profile, run: Run, purpose: str, like: Run | None) -> Run:
+        """Returns the run, or a second attempt if it raised only because its tensors are FP32."""
+        crash, plan = run.crash, run.plan
+        if crash is None or plan.mode.is_16_bit or plan.shows_dtypes or not crash.may_be_of_a_dtype:
+            return run
+        if (crash.kind, crash.site) in self._raise_in_any_dtype:
+            return run
+        again = self._run(profile, replace(plan, shows_dtypes=True), purpose, like)
+        if again.crash and (again.crash.kind, again.crash.site) == (crash.kind, crash.site):
+            self._raise_in_any_dtype.add((crash.kind, crash.site))
+            return run
+        return again
+
+    def _run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None) -> Run:
         run = self.made(profile, plan, like) or self._make(profile, plan, purpose)
         self._made.setdefault(plan, {}).setdefault(profile, run)
         # Here, so that no caller can take such a run for one that the user's code broke.

@@ -221,6 +221,7 @@ def last_node_number() -> int:
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "set_"}
 
 
+UNINITIALISED = overloads("empty empty_like empty_strided new_empty new_empty_strided resize_ set_")
 PLAIN_VIEWS = overloads(
     "t.default transpose.int permute.default detach.default view.default _unsafe_view.default "
     "expand.default unsqueeze.default slice.Tensor select.int"

@@ -86,12 +86,16 @@ def _erase_entry(owner: Any, name: str) -> None:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Disables torch modes, autocast and autograd, for ampcheck's own tensor arithmetic."""
+    """Disables torch modes, autocast, autograd and vmap, for ampcheck's own tensor arithmetic."""
     # Pop the modes rather than disable Python dispatch, because a DTensor crashes without it.
     modes = [private.pop_dispatch_mode() for _ in range(private.count_dispatch_modes())]
     try:
         with private.no_function_modes(), private.no_autocast(), torch.no_grad():
-            yield
+            if private.in_torch_func():
+                with private.outside_torch_func():
+                    yield
+            else:
+                yield
     finally:
         for mode in reversed(modes):
             private.push_dispatch_mode(mode)

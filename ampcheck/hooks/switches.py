@@ -79,3 +79,11 @@ def restoring_switches() -> Iterator[None]:
         for read, write in _switches():
             stack.callback(_restore, read, write, read())
         yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Makes the FP32 matmuls and convolutions inside use all of their factors' bits."""
+    with restoring_tf32():
+        set_tf32(False, False)
+        yield

@@ -84,6 +84,11 @@ def casts_as_written() -> Iterator[None]:
         _is_paused.reset(token)
 
 
+def _set_wide_default(original: Any, dtype: torch.dtype) -> None:
+    """A factory with no dtype takes the default inside its kernel, where no mode sees it."""
+    original(torch.float32 if dtype in HALF else dtype)
+
+
 def keep_everything_fp32(patches: Patches, float8_rounding: float = 0.0) -> None:
     """Makes all ops run in FP32, in this thread and in new ones, until `patches` is closed.
 
@@ -91,5 +96,6 @@ def keep_everything_fp32(patches: Patches, float8_rounding: float = 0.0) -> None
     """
     patches.enter_context(_Widening(float8_rounding))
     patches.in_new_threads(partial(_Widening, float8_rounding))
+    patches.wrap(torch, "set_default_dtype", _set_wide_default)
     # Keep math attention enabled, or code that allows only the flash backend could not run in FP32.
     patches.wrap(*private.SET_MATH_ATTENTION, lambda original, enabled: original(True))

@@ -1,51 +1,26 @@
-"""Compares a mixed-precision run with FP32, using limits that are calibrated on the model."""
+"""`Comparison`, which makes a mixed-precision run, its FP32 reference and the runs around them."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from ampcheck.drivers.runner import Runner
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import FP32, MODES, SCALED_FP32
 from ampcheck.hardware.profile import Profile
-from ampcheck.hooks.sites import Site
 from ampcheck.integrations.torch_compile import can_compile
-from ampcheck.run.distances import starts_alike
+from ampcheck.judge.compare import CONTROL_MULTIPLE
+from ampcheck.numerics.near_ties import GivenChoices, RecordChoices
+from ampcheck.numerics.rounding import CoarseFp32, RoundedActivations
+from ampcheck.run.distances import first_other_batch, starts_alike
 from ampcheck.run.observations import Kind
-from ampcheck.run.plan import Overflow, Plan
+from ampcheck.run.plan import BEFORE_TRAINING, Inspection, Overflow, Plan, Recorded
 from ampcheck.run.record import Run, SiteKind
-
-
-class Subject(NamedTuple):
-    """One thing that is compared: a named tensor, or the values that one line reads from torch."""
-
-    name: str
-    site: Site | None = None
-    rank: int = 0
-    part: int = 0
-    """An index that distinguishes several values that one line reads in the same step."""
-
-    @property
-    def label(self) -> str | Site:
-        """The key under which an `Analysis` stores this subject."""
-        return self.site or self.name
-
-    def __str__(self) -> str:
-        return f"{self.name or 'a value'} from {self.site}" if self.site else self.name
-
-
-Errors = Mapping[Subject, float]
-"""The relative error of each subject."""
+from ampcheck.run.watch.draws import RecordDraws
 
 CONTROLS = 3
 RETRIES = 2
-CONTROL_MULTIPLE = 4.0
-"""How many times a control's error is allowed.
-
-A control is perturbed only once, while the mode rounds at every op.
-"""
 FLOAT8_MULTIPLE = 2.0
 """The same multiple for FP8. It is lower because the control rounds wherever the step does."""
 LOWEST_SCALE = 2.0**-14
@@ -55,50 +30,7 @@ A lower one would only flush gradients to zero.
 """
 SETTLING_MARGIN = 4.0
 """A run restarts this many times below the scale that first worked, so that later batches fit."""
-REPEATABLE = 2.0**-10
-"""The largest relative difference between two FP32 runs, even on a GPU.
-
-A value that differs by more contains something like a time or the loss scale.
-"""
 _FINEST = MODES["fp16"].epsilon
-
-
-@dataclass(frozen=True, kw_only=True)
-class Deviation:
-    """One subject's error beside its limit.
-
-    A comparison returns the subject that came closest to its limit, or went furthest past it.
-    """
-
-    subject: Subject
-    seen: float
-    allowed: float
-    errors: Errors = field(default_factory=dict)
-    limits: Errors = field(default_factory=dict)
-    """With `errors`, the limit and the error of every subject in the same comparison."""
-
-    def of(self, subject: Subject) -> "Deviation":
-        """Returns the deviation of another subject in the same comparison."""
-        seen, allowed = self.errors[subject], self.limits[subject]
-        return replace(self, subject=subject, seen=seen, allowed=allowed)
-
-    @property
-    def failing(self) -> list["Deviation"]:
-        """The deviation of every subject that is past its limit, worst first."""
-        parts = [part for part in map(self.of, self.errors) if part.fails]
-        return sorted(parts, key=lambda part: -part.ratio)
-
-    @property
-    def fails(self) -> bool:
-        """Whether the error is above its limit, or is NaN."""
-        return not self.seen <= self.allowed
-
-    @property
-    def ratio(self) -> float:
-        """The error as a multiple of its limit."""
-        if self.allowed > 0 and self.seen == self.seen:
-            return self.seen / self.allowed
-        return float("inf") if self.fails else 0.0
 
 
 @dataclass
@@ -111,7 +43,7 @@ class Comparison:
 
         comparison.mixed        # the steps in the mode
         comparison.reference    # the same steps in FP32
-        comparison.deviation(errors, floors)    # the worst error, beside its limit
+        comparison.controls()   # the FP32 runs from perturbed weights
     """
 
     runner: Runner
@@ -193,16 +125,89 @@ class Comparison:
             goes_on_after=self.plan.goes_on_after,
             resumes=self.plan.resumes,
             weights=self.plan.weights,
+            draws=self.plan.draws,
             snapshot_after=None if self.mixed.plan.infers else self.snapshot_after,
         )
-        reference = self.runner.run(self.profile, plan, "FP32 reference", like=self.mixed)
-        if not reference.is_broken and not starts_alike(self.mixed, reference):
-            raise InputError(
-                "The model starts with different weights in each run, so runs cannot be compared. "
-                "Build a new model each time, and draw its weights from the random generators of "
-                "torch, NumPy or random."
-            )
+        reference = self._from_the_same_start(plan)
+        if first_other_batch(self.mixed, reference) is not None and not reference.is_broken:
+            # A script may rightly feed its model its own outputs, but then it does so every time.
+            again = self._run_in_fp32(replace(reference.plan, repeat=1, snapshot_after=None))
+            if (step := first_other_batch(again, reference)) is not None:
+                raise InputError(
+                    f"From step {step} on, the script gives its model other batches in each run, "
+                    "so runs cannot be compared. Seed its data loading. If its own workers deliver "
+                    "their batches in the order in which they finish, use one worker or none."
+                )
         return reference
+
+    def _run_in_fp32(self, plan: Plan, purpose: str = "FP32 reference") -> Run:
+        return self.runner.run(self.profile, plan, purpose, like=self.mixed)
+
+    def _from_the_same_start(self, plan: Plan) -> Run:
+        """Runs the reference, if necessary with the mixed run's random numbers or weights."""
+        mixed, reference = self.mixed, self._run_in_fp32(plan)
+        if reference.is_broken:
+            return reference
+        if starts_alike(mixed, reference) and first_other_batch(mixed, reference) != 0:
+            return reference
+        recording = replace(self._again(1), inspection=RecordDraws.from_step(BEFORE_TRAINING))
+        start = self.runner.run(self.profile, replace(recording, snapshot_after=0), "set-up again")
+        if not start.is_broken and starts_alike(start, mixed):
+            plan = replace(plan, draws=tuple(rank.inspection for rank in start.ranks))
+            for attempt in plan, replace(plan, weights=start.plan):
+                reference = self._run_in_fp32(attempt)
+                if reference.is_broken or starts_alike(mixed, reference):
+                    return reference
+        raise InputError(
+            "The model starts with different weights in each run, so runs cannot be compared. "
+            "Build a new model each time, and draw its weights from the random generators of "
+            "torch, NumPy or random."
+        )
+
+    def _again(self, steps: int | None) -> Plan:
+        """Returns the plan for another run in the mode."""
+        plan = self.mixed.plan
+        return replace(
+            plan, steps=steps or plan.steps, restarts_after_skips=False, watch_ranges=False
+        )
+
+    def _inspected_reference(self, steps: int | None, inspection: Inspection, purpose: str) -> Run:
+        plan = self.reference.plan
+        plan = replace(plan, steps=steps or plan.steps, inspection=inspection, snapshot_after=None)
+        return self._run_in_fp32(plan, purpose)
+
+    def with_choices(self, steps: int | None = None) -> tuple[Run, Run] | None:
+        """Returns the mixed run again, and a reference that adopts its choices at near ties.
+
+        The result is None if the code makes no such choices.
+        """
+        if not any(SiteKind.CHOICE in rank.sites for rank in self.mixed.ranks):
+            return None
+        first_step = self._first_inspected_step
+        plan = replace(self._again(steps), inspection=RecordChoices.from_step(first_step))
+        run = self.runner.run(self.profile, plan, f"{plan.mode.name} again")
+        recorded = tuple(rank.inspection for rank in run.ranks)
+        if run.is_broken or not any(rank.values for rank in recorded):
+            return None
+        given = GivenChoices.from_step(first_step, recorded)
+        return run, self._inspected_reference(steps, given, "FP32 with the same choices")
+
+    def coarse(self, steps: int | None = None) -> Run:
+        """Reruns the reference with a little more of FP32's own rounding error."""
+        inspection = CoarseFp32.from_step(self._first_inspected_step)
+        return self._inspected_reference(steps, inspection, "repeat, to measure noise")
+
+    def with_rounded_activations(self) -> Run:
+        """Reruns the reference with the derivatives of tanh, sigmoid and softmax as in the mode."""
+        dtype = Recorded(values={"dtype": self.plan.mode.dtype})
+        inspection = RoundedActivations.from_step(0, (dtype,))
+        return self._inspected_reference(None, inspection, "FP32 control")
+
+    @property
+    def _first_inspected_step(self) -> int:
+        """A script's start-up is slow to repeat, so it is inspected only if it validates."""
+        reads = self.mixed.of_kind(Kind.READ)
+        return BEFORE_TRAINING if any(key.step == BEFORE_TRAINING for key in reads) else 0
 
     def controls(self, steps: int | None = None, rounds_outputs: bool = False) -> Iterator[Run]:
         """Lazily yields FP32 runs whose initial weights are perturbed by the mode's epsilon."""
@@ -245,19 +250,11 @@ class Comparison:
         A real fault shows up again, and bad luck does not. For example, one ReLU or argmax that
         rounding flips can change a small parameter's gradient a lot.
         """
-        plan = replace(
-            self.mixed.plan,
-            steps=steps or self.mixed.plan.steps,
-            perturbation=self.plan.mode.epsilon,
-            restarts_after_skips=False,
-            watch_ranges=False,
-        )
+        plan = replace(self._again(steps), perturbation=self.plan.mode.epsilon)
         for repeat in range(RETRIES):
-            retry = self.runner.run(
+            yield self.runner.run(
                 self.profile, replace(plan, repeat=repeat), f"{plan.mode.name} again"
             )
-            if not retry.is_broken:
-                yield retry
 
     def repeat(self) -> Run:
         """Reruns the reference at the mixed run's loss scale, which changes no update in FP32."""
@@ -266,55 +263,15 @@ class Comparison:
             plan = replace(plan, mode=SCALED_FP32, initial_scale=self.mixed.plan.initial_scale)
         return self.runner.run(self.profile, plan, "repeat, to measure noise", like=self.mixed)
 
-    def deviation(
-        self,
-        errors: Callable[[Run], Errors],
-        floors: Errors,
-        steps: int | None = None,
-        noise: Callable[[Run], Errors] | None = None,
-        may_be_luck: bool = True,
-    ) -> Deviation:
-        """Compares each error of the mixed run with its limit, and returns the worst.
-
-        The limit is the subject's floor or a multiple of the controls' error, whichever is larger.
-        `steps` is the number of steps that `errors` needs from a control. If `noise` is given,
-        subjects that differ between two FP32 runs are left out. If `may_be_luck` is true, an error
-        counts only if it also appears in every retry.
-        """
-        seen, allowed = dict(errors(self.mixed)), dict(floors)
-        if noise and worst_of(seen, allowed).fails and not self.repeat().is_broken:
-            apart = noise(self.repeat())
-            seen = {each: error for each, error in seen.items() if apart.get(each, 0) <= REPEATABLE}
-        controls = self.controls(steps, rounds_outputs=noise is not None)
-        retries = self.retries(steps) if may_be_luck else iter(())
-        while worst_of(seen, allowed).fails and (control := next(controls, None)):
-            for each, error in errors(control).items():
-                allowed[each] = max(allowed.get(each, 0.0), CONTROL_MULTIPLE * error)
-        while worst_of(seen, allowed).fails and (retry := next(retries, None)):
-            for each, error in errors(retry).items():
-                if each in seen and error <= allowed[each] and not seen[each] <= allowed[each]:
-                    seen[each] = error
-        return worst_of(seen, allowed)
-
-
-def worst_of(seen: Errors, allowed: Errors) -> Deviation:
-    """Returns the deviation of the subject whose error is largest relative to its limit."""
-    deviations = (
-        Deviation(subject=each, seen=seen[each], allowed=allowed[each], errors=seen, limits=allowed)
-        for each in seen
-    )
-    nothing = Deviation(subject=Subject(""), seen=0.0, allowed=0.0)
-    return max(deviations, key=lambda deviation: deviation.ratio, default=nothing)
-
 
 def _with_ops_of(eager: Run, compiled: Run) -> Run:
     """Returns the compiled run, plus the per-op observations that only the eager run could make."""
     sites = dict(eager.sites)
     del sites[SiteKind.COMPILE]
-    reads = {} if eager.is_broken else eager.of_kind(Kind.READ)
+    per_op = eager.of_kind(Kind.READ) | eager.of_kind(Kind.CONSTANT) | eager.of_kind(Kind.SCORES)
     return replace(
         compiled,
-        observed=compiled.observed | reads,
+        observed=compiled.observed | ({} if eager.is_broken else per_op),
         state=compiled.state if eager.is_broken else compiled.state | eager.state,
         events=[] if eager.is_broken else eager.events,
         passes=eager.passes,

@@ -89,6 +89,7 @@ class Experiment:
         plan = replace(
             self.mixed.plan,
             weights=self.comparison.reference.plan,
+            draws=self.comparison.reference.plan.draws,
             until_first_update=True,
             watch_ranges=False,
         )

@@ -8,7 +8,7 @@ from ampcheck.run.plan import Fp32Region
 Region = TypeVar("Region", bound=Fp32Region)
 ROUNDS = 4
 """The default limit on search rounds. Each round costs a run, or a whole check."""
-CURED = 0.5
+HALVED = 0.5
 """Regions count as an error's cause if keeping them in FP32 leaves at most this share of it.
 
 Independent errors add in quadrature, so the regions then account for three quarters of the squared

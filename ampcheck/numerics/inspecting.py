@@ -4,9 +4,11 @@ from dataclasses import replace
 from typing import Any
 
 from ampcheck.errors import NotTheCasesFault, own_fault
+from ampcheck.judge.table import Row
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.shadows.blame import Analysis
 from ampcheck.numerics.shadows.shadow import Shadows
+from ampcheck.run.observations import Kind
 from ampcheck.run.plan import BEFORE_TRAINING
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.run.watch.inspection import Inspector
@@ -55,6 +57,11 @@ def analysis_with_set_up(experiment: Experiment, run: Run, step: int) -> Analysi
     if SiteKind.CAST_TO_16_BITS not in run.sites:
         return Analysis()
     return analysis_of(experiment, run, range(BEFORE_TRAINING, step + 1))
+
+
+def steps_behind(row: Row) -> range:
+    """Returns the steps in which to look for a row's cause. An update may span several."""
+    return range(0 if row.kind is Kind.GRADIENT else row.step, row.step + 1)
 
 
 def first_update_step(run: Run) -> int:

@@ -7,19 +7,13 @@ scale.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from math import isclose
+from math import inf, isclose
+from typing import NamedTuple
 
 from ampcheck.hardware.modes import SCALED_FP32
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import Sketches, norm
-from ampcheck.numerics.comparison import (
-    CONTROL_MULTIPLE,
-    REPEATABLE,
-    Deviation,
-    Errors,
-    Subject,
-    worst_of,
-)
+from ampcheck.judge.compare import CONTROL_MULTIPLE, REPEATABLE
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.run.distances import NOISE_SHARE, differences, joint_norm, relative
 from ampcheck.run.observations import Kind
@@ -35,6 +29,23 @@ _WEIGHTS = 1e-2
 Correct code may add a tiny epsilon to a scaled norm. That keeps the gradients within `REPEATABLE`,
 but Adam magnifies it.
 """
+
+
+Errors = dict[str, float]
+"""The relative error of each value, by the words for it in a message."""
+
+
+class Deviation(NamedTuple):
+    """The largest error between two runs that should be equal, beside its limit."""
+
+    subject: str
+    seen: float
+    allowed: float
+
+    @property
+    def fails(self) -> bool:
+        """Whether the error is above its limit, or is NaN."""
+        return not self.seen <= self.allowed
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +104,7 @@ def _dependence_on_a_change(experiment: Experiment, high: Run) -> Dependence | N
                 return None
             errors = partial(_gradient_errors, number)
             deviation = beyond_noise(experiment, growing, high, errors, REPEATABLE)
-            if not (deviation.fails and "gradient" in deviation.subject.name):
+            if not deviation.fails:
                 return None
             return Dependence(
                 low=high, high=growing, deviation=deviation, update=number, change=change
@@ -116,7 +127,7 @@ def _dependence(experiment: Experiment, low: Run, high: Run) -> Dependence | Non
     if low.crash is not None or high.crash is not None:
         return None
     count = min(len(low.updates), len(high.updates))
-    measures = [(number, partial(_gradient_errors, number), REPEATABLE) for number in range(count)]
+    measures = [(number, partial(_update_errors, number), REPEATABLE) for number in range(count)]
     for number, errors, floor in [*measures, (count - 1, partial(weight_errors), _WEIGHTS)]:
         if (deviation := beyond_noise(experiment, high, low, errors, floor)).fails:
             return Dependence(low=low, high=high, deviation=deviation, update=number)
@@ -124,14 +135,21 @@ def _dependence(experiment: Experiment, low: Run, high: Run) -> Dependence | Non
 
 
 def _gradient_errors(number: int, run: Run, expected: Run) -> Errors:
-    update = expected.updates[number]
-    seen = run.updates[min(number, len(run.updates) - 1)]
+    update, seen = expected.updates[number], run.updates[min(number, len(run.updates) - 1)]
     errors = _errors(run.gradients(seen), expected.gradients(update))
-    named = {f"the gradient of {name}": error for name, error in errors.items()}
+    return {f"the gradient of {name} at step {update.step}": errors[name] for name in errors}
+
+
+def _update_errors(number: int, run: Run, expected: Run) -> Errors:
+    """Returns the errors of one update's gradients and learning rates."""
+    update, seen = expected.updates[number], run.updates[min(number, len(run.updates) - 1)]
+    errors = _gradient_errors(number, run, expected)
     rates = zip(seen.learning_rates, update.learning_rates, strict=False)
     for group, (rate, wanted) in enumerate(rates):
-        named[f"learning rate {group}"] = relative(abs(rate - wanted), wanted)
-    return {Subject(f"{name} at step {update.step}"): error for name, error in named.items()}
+        errors[f"learning rate {group} at step {update.step}"] = relative(
+            abs(rate - wanted), wanted
+        )
+    return errors
 
 
 def weight_errors(run: Run, expected: Run) -> Errors:
@@ -139,7 +157,7 @@ def weight_errors(run: Run, expected: Run) -> Errors:
     moved, wanted = run.movement, expected.movement
     names = [name for name in expected.weights if name in wanted]
     apart = joint_norm(differences(moved, wanted, names), names)
-    return {Subject("the change in the weights"): relative(apart, joint_norm(wanted, names))}
+    return {"the change in the weights": relative(apart, joint_norm(wanted, names))}
 
 
 def _errors(sketches: Sketches, expected: Sketches) -> dict[str, float]:
@@ -160,14 +178,13 @@ def beyond_noise(
     Real GPUs are not deterministic. So if the error is above `floor`, `expected` is repeated to
     measure the noise.
     """
-    seen = errors(run, expected)
-    allowed = floor
+    seen = errors(run, expected) or {"nothing": 0.0}
+    worst = max(seen, key=lambda name: seen[name] if seen[name] == seen[name] else inf)
+    deviation = Deviation(worst, seen[worst], floor)
     for repeat in (1, 2):
-        if worst_of(seen, dict.fromkeys(seen, allowed)).fails:
-            again = experiment.run(
-                replace(expected.plan, repeat=repeat), "repeat, to measure noise"
-            )
-            allowed = max(
-                [allowed, *(CONTROL_MULTIPLE * e for e in errors(again, expected).values())]
-            )
-    return worst_of(seen, dict.fromkeys(seen, allowed))
+        if deviation.fails:
+            plan = replace(expected.plan, repeat=repeat)
+            noise = errors(experiment.run(plan, "repeat, to measure noise"), expected).values()
+            allowed = max([deviation.allowed, *(CONTROL_MULTIPLE * error for error in noise)])
+            deviation = deviation._replace(allowed=allowed)
+    return deviation

@@ -6,7 +6,7 @@ any other pair of runs.
 
 from dataclasses import replace
 
-from ampcheck.numerics import floors
+from ampcheck.judge import floors
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.run.distances import joint_error
 from ampcheck.run.observations import Key, Kind

@@ -72,7 +72,12 @@ class Look:
 
     def __init__(self, step: int, shadowed_mode: Mode | None = None) -> None:
         kind = Shadows if shadowed_mode else _Origins
-        plan = Plan(mode=shadowed_mode or MODES["fp16"], steps=1, inspection=kind.from_step(0))
+        plan = Plan(
+            mode=shadowed_mode or MODES["fp16"],
+            steps=1,
+            is_watched=False,
+            inspection=kind.from_step(0),
+        )
         self.state = _State(Run(plan=plan), torch.device("cpu"), step=step, has_begun=True)
         self.state.module_names[id(self)] = ""  # `Origins` is idle until it knows some module.
         self.inspector = kind(self.state)

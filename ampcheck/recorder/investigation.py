@@ -128,7 +128,7 @@ def headline(error: BaseException) -> str:
 
 
 def _empty_run() -> Run:
-    return Run(plan=Plan(mode=MODES["fp16"], steps=1))
+    return Run(plan=Plan(mode=MODES["fp16"], steps=1, is_watched=False))
 
 
 def unexplained(step: Step, obstacle: str, can_be_replayed: bool = False) -> Finding:

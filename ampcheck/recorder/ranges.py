@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from ampcheck.diagnosis.headroom import headroom_warnings
 from ampcheck.hardware.modes import FLOAT16, MODES
 from ampcheck.hooks import private
+from ampcheck.hooks.op_names import usual_name
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site, user_site
-from ampcheck.numerics.shadows.names import usual_name
 from ampcheck.recorder.modes import SwitchedMode
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Range, Run

@@ -126,7 +126,7 @@ def _details(cause: Cause) -> Iterator[str]:
 
 
 def _is_about_coverage(cause: Cause) -> bool:
-    return cause.finding is not None and cause.finding.code == "not-checked"
+    return cause.finding is not None and cause.finding.code in ("not-checked", "not-compared")
 
 
 def _not_checked(results: list[Result], root: Path, width: int, paint: Paint) -> Iterator[str]:

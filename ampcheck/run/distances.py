@@ -1,10 +1,11 @@
 """Measures how far a run's losses, gradients and weights are from the reference's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from math import hypot, inf
 from statistics import fmean
 
 from ampcheck.hooks.sketch import Sketches, norm
+from ampcheck.run.observations import Kind
 from ampcheck.run.record import Run
 
 WHOLE = "the whole model"
@@ -17,6 +18,7 @@ _NOISE_SHARE_OF_ELEMENTS = 0.03
 
 The value is about four bfloat16 epsilons.
 """
+_SAME_FINGERPRINT = 0.02
 IDLE_SHARE = 0.05
 """A weight change or gradient below this fraction of the typical one does not affect training."""
 
@@ -64,7 +66,28 @@ def starts_alike(run: Run, reference: Run) -> bool:
     names = [name for name in reference.weights if name in reference.start]
     if any(run.sizes.get(name) != reference.sizes[name] for name in names):
         return False
-    return joint_error(run.start, reference.start, names) < (0.01 if run.half_tensors else 1e-4)
+    start, expected = (
+        {n: each.start[n].nan_to_num(0, 0, 0) for n in names} for each in (run, reference)
+    )
+    return joint_error(start, expected, names) < (0.01 if run.half_tensors else 1e-4)
+
+
+def is_same_fingerprint(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Whether two fingerprints are of the same tensors, allowing for rounding to 16 bits."""
+    pairs = zip(one, other, strict=False)
+    return len(one) == len(other) and all(abs(a - b) <= _SAME_FINGERPRINT for a, b in pairs)
+
+
+def first_other_batch(run: Run, reference: Run) -> int | None:
+    """Returns the first step in which a script gave its model other inputs than in `reference`."""
+    steps = [
+        key.step or 0
+        for own, expected in zip(run.ranks, reference.ranks, strict=False)
+        for key, inputs in expected.of_kind(Kind.INPUTS).items()
+        if key in own.observed
+        and not is_same_fingerprint(own.observed[key].values.tolist(), inputs.values.tolist())
+    ]
+    return min(steps, default=None)
 
 
 def owner(name: str) -> str:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 
 from ampcheck.hardware.modes import FLOAT16
 from ampcheck.hooks.ops import plain_tensors
@@ -43,6 +44,16 @@ class Kind(StrEnum):
     GRADIENT = auto()
     STATE = auto()
     """A tensor that persists across steps: a weight, buffer, optimizer moment, EMA or counter."""
+    VARIABLE = auto()
+    """The kind of a row about state outside the model and its optimizers."""
+    DECAY = auto()
+    """The fraction by which an optimizer's moment shrinks in an update with zero gradients."""
+    CONSTANT = auto()
+    """A tensor of the first step that depends on no weight, such as positions or a mask."""
+    SCORES = auto()
+    """The values that the first step ranks, as a router does, with their mean removed."""
+    INPUTS = auto()
+    """A few numbers that tell whether a script's model got the same batch in two runs."""
     READ = auto()
     """A value that leaves torch, such as through `item`, `print`, `numpy` or `save`."""
     OUTPUT = auto()
@@ -199,6 +210,10 @@ def named_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tenso
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from named_tensors(item, f"{name}[{key!r}]")
+    elif isinstance(value, Distribution):
+        for key, item in vars(value).items():
+            if not key.startswith("_"):
+                yield from named_tensors(item, f"{name}.{key}")
     elif dataclasses.is_dataclass(value):
         for field in dataclasses.fields(value):
             yield from named_tensors(getattr(value, field.name), f"{name}.{field.name}")

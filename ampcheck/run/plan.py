@@ -1,12 +1,23 @@
 """`Plan`, which describes what one run should do, and its parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID, uuid4
 
 from ampcheck.hardware.modes import Mode
 from ampcheck.hooks.sites import Site
 
 BEFORE_TRAINING = -1
 """The step number for work that a script does before training, such as Lightning's sanity check."""
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Values that one rank of a run recorded, for a later run to be given."""
+
+    id: UUID = field(default_factory=uuid4)
+    """Makes a plan that holds these values hashable, and equal to its pickled copy."""
+    values: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +27,8 @@ class Inspection:
     inspector: str
     """An `Inspector` class, as "module:name"."""
     first_step: int = 0
+    given: tuple[Recorded, ...] = ()
+    """What another inspector recorded for this one, by rank."""
 
 
 @dataclass(frozen=True, kw_only=True, order=True)
@@ -110,11 +123,16 @@ class Plan:
     resumes: "Plan | None" = None
     """Start the script on the files that this other plan's run wrote."""
 
-    imposes_seeds: bool = True
+    has_reference: bool = True
+    """False when a script runs as written. It then keeps its own seeds, and no values are kept."""
     imposes_dtype: bool = True
-    """`imposes_seeds` and `imposes_dtype` are both False when a script runs as written, with its
-    own seeds and autocast dtype.
-    """
+    """False when a script runs as written, with its own autocast dtype."""
+    is_watched: bool = True
+    """False to run with the mode alone, which shows whether the watcher has caused an exception."""
+    shows_dtypes: bool = False
+    """Whether an FP32 run shows the code the 16-bit dtypes that it asked for."""
+    draws: tuple[Recorded, ...] = ()
+    """The random numbers to draw before the first step, by rank."""
 
     initial_scale: float | None = None
     scales: tuple[tuple[int, float], ...] = ()

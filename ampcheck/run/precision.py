@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +18,12 @@ from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.private import cpu_has_bf16
 from ampcheck.hooks.sites import Site, user_site
 from ampcheck.hooks.switches import restoring_tf32, set_tf32
+from ampcheck.hooks.tags import Tag
 from ampcheck.hooks.widening import keep_everything_fp32
 from ampcheck.integrations.fsdp import Policies, Sharding
 from ampcheck.integrations.torchao import use_float8_layers
 from ampcheck.run.record import Region
+from ampcheck.run.shown_dtypes import show_asked_dtypes
 from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.limits import unsimulated_feature
 
@@ -62,6 +65,12 @@ class Regions:
     main_dtype: torch.dtype | None = None
     """The dtype of the main thread's latest outermost region."""
     sharding: Sharding = field(default_factory=Sharding)
+    _as_written: list[torch.dtype | None] = field(default_factory=list)
+    """The dtype that the code gave each open region of the main thread, or None if disabled."""
+
+    def written_dtype(self) -> torch.dtype | None:
+        """Returns the dtype in which the code expects the main thread's matmuls to run."""
+        return self._as_written[-1] if self._as_written else None
 
     @property
     def main_thread_is_inside(self) -> bool:
@@ -88,6 +97,8 @@ class Regions:
             region.fast_dtype = dtype_of(self.mode)
         if is_ours and outermost:
             self.main_dtype = region.fast_dtype
+        if not in_thread:
+            self._as_written.append(written_dtype if is_ours else None)
         stack.append(is_ours and private.is_enabled(region))
         try:
             return original(region)
@@ -98,6 +109,8 @@ class Regions:
     def exit(self, original: Any, region: Any, *exception: Any) -> Any:
         if stack := self.open.get(threading.get_ident()):
             stack.pop()
+        if threading.get_ident() == self.main_thread and self._as_written:
+            self._as_written.pop()
         return original(region, *exception)
 
     def note_policy(self, dtype: torch.dtype) -> None:
@@ -123,9 +136,22 @@ class Regions:
             self.seen[described] = user_site()
 
 
+_WAS_ENABLED = Tag[bool]("was_enabled")
+
+
 def _made_disabled(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
     original(scaler, *args, **kwargs)
+    _WAS_ENABLED.set(scaler, scaler.is_enabled())
     private.set_enabled(scaler, False)
+
+
+def _usual_state(original: Any, scaler: GradScaler) -> dict[str, Any]:
+    """A disabled scaler's state is empty, but code that enabled it may read its scale there."""
+    if scaler.is_enabled() or not _WAS_ENABLED.get(scaler):
+        return dict(original(scaler))
+    enabled = copy(scaler)
+    private.set_enabled(enabled, True)
+    return {**original(enabled), "scale": scaler.get_scale()}
 
 
 def _without_onednn(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -154,6 +180,7 @@ def precision(
     imposes_dtype: bool = True,
     without_casts: tuple[str, ...] = (),
     widens: bool = True,
+    shows_dtypes: bool = False,
 ) -> Iterator[Regions]:
     """Makes the code inside run in `mode`, and yields a record of its autocast regions.
 
@@ -165,7 +192,8 @@ def precision(
     `without_casts` names the casts of an FSDP policy to leave in FP32.
 
     With `widens`, `fp32` and `tf32` also upcast the code's own 16-bit tensors. That takes a
-    dispatch mode, which slows every op and stops Dynamo from compiling.
+    dispatch mode, which slows every op and stops Dynamo from compiling. With `shows_dtypes`, those
+    tensors still seem to have the dtype that the code asked for.
     """
     # Call it now: its first call opens a region, which must not count as the user's.
     cache_keeps_gradients()
@@ -180,8 +208,11 @@ def precision(
         Policies(dtype, regions.note_policy, without_casts, regions.sharding).install(patches)
         if not mode.scales_loss:
             events.SCALER_MADE.subscribe(patches, HookOrder.MODE, _made_disabled)
+            patches.wrap(GradScaler, "state_dict", _usual_state)
         if widens and not mode.is_16_bit and mode != BASELINE:
             keep_everything_fp32(patches, mode.float8_rounding)
+            if shows_dtypes:
+                show_asked_dtypes(patches, regions.written_dtype)
         if mode.float8_layers:
             use_float8_layers(patches, mode)
         if device_type == "cpu" and mode.is_16_bit and not cpu_has_bf16():

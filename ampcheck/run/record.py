@@ -55,7 +55,12 @@ class SiteKind(Enum):
     AVERAGE_AFTER_SKIP = auto()
     THREAD_WITHOUT_AUTOCAST = auto()
     THREAD_IN_ANOTHER_DTYPE = auto()
-    RANDOM_IN_UPDATE = auto()
+    CHOICE = auto()
+    """An op made a discrete choice from floating-point values, as an argmax does."""
+    ON_THE_DEVICE = auto()
+    """The model has a weight on the profile's device or none at all, or a matmul ran there."""
+    WEIGHTS_ASSIGNED = auto()
+    """A script that was started again called `load_state_dict` with `assign=True`."""
     EMPTY_ATTENTION_ROWS = auto()
     MISREAD_ATTENTION_MASK = auto()
 
@@ -97,8 +102,6 @@ class Update:
     taken: bool = True
     changed: tuple[str, ...] = ()
     """After an overflow, the weights and optimizer moments that changed anyway."""
-    unchanged: tuple[str, ...] = ()
-    """When the plan zeroes the gradients, the weights and optimizer moments that did not change."""
     epsilon: float | None = None
     """The optimizer's smallest `eps`."""
 
@@ -142,6 +145,8 @@ class Crash:
     written_for_cuda: bool = False
     unsimulated: str | None = None
     is_hang: bool = False
+    is_death: bool = False
+    """Whether a script's process ended or hung without an exception, as through `os._exit`."""
     is_from_torch: bool = False
     is_ours: bool = False
     """Whether the error is a bug in ampcheck, rather than one that it raised on torch's behalf."""
@@ -161,6 +166,12 @@ class Crash:
     @property
     def is_device_mismatch(self) -> bool:
         return re.search(DEVICE_MISMATCH, self.message) is not None
+
+    @property
+    def may_be_of_a_dtype(self) -> bool:
+        """Whether the code's own check of a dtype could have raised it."""
+        is_a_limit = self.is_bad_input or self.is_out_of_memory or self.written_for_cuda
+        return not (is_a_limit or self.is_hang or self.op or self.is_device_mismatch)
 
     @property
     def excuse(self) -> str | None:
@@ -231,6 +242,9 @@ class StateTensor:
     """A "moment" is optimizer state. "other" is held in the user's own variables, like an EMA."""
     size: int
     dtype: str
+    key: str = ""
+    weight: str = ""
+    """For a moment, its key in the optimizer's state, such as "exp_avg", and its weight's name."""
     is_carried: bool = True
     """Whether its value derives from earlier steps. It is False if each step recomputes it."""
     rounding: Rounding | None = None
@@ -248,7 +262,7 @@ class StateTensor:
         return self.role in ("weight", "buffer")
 
 
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, eq=False)
 class Run:
     """The record of one run on one rank. The watcher fills it in, and the checks read it.
 
@@ -265,6 +279,9 @@ class Run:
     observed: dict[Key, Observation] = field(default_factory=dict)
     """Every value that is compared with the FP32 reference."""
     state: dict[str, StateTensor] = field(default_factory=dict)
+    unkept_reads: set[Site] = field(default_factory=set)
+    unkept_variables: int = 0
+    """The lines whose reads, and the number of variables, that were too many to observe."""
     events: list[Event] = field(default_factory=list)
     crash: Crash | None = None
     not_finite: NotFinite | None = None
@@ -272,6 +289,8 @@ class Run:
     updates: list[Update] = field(default_factory=list)
     scale_changes: list[ScaleChange] = field(default_factory=list)
     scalers: list[Scaler] = field(default_factory=list)
+    unscaled_in_vain: Site | None = None
+    """A call of `unscale_` after which a new loss was scaled, with no `update` between."""
     overflowed_steps: list[int] = field(default_factory=list)
     """The steps in which a backward pass produced a gradient that is not finite."""
     passes: Counter[tuple[Literal["forward", "backward"], int]] = field(default_factory=Counter)
@@ -284,7 +303,7 @@ class Run:
     coverage: Coverage = field(default_factory=Coverage)
 
     dtypes: set[str] = field(default_factory=set)
-    """The 16-bit dtypes in which the model computed."""
+    """The 16-bit dtypes in which the model computed on the profile's device."""
     regions: dict[Region, Site] = field(default_factory=dict)
     engines: dict[str, Site] = field(default_factory=dict)
     """The libraries that do their own scaling and casting, and where each was first used."""
@@ -294,6 +313,8 @@ class Run:
     profile_facts_read: set[str] = field(default_factory=set)
     """The profile's properties that the run read, and which could therefore have affected it."""
     has_own_step: bool = True
+    is_call: bool = False
+    """Whether it is one call of a function, which has no steps and no model to speak of."""
     floating_inputs: int = 0
     sharding: Sharding = field(default_factory=Sharding)
     other_ranks: list["Run"] = field(default_factory=list)
@@ -404,6 +425,11 @@ class Run:
     @property
     def uses_autocast(self) -> bool:
         return any(region.enabled for region in self.regions)
+
+    @property
+    def casts_by_hand(self) -> bool:
+        """Whether the code is known not to use autocast, so that no advice should mention it."""
+        return self.plan.mode.casts_model or (self.plan.is_watched and not self.uses_autocast)
 
     @property
     def skips_to_force(self) -> tuple[tuple[int, int, int], ...]:

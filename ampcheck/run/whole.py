@@ -87,5 +87,4 @@ def _update(ranks: list[Run], first: Update) -> Update:
         injected=any(update.injected for update in same),
         overflowed=any(update.overflowed for update in same),
         changed=changed,
-        unchanged=tuple(name for name in first.unchanged if name not in changed),
     )

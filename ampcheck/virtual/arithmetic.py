@@ -21,6 +21,8 @@ MATMULS = (
     | WITH_OUT_DTYPE
     | overloads("_grouped_mm _scaled_mm.default _scaled_mm_v2.default")
 )
+MAY_USE_TF32 = MATMULS | CONVOLUTIONS | overloads("_euclidean_dist.default")
+"""The last one is the kernel of `cdist`, which has a matmul inside."""
 _ATTENTION_BACKWARD = overloads("_scaled_dot_product_flash_attention_for_cpu_backward.default")
 """This op has matmuls inside its kernel. One of its inputs is always FP32."""
 _SLOW_IN_16_BITS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | CONVOLUTIONS | _ATTENTION_BACKWARD

@@ -150,7 +150,18 @@ HEALTHY = {
     "double": lambda x: (nn.Linear(16, 4).double(), x.double()),
     "tiny gradients": lambda x: (lambda x: LAYER(x).float().square().mean() * 1e-2, x),
     "empty": lambda x: (nn.LayerNorm(16), x[:0]),
-    "on an offset": lambda x: (torch.log_softmax, x.view(1, -1) / 100, -1),
+    "a mask of minus infinity": lambda x: (
+        F.scaled_dot_product_attention,
+        *[x[None]] * 3,
+        nn.Transformer.generate_square_subsequent_mask(16),
+    ),
+    "missing labels": lambda x: (
+        lambda x, y: (x - y)[~y.isnan()],
+        x,
+        x.where(x > 0, torch.nan) + 1,
+    ),
+    "packed": lambda x: (nn.LSTM(16, 8), nn.utils.rnn.pack_sequence([x, x[:3]])),
+    "a distribution": lambda x: (lambda x: torch.distributions.Normal(LAYER(x), 1.0), x),
     "minus infinity": lambda x: (lambda x: x.masked_fill(x < 0, -torch.inf), x),
 }
 
@@ -159,6 +170,31 @@ HEALTHY = {
 def test_a_healthy_call_passes(name):
     assert_matches_fp32(*HEALTHY[name](torch.randn(16, 16)))
     assert WEIGHT.grad is None and LAYER.weight.grad is None and not NORM.num_batches_tracked
+
+
+def test_a_function_and_a_served_model_get_the_same_verdict():
+    def shifted(x):
+        return x * 0.3 + 200
+
+    x = torch.randn(16, 16)
+    with pytest.raises(AssertionError, match="lost its variation"):
+        assert_matches_fp32(shifted, x, modes="bf16_true")
+    served = {"compute_outputs": lambda model, batch: shifted(batch), "modes": "bf16_true"}
+    report = ampcheck.check(nn.Identity(), data=[x], profiles="a100", checks="outputs", **served)
+    assert "lost its variation" in report.results[0].reason
+
+
+def test_an_overflow_inside_a_returned_distribution_is_seen():
+    def policy(x):
+        return torch.distributions.Normal(x @ x.T, 1.0, validate_args=False)
+
+    with pytest.raises(AssertionError, match=r"output\.loc is infinite"):
+        assert_matches_fp32(policy, 300 * torch.randn(8, 32), gradients=False)
+
+
+def test_a_function_that_never_computes_in_16_bits_does_not_pass_in_silence():
+    with pytest.warns(UserWarning, match="Nothing was checked"):
+        assert_matches_fp32(lambda a: gram(torch.as_tensor(a)), numpy.ones((8, 8), "float32"))
 
 
 def test_the_loss_scale_is_not_blamed_for_gradients_that_a_scaler_would_keep():

@@ -199,7 +199,8 @@ def test_a_limit_that_lets_anything_pass_is_called_inconclusive(tmp_path):
     """
     path = write_model(tmp_path, chaotic)
     report = ampcheck.check(path, profiles="a100", modes="bf16", checks="gradients", steps=3)
-    assert report.passed and [finding.code for finding in report.findings] == ["inconclusive"]
+    assert report.passed
+    assert [finding.code for finding in report.findings] == ["inconclusive", "not-compared"]
     assert "simulated  inconclusive" in str(report)
 
 

@@ -137,7 +137,7 @@ def test_masked_scores_are_not_taken_for_an_error(tmp_path):
 @pytest.mark.parametrize(
     ("outputs", "told"),
     [
-        ("[str(model(batch).shape), None]", "hold no numbers"),
+        ("[str(model(batch).shape), None]", "returned no numbers"),
         ("model(batch) * __import__('secrets').randbelow(2**20) / 2**20", "between two FP32 runs"),
         ("model(batch).log()", "In plain FP32 too"),
     ],

@@ -327,7 +327,7 @@ def test_a_reference_that_only_the_widening_breaks_is_not_blamed_on_the_code(tmp
     insisting = """
     def compute_loss(model, batch):
         x = batch[0].half()
-        assert x.dtype == torch.float16
+        assert x.itemsize == 2
         return F.cross_entropy(model(x), batch[1])
     """
     verdict = examine(write_model(tmp_path, insisting), checks=["parity"])["parity"]

@@ -40,7 +40,7 @@ def test_a_module_that_casts_by_itself_is_tried_by_its_line(tmp_path):
     path = write_model(tmp_path, LOUD.replace("x * self.gain", "x.half() * self.gain"))
     cause = examine(path, checks=["runs"])["runs"].findings[0]
     assert cause.tried and "keep_fp32" not in cause.fix
-    assert f"with model.py:{cause.line} in float32, the check passes" in cause.fix
+    assert f"model.py:{cause.line} in float32 (tried: the check passes)" in cause.fix
 
 
 def test_a_fix_that_did_not_help_says_so(tmp_path):
@@ -58,7 +58,7 @@ def test_a_fault_outside_any_module_is_tried_by_its_line(tmp_path):
     loss = "compute_loss = lambda m, b: (m(b[0]) * 1e6).float().square().mean() / 1e12"
     cause = examine(write_model(tmp_path, loss), checks=["runs"])["runs"].findings[0]
     assert (cause.code, cause.tried, "keep_fp32" in cause.fix) == ("forward-overflow", True, False)
-    assert f"with model.py:{cause.line} in float32, the check passes" in cause.fix
+    assert f"model.py:{cause.line} in float32 (tried: the check passes)" in cause.fix
 
 
 def test_a_fix_that_cannot_be_applied_is_not_called_tried(tmp_path):

@@ -35,9 +35,12 @@ BROKEN = {
     "the watcher of state": ("run.watch.state_tensors.sketches_of", "", "runs"),
     "a watcher, under the user's except": ("run.watch.reads.observe_number", SWALLOWING, "runs"),
     "the planting of an overflow": ("run.watch.interventions.local", "", "scaler"),
-    "a measure": ("numerics.state.true_movement", "", "parity"),
-    "the shadows of a fault": ("numerics.shadows.shadow.disagreement", SPOILT_METRIC, "runs"),
+    "a measure": ("judge.state.true_movement", "", "parity"),
     "the shadows of a warning": ("numerics.shadows.shadow.largest_of", NEAR_THE_LIMIT, "runs"),
+}
+# The same, where the check has already found a fault.
+BROKEN_DIAGNOSIS = {
+    "the shadows of a fault": ("numerics.shadows.shadow.disagreement", SPOILT_METRIC, "runs"),
     "the events of a gradient": ("diagnosis.gradient_events.hypot", CLIPPING, "scaler"),
     "the wording": ("diagnosis.wording.number", SPOILT_METRIC, "runs"),
     "the tried fix": ("run.watch.interventions.is_view", SPOILT_METRIC, "runs"),
@@ -53,14 +56,13 @@ def test_a_failure_in_ampcheck_is_an_error_that_names_it(tmp_path, monkeypatch, 
     assert "FP32 too" not in verdict.reason and not verdict.findings
 
 
-def test_shadows_that_run_out_of_memory_lose_neither_the_fault_nor_the_blame(tmp_path, monkeypatch):
-    def refuse(*args):
-        raise MemoryError
-
-    monkeypatch.setattr("ampcheck.numerics.shadows.shadow_values.Store.attach", refuse)
-    verdict = examine(write_model(tmp_path, SPOILT_METRIC), checks=["runs"], steps=4)["runs"]
-    assert verdict.outcome == "error" and "ampcheck itself raised" in verdict.reason
-    assert "It had found this" in verdict.reason and "finite in FP32" in verdict.reason
+@pytest.mark.parametrize("part", BROKEN_DIAGNOSIS)
+def test_a_failure_in_diagnosis_leaves_the_fault_and_names_ampcheck(tmp_path, monkeypatch, part):
+    name, changes, check = BROKEN_DIAGNOSIS[part]
+    monkeypatch.setattr(f"ampcheck.{name}", None)
+    verdict = examine(write_model(tmp_path, changes), checks=[check], steps=4)[check]
+    cause = verdict.findings[0]
+    assert verdict.outcome == "failed" and "ampcheck itself raised" in cause.message + cause.fix
 
 
 def test_a_limit_of_the_simulator_in_a_later_run_is_told_as_that(tmp_path):

@@ -86,7 +86,7 @@ class AsWritten:
             steps=most_steps or _STEPS_WITH_RANGES,
             watch_ranges=True,
             inspection=inspection,
-            imposes_seeds=False,
+            has_reference=False,
             imposes_dtype=False,
         )
         self.watcher = Watcher(plan, 0, probe.device, Path())

@@ -25,13 +25,14 @@ from ampcheck.drivers.script.resuming import Checkpoints
 from ampcheck.drivers.script.short_epochs import ShortEpochs
 from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.drivers.script.steps import Inputs, Steps
+from ampcheck.hooks import private
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site, site_of_error, user_site
 from ampcheck.hooks.sketch import sketch
 from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.run.batches import tensors_of
 from ampcheck.run.coverage import CutOff
-from ampcheck.run.observations import Key, Kind
+from ampcheck.run.observations import Key, Kind, Observation
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.run.watch.watcher import Watcher
@@ -146,8 +147,9 @@ class _ScriptRun:
     def _begin(self, model: nn.Module, inputs: Inputs) -> Inputs:
         self.worker.has_built_its_model()
         tensors = tensors_of(inputs)
-        fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
-        self.trial = self.trial._replace(fingerprint=fingerprint)
+        if self.plan.is_watched:
+            fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
+            self.trial = self.trial._replace(fingerprint=fingerprint)
         self.run.sites[SiteKind.MODEL_MADE] = self.steps.model_site
         self.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
         self.watcher.begin(model)
@@ -223,6 +225,8 @@ class _TrainingRun(_ScriptRun):
         kind = CustomSteps if stage.kind == "custom" else Steps
         super().__init__(job, worker, device, started, kind(started.modules))
         self.steps.on_start, self.steps.on_update = self._start_step, self._after_update
+        if self.plan.is_watched:
+            self.steps.on_inputs = self._observe_inputs
         if stage.kind == "unknown":
             self.steps.on_custom_training = self._give_up
             notice_updates_by_hand(self.state.patches, self.steps, self._give_up)
@@ -263,6 +267,11 @@ class _TrainingRun(_ScriptRun):
             self._follows_lines = True
             last_lines.call_first(self.state.patches, self._after_the_loop)
         self._sample_moments()
+
+    def _observe_inputs(self, inputs: Inputs) -> None:
+        with unobserved():
+            values = torch.tensor(_fingerprint(tensors_of(inputs)[:4]), device="cpu")
+        self.run.observed[Key(Kind.INPUTS, step=self.state.step)] = Observation(values=values)
 
     def _sample_moments(self) -> None:
         if self._has_a_use_for_files or self.plan.resumes is not None:
@@ -333,7 +342,10 @@ def _fingerprint(tensors: list[torch.Tensor]) -> tuple[float, ...]:
     """A few of each tensor's values, mixed so that their order counts, as a share of its norm."""
     found = []
     with unobserved():
-        for values in map(sketch, tensors):
+        for tensor in tensors:
+            while private.is_functorch_wrapper(tensor):
+                tensor = private.inside_functorch_wrapper(tensor)
+            values = sketch(tensor)
             values = (values - values.mean()).nan_to_num(0, 0, 0).double()
             phases = torch.arange(len(values), dtype=torch.float64, device="cpu")
             size = float(values.norm()) or math.inf

@@ -73,6 +73,8 @@ class Checkpoints:
         def note_weights(original: Any, *args: Any, **kwargs: Any) -> Any:
             if SiteKind.CHECKPOINT_READ in state.run.sites:
                 state.note(SiteKind.WEIGHTS_LOADED)
+                if kwargs.get("assign") or any(args[3:]):
+                    state.note(SiteKind.WEIGHTS_ASSIGNED)
             return original(*args, **kwargs)
 
         current_overlay().on_open = note_read

@@ -91,7 +91,7 @@ class SharedStartUps:
         self._launcher = launcher
         self._shared: list[_Shared] = []
         self._is_possible = CAN_FORK and sys.platform == "linux" and fast_paths.are_on()
-        self._has_16_bits = False
+        self.has_16_bits = False
 
     def find(self, stage: Stage, mode: Mode, timeout: float) -> Parked | WorkerResult | None:
         """The process to fork a run in this mode from, or None if the run must start afresh.
@@ -102,7 +102,7 @@ class SharedStartUps:
         is_plain = not (mode.float8_layers or mode.float8_rounding)
         if not (self._is_possible and is_plain) or profile.real or stage.has_ranks:
             return None
-        widens = self._has_16_bits and not mode.is_16_bit and mode != BASELINE
+        widens = self.has_16_bits and not mode.is_16_bit and mode != BASELINE
         for each in self._shared:
             is_alike = behave_alike(each.profile, profile, each.report.profile_facts_read)
             if is_alike and each.widens == widens and each.process.server.serves(profile):
@@ -114,9 +114,9 @@ class SharedStartUps:
         if process is None:
             self.close()
             return None
-        if report.has_16_bits and not self._has_16_bits:
+        if report.has_16_bits and not self.has_16_bits:
             # FP32's start-up will find the caches filled, and may then draw other random numbers.
-            self._has_16_bits = True
+            self.has_16_bits = True
             process.close()
             return self.find(stage, mode, timeout)
         self._shared.append(_Shared(process, profile, widens, report))

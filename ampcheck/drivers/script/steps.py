@@ -38,6 +38,8 @@ class Steps:
         """Called before the first training pass, whose inputs it may change."""
         self.on_start: Callable[[], None] = lambda: None
         """Called before each step's first training pass."""
+        self.on_inputs: Callable[[Inputs], None] = lambda inputs: None
+        """Called with the inputs of that pass, if it is a call of the model."""
         self.on_end: Callable[[], None] = lambda: None
         self.on_update: Callable[[], None] = lambda: None
         """Called after each optimizer's attempt to update, and so before the step has ended."""
@@ -67,7 +69,7 @@ class Steps:
     def _new_step(self) -> None:
         self._attempted: dict[int, set[int]] = {}
         self._has_started = self._has_gradients = self._may_be_cleared = False
-        self._has_rescaled = self.was_skipped = False
+        self._has_rescaled = self.was_skipped = self._has_inputs = False
         self.loss: float | None = None
         """The step's loss, if it never goes through `backward`."""
 
@@ -99,6 +101,9 @@ class Steps:
             self._first_call = module, (args, kwargs)
         if id(module) in self._members and self._is_in_loop():
             self._before_work(is_training=torch.is_grad_enabled())
+            if torch.is_grad_enabled() and not self._has_inputs:
+                self._has_inputs = True
+                self.on_inputs((args, kwargs))
         return original(module, *args, **kwargs)
 
     def _is_in_loop(self) -> bool:

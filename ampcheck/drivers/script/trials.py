@@ -23,6 +23,7 @@ from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, MODES, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.run.coverage import Coverage, CutOff
+from ampcheck.run.distances import is_same_fingerprint
 from ampcheck.run.plan import BEFORE_TRAINING, Plan
 from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.run.refusals import Refusal
@@ -30,7 +31,6 @@ from ampcheck.virtual.state import behave_alike
 
 FEWEST_STEPS = 3
 """One to fill the optimizer's state, one to overflow in, and one to see training resume."""
-_SAME_START = 0.02
 _LAUNCHER_VARIABLE = (
     r"(?:KeyError: '|environment variable )((?:LOCAL_)?(?:RANK|WORLD_SIZE)|MASTER_\w+)"
 )
@@ -202,23 +202,42 @@ class Trials:
         that.
         """
         if not self._is_warm and self.settings.world_size == 1:
-            short = replace(plan, steps=1, weights=None, restarts_after_skips=False)
-            trial, outcome = self._try(profile, short)
+            warm_up = replace(plan, steps=1, weights=None, restarts_after_skips=False)
+            trial, outcome = self._try(profile, warm_up)
             self._is_warm = True
             if not trial.run.sizes:  # It did not get as far as a step, and would not next time.
                 trial.run.plan = replace(plan, infers=trial.run.plan.infers)
                 return trial, outcome
+        short = replace(plan, steps=plan.compared_steps)
         if self._stops_short is None:
             try:
                 return self._try(profile, plan, on_step, weights)
             except _Unfinished as error:
                 if not _is_past_compared_steps(error.outcome, plan):
                     raise
+                if crash := self._death_in_16_bits(profile, plan, error.outcome, weights):
+                    trial, outcome = self._try(profile, short, on_step, weights)
+                    trial.run.plan, trial.run.crash = plan, crash
+                    return trial, outcome
                 self._stops_short = _cut_off_by(error.outcome, "After the compared steps")
-        short = replace(plan, steps=plan.compared_steps)
         trial, outcome = self._try(profile, short, on_step, weights)
         trial.run.coverage.cut_off = self._stops_short
         return trial, outcome
+
+    def _death_in_16_bits(
+        self, profile: Profile, plan: Plan, outcome: WorkerResult, snapshot: Path | None
+    ) -> Crash | None:
+        """Returns a crash for a process that died or hung late, unless FP32's does too."""
+        if not plan.mode.is_16_bit or outcome.refusals:
+            return None
+        try:
+            self._try(profile, _in_fp32(plan), snapshot=snapshot if plan.resumes else None)
+        except _Unfinished:
+            return None
+        message = _cut_off_by(outcome, "Unlike in FP32").message
+        return Crash(
+            step=outcome.step, kind="Exit", message=message, site=outcome.site, is_death=True
+        )
 
     def _resume(self, profile: Profile, plan: Plan, on_step: OnStep, files: Path | None) -> Run:
         """Runs the script on an earlier run's files.
@@ -230,6 +249,8 @@ class Trials:
         try:
             trial, _ = self._try(profile, plan, on_step, files)
         except _Unfinished as error:
+            if crash := self._death_in_16_bits(profile, plan, error.outcome, files):
+                return Run(plan=plan, crash=crash)
             cut_off = _cut_off_by(error.outcome, "When it was started again")
             coverage = Coverage(cut_off=cut_off, refusals=error.outcome.refusals)
             return Run(plan=plan, coverage=coverage)
@@ -252,7 +273,7 @@ class Trials:
         else:
             plan = replace(plan, infers=False)
         files, weights = (snapshot, None) if plan.resumes else (None, snapshot)
-        is_shared = not (plan.resumes or _inspects_the_start_up(plan))
+        is_shared = not (plan.resumes or self._changes_the_start_up(plan))
         try:
             outcomes = self.launch(
                 TrainingJob(self._stage(profile), plan, weights),
@@ -273,11 +294,19 @@ class Trials:
             if kind != "optimizer":
                 return self._try(profile, plan, on_step, snapshot)
         crash = trial.run.crash
-        is_in_any_mode = plan.mode == FP32 or (crash and crash.message == _WRONG_ARGUMENTS)
+        is_of_a_dtype = crash and crash.may_be_of_a_dtype and not plan.shows_dtypes
+        is_in_fp32 = plan.mode == FP32 and plan.is_watched and not is_of_a_dtype
+        is_in_any_mode = is_in_fp32 or (crash and crash.message == _WRONG_ARGUMENTS)
         if crash and crash.step is None and is_in_any_mode and not self._starts:
             facts = self.profile_facts_read | trial.run.profile_facts_read
             self._failed_starts[profile] = _FailsToStart(crash, outcomes[0], facts)
         return trial, outcomes[0]
+
+    def _changes_the_start_up(self, plan: Plan) -> bool:
+        is_inspected = plan.inspection and plan.inspection.first_step <= BEFORE_TRAINING
+        keeps_lines = plan.lines_in_fp32 and self._start_ups.has_16_bits
+        is_special = plan.draws or plan.shows_dtypes or not plan.is_watched
+        return bool(is_inspected or keeps_lines or is_special)
 
     def _joined(
         self, profile: Profile, plan: Plan, outcomes: list[WorkerResult], snapshot: Path | None
@@ -308,10 +337,7 @@ class Trials:
         plan, key = run.plan, (run.plan.resumes is None, crash.kind, crash.site.plain)
         is_a_limit = crash.unsimulated or crash.is_bad_input or crash.is_out_of_memory
         if plan.mode.is_16_bit and not is_a_limit and key not in self._in_fp32_too:
-            again = Plan(
-                mode=FP32, steps=plan.steps, goes_on_after=plan.goes_on_after, resumes=plan.resumes
-            )
-            self._try(profile, again, snapshot=snapshot if plan.resumes else None)
+            self._try(profile, _in_fp32(plan), snapshot=snapshot if plan.resumes else None)
         self._in_fp32_too[key] = self._in_fp32_too.get(key, False) or not plan.mode.is_16_bit
         is_of_the_mode = not (is_a_limit or self._in_fp32_too[key])
         if is_of_the_mode or crash.is_ours or crash.is_device_mismatch:
@@ -353,22 +379,25 @@ class Trials:
 
     def _has_known_start(self, trial: Trial) -> bool:
         starts = (fingerprint for _, _, fingerprint in self._starts)
-        return not trial.fingerprint or any(_is_close(trial.fingerprint, s) for s in starts)
+        return not trial.fingerprint or any(
+            is_same_fingerprint(trial.fingerprint, s) for s in starts
+        )
 
     def _require_repeatable(self) -> None:
         """Repeats the first plan, which must start as it did. Another mode or device need not."""
         for profile, plan, fingerprint in self._starts[:1]:
             again, _ = self._try(profile, replace(plan, steps=1, weights=None))
-            if not _is_close(fingerprint, again.fingerprint):
+            if not is_same_fingerprint(fingerprint, again.fingerprint):
                 raise InputError(
                     "Two runs of the script start from different weights or data, so they cannot "
                     "be compared. If it takes a seed from the clock or the operating system, give "
-                    "it a fixed seed."
+                    "it a fixed seed. If its own workers deliver their batches in the order in "
+                    "which they finish, use one worker or none."
                 )
 
 
-def _inspects_the_start_up(plan: Plan) -> bool:
-    return plan.inspection is not None and plan.inspection.first_step <= BEFORE_TRAINING
+def _in_fp32(plan: Plan) -> Plan:
+    return Plan(mode=FP32, steps=plan.steps, goes_on_after=plan.goes_on_after, resumes=plan.resumes)
 
 
 def _kind_of(trial: Trial) -> ScriptKind:
@@ -380,11 +409,6 @@ def _kind_of(trial: Trial) -> ScriptKind:
         return "optimizer"
     may_train = run.sizes or SiteKind.OPTIMIZER_MADE in run.sites
     return "infers" if trial.has_ended and run.crash is None and not may_train else "unknown"
-
-
-def _is_close(one: tuple[float, ...], other: tuple[float, ...]) -> bool:
-    pairs = zip(one, other, strict=False)
-    return len(one) == len(other) and all(abs(a - b) <= _SAME_START for a, b in pairs)
 
 
 def _is_past_compared_steps(outcome: WorkerResult, plan: Plan) -> bool:
@@ -417,6 +441,8 @@ def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
         return stale_read_message(trial.stale_read)
     if run.crash is not None:
         return why_it_gave_up(run.crash, outcome)
+    if not run.plan.is_watched:
+        return None
     if run.plan.infers and SiteKind.BACKWARD in run.sites:
         return str(untold_training())
     if (steps if run.plan.infers else not trial.has_ended) or run.not_finite is not None:

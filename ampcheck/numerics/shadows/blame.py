@@ -5,13 +5,15 @@ from typing import Literal
 
 import torch
 
+from ampcheck.hooks.op_names import CallNames
 from ampcheck.hooks.ops import current_node, last_node_number
 from ampcheck.hooks.private import node_number
 from ampcheck.hooks.sites import Site
-from ampcheck.numerics.shadows.names import CallNames
 from ampcheck.run.watch.state import RunState
 
 Kind = Literal["overflow", "underflow", "flush", "rounding"]
+TF32 = "TF32"
+"""The dtype in the blame of a matmul that rounded its FP32 factors."""
 MASKED = 1e3
 """The error given to a -inf that stands for a large negative number, as in an attention mask.
 
@@ -51,14 +53,7 @@ class Analysis:
     first_not_finite: Blame | None = None
     overflows: list[Blame] = field(default_factory=list)
     errors: dict[str | Site, float] = field(default_factory=dict)
-    """The error of each gradient, output and read, against FP32 with the same discrete choices."""
-    choices: dict[Site, Blame] = field(default_factory=dict)
-    """For each read that depends on harmless discrete choices, one of those choices.
-
-    Its `error` is the share of the choices that FP32 would have made differently.
-    """
-    ranking: Blame | None = None
-    """The first choice at a near tie, as in an argmax, that FP32 would have made differently."""
+    """The error of each gradient, output and read against its shadow."""
     decision: Blame | None = None
     """The rounding behind the first integer or boolean result that differs beyond near ties."""
     stale: tuple[str, Site] | None = None

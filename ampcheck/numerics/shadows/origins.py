@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ampcheck.hooks.op_names import usual_name
 from ampcheck.hooks.ops import (
     HALF,
+    UNINITIALISED,
     Op,
     by_name,
     dtype_name,
@@ -32,8 +34,7 @@ from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site, module_names
 from ampcheck.hooks.tags import Tag
 from ampcheck.numerics.shadows.blame import Locator
-from ampcheck.numerics.shadows.names import usual_name
-from ampcheck.numerics.shadows.shadow_values import MOVING, UNINITIALISED, largest_of
+from ampcheck.numerics.shadows.shadow_values import MOVING, largest_of
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.state import RunState
 from ampcheck.virtual.compiled import compiled_region, unrounded

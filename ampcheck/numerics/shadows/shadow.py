@@ -5,6 +5,7 @@ shadows and whose output does not. Later results inherit the blame along with th
 blamed for an error that disappears again, such as a mask's -inf.
 """
 
+from contextlib import nullcontext
 from dataclasses import replace
 from math import inf
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from ampcheck.hooks import float8
 from ampcheck.hooks.ops import (
     HALF,
+    UNINITIALISED,
     Op,
     aten,
     dtype_name,
@@ -31,12 +33,12 @@ from ampcheck.hooks.ops import (
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import checksum
-from ampcheck.numerics import floors
-from ampcheck.numerics.shadows.blame import MASKED, Analysis, Blame, Kind, Locator
+from ampcheck.hooks.switches import without_tf32
+from ampcheck.judge import floors
+from ampcheck.numerics.shadows.blame import MASKED, TF32, Analysis, Blame, Kind, Locator
 from ampcheck.numerics.shadows.choices import Choices
 from ampcheck.numerics.shadows.shadow_values import (
     MOVING,
-    UNINITIALISED,
     Shadow,
     ShadowedCall,
     Store,
@@ -49,6 +51,7 @@ from ampcheck.run.observations import example_errors, observe
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.randomness import is_random, is_uniform
 from ampcheck.run.watch.state import RunState
+from ampcheck.virtual.arithmetic import MAY_USE_TF32
 from ampcheck.virtual.compiled import compiled_region, unrounded
 
 _CAST = aten._to_copy.default
@@ -72,7 +75,7 @@ class Shadows(Inspector):
         super().__init__(state)
         self.analysis = Analysis()
         self._locator = Locator(state)
-        self._threshold = floors.of_one_value(state.plan.mode)
+        self._threshold = floors.single_op_rtol(state.plan.mode)
         self._store = Store()
         self._choices = Choices(self.analysis, self._store, self._locator, state.plan)
 
@@ -103,9 +106,6 @@ class Shadows(Inspector):
                         self.analysis.largest_roundings[name] = shadow.grown_by
                     if shadow.cause and float(errors.max()) == worst:
                         self.analysis.values[name] = shadow.cause
-                elif self._choices.behind(tensor):
-                    # A discrete result in floats, such as a mask, has no arithmetic error.
-                    self.analysis.errors.setdefault(name, 0.0)
 
     def after_read(self, site: Site, tensor: Tensor) -> None:
         analysis, shadow = self.analysis, self._store.of(tensor)
@@ -116,11 +116,8 @@ class Shadows(Inspector):
                 analysis.values[site] = shadow.cause
             if shadow and shadow.grown_by:
                 analysis.largest_roundings[site] = shadow.grown_by
-        if (choice := self._choices.behind(tensor)) and choice.is_ruined:
-            analysis.values.setdefault(site, choice.blame)
-            analysis.errors[site] = inf
-        elif choice:
-            analysis.choices[site] = choice.blame
+        if blame := self._choices.behind(tensor):
+            analysis.values.setdefault(site, blame)
 
     def result(self) -> Analysis:
         for name, tensor in (self.state.tensors | self.state.variable_tensors()).items():
@@ -165,7 +162,9 @@ class Shadows(Inspector):
         call.inputs = [shadow for tensor in tensors if (shadow := self._store.of(tensor))]
         self._locate_casts(call.inputs)
         dtypes = [kwargs.get("dtype"), *(tensor.dtype for tensor in tensors)]
-        is_narrow = any(dtype in _NARROW for dtype in dtypes) or call.float8_format
+        is_narrow = (
+            any(dtype in _NARROW for dtype in dtypes) or call.float8_format or self._uses_tf32(call)
+        )
         if op.is_view or not (call.inputs or is_narrow):
             return op(*args, **kwargs)
         if op.namespace != "aten":
@@ -182,6 +181,11 @@ class Shadows(Inspector):
                 elif not output.is_floating_point() and not in_backward():
                     self._choices.compare(call, output, values)
         return result
+
+    def _uses_tf32(self, call: ShadowedCall) -> bool:
+        """Whether the op rounds its FP32 factors. Only the mode `tf32` has that for its subject."""
+        is_product = self.state.plan.mode.tf32_matmul and call.op in MAY_USE_TF32
+        return is_product and call.args[0].dtype == torch.float32
 
     def _locate_casts(self, inputs: list[Shadow]) -> None:
         """Moves the blame for a `_true` mode's own cast to the first line that uses its result."""
@@ -257,8 +261,10 @@ class Shadows(Inspector):
             k: torch.float32 if k == "dtype" and v in HALF else v for k, v in call.kwargs.items()
         }
         if not is_random(call.op):
+            args, kwargs = mapped(value_of, call.args), mapped(value_of, kwargs)
             try:
-                return outputs_of(call.op(*mapped(value_of, call.args), **mapped(value_of, kwargs)))
+                with without_tf32() if self._uses_tf32(call) else nullcontext():
+                    return outputs_of(call.op(*args, **kwargs))
             except RuntimeError:
                 pass  # The op has no FP32 kernel. Flash attention is an example.
         return []
@@ -308,7 +314,7 @@ class Shadows(Inspector):
             kind=kind,
             op=self._locator.name(op_name(call.op)),
             site=self._locator.site(),
-            dtype=dtype_name(output.dtype),
+            dtype=TF32 if self._uses_tf32(call) else dtype_name(output.dtype),
             in_backward=in_backward(),
             value=value,
         )
@@ -318,7 +324,8 @@ class Shadows(Inspector):
     ) -> None:
         rounded_by = call.rounded_by
         flushed_by = call.flushed_by
-        if output.dtype in HALF and (call.op not in MOVING or rounded_by is None):
+        is_rounded = output.dtype in HALF or self._uses_tf32(call)
+        if is_rounded and (call.op not in MOVING or rounded_by is None):
             rounded_by = self._blame(call, output, "rounding")
         flushed = flushed_values(output, exact)
         if not flushed.numel():

@@ -19,7 +19,6 @@ MOVING = overloads(
     "masked_fill masked_fill_ _unsafe_view constant_pad_nd"
 )
 """Ops that copy or select values without computing new ones."""
-UNINITIALISED = overloads("empty empty_like empty_strided new_empty new_empty_strided resize_ set_")
 _SMALLEST_NORM = 1e-12
 """The smallest norm that can be trusted in FP32.
 

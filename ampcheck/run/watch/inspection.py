@@ -7,7 +7,7 @@ from torch import Tensor
 from ampcheck.hooks.ops import Op, OpMode, pass_on
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import Site
-from ampcheck.run.plan import Inspection
+from ampcheck.run.plan import Inspection, Recorded
 from ampcheck.run.watch.state import RunState
 
 
@@ -25,6 +25,12 @@ class Inspector(OpMode):
         super().__init__()
         assert state.plan.inspection is not None
         self.state, self._first_step = state, state.plan.inspection.first_step
+
+    @property
+    def given(self) -> Recorded:
+        """What an earlier run's inspector recorded for this rank."""
+        assert self.state.plan.inspection is not None
+        return self.state.plan.inspection.given[self.state.rank]
 
     @property
     def is_active(self) -> bool:
@@ -57,9 +63,10 @@ class Inspector(OpMode):
         """Called with a step's outputs, if the plan runs inference."""
 
     @classmethod
-    def from_step(cls, first_step: int) -> Inspection:
+    def from_step(cls, first_step: int, given: tuple[Recorded, ...] = ()) -> Inspection:
         """Returns the value of `Plan.inspection` that requests this inspector."""
-        return Inspection(inspector=f"{cls.__module__}:{cls.__name__}", first_step=first_step)
+        name = f"{cls.__module__}:{cls.__name__}"
+        return Inspection(inspector=name, first_step=first_step, given=given)
 
     def result(self) -> Any:
         raise NotImplementedError

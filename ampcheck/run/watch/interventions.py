@@ -16,9 +16,11 @@ from ampcheck.hooks.ops import (
     Op,
     OpMode,
     aten,
+    current_node,
     in_backward,
     is_pointwise,
     is_view,
+    last_node_number,
     mapped,
     mutates,
     tensors_in,
@@ -27,10 +29,11 @@ from ampcheck.hooks.ops import (
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import norms, total
+from ampcheck.hooks.switches import without_tf32
 from ampcheck.run.plan import Plan
 from ampcheck.run.watch.state import RunState
 from ampcheck.run.weights import local
-from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
+from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS, MAY_USE_TF32
 
 
 class OverflowInjector:
@@ -182,15 +185,27 @@ class KeepSites(OpMode):
     def __init__(self, state: RunState) -> None:
         super().__init__()
         self._state = state
+        self._kept_nodes: set[int] = set()
 
     def _is_kept(self, site: Site) -> bool:
         sites = self._state.plan.lines_in_fp32
         return site in sites or (site.module is not None and Site(module=site.module) in sites)
 
+    def _is_kept_product(self) -> bool:
+        """No dtype carries a matmul's precision to its backward pass, so its node is noted."""
+        if (node := current_node()) is not None and not torch.is_grad_enabled():
+            return private.node_number(node) in self._kept_nodes
+        if is_kept := self._is_kept(self._state.site().plain):
+            self._kept_nodes.add(last_node_number())
+        return is_kept
+
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dtypes = {tensor.dtype for tensor in tensors_in(args)}
         half = next((dtype for dtype in (*dtypes, kwargs.get("dtype")) if dtype in HALF), None)
-        if half is None or is_view(op) or not self._state.has_begun:
+        if half is None and op in MAY_USE_TF32 and self._is_kept_product():
+            with without_tf32():
+                return op(*args, **kwargs)
+        if half is None or is_view(op):
             return op(*args, **kwargs)
         is_kept = not in_backward() and self._is_kept(self._state.site().plain)
         # A kept line returns FP32 tensors to later ops that expect 16 bits.

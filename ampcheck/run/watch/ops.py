@@ -29,8 +29,10 @@ from ampcheck.hooks.sites import Site
 from ampcheck.hooks.tags import Tag
 from ampcheck.run.record import Range, SiteKind
 from ampcheck.run.watch import lineage, randomness
+from ampcheck.run.watch.choices import MAY_CHOOSE, is_choice
+from ampcheck.run.watch.constants import Constants
 from ampcheck.run.watch.crash import FailedOp, crash_of, is_ours
-from ampcheck.run.watch.reads import Reads
+from ampcheck.run.watch.reads import Reads, is_on_gpu
 from ampcheck.run.watch.state import RunState
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.virtual.compiled import compiled_region, unrounded
@@ -64,9 +66,11 @@ class OpRecorder(OpMode):
     It sees every op in every thread, so it must be cheap.
     """
 
-    def __init__(self, state: RunState, reads: Reads | None = None) -> None:
+    def __init__(
+        self, state: RunState, reads: Reads | None = None, constants: Constants | None = None
+    ) -> None:
         super().__init__()
-        self.state, self._reads = state, reads
+        self.state, self._reads, self._constants = state, reads, constants
         self.failed: FailedOp | None = None
         self._follows_state = reads is not None and state.plan.mode.is_16_bit
         self._ranges: dict[tuple[Site, Op], Range] = {}
@@ -85,8 +89,6 @@ class OpRecorder(OpMode):
     def _watch(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         state = self.state
         is_random = randomness.is_random(op)
-        if is_random and state.is_stepping:
-            state.note(SiteKind.RANDOM_IN_UPDATE)
         is_backward = in_backward()
         if compiled_region() is not None and SiteKind.COMPILE not in state.run.sites:
             state.run.sites[SiteKind.COMPILE] = state.compile_site or state.site()
@@ -100,22 +102,48 @@ class OpRecorder(OpMode):
                 state.note(SiteKind.CAST_TO_FLOAT8)
             elif dtype in HALF and not op.is_view and not (is_backward and state.has_begun):
                 self._note_half(op, args, output)
-            elif op in _LOWERED and state.has_begun and not (is_backward or state.is_stepping):
-                state.note(SiteKind.WIDE_PRODUCT)
+            if op in _LOWERED and state.has_begun and not (is_backward or state.is_stepping):
+                self._note_product(output)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
         if op in lineage.FOLLOWED and self._follows_state and state.has_begun and not is_backward:
             lineage.follow(state, op, args, kwargs, result)
-        if self._reads and not is_backward and self._reads.is_active:
+        if is_backward:
+            return result
+        if self._reads and self._reads.is_active:
             self._reads.note(op, args, output)
+        if op in MAY_CHOOSE and not state.is_stepping and is_choice(op, args, kwargs):
+            state.note(SiteKind.CHOICE)
+        if self._constants and state.has_begun and not state.is_unscaling:
+            if state.step == 0 and not state.is_stepping:
+                self._constants.note(op, args, kwargs, result)
+            if (op in lineage.FOLLOWED or mutates(op)) and not state.plan.infers:
+                self._note_write(op, args, kwargs, result)
         return result
+
+    def _is_on_the_device(self, tensor: Tensor) -> bool:
+        return self.state.device.type == "cpu" or is_on_gpu(tensor)
+
+    def _note_product(self, output: Tensor) -> None:
+        if self._is_on_the_device(output):
+            self.state.note(SiteKind.ON_THE_DEVICE)
+        if output.dtype not in HALF and output.dtype not in FLOAT8:
+            self.state.note(SiteKind.WIDE_PRODUCT)
+
+    def _note_write(
+        self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        if _is_upkeep(args):
+            site = self.state.site()
+            for tensor in written(op, args, kwargs) if mutates(op) else outputs_of(result):
+                self.state.survivors.note_write(tensor, site)
 
     def _note_half(self, op: Op, args: tuple[Any, ...], output: Tensor) -> None:
         state = self.state
         if not state.has_begun:
             state.note(SiteKind.CAST_TO_16_BITS)
         else:
-            if op is not _CAST or args[0].requires_grad:
+            if (op is not _CAST or args[0].requires_grad) and self._is_on_the_device(output):
                 state.run.dtypes.add(dtype_name(output.dtype))
             if state.plan.watch_ranges and op in _MAY_OVERFLOW and output.numel():
                 self._note_range(op, args, output)

@@ -38,7 +38,7 @@ def noted_draw(state: RunState, op: Op, args: tuple[Any, ...], kwargs: dict[str,
 
     Runs with the same recorded layouts have drawn the same numbers.
     """
-    result = _draw(op, args, kwargs, is_compared=state.has_begun and state.plan.imposes_seeds)
+    result = _draw(op, args, kwargs, is_compared=state.has_begun and state.plan.has_reference)
     if state.has_begun and state.step == 0:
         for drawn in outputs_of(result)[:1]:
             layout = zip(drawn.shape, drawn.stride(), strict=True)

@@ -149,7 +149,7 @@ class Reads:
         elif may_read and isinstance(output, Tensor):
             # Read the source, because a non_blocking copy may not have finished.
             source = inputs[-1]
-            if _is_on_gpu(source) and not _is_on_gpu(output) and _is_readable(source):
+            if is_on_gpu(source) and not is_on_gpu(output) and _is_readable(source):
                 self._take(self._state.site(), source)
 
     def _note_decision(self, op: Op, values: Tensor) -> None:
@@ -160,7 +160,7 @@ class Reads:
 
     def _take(self, site: Site, tensor: Tensor) -> None:
         self._record(site, tensor)
-        if tensor.is_floating_point() and _is_on_gpu(tensor) and self._is_main_thread():
+        if tensor.is_floating_point() and is_on_gpu(tensor) and self._is_main_thread():
             self.on_copy(site, tensor)
 
     def _look(self, site: Site, number: Tensor) -> None:
@@ -185,10 +185,12 @@ class Reads:
         occurrence = self._counts[name, step, site]
         self._counts[name, step, site] += 1
         # After an overflow that the scaler will skip, a non-finite gradient norm is expected.
-        if step not in run.overflowed_steps[-1:] and (
-            occurrence < _MOST_KEPT or not seen.is_finite
-        ):
+        if step in run.overflowed_steps[-1:]:
+            return
+        if occurrence < _MOST_KEPT or not seen.is_finite:
             run.observed[Key(Kind.READ, name, step, occurrence, site)] = seen
+        else:
+            run.unkept_reads.add(site)
 
     def end_step(self) -> None:
         unused, self._unused = self._unused, {}
@@ -238,5 +240,5 @@ def _is_from_data(tensor: Tensor) -> bool:
     return is_reduced or is_one_of_many or tensor.numel() > 1 or tensor.requires_grad
 
 
-def _is_on_gpu(tensor: Tensor) -> bool:
+def is_on_gpu(tensor: Tensor) -> bool:
     return tensor.is_cuda or place_of(tensor) != CPU

@@ -24,6 +24,7 @@ class Scalers:
         self.losses: list[tuple[float, float]] = []
         """The (unscaled, scaled) loss of each call of `scale` in this step."""
         self._origins: dict[GradScaler, Site] = {}
+        self._unscaled_at: Site | None = None
         self._numbers: dict[GradScaler, int] = {}
 
     def install(self, patches: Patches) -> None:
@@ -82,6 +83,8 @@ class Scalers:
 
     def _scale(self, original: Any, scaler: GradScaler, outputs: Any) -> Any:
         self._adopt(scaler)
+        if self._unscaled_at:
+            self.state.run.unscaled_in_vain = self._unscaled_at
         scale = dict(self.state.plan.scales).get(self.state.step)
         if scale is not None and scaler.is_enabled():
             private.restart(scaler)
@@ -95,6 +98,8 @@ class Scalers:
 
     def _unscale(self, original: Any, scaler: GradScaler, optimizer: Any, *args: Any) -> Any:
         self._updates.before_gradients_are_read(optimizer)
+        if self.state.update is None:
+            self._unscaled_at = user_site()
         self.state.is_unscaling = True
         try:
             found = original(scaler, optimizer, *args)
@@ -127,7 +132,7 @@ class Scalers:
         return result
 
     def _update(self, original: Any, scaler: GradScaler, *args: Any, **kwargs: Any) -> None:
-        before = scaler.get_scale()
+        before, self._unscaled_at = scaler.get_scale(), None
         original(scaler, *args, **kwargs)
         run = self.state.run
         if scaler.is_enabled():

@@ -13,6 +13,7 @@ from ampcheck.hooks.sites import Site, user_site
 from ampcheck.integrations.fsdp import Shard, pieces_of
 from ampcheck.run.plan import BEFORE_TRAINING, Plan
 from ampcheck.run.record import Event, Run, SiteKind, StateTensor, Update
+from ampcheck.run.watch.survivors import Survivors
 from ampcheck.run.watch.variables import Variable
 
 
@@ -33,6 +34,9 @@ class RunState:
     tensor_names: dict[int, str] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
     """The path to each tensor that the user's code holds outside the model, by name."""
+    survivors: Survivors = field(default_factory=Survivors)
+    weight_storages: set[int] = field(default_factory=set)
+    """The ids of the storages that the weights had when the first step began."""
     optimizers: list[Any] = field(default_factory=list)
     shards: dict[str, Shard] = field(default_factory=dict)
     """The weights that FSDP manages, by name."""
@@ -113,9 +117,10 @@ class RunState:
         return [*self.moments().values(), *self.tensors.values()]
 
     def variable_tensors(self) -> dict[str, Tensor]:
-        """Returns the tensor that each of `variables` holds now."""
+        """Returns the tensor that each known variable holds now, with or without a path to it."""
         with unobserved():
             found = {name: variable.tensor() for name, variable in self.variables.items()}
+            found |= {n: t for n, t in self.survivors.tensors().items() if n in self.run.state}
         return {name: tensor for name, tensor in found.items() if tensor is not None}
 
     def name_of(self, tensor: Tensor) -> str:

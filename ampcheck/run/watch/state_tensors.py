@@ -29,6 +29,8 @@ class StateTensors:
 
     def __init__(self, state: RunState) -> None:
         self._state = state
+        self._follows_lineage = state.plan.mode.is_16_bit
+        self._kept = 0
         self.roots: list[Any] = []
         """The objects from which the search for the user's variables starts."""
         self.files: set[str] = set()
@@ -65,10 +67,16 @@ class StateTensors:
             stored = state.run.state[name]
             stored.rounding = stored.rounding or lineage.rounding_of(name, tensor)
             stored.is_carried = stored.role != "other" or lineage.descends_from(name, tensor)
+        # Without a path to it, a tensor that each step computes afresh may be any temporary.
+        for name in variables.keys() - state.variables.keys() if self._follows_lineage else ():
+            if not state.run.state[name].is_carried:
+                del state.run.observed[Key(Kind.STATE, name, steps)]
 
     def _add(self, name: str, tensor: Tensor, role: Any) -> None:
         size, dtype = weights.local(tensor).numel(), dtype_name(tensor.dtype)
-        self._state.run.state[name] = StateTensor(role=role, size=size, dtype=dtype)
+        stored = self._state.run.state[name] = StateTensor(role=role, size=size, dtype=dtype)
+        if role == "moment":
+            stored.key, _, stored.weight = name.partition(" of ")
         lineage.start_following(name, tensor)
 
     def _record(self, values: Sketches, step: int) -> None:
@@ -86,7 +94,7 @@ class StateTensors:
 
     def _find_variables(self) -> None:
         state = self._state
-        if not state.plan.imposes_seeds:
+        if not state.plan.has_reference:
             return  # A script that runs as written has no reference.
         found: dict[str, Tensor] = {}
         with unobserved():
@@ -94,12 +102,30 @@ class StateTensors:
             storages = {id(storage_of(tensor)) for tensor in known}
             # Under FSDP, a module's attributes are views of memory that is repeatedly freed.
             search = Search(self.roots, skipped=state.module_names if state.shards else ())
-            for variable, tensor in search.variables():
-                is_known = id(storage_of(tensor)) in storages or variable.name in state.run.state
-                if not is_known and len(state.variables) < _MOST_VARIABLES:
-                    storages.add(id(storage_of(tensor)))
-                    state.variables[variable.name], found[variable.name] = variable, tensor
-                    self._add(variable.name, tensor, "other")
+            named = list(search.variables())
+            paths = {variable.name: variable for variable, _ in named}
+            candidates = [(variable.name, tensor) for variable, tensor in named]
+            if not state.shards:
+                # A gradient outlives its step too, and is compared elsewhere.
+                gradients = (t.grad for t in state.tensors.values() if t.is_leaf)
+                of_gradients = {id(storage_of(each)) for each in gradients if each is not None}
+                survivors = state.survivors.tensors().items()
+                candidates += [
+                    (n, t) for n, t in survivors if id(storage_of(t)) not in of_gradients
+                ]
+            state.run.unkept_variables = 0
+            for name, tensor in candidates:
+                if id(storage_of(tensor)) in storages or name in state.run.state:
+                    continue
+                storages.add(id(storage_of(tensor)))
+                if self._kept >= _MOST_VARIABLES:
+                    state.run.unkept_variables += 1
+                    continue
+                self._kept += 1
+                found[name] = tensor
+                if name in paths:
+                    state.variables[name] = paths[name]
+                self._add(name, tensor, "other")
         self.files |= search.files
         self._record(_samples(found), state.step)
 

@@ -26,6 +26,7 @@ from ampcheck.run.observations import Key, Kind, Observation
 from ampcheck.run.record import SiteKind, Update
 from ampcheck.run.watch.interventions import OverflowInjector
 from ampcheck.run.watch.state import RunState
+from ampcheck.run.weights import local
 
 KEPT_GRADIENTS = 3
 """The number of each optimizer's first updates whose gradients are kept for comparison."""
@@ -50,6 +51,7 @@ class Updates:
         self._depth = 0
         self._was_called = False
         self._checksums: dict[str, int] = {}
+        self._before_decay: dict[str, Tensor] = {}
         self.injector = OverflowInjector(state)
 
     def install(self, patches: Patches) -> None:
@@ -168,7 +170,7 @@ class Updates:
             self._checksums = self._checksums_of(optimizer)
             return
         if self.state.step == self.state.plan.zero_gradients_at:
-            self._checksums = self._checksums_of(optimizer)
+            self._before_decay = self._moment_samples(optimizer)
             with unobserved():
                 aten._foreach_zero_(list(gradients.values()))
         for name, size in zip(gradients, sizes, strict=True):
@@ -205,6 +207,26 @@ class Updates:
     def _checksums_of(self, optimizer: Any) -> dict[str, int]:
         return checksums(self._parameters(optimizer) | self.state.moments_of(optimizer))
 
+    def _moment_samples(self, optimizer: Any) -> dict[str, Tensor]:
+        with unobserved():
+            moments = self.state.moments_of(optimizer).items()
+            flats = {n: local(m).flatten() for n, m in moments if m.is_floating_point() and m.dim()}
+            return {
+                n: f[:: len(f) // LARGEST_EXACT + 1].to("cpu", torch.float64, copy=True)
+                for n, f in flats.items()
+            }
+
+    def _observe_decay(self, optimizer: Any) -> None:
+        """Records the mean fraction by which the elements of each moment have shrunk."""
+        before, self._before_decay = self._before_decay, {}
+        for name, after in self._moment_samples(optimizer).items():
+            with unobserved():
+                if name not in before or not (is_set := before[name] != 0).any():
+                    continue
+                shares = 1 - after[is_set] / before[name][is_set]
+                seen = Observation(values=shares.mean(), spread=float(shares.std(correction=0)))
+            self.state.run.observed[Key(Kind.DECAY, name)] = seen
+
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         self._depth -= 1
         self.state.is_stepping &= self._depth > 0
@@ -223,7 +245,8 @@ class Updates:
             after = self._checksums_of(optimizer).items()
             # A fused optimizer creates its state even when it skips.
             update.changed = tuple(key for key, value in after if before.get(key, value) != value)
-            update.unchanged = tuple(key for key, value in after if before.get(key) == value)
+        if self._before_decay:
+            self._observe_decay(optimizer)
         update.taken = self._was_called and (bool(update.changed) or not update.overflowed)
         # What stands in for a script's own updates steps after them, and knows what came of them.
         update.taken = getattr(optimizer, "has_changed_weights", update.taken)

@@ -16,7 +16,7 @@ from ampcheck.errors import InputError
 from ampcheck.hooks import events
 from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.isolation import derived_seed, seed_everything
-from ampcheck.hooks.ops import in_backward
+from ampcheck.hooks.ops import in_backward, storage_of
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site, module_names, users_frames
 from ampcheck.hooks.sketch import checksum, norms, total
@@ -30,11 +30,13 @@ from ampcheck.run.precision import Regions, apply_tf32, precision
 from ampcheck.run.record import Crash, NotFinite, Run, SiteKind
 from ampcheck.run.watch import compiling, interventions, plain_updates, randomness, threads
 from ampcheck.run.watch.caught_errors import CaughtErrors
+from ampcheck.run.watch.constants import Constants
 from ampcheck.run.watch.crash import crash_of
+from ampcheck.run.watch.draws import GivenDraws
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.ops import OpRecorder
 from ampcheck.run.watch.reach import Reach
-from ampcheck.run.watch.reads import Reads
+from ampcheck.run.watch.reads import Reads, is_on_gpu
 from ampcheck.run.watch.scalers import Scalers
 from ampcheck.run.watch.state import RunState
 from ampcheck.run.watch.state_tensors import StateTensors
@@ -73,12 +75,18 @@ class Watcher:
         self.state = RunState(self.run, device)
         self._updates = Updates(self.state)
         self._scalers = Scalers(self.state, self._updates)
-        self._lasting, self._survived = StateTensors(self.state), CaughtErrors(self.state)
+        self._state_tensors, self._caught_errors = (
+            StateTensors(self.state),
+            CaughtErrors(self.state),
+        )
         self.reads, self.reach = Reads(self.state), Reach(self.state)
         self.reads.on_read = self._show_read
         # A script that runs as written has no reference to compare its reads with.
-        self._compared_reads = self.reads if plan.imposes_seeds else None
-        self._ops = OpRecorder(self.state, self._compared_reads)
+        self._compared_reads = self.reads if plan.has_reference else None
+        self._constants = Constants(self.state, self._show_to_inspector)
+        self._ops = OpRecorder(
+            self.state, self._compared_reads, self._constants if plan.has_reference else None
+        )
         self._inspector: Inspector | None = None
         if plan.inspection:
             self._inspector = resolve_name(plan.inspection.inspector)(self.state)
@@ -118,9 +126,17 @@ class Watcher:
         if not compiles:
             self._run_eagerly()
         regions = patches.enter_context(
-            precision(plan.mode, state.device.type, plan.imposes_dtype, plan.casts_in_fp32)
+            precision(
+                plan.mode,
+                state.device.type,
+                plan.imposes_dtype,
+                plan.casts_in_fp32,
+                shows_dtypes=plan.shows_dtypes,
+            )
         )
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
+        if not plan.is_watched:
+            return
         self._scalers.install(patches)
         self._updates.install(patches)
         if state.device.type == "cuda" and not active_gpu():
@@ -152,15 +168,17 @@ class Watcher:
         patches.wrap(nn.Module, "__init__", self._note_engine)
         plain_updates.install(patches, self._is_update_inspected)
         threads.install(state, regions, patches)
-        if plan.imposes_seeds:
+        if plan.has_reference:
             self.reads.install(patches)
-            self._survived.watch_numpy(patches)
+            self._caught_errors.watch_numpy(patches)
         patches.enter_context(self._ops)
         patches.in_new_threads(lambda: OpRecorder(state, self._compared_reads))
         if gpu := active_gpu():
             patches.set(gpu, "notice", lambda notice: state.note(_NOTICES[notice]))
         if plan.lines_in_fp32 or plan.casts_in_fp32:
             patches.enter_context(interventions.KeepSites(state))
+        if plan.draws:
+            patches.enter_context(GivenDraws(state))
         if self._inspector is not None:
             self._inspector.install(patches)
 
@@ -169,6 +187,10 @@ class Watcher:
         return bool(inspector and inspector.is_active and inspector.wants_update(tensors))
 
     def _show_read(self, site: Site, tensor: Tensor) -> None:
+        self._constants.note_read(tensor)
+        self._show_to_inspector(site, tensor)
+
+    def _show_to_inspector(self, site: Site, tensor: Tensor) -> None:
         if self._inspector and self._inspector.is_active:
             self._inspector.after_read(site, tensor)
 
@@ -203,6 +225,12 @@ class Watcher:
 
         `functions` are the model module's, and are searched for state outside the model.
         """
+        if self.state.plan.is_watched:
+            self._watch_the_model(model, functions)
+        self.state.has_begun = True
+        self._begin_step()
+
+    def _watch_the_model(self, model: nn.Module, functions: Iterable[Any]) -> None:
         self.follow(model)
         run, tensors = self.run, self.state.tensors
         if self._weights is not None:
@@ -215,19 +243,29 @@ class Watcher:
         # clearing the cache would hide it.
         if (self._weights or run.plan.perturbation) and cache_keeps_gradients():
             torch.clear_autocast_cache()
-        self._lasting.roots = [model, *users_frames(), *functions]
+        self._state_tensors.roots = [model, *users_frames(), *functions]
         self.reach.begin()
-        self._lasting.begin(buffers)
-        if run.plan.imposes_seeds and not run.plan.compiles:
-            self._survived.watch_exceptions(self.state.patches, self._lasting.files)
+        self._state_tensors.begin(buffers)
+        if run.plan.has_reference and not run.plan.compiles:
+            self._caught_errors.watch_exceptions(self.state.patches, self._state_tensors.files)
         self._finite = [
             n
             for n, size in zip(tensors, norms(tensors.values()), strict=True)
             if math.isfinite(size)
         ]
         self.reads.end_step()
-        self.state.has_begun = True
-        self._begin_step()
+        with unobserved():
+            trained = [tensor for name, tensor in tensors.items() if name not in buffers]
+            self.state.weight_storages = {id(storage_of(tensor)) for tensor in trained}
+            if self.state.device.type == "cpu" or not trained or any(map(is_on_gpu, trained)):
+                self.state.note(SiteKind.ON_THE_DEVICE)
+        self._save_snapshot()
+
+    def _save_snapshot(self) -> None:
+        state = self.state
+        has_own_weights = state.rank == 0 or self.run.sharding.shards
+        if state.step == state.plan.snapshot_after and has_own_weights:
+            self.run.snapshot = weights.save(state.tensors, self._folder / f"{uuid4()}.pt")
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -240,7 +278,7 @@ class Watcher:
 
     def _begin_step(self) -> None:
         state = self.state
-        if state.plan.imposes_seeds:
+        if state.plan.has_reference:
             seed_everything(derived_seed(self._seed, f"rank {state.rank} step", state.step))
         apply_tf32(state.plan.mode)
         self._roots.clear()
@@ -305,6 +343,8 @@ class Watcher:
     def end_inference(self, outputs: Any, inputs: Any = None) -> None:
         """Ends a step that only computed these outputs. Only a script passes `inputs`."""
         run, step = self.run, self.state.step
+        if not run.plan.is_watched:
+            return self._next_step()
         for name, tensor in named_tensors(inputs):
             if not tensor.is_floating_point():
                 run.observed[Key(Kind.TOKENS, name, step)] = observe_number(checksum(tensor))
@@ -328,6 +368,8 @@ class Watcher:
     def end_step(self, loss: Any = None) -> None:
         """Ends a training step. Its loss defaults to the sum of what backward was called on."""
         state, scaled = self.state, self._scalers.losses
+        if not state.plan.is_watched:
+            return self._next_step()
         seen = [plain for plain, _ in scaled] or self._roots
         if loss is None:
             value = sum(seen)
@@ -338,7 +380,7 @@ class Watcher:
         self.run.observed[Key(Kind.LOSS, step=state.step)] = observe_number(value)
         state.tensors |= weights.of(self._model)  # A module may assign a new tensor to a buffer.
         if state.step == 0 and (site := self.run.sharding.casts.get(BUFFERS)):
-            self._lasting.note_dtypes()
+            self._state_tensors.note_dtypes()
             self.run.sites.setdefault(SiteKind.CAST_TO_16_BITS, site)
         values = [("loss", each) for each in (value, *seen)]
         values += zip(
@@ -355,12 +397,9 @@ class Watcher:
         self.reads.end_step()
         self._ops.end_step()
         self.run.steps = state.step = state.step + 1
-        self._lasting.before_step()
+        self._state_tensors.before_step()
         self.reach.end_step()
-        if state.step == state.plan.snapshot_after and (
-            state.rank == 0 or self.run.sharding.shards
-        ):
-            self.run.snapshot = weights.save(state.tensors, self._folder / f"{uuid4()}.pt")
+        self._save_snapshot()
         self._begin_step()
 
     @property
@@ -379,14 +418,14 @@ class Watcher:
         """Call it after an update that may be the last, before a script casts or swaps weights."""
         self.state.tensors |= weights.of(self._model)
         self._state_observed_at = self.state.step + 1
-        self._lasting.finish(self._state_observed_at)
+        self._state_tensors.finish(self._state_observed_at)
 
     def finish(self) -> None:
         """Completes the record. `watching` calls it, unless the process exits inside that block."""
         run = self.run
         if run.crash is None:
             if self._state_observed_at != run.steps:
-                self._lasting.finish(run.steps)
+                self._state_tensors.finish(run.steps)
             self.reach.finish(self._model)
             self.reads.end_step()  # A script may validate after its last update.
         if self._inspector is not None:
@@ -397,4 +436,4 @@ class Watcher:
         self._inspector, self._model, self.state.tensors = None, nn.Module(), {}
         self.state.optimizers.clear()
         self.state.variables.clear()
-        self._lasting.roots.clear()
+        self._state_tensors.roots.clear()

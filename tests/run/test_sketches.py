@@ -1,6 +1,4 @@
-"""Sketches, and the limits that are built on them."""
-
-from types import SimpleNamespace
+"""Sketches keep the norms and distances on which the limits are built."""
 
 import pytest
 import torch
@@ -8,11 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ampcheck.hooks.sketch import WIDTH, checksum, norm, norms, sketch
-from ampcheck.numerics.comparison import CONTROL_MULTIPLE, Comparison
 
 seeded = settings(derandomize=True, database=None, max_examples=40, deadline=None)
-errors = st.floats(0, 10)
-TRAINING = SimpleNamespace(infers=False)
 
 
 @seeded
@@ -57,32 +52,3 @@ def test_a_checksum_sees_one_step_of_one_element(index, dtype):
     before = checksum(values)
     values[index] += torch.finfo(dtype).eps
     assert checksum(values) != before
-
-
-@seeded
-@given(st.one_of(errors, st.just(float("nan"))), errors, st.lists(errors, min_size=3, max_size=3))
-def test_an_error_fails_only_past_its_floor_and_every_control(seen, floor, controls):
-    made = []
-
-    def lazily(steps, rounds_outputs):
-        for error in controls:
-            made.append(error)
-            yield SimpleNamespace(error=error)
-
-    mixed = SimpleNamespace(error=seen, plan=TRAINING)
-    comparison = SimpleNamespace(mixed=mixed, controls=lazily, retries=lambda _: iter([mixed]))
-    deviation = Comparison.deviation(comparison, lambda run: {"x": run.error}, {"x": floor})
-    assert deviation.fails == (not seen <= max(floor, CONTROL_MULTIPLE * max(controls)))
-    assert bool(made) == (not seen <= floor)
-
-
-def test_an_excess_that_does_not_show_again_is_no_failure():
-    def runs(*errors):
-        return lambda steps, **_: (SimpleNamespace(error=error) for error in errors)
-
-    comparison = SimpleNamespace(
-        mixed=SimpleNamespace(error=0.5, plan=TRAINING),
-        controls=runs(0.01),
-        retries=runs(0.4, 0.02),
-    )
-    assert not Comparison.deviation(comparison, lambda run: {"x": run.error}, {"x": 0.01}).fails

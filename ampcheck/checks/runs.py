@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from hypothesis import strategies
 
-from ampcheck.checks._shared import (
+from ampcheck.checks._endings import (
     WRITTEN_FOR_BF16,
     WRITTEN_FOR_CUDA,
-    Judgement,
     after_resuming,
     broken,
     broken_in_fp32,
+    event_failures,
     in_fp32,
-    verdict,
 )
+from ampcheck.checks._judging import Judgement, failure, verdict
 from ampcheck.diagnosis.crashes import explain_crash
 from ampcheck.diagnosis.headroom import headroom, headroom_warnings, range_series
 from ampcheck.diagnosis.locate import finding
@@ -24,9 +25,10 @@ from ampcheck.diagnosis.resuming import explain_changed_dtypes
 from ampcheck.diagnosis.unused_precision import (
     explain_threads,
     explain_unused_float8,
+    explain_unused_gpu,
     explain_unused_precision,
 )
-from ampcheck.numerics.events import event_measures, unusual_events
+from ampcheck.judge.failures import unusual_events
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.resuming import changed_dtypes, resumed
 from ampcheck.numerics.search import smallest_failing
@@ -36,8 +38,10 @@ from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import percent
 from ampcheck.verdict import Finding, Verdict
 
+NEVER_ON_THE_GPU = "The model never ran on the GPU."
 
-def trains(experiment: Experiment) -> Iterator[Verdict]:
+
+def runs(experiment: Experiment) -> Iterator[Verdict]:
     """Runs the case in the mode, and yields its faults. The other numeric checks need this one."""
     mixed = experiment.mixed
     if reason := _written_for_something_else(experiment):
@@ -45,9 +49,10 @@ def trains(experiment: Experiment) -> Iterator[Verdict]:
     elif mixed.is_broken:
         yield broken(experiment, mixed)
     else:
-        yield from Judgement(experiment).failures(event_measures(experiment, experiment.comparison))
+        judgement = Judgement(experiment)
+        yield from event_failures(judgement, experiment.comparison)
         idle = None if mixed.plan.infers else _without_training(experiment, mixed)
-        yield from [idle] if idle else _of_a_run_that_worked(experiment, mixed)
+        yield from [idle] if idle else _of_a_run_that_worked(judgement, mixed)
 
 
 def _written_for_something_else(experiment: Experiment) -> str | None:
@@ -65,30 +70,31 @@ def _written_for_something_else(experiment: Experiment) -> str | None:
     return WRITTEN_FOR_BF16 if target.mode.name == "fp16" and mixed.is_for_bf16 else None
 
 
-def _of_a_run_that_worked(experiment: Experiment, mixed: Run) -> Iterator[Verdict]:
-    mode, threads = experiment.target.mode, explain_threads(mixed, "warning")
-    is_lost_in_thread = threads is not None and threads.severity == "error"
+def _of_a_run_that_worked(judgement: Judgement, mixed: Run) -> Iterator[Verdict]:
+    experiment = judgement.experiment
+    profile, mode = experiment.target.profile, experiment.target.mode
+    if SiteKind.ON_THE_DEVICE not in mixed.sites:
+        yield failure(experiment, NEVER_ON_THE_GPU, lambda: explain_unused_gpu(mixed))
+        return
     # A model with no matmul or convolution rightly stays in FP32 under autocast.
     has_work = SiteKind.WIDE_PRODUCT in mixed.sites or bool(mixed.dtypes)
+    is_lost_in_thread = SiteKind.THREAD_IN_ANOTHER_DTYPE in mixed.sites
     if mode.autocast and ((has_work and mode.dtype not in mixed.dtypes) or is_lost_in_thread):
-        cause = explain_unused_precision(mixed, experiment.target.profile.device)
-        yield verdict(experiment, "failed", f"The model did not run in {mode.dtype}.", cause)
+        reason = f"The model did not run in {mode.dtype}."
+        yield failure(experiment, reason, lambda: explain_unused_precision(mixed, profile.device))
     if mode.float8_layers and SiteKind.CAST_TO_FLOAT8 not in mixed.sites:
-        yield verdict(experiment, "failed", "No layer ran in FP8.", explain_unused_float8(mixed))
+        yield failure(experiment, "No layer ran in FP8.", lambda: explain_unused_float8(mixed))
     if breaking := _breaking_input(experiment):
         yield breaking
     if again := resumed(experiment):
         yield from after_resuming(_of_a_resumed_run(again, mixed))
-    yield verdict(
-        experiment,
-        "passed",
-        "",
-        *filter(None, [threads]),
+    judgement.metrics = {"steps": mixed.steps, "headroom": headroom(mixed)}
+    judgement.series = range_series(mixed) if mode.is_16_bit else {}
+    yield judgement.passed(
+        *filter(None, [explain_threads(mixed, "warning")]),
         *harmless_overflows(experiment, mixed),
         *_recoveries(experiment),
         *_notes(mixed),
-        metrics={"steps": mixed.steps, "headroom": headroom(mixed)},
-        series=range_series(mixed) if mode.is_16_bit else {},
     )
 
 
@@ -97,9 +103,9 @@ def _of_a_resumed_run(again: Experiment, first: Run) -> Iterator[Verdict]:
         yield broken(again, again.mixed)
         return
     if names := changed_dtypes(again.mixed, first):
-        cause = explain_changed_dtypes(again.mixed, first, names)
-        yield verdict(again, "failed", f"{names[0]} has another dtype than before.", cause)
-    yield from Judgement(again).failures(event_measures(again, again.comparison))
+        reason = f"{names[0]} has another dtype than before."
+        yield failure(again, reason, lambda: explain_changed_dtypes(again.mixed, first, names))
+    yield from event_failures(Judgement(again), again.comparison)
 
 
 def _without_training(experiment: Experiment, mixed: Run) -> Verdict | None:
@@ -107,8 +113,8 @@ def _without_training(experiment: Experiment, mixed: Run) -> Verdict | None:
     if not mixed.updates and (updates := in_fp32(experiment, mixed).updates):
         message = "A condition in the step skips this update, although the step reaches it in FP32."
         fix = "Call scaler.unscale_(optimizer) before any condition that depends on the gradients."
-        cause = finding(mixed, "scale-dependent", updates[0].site, message, fix)
-        return verdict(experiment, "failed", f"No optimizer stepped in {mixed.steps} steps.", cause)
+        diagnose = partial(finding, mixed, "scale-dependent", updates[0].site, message, fix)
+        return failure(experiment, f"No optimizer stepped in {mixed.steps} steps.", diagnose)
     if not mixed.updates:
         reason = f"No torch.optim optimizer stepped in {mixed.steps} steps, so nothing trained."
         return verdict(
@@ -167,9 +173,9 @@ def _breaking_input(experiment: Experiment) -> Verdict | None:
     found = smallest_failing(extremes, breaks, examples=6 if experiment.is_large else 30)
     if (found := found or next(filter(breaks, corners), None)) is None:
         return None
-    failure = broken(experiment, tried(found))
+    ending = broken(experiment, tried(found))
     change = f"With {percent(found.share)} of floating input {found.input} set to {found.value:g}"
-    return replace(failure, reason=f"{change}, inside input_range: {failure.reason}")
+    return replace(ending, reason=f"{change}, inside input_range: {ending.reason}")
 
 
 def _recoveries(experiment: Experiment) -> list[Finding]:

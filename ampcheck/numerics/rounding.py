@@ -1,0 +1,70 @@
+"""Inspectors that add a known rounding error to an FP32 run, to see how much it matters."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.hooks.ops import (
+    Op,
+    argument_names,
+    is_view,
+    mutates,
+    outputs_of,
+    overloads,
+    pass_on,
+    storage_of,
+    tensors_in,
+)
+from ampcheck.hooks.patching import unobserved
+from ampcheck.run.watch.choices import has_plain_values
+from ampcheck.run.watch.inspection import Inspector
+
+_LAST_BITS = 0b111
+_FROM_THEIR_RESULT = overloads(
+    "tanh_backward.default sigmoid_backward.default _softmax_backward_data.default "
+    "_log_softmax_backward_data.default"
+)
+
+
+class CoarseFp32(Inspector):
+    """Cuts the last three bits off every FP32 result.
+
+    That changes a real value by a millionth. A value that is only FP32's rounding error, such as
+    `softmax(x).sum() - 1`, changes entirely.
+    """
+
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = pass_on(op, args, kwargs)
+        if is_view(op) or mutates(op) or not (inputs := tensors_in(args)):
+            return result
+        with unobserved():
+            for output in outputs_of(result):
+                is_new = not any(storage_of(output) is storage_of(tensor) for tensor in inputs)
+                if is_new and output.dtype == torch.float32 and has_plain_values(output):
+                    output.view(torch.int32).bitwise_and_(~_LAST_BITS)
+        return result
+
+    def wants_update(self, tensors: list[Tensor]) -> bool:
+        return False
+
+    def result(self) -> None:
+        """The run's values are all that is wanted."""
+
+
+class RoundedActivations(Inspector):
+    """Rounds the results of tanh, sigmoid and softmax from which torch computes their derivatives.
+
+    Where such a result has rounded to 1, a derivative like 1 - tanh**2 has a large relative error
+    in any 16-bit code, although it is next to zero in FP32 too.
+    """
+
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in _FROM_THEIR_RESULT:
+            index, dtype = argument_names(op).index("output"), self.given.values["dtype"]
+            with unobserved():
+                args[index].copy_(args[index].to(getattr(torch, dtype)))
+        return pass_on(op, args, kwargs)
+
+    def result(self) -> None:
+        """The run's values are all that is wanted."""

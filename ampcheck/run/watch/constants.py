@@ -1,0 +1,116 @@
+"""Observes the first step's tensors that depend on no weight, and the scores of its rankings.
+
+Every result that is computed from a weight is marked. A tensor without the mark, such as a table of
+positions, a mask or the batch, is observed where an op combines it with one that has the mark.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from ampcheck.hooks.op_names import usual_name
+from ampcheck.hooks.ops import (
+    UNINITIALISED,
+    Op,
+    is_view,
+    mutates,
+    op_name,
+    outputs_of,
+    overloads,
+    storage_of,
+    tensors_in,
+    written,
+)
+from ampcheck.hooks.patching import unobserved
+from ampcheck.hooks.sites import Site
+from ampcheck.hooks.sketch import WIDTH
+from ampcheck.hooks.tags import Tag
+from ampcheck.run.observations import FEW, Key, Kind, Observation, observe
+from ampcheck.run.watch import choices
+from ampcheck.run.watch.randomness import is_random
+from ampcheck.run.watch.state import RunState
+
+_FROM_WEIGHTS = Tag[object]("from_weights")
+_LOOKUPS = overloads("index.Tensor index_select.default gather.default")
+"""A step uses only a few entries of a schedule, so the whole table is observed at these ops."""
+_SAME_IN_EVERY_RUN = {"rand", "randn", "randint", "randperm", "uniform_", "normal_", "random_"}
+"""Draws whose result does not depend on a probability that may have been rounded."""
+_SAMPLED_ROWS = 64
+
+
+class Constants:
+    """Adds `Kind.CONSTANT` and `Kind.SCORES` to `Run.observed`."""
+
+    def __init__(self, state: RunState, on_observe: Callable[[Site, Tensor], None]) -> None:
+        self._state, self._on_observe = state, on_observe
+        self._counts: Counter[tuple[str, Site]] = Counter()
+        self._knows_origins = True
+
+    def note(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """Call it after each op of the first step, outside backward and the optimizer."""
+        if is_view(op):
+            return
+        name = op_name(op)
+        takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
+        inputs = [] if takes_only_a_shape else tensors_in(args)
+        constants = [tensor for tensor in inputs if not self._is_from_weights(tensor)]
+        is_mixed = len(constants) < len(inputs)
+        is_unknown = op in UNINITIALISED or (
+            is_random(op) and name.removesuffix("_like") not in _SAME_IN_EVERY_RUN
+        )
+        targets = written(op, args, kwargs) if mutates(op) else []
+        if is_mixed or is_unknown:
+            for output in targets or outputs_of(result):
+                _FROM_WEIGHTS.set(storage_of(output), self)
+        elif op in _LOOKUPS:
+            self._observe_constant(op, args[0])
+        for tensor in constants if is_mixed else ():
+            if not any(tensor is target for target in targets):
+                self._observe_constant(op, tensor)
+        if op in choices.RANKINGS and choices.is_choice(op, args, kwargs):
+            self._observe_scores(op, args, kwargs)
+
+    def note_read(self, tensor: Tensor) -> None:
+        """An action or a label that leaves torch may come back, as an environment's next state."""
+        is_a_metric = tensor.numel() == 1 and tensor.is_floating_point()
+        if not is_a_metric and self._is_from_weights(tensor):
+            self._knows_origins = False
+
+    def _is_from_weights(self, tensor: Tensor) -> bool:
+        if tensor.requires_grad or isinstance(tensor, nn.Parameter):
+            return True
+        storage = storage_of(tensor)
+        return _FROM_WEIGHTS.get(storage) is self or id(storage) in self._state.weight_storages
+
+    def _observe_constant(self, op: Op, tensor: Tensor) -> None:
+        if not (self._knows_origins and tensor.numel() > 1 and choices.has_plain_values(tensor)):
+            return
+        if key := self._key(Kind.CONSTANT, "input", op, tensor):
+            with unobserved():
+                # The stride is odd so as not to line up with rows.
+                sample = tensor.flatten()[:: tensor.numel() // WIDTH // 2 * 2 + 1]
+                sample = sample.float() if sample.is_floating_point() else sample
+                self._keep(key, Observation(values=sample.to("cpu", copy=True)), tensor)
+
+    def _observe_scores(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if key := self._key(Kind.SCORES, "scores", op, args[0]):
+            with unobserved():
+                scores, dim = choices.ranked_scores(op, args, kwargs)
+                rows = scores.movedim(dim, -1).reshape(-1, scores.shape[dim])
+                sample = choices.centred(rows[:: len(rows) // _SAMPLED_ROWS + 1], -1)
+                self._keep(key, observe(sample, by_example=False), args[0])
+
+    def _key(self, kind: Kind, role: str, op: Op, tensor: Tensor) -> Key | None:
+        """Returns the tensor's key, or None if it is left out of a long loop's observations."""
+        shape = " x ".join(map(str, tensor.shape))
+        name, site = f"the {shape} {role} of `{usual_name(op_name(op))}`", self._state.site()
+        occurrence = self._counts[name, site]
+        self._counts[name, site] += 1
+        is_kept = occurrence < FEW or occurrence.bit_count() == 1
+        return Key(kind, name, 0, occurrence, site) if is_kept else None
+
+    def _keep(self, key: Key, seen: Observation, tensor: Tensor) -> None:
+        self._state.run.observed[key] = seen
+        self._on_observe(key.site or Site(), tensor)

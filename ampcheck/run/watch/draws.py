@@ -1,0 +1,82 @@
+"""Gives a reference the random numbers that the mixed run drew before its first step.
+
+Code may draw more numbers in one dtype than in another, as transformers does when it initialises a
+copy of a 16-bit weight in vain. Every later weight and data set would then differ. So the state of
+the generator is saved before each draw, and restored for the same draw on the same line.
+"""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ampcheck.hooks.ops import Op, OpMode, op_name, pass_on
+from ampcheck.hooks.patching import unobserved
+from ampcheck.run.plan import Recorded
+from ampcheck.run.watch.inspection import Inspector
+from ampcheck.run.watch.randomness import is_random
+from ampcheck.run.watch.state import RunState
+from ampcheck.virtual.gpu import active_gpu
+
+_MOST_SAVED = 1024
+"""The most states to save for one line. Its later draws simply follow from these."""
+
+
+class _Draws:
+    """Gives each draw of the set-up a key, which is the same in every run."""
+
+    def __init__(self, state: RunState) -> None:
+        self._state = state
+        self._counts: Counter[Hashable] = Counter()
+
+    def key(self, op: Op, args: tuple[Any, ...]) -> Hashable | None:
+        if self._state.has_begun or not is_random(op):
+            return None
+        sizes = [value.shape if isinstance(value, Tensor) else value for value in args]
+        draw = self._state.site(), op_name(op), repr(sizes)
+        self._counts[draw] += 1
+        return (draw, self._counts[draw]) if self._counts[draw] <= _MOST_SAVED else None
+
+    def generators(self, kwargs: dict[str, Any]) -> list[Any]:
+        if (own := kwargs.get("generator")) is not None:
+            return [own]
+        device = self._state.device
+        if device.type == "cpu" or active_gpu() or not torch.cuda.is_initialized():
+            return [torch.default_generator]
+        return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
+
+
+class RecordDraws(Inspector):
+    """The inspector that saves the states."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__(state)
+        self._draws, self._recorded = _Draws(state), Recorded()
+
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if key := self._draws.key(op, args):
+            with unobserved():
+                states = [generator.get_state() for generator in self._draws.generators(kwargs)]
+            self._recorded.values[key] = states
+        return pass_on(op, args, kwargs)
+
+    def result(self) -> Recorded:
+        return self._recorded
+
+
+class GivenDraws(OpMode):
+    """The dispatch mode that restores the states in `Plan.draws`."""
+
+    def __init__(self, state: RunState) -> None:
+        super().__init__()
+        self._state, self._draws = state, _Draws(state)
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if key := self._draws.key(op, args):
+            states = self._state.plan.draws[self._state.rank].values.get(key, ())
+            with unobserved():
+                for generator, saved in zip(self._draws.generators(kwargs), states, strict=False):
+                    generator.set_state(saved)
+        return pass_on(op, args, kwargs)
