@@ -3,7 +3,8 @@
 Only such a tensor can lose its updates to rounding. One that is recomputed in each step, or copied
 from FP32 master weights, is never more than one rounding away from FP32. So each state tensor is
 tracked through elementwise arithmetic and casts, to see whether the result is written back to it.
-Stochastic rounding uses bit operations, which correctly end the tracking.
+Stochastic rounding uses bit operations, which correctly end the tracking. But they cannot bring
+back a decay that was rounded away before them, so that is tracked through any elementwise op.
 """
 
 from dataclasses import dataclass, field
@@ -91,12 +92,22 @@ def follow(state: RunState, op: Op, args: Any, kwargs: Any, result: Any) -> None
                 dtype=dtype_name(output.dtype),
                 lost_decay=_lost_decay(op, own, output.dtype),
             )
+            state.has_lost_a_decay |= bool(here.lost_decay)
             origins = {name: _more_informative(earlier, here) for name, earlier in origins.items()}
         _LINEAGE.set(storage_of(output), _Lineage(origins, before.name))
         # Record it now, since a later copy into the same tensor may erase the lineage.
         if before.name in state.run.state and (rounding := origins.get(before.name)):
             stored = state.run.state[before.name]
             stored.rounding = _more_informative(stored.rounding, rounding)
+
+
+def follow_lost_decay(args: Any, result: Any) -> None:
+    """Propagates only lost decays. Call it after each elementwise op that is not in `FOLLOWED`."""
+    origins = _origins(tensors_in(args)).items()
+    lost = {name: rounding for name, rounding in origins if rounding and rounding.lost_decay}
+    for output in outputs_of(result) if lost else ():
+        before = _lineage_of(output)
+        _LINEAGE.set(storage_of(output), _Lineage(before.origins | lost, before.name))
 
 
 def _origins(inputs: list[Tensor]) -> dict[str, Rounding | None]:

@@ -15,6 +15,7 @@ from ampcheck.hooks.ops import (
     aten,
     dtype_name,
     in_backward,
+    is_pointwise,
     mutates,
     op_name,
     outputs_of,
@@ -106,10 +107,12 @@ class OpRecorder(OpMode):
                 self._note_product(output)
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
-        if op in lineage.FOLLOWED and self._follows_state and state.has_begun and not is_backward:
-            lineage.follow(state, op, args, kwargs, result)
         if is_backward:
             return result
+        if op in lineage.FOLLOWED and self._follows_state and state.has_begun:
+            lineage.follow(state, op, args, kwargs, result)
+        elif state.has_lost_a_decay and is_pointwise(op):
+            lineage.follow_lost_decay(args, result)
         if self._reads and self._reads.is_active:
             self._reads.note(op, args, output)
         if op in MAY_CHOOSE and not state.is_stepping and is_choice(op, args, kwargs):

@@ -51,6 +51,7 @@ class RunState:
     """The smallest and largest value of this step's watched ops, still on the device."""
     compile_site: Site | None = None
     """Where `torch.compile` was last called. The function that it returned may never run."""
+    has_lost_a_decay: bool = False
     is_unscaling: bool = False
     is_stepping: bool = False
     """Whether an optimizer's own arithmetic is running. A closure's passes do not count."""
