@@ -21,6 +21,15 @@ class CannotCheck(InputError, NotTheCasesFault):
     """No check can look at this script. The first one says why, and the others are skipped."""
 
 
+class ScriptExit(Exception):
+    """The script called `sys.exit` or `os._exit` with a failure's status."""
+
+    def __init__(self, code: object) -> None:
+        self.exit_code = code if isinstance(code, int) else 1
+        self.status = f"status {code}" if isinstance(code, int) else repr(code)
+        super().__init__(f"The script exits with {self.status}.")
+
+
 def own_fault(headline: str, traceback: str) -> str:
     """Returns the message for an exception that ampcheck's own code raised."""
     return (

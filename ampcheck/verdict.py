@@ -1,6 +1,6 @@
 """The result of a check. It is plain data, so that reports and xdist can serialise it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Outcome = Literal["passed", "failed", "skipped", "xfailed", "error"]
@@ -34,6 +34,15 @@ class Finding:
     """Whether the case was rerun with the fix applied. If so, `fix` includes the result."""
     gain: float | None = None
     """The estimated factor by which the fix speeds up a step. Only advice on speed has one."""
+    accepted: bool = False
+    """Whether the `ignore` setting has turned it into a note."""
+    new: bool = False
+    """Whether it is an error only because the baseline did not have it."""
+
+    def accept(self, reason: str) -> "Finding":
+        """Returns the finding as a note that ends in the user's reason for accepting it."""
+        message = f"{self.message} {ACCEPTED} {reason}"
+        return replace(self, severity="info", message=message, accepted=True)
 
     @property
     def gains_little(self) -> bool:

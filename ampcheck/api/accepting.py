@@ -67,8 +67,7 @@ def _marked(verdict: Verdict, experiment: Experiment) -> Verdict:
     findings, reasons = [], []
     for finding in verdict.findings:
         if reason := _reason(finding, experiment):
-            message = f"{finding.message} {ACCEPTED} {reason}"
-            finding = replace(finding, severity="info", message=message)
+            finding = finding.accept(reason)
             reasons.append(reason)
         findings.append(finding)
     if not reasons:

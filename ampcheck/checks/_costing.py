@@ -21,6 +21,7 @@ from ampcheck.hooks.sites import site_of_error
 from ampcheck.numerics.cost_limits import without_a_figure
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.performance.cost.shares import Shares
+from ampcheck.performance.cost.trace import Role
 from ampcheck.performance.cost.units import Obstacle
 from ampcheck.performance.estimates import Estimate, NoEstimate
 from ampcheck.performance.tracing import StepFailed
@@ -79,6 +80,9 @@ def cost_verdicts(
     If the step raises, the verdict is about that failure instead.
     """
     try:
+        if _stays_on_the_host(experiment):
+            reason = "The model never runs on the GPU, so it has no time or memory there."
+            raise Blocked(Verdict(outcome="skipped", reason=reason, evidence="estimated"))
         yield _written_for_another_mode(experiment) or judge(experiment)
     except CannotCheck as error:
         raise Blocked(Verdict(outcome="error", reason=str(error))) from None
@@ -86,11 +90,21 @@ def cost_verdicts(
         evidence: Evidence = "measured" if experiment.target.profile.real else "estimated"
         verdict = _verdict_on(failure, experiment)
         found = replace(verdict or _verdict_on_the_step(failure, experiment), evidence=evidence)
-        if found.reason != WRITTEN_FOR_CUDA:
+        if not (experiment.target.profile.is_cpu and written_for_cuda(failure.error)):
             found = without_a_figure(judge.__name__, experiment.settings, found)
         if verdict is None:
             raise Blocked(found) from None
         yield found
+
+
+def _stays_on_the_host(experiment: Experiment) -> bool:
+    target = experiment.target
+    estimate = None if target.profile.is_cpu else estimate_if_any(experiment, target.mode)
+    if estimate is None or estimate.trace.most_bytes(Role.WEIGHTS):
+        return False
+    results = [operand for call in estimate.trace.calls for operand in call.outputs]
+    on_host = sum(operand.elements for operand in results if operand.on_host)
+    return on_host > sum(operand.elements for operand in results if not operand.on_host)
 
 
 def _written_for_another_mode(experiment: Experiment) -> Verdict | None:

@@ -22,7 +22,8 @@ from ampcheck.drivers.runner import Runner
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.hooks import private
+from ampcheck.hooks import events, private
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.isolation import seed_everything
 from ampcheck.hooks.ops import mapped
 from ampcheck.hooks.patching import Patches, unobserved
@@ -245,7 +246,7 @@ class _Copies(TorchFunctionMode):
         with Patches() as patches:
             if is_needed:
                 patches.enter_context(self)
-                patches.wrap(*private.MODULE_CALL, self._call_module)
+                events.MODULE_CALLED.subscribe(patches, HookOrder.STEPS, self._call_module)
             yield
 
     def _swapped(self, value: Any) -> Any:

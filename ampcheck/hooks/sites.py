@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
-from types import FrameType
+from types import FrameType, TracebackType
 from typing import Any, Literal
 
 import torch
@@ -151,6 +151,16 @@ def user_site(names: Mapping[int, str] | None = None) -> Site:
 def site_of_error(error: BaseException, names: Mapping[int, str] | None = None) -> Site:
     """Returns the site at which the error was raised. `names` comes from `module_names`."""
     return _site(reversed(list(traceback.walk_tb(error.__traceback__))), names or {})
+
+
+def traceback_to(frame: FrameType) -> TracebackType | None:
+    """Returns the traceback of an exception that would be raised in this running frame."""
+    found = None
+    for outer, line in traceback.walk_stack(frame):
+        if outer.f_code is call_user.__code__:
+            break
+        found = TracebackType(found, outer, outer.f_lasti, line)
+    return found
 
 
 def users_traceback(error: BaseException, with_machinery: bool = False) -> str:

@@ -27,7 +27,7 @@ def ending_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
     """Yields the row of a run that ended early. It is not compared if the reference did too."""
     if crash := run.crash:
         raises = "It raises" if run.is_call else f"The step raises {moment_of(crash)}"
-        seen = f"{raises}: {crash.headline}"
+        seen = crash.message if crash.is_death else f"{raises}: {crash.headline}"
         row = _happened(Kind.LOSS, Test.EVENT, Subject("the step"), crash.step or 0, seen)
     elif found := run.not_finite:
         state = "NaN" if found.value != found.value else "infinite"

@@ -5,7 +5,7 @@ from dataclasses import replace
 from ampcheck.cases.settings import Settings
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.target import Target
-from ampcheck.verdict import ACCEPTED, Finding, Verdict
+from ampcheck.verdict import Finding, Verdict
 
 _LIMITS = {
     "memory": ("max_memory_mib", "max_memory_ratio"),
@@ -47,9 +47,7 @@ def with_unchecked_limits(
         fix="Check a profile and a mode to which the limit applies, or ignore limit-not-checked.",
     )
     if reason := settings.ignored(finding, target):
-        finding = replace(
-            finding, severity="info", message=f"{finding.message} {ACCEPTED} {reason}"
-        )
+        finding = finding.accept(reason)
     return replace(verdict, findings=(*verdict.findings, finding))
 
 

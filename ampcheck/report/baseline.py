@@ -96,7 +96,11 @@ class Baseline:
             codes = ", ".join(dict.fromkeys(finding.code for finding in new))
             reasons.append(f"{_NEW} {codes}.")
         rest = [finding for finding in verdict.findings if finding not in new]
-        findings = (*worse, *(replace(finding, severity="error") for finding in new), *rest)
+        findings = (
+            *worse,
+            *(replace(finding, severity="error", new=True) for finding in new),
+            *rest,
+        )
         return replace(verdict, outcome="failed", reason=" ".join(reasons), findings=findings)
 
     def refusal(self, result: Result) -> str | None:
@@ -134,7 +138,7 @@ def regression_of(verdict: Verdict) -> str | None:
         return None
     code = verdict.findings[0].code
     changes = {_CODES["speed"]: "slower than baseline", _CODES["memory"]: "larger than baseline"}
-    return f"new {code}" if verdict.reason.startswith(_NEW) else changes.get(code)
+    return f"new {code}" if verdict.findings[0].new else changes.get(code)
 
 
 def _key(name: str) -> str:

@@ -13,7 +13,6 @@ from ampcheck.report.matrix import ESTIMATE_MARK, Cell, Matrix, matrix_of
 from ampcheck.report.places import place
 from ampcheck.report.result import Result, by_case, case_labels
 from ampcheck.report.text import first_line, printable
-from ampcheck.verdict import ACCEPTED
 
 Paint = Callable[[str, str], str]
 """A function that colours a text for a state, such as "failed"."""
@@ -121,7 +120,7 @@ def _details(cause: Cause) -> Iterator[str]:
     if finding := cause.finding:
         if cause.kind in ("warning", "note"):
             yield finding.message
-        if finding.fix and ACCEPTED not in finding.message:
+        if finding.fix and not finding.accepted:
             yield f"Fix: {first_line(finding.fix)}"
 
 

@@ -8,7 +8,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from numbers import Number
@@ -202,28 +202,35 @@ def row_errors(rows: Tensor, expected: Tensor) -> Tensor:
     return (errors / sizes.clamp(min=least)).nan_to_num(nan=0.0, posinf=1.0).float()
 
 
-def named_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
-    """Yields each tensor, array and number in a nested value, named like `output['logits']`."""
-    if isinstance(value, Tensor):
-        if value.numel():
-            yield name, value
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from named_tensors(item, f"{name}[{key!r}]")
+def named_parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Yields the leaves of a nested value, named like `output['logits']`.
+
+    A list of numbers is one leaf. torch's pytree enters neither dataclasses nor a `UserDict`.
+    """
+    parts: Iterable[tuple[str, Any]]
+    if isinstance(value, Mapping):
+        parts = ((f"[{key!r}]", item) for key, item in value.items())
     elif isinstance(value, Distribution):
-        for key, item in vars(value).items():
-            if not key.startswith("_"):
-                yield from named_tensors(item, f"{name}.{key}")
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            yield from named_tensors(getattr(value, field.name), f"{name}.{field.name}")
-    elif _is_numbers(value):
-        with unobserved():
-            tensor = torch.tensor(value, device="cpu")
-        yield from named_tensors(tensor, name)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from named_tensors(item, f"{name}[{index}]")
+        parts = ((f".{key}", item) for key, item in vars(value).items() if key[0] != "_")
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        parts = ((f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value))
+    elif isinstance(value, list | tuple) and not _is_numbers(value):
+        parts = ((f"[{index}]", item) for index, item in enumerate(value))
+    else:
+        yield name, value
+        return
+    for suffix, part in parts:
+        yield from named_parts(part, name + suffix)
+
+
+def named_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor, array and number in a nested value as a tensor, unless it is empty."""
+    for part_name, part in named_parts(value, name):
+        if not isinstance(part, Tensor) and _is_numbers(part):
+            with unobserved():
+                part = torch.tensor(part, device="cpu")
+        if isinstance(part, Tensor) and part.numel():
+            yield part_name, part
 
 
 def _is_numbers(value: Any) -> bool:

@@ -146,7 +146,9 @@ class Crash:
     unsimulated: str | None = None
     is_hang: bool = False
     is_death: bool = False
-    """Whether a script's process ended or hung without an exception, as through `os._exit`."""
+    """Whether a script's process ended or hung without an exception, as through a signal."""
+    exit_code: int | None = None
+    """The status with which a script has chosen to exit."""
     is_from_torch: bool = False
     is_ours: bool = False
     """Whether the error is a bug in ampcheck, rather than one that it raised on torch's behalf."""

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from ampcheck.drivers.script.model import Modules, as_one_model, unwrapped
 from ampcheck.drivers.script.steps import Inputs
-from ampcheck.hooks import private
+from ampcheck.hooks import events
+from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import Site
 
@@ -41,7 +42,7 @@ class Calls:
 
     def install(self, patches: Patches) -> None:
         self._modules.install(patches)
-        patches.wrap(*private.MODULE_CALL, self._call)
+        events.MODULE_CALLED.subscribe(patches, HookOrder.STEPS, self._call)
 
     @property
     def is_inside(self) -> bool:

@@ -1,10 +1,13 @@
 """Carries out a plan inside a script's own process."""
 
 import math
+import os
+import sys
+import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -25,9 +28,10 @@ from ampcheck.drivers.script.resuming import Checkpoints
 from ampcheck.drivers.script.short_epochs import ShortEpochs
 from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.drivers.script.steps import Inputs, Steps
+from ampcheck.errors import ScriptExit
 from ampcheck.hooks import private
 from ampcheck.hooks.patching import unobserved
-from ampcheck.hooks.sites import Site, site_of_error, user_site
+from ampcheck.hooks.sites import Site, is_machinery, site_of_error, traceback_to, user_site
 from ampcheck.hooks.sketch import sketch
 from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.run.batches import tensors_of
@@ -97,7 +101,19 @@ class _ScriptRun:
         self.confinement.install(self.state.patches)
         steps.on_begin, steps.on_end = self._begin, self._end_step
         steps.install(self.state.patches)
-        self.steps = steps
+        self.steps, self._place = steps, (os.getpid(), threading.get_ident())
+        self.state.patches.wrap(os, "_exit", self._exit)
+
+    def _exit(self, original: Any, status: int) -> Any:
+        """Reports the run first if the script leaves at once, since its last values tell why."""
+        caller = sys._getframe(2)
+        is_in_the_loop = (
+            self.state.has_begun and (os.getpid(), threading.get_ident()) == self._place
+        )
+        if not is_in_the_loop or is_machinery(caller.f_code.co_filename):
+            return original(status)
+        error = ScriptExit(status).with_traceback(traceback_to(caller))
+        self.end(error if status else None)
 
     def end(self, error: Exception | None) -> NoReturn:
         with self._watching:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from ampcheck.hooks import events, line_events, private
+from ampcheck.hooks import events, line_events
 from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import call_user, is_users, users_frames
@@ -76,7 +76,7 @@ class LastLines:
 
         events.OPTIMIZER_MADE.subscribe(patches, HookOrder.STEPS, note_optimizer)
         events.AUTOCAST_ENTERED.subscribe(patches, HookOrder.STEPS, note_model)
-        patches.wrap(*private.MODULE_CALL, note_model)
+        events.MODULE_CALLED.subscribe(patches, HookOrder.STEPS, note_model)
 
     def note_step(self) -> None:
         """Call it from inside each step."""

@@ -15,19 +15,11 @@ import torch
 from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.processes.group import meeting_place
 from ampcheck.drivers.processes.worker import Worker
-from ampcheck.errors import InputError
+from ampcheck.errors import InputError, ScriptExit
 from ampcheck.hooks.isolation import derived_seed
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import call_user, site_of_error
 from ampcheck.run.weights import local
-
-
-class ScriptExit(Exception):
-    """The script called `sys.exit` with a failure's status."""
-
-    def __init__(self, code: object) -> None:
-        self.status = f"status {code}" if isinstance(code, int) else repr(code)
-        super().__init__(f"The script exits with {self.status}.")
 
 
 def search_path(source: ScriptSource) -> tuple[str, ...]:

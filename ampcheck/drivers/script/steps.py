@@ -77,7 +77,7 @@ class Steps:
         self._modules.install(patches)
         events.OPTIMIZER_MADE.subscribe(patches, HookOrder.STEPS, self._create_optimizer)
         events.SCALER_MADE.subscribe(patches, HookOrder.STEPS, self._create_scaler)
-        patches.wrap(*private.MODULE_CALL, self._forward)
+        events.MODULE_CALLED.subscribe(patches, HookOrder.STEPS, self._forward)
         events.SCALER_SCALES.subscribe(patches, HookOrder.STEPS, self._scale)
         events.BACKWARD.subscribe(patches, HookOrder.STEPS, self._backward)
         events.SCALER_STEPS.subscribe(patches, HookOrder.STEPS, self._step_through_scaler)

@@ -34,8 +34,8 @@ FEWEST_STEPS = 3
 _LAUNCHER_VARIABLE = (
     r"(?:KeyError: '|environment variable )((?:LOCAL_)?(?:RANK|WORLD_SIZE)|MASTER_\w+)"
 )
-_WRONG_ARGUMENTS = "The script exits with status 2."
-"""What argparse and click do, on any device."""
+_WRONG_ARGUMENTS = 2
+"""The exit status of argparse and click, on any device."""
 
 
 class _Unfinished(InputError):
@@ -156,7 +156,7 @@ class Trials:
         for other, failure in self._failed_starts.items():
             are_virtual = not (profile.real or other.real)
             is_alike = are_virtual and behave_alike(other, profile, failure.profile_facts_read)
-            if is_alike or other == profile or failure.crash.message == _WRONG_ARGUMENTS:
+            if is_alike or other == profile or failure.crash.exit_code == _WRONG_ARGUMENTS:
                 return failure
         return None
 
@@ -296,7 +296,7 @@ class Trials:
         crash = trial.run.crash
         is_of_a_dtype = crash and crash.may_be_of_a_dtype and not plan.shows_dtypes
         is_in_fp32 = plan.mode == FP32 and plan.is_watched and not is_of_a_dtype
-        is_in_any_mode = is_in_fp32 or (crash and crash.message == _WRONG_ARGUMENTS)
+        is_in_any_mode = is_in_fp32 or (crash and crash.exit_code == _WRONG_ARGUMENTS)
         if crash and crash.step is None and is_in_any_mode and not self._starts:
             facts = self.profile_facts_read | trial.run.profile_facts_read
             self._failed_starts[profile] = _FailsToStart(crash, outcomes[0], facts)
@@ -460,7 +460,7 @@ def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
 
 def why_it_gave_up(crash: Crash, outcome: WorkerResult) -> str | None:
     """Explains the crashes that have nothing to do with training."""
-    if crash.kind.startswith("ScriptExit") and crash.step is None:
+    if crash.exit_code is not None and crash.step is None:
         return f"{crash.message[:-1]} before it trains ({crash.site}).{outcome.last_words}"
     if crash.step is None and (missing := re.search(_LAUNCHER_VARIABLE, crash.headline)):
         return (

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ampcheck.errors import InputError
+from ampcheck.errors import InputError, ScriptExit
 from ampcheck.hooks.sites import is_machinery, site_of_error, users_traceback
 from ampcheck.run.precision import written_for_cuda
 from ampcheck.run.record import Crash
@@ -60,6 +60,7 @@ def crash_of(
         is_out_of_memory=is_out_of_memory or "can't allocate memory" in str(error),
         written_for_cuda=device.type == "cpu" and written_for_cuda(error),
         unsimulated=unsimulated_feature(error) if is_virtual else None,
+        exit_code=error.exit_code if isinstance(error, ScriptExit) else None,
         is_from_torch=_is_from_torch(error),
         is_ours=is_ours(error),
         traceback=users_traceback(error, with_machinery=is_ours(error)),

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from ampcheck.hooks import events, line_events, private
+from ampcheck.hooks import events, line_events
 from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import Site, user_site, users_frames
@@ -54,7 +54,7 @@ class Reach:
     def install(self, patches: Patches) -> None:
         self.lines = self.lines or Lines()
         patches.callback(self.lines.stop)
-        patches.wrap(*private.MODULE_CALL, self._call)
+        events.MODULE_CALLED.subscribe(patches, HookOrder.WATCHER, self._call)
         events.OPTIMIZER_MADE.subscribe(patches, HookOrder.WATCHER, self._create)
 
     def _call(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -32,7 +32,7 @@ from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import norms
 from ampcheck.hooks.tags import Tag
-from ampcheck.run.observations import Key, Kind, Observation, observe, observe_number
+from ampcheck.run.observations import Key, Kind, Observation, named_parts, observe, observe_number
 from ampcheck.run.watch.state import RunState
 from ampcheck.virtual.placement import CPU, place_of
 
@@ -116,9 +116,10 @@ class Reads:
             saved = args[0] if args else kwargs.get("obj")
             with unobserved():  # State tensors are skipped, since they are compared separately.
                 known = {id(storage_of(each)) for each in self._state.trained_tensors()}
-            for name, tensor in _tensors_in_nest(saved, "saved"):
-                if _is_readable(tensor) and id(storage_of(tensor)) not in known:
-                    self._record(self._state.site(), tensor, name)
+            for name, part in named_parts(saved, "saved"):
+                is_result = isinstance(part, Tensor) and _is_readable(part)
+                if is_result and id(storage_of(part)) not in known:
+                    self._record(self._state.site(), part, name)
         return original(*args, **kwargs)
 
     def note(self, op: Op, args: tuple[Any, ...], output: Any) -> None:
@@ -203,19 +204,6 @@ class Reads:
                 self._keep(site, observe_number(size))
             elif math.isinf(size) and op in _TESTS_OF_INFINITY:
                 self._state.note_infinity("guard", op, site)
-
-
-def _tensors_in_nest(value: Any, name: str) -> list[tuple[str, Tensor]]:
-    """Returns the tensors in a saved object.
-
-    Its plain numbers and arrays are not torch's results.
-    """
-    if isinstance(value, Tensor):
-        return [(name, value)]
-    if not isinstance(value, dict | list | tuple):
-        return []
-    items = value.items() if isinstance(value, dict) else enumerate(value)
-    return [each for key, item in items for each in _tensors_in_nest(item, f"{name}[{key!r}]")]
 
 
 def _is_readable(tensor: Tensor) -> bool:
