@@ -17,12 +17,12 @@ class Judged:
     experiment: Experiment
     """The experiment, with the modules and lines of the accepted faults kept in FP32."""
     is_complete: bool
-    """False if a fault, accepted or not, stopped the check before its end."""
+    """Whether the check compared everything, and found no fault that was not accepted."""
 
     @property
-    def beyond(self) -> Experiment | None:
+    def experiment_for_dependents(self) -> Experiment | None:
         """The experiment that dependent checks continue with, or None if they cannot run."""
-        return self.experiment if self.is_complete and self.verdict.outcome == "passed" else None
+        return self.experiment if self.is_complete else None
 
 
 def judge(check: Check, experiment: Experiment) -> Judged:
@@ -36,14 +36,14 @@ def judge(check: Check, experiment: Experiment) -> Judged:
     while (verdict := next(verdicts, None)) is not None:
         marked = _marked(verdict, experiment)
         if verdict.outcome != "failed" or marked.outcome == "failed":
-            return Judged(_joined(marked, accepted), experiment, verdict.outcome != "failed")
+            return Judged(_joined(marked, accepted), experiment, verdict.outcome == "passed")
         accepted.append(marked)
-        if check.is_numeric and (beyond := _without(verdict.findings[0], experiment)):
+        if check.is_numeric and (beyond := _with_fault_in_fp32(verdict.findings[0], experiment)):
             experiment, verdicts = beyond, iter(check.verdicts(beyond))
     return Judged(_joined(accepted[0], accepted), experiment, is_complete=False)
 
 
-def _without(cause: Finding, experiment: Experiment) -> Experiment | None:
+def _with_fault_in_fp32(cause: Finding, experiment: Experiment) -> Experiment | None:
     """Returns the experiment with the faulty place in FP32, or None if that shows nothing new."""
     if (beyond := without(experiment, cause)) is experiment:
         return None

@@ -9,12 +9,12 @@ from functools import partial
 import torch
 
 from ampcheck.api.accepting import Judged, judge
+from ampcheck.api.not_checked import with_not_checked
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource, ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
 from ampcheck.checks._endings import Blocked
-from ampcheck.checks._judging import tried_if_possible
-from ampcheck.diagnosis.not_checked import with_not_checked
+from ampcheck.checks._judging import WarningsFailed, tried_if_possible
 from ampcheck.diagnosis.unused_precision import explain_emulation
 from ampcheck.drivers.runner import Runner
 from ampcheck.errors import InputError, NotTheCasesFault, full_temporary_folder, own_fault
@@ -102,10 +102,10 @@ class Examination:
         _require_gpus(profile, experiment.settings.gpus)
         if mode.float8_layers:
             require_torchao()
-        verdict = self._looked(check, experiment, selected)
+        verdict = self._verdict_with_prerequisite(check, experiment, selected)
         tells_coverage = check.name == "runs" or (check.needs and "runs" not in selected)
         if tells_coverage and verdict.outcome == "passed":
-            trained = self._judge(REGISTRY["runs"], experiment).beyond
+            trained = self._judge(REGISTRY["runs"], experiment).experiment_for_dependents
             verdict = with_not_checked(trained, verdict, self._whole_file) if trained else verdict
         if emulation is None or verdict.outcome in ("skipped", "error"):
             return verdict
@@ -127,12 +127,14 @@ class Examination:
             return None
         return explain_emulation(run, target.profile)
 
-    def _looked(self, check: Check, experiment: Experiment, selected: Container[str]) -> Verdict:
+    def _verdict_with_prerequisite(
+        self, check: Check, experiment: Experiment, selected: Container[str]
+    ) -> Verdict:
         if check.needs:
             needed = self._judge(REGISTRY[check.needs], experiment)
-            if needed.beyond is None:
+            if needed.experiment_for_dependents is None:
                 return _blocked(check, experiment, check.needs, needed.verdict, selected)
-            experiment = needed.beyond
+            experiment = needed.experiment_for_dependents
         try:
             return self._judge(check, experiment).verdict
         except Blocked as blocked:
@@ -149,6 +151,9 @@ class Examination:
         if key not in self._judged:
             try:
                 self._judged[key] = _with_fix(check, judge(check, experiment))
+            except WarningsFailed as failed:
+                verdict = _without_a_verdict(experiment, failed.error)
+                self._judged[key] = Judged(verdict, experiment, is_complete=True)
             except NotTheCasesFault as error:
                 verdict = _without_a_verdict(experiment, error)
                 self._judged[key] = Judged(verdict, experiment, is_complete=False)
@@ -227,6 +232,9 @@ def _with_fix(check: Check, judged: Judged) -> Judged:
 
 def _from_the_start(check: Check, experiment: Experiment) -> Verdict:
     """Runs the check together with its prerequisite, since a fix must pass both."""
-    if check.needs and (needed := judge(REGISTRY[check.needs], experiment)).beyond is None:
+    if (
+        check.needs
+        and (needed := judge(REGISTRY[check.needs], experiment)).experiment_for_dependents is None
+    ):
         return needed.verdict
     return judge(check, experiment).verdict

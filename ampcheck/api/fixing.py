@@ -133,7 +133,7 @@ def first_failure(experiment: Experiment) -> tuple[str, Verdict] | None:
         if judged.verdict.is_red:
             return name, judged.verdict
         if name == "runs":
-            if judged.beyond is None:
+            if judged.experiment_for_dependents is None:
                 raise InputError(f"The case cannot be checked completely. {judged.verdict.reason}")
-            experiment = judged.beyond
+            experiment = judged.experiment_for_dependents
     return None

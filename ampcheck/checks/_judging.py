@@ -22,6 +22,17 @@ _RESULTS = (Kind.LOSS, Kind.GRADIENT, Kind.OUTPUT)
 """A check exists to compare these, so it is inconclusive without them."""
 
 
+class WarningsFailed(Exception):
+    """A check found no fault, and then diagnosis raised `error` while it looked for warnings.
+
+    That is reported as ampcheck's own error, but the checks that depend on this one still run.
+    """
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(f"{type(error).__name__}: {error}")
+        self.error = error
+
+
 def verdict(
     experiment: Experiment, outcome: Outcome, reason: str, *findings: Finding, **data: Any
 ) -> Verdict:

@@ -15,7 +15,7 @@ from ampcheck.checks._endings import (
     event_failures,
     in_fp32,
 )
-from ampcheck.checks._judging import Judgement, failure, verdict
+from ampcheck.checks._judging import Judgement, WarningsFailed, failure, verdict
 from ampcheck.diagnosis.crashes import explain_crash
 from ampcheck.diagnosis.headroom import headroom, headroom_warnings, range_series
 from ampcheck.diagnosis.locate import finding
@@ -88,9 +88,18 @@ def _of_a_run_that_worked(judgement: Judgement, mixed: Run) -> Iterator[Verdict]
         yield breaking
     if again := resumed(experiment):
         yield from after_resuming(_of_a_resumed_run(again, mixed))
+    try:
+        passed = _passed(judgement, mixed)
+    except Exception as error:
+        raise WarningsFailed(error) from error
+    yield passed
+
+
+def _passed(judgement: Judgement, mixed: Run) -> Verdict:
+    experiment = judgement.experiment
     judgement.metrics = {"steps": mixed.steps, "headroom": headroom(mixed)}
-    judgement.series = range_series(mixed) if mode.is_16_bit else {}
-    yield judgement.passed(
+    judgement.series = range_series(mixed) if mixed.plan.mode.is_16_bit else {}
+    return judgement.passed(
         *filter(None, [explain_threads(mixed, "warning")]),
         *harmless_overflows(experiment, mixed),
         *_recoveries(experiment),

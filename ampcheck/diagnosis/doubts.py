@@ -35,7 +35,7 @@ def inconclusive(run: Run, row: Row) -> Finding:
         )
     else:
         message = f"ampcheck cannot compare {_named(row)}, because {row.why_not}."
-        fix = "If the value is not meant to be zero, check with other data or weights."
+        fix = "If that is not meant to be so, check with trained weights or other data."
     site = row.subject.site or run.sites.get(SiteKind.MODEL_MADE)
     return finding(run, "inconclusive", site, message, fix)
 

@@ -142,7 +142,7 @@ def _why_arbitrary(row: Row, evidence: _Evidence) -> str | None:
     if any(evidence.repeat.get(key, 0.0) > evidence.repeatable for key in keys):
         return "it differs between two FP32 runs, as a time or the loss scale does"
     if any(evidence.coarse.get(key, 0.0) > floors.HALF_LOST for key in keys):
-        return "FP32's own rounding decides its value, as for a sum that is zero by construction"
+        return "FP32's own rounding decides it, as for a tie or a sum that is zero by construction"
     if evidence.saturated.get(row.key, 0.0) > floors.HALF_LOST * row.error:
         return "an activation is flat at these inputs, where no 16-bit derivative is accurate"
     return None

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ampcheck.hardware.modes import Mode
 from ampcheck.hooks.op_names import usual_name
-from ampcheck.hooks.ops import Op, in_backward, op_name, outputs_of, pass_on, tensors_in
+from ampcheck.hooks.ops import Op, in_backward, mutates, op_name, outputs_of, pass_on, tensors_in
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.judge import floors
@@ -36,6 +36,8 @@ class Choice(NamedTuple):
     mode: Mode
     probabilities: Tensor | None = None
     """For a sample, the probability that it had."""
+    inputs: tuple[Tensor, ...] = ()
+    """For a library's own op, whose margins are unknown, the values from which it chose."""
 
 
 class NearTie(NamedTuple):
@@ -57,11 +59,14 @@ class _ChoiceInspector(Inspector):
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_derivative = in_backward() and not torch.is_grad_enabled()  # Checkpointing recomputes.
-        if is_derivative or not choices.is_choice(op, args, kwargs):
-            return pass_on(op, args, kwargs)
-        with unobserved():
-            inputs = (args[0].clone(), *args[1:])  # The op may work in place.
+        is_known = not is_derivative and choices.is_choice(op, args, kwargs)
+        inputs = args
+        if is_known and mutates(op):
+            with unobserved():
+                inputs = (args[0].clone(), *args[1:])
         result = pass_on(op, args, kwargs)
+        if not (is_known or (not is_derivative and _is_a_librarys_choice(op, args, result))):
+            return result
         call = self.state.step_or_before, self.state.site(), op_name(op), tuple(args[0].shape)
         self._counts[call] += 1
         with unobserved():
@@ -88,10 +93,12 @@ class RecordChoices(_ChoiceInspector):
         has_nan = any(tensor.isnan().any() for tensor in tensors_in(args))
         if has_nan or self._bytes + chosen.nbytes > _MOST_BYTES:
             return
-        self._bytes += chosen.nbytes
+        scores = [] if op.namespace == "aten" else _floating(args)
+        self._bytes += sum(tensor.nbytes for tensor in (chosen, *scores))
         chances = _chances(args[0], chosen).cpu() if op is choices.SAMPLING else None
         values = chosen.to("cpu", copy=True)
-        self._recorded.values[key] = Choice(values, self.state.plan.mode, chances)
+        inputs = tuple(tensor.to("cpu", copy=True) for tensor in scores)
+        self._recorded.values[key] = Choice(values, self.state.plan.mode, chances, inputs)
 
     def result(self) -> Recorded:
         return self._recorded
@@ -108,39 +115,69 @@ class GivenChoices(_ChoiceInspector):
         self, key: Hashable, op: Op, args: Any, kwargs: Any, outputs: list[Tensor]
     ) -> None:
         own, given = outputs[-1], self.given.values.get(key)
-        if given is None or given.values.shape != own.shape:
-            return
-        chosen = given.values.to(own)
-        if chosen.equal(own):
+        if given is None or (chosen := given.values.to(own)).equal(own):
             return
         margin = floors.sign_flip_rtol(given.mode)
-        if op in choices.RANKINGS:
-            is_tie = _adopt_ranking(op, args, kwargs, outputs, chosen, margin)
+        if op.namespace != "aten":
+            if is_adopted := _are_alike(_floating(args), given.inputs, margin):
+                own.resize_(chosen.shape).copy_(chosen)
+        elif chosen.shape != own.shape:
+            return
+        elif op in choices.RANKINGS:
+            is_adopted = _adopt_ranking(op, args, kwargs, outputs, chosen, margin)
         else:
-            if op is choices.SAMPLING:
-                chances = _chances(args[0], chosen)
-                is_tie = (chances - given.probabilities.to(chances)).abs() <= margin * chances
-                is_tie = is_tie.all(-1, keepdim=True)
-            elif is_widespread(chosen, own):
-                return
-            elif op in choices.COMPARISONS:
-                is_tie = _is_near_threshold(args[0], args[1], margin)
-            else:
-                # A value that FP32 holds as a whole number, such as a label, is no tie.
-                is_tie = ((chosen.double() - own.double()).abs() == 1) & (args[0].frac() != 0)
-            is_tie = is_tie & (chosen != own)
+            is_tie = _ties(op, args, own, given, margin) & (chosen != own)
             own.copy_(chosen.where(is_tie, own))
-        if self._first is None and is_tie.any():
+            is_adopted = bool(is_tie.any())
+        if is_adopted and self._first is None:
             self._first = NearTie(usual_name(op_name(op)), self.state.site())
 
     def result(self) -> NearTie | None:
         return self._first
 
 
+def _is_a_librarys_choice(op: Op, args: tuple[Any, ...], result: Any) -> bool:
+    """Whether a custom op has turned floating-point values into indices, as `nms` does."""
+    is_indices = isinstance(result, Tensor) and result.dtype == torch.int64
+    return op.namespace != "aten" and is_indices and any(t is args[0] for t in _floating(args))
+
+
+def _floating(args: tuple[Any, ...]) -> list[Tensor]:
+    return [t for t in tensors_in(args) if t.is_floating_point() and choices.has_plain_values(t)]
+
+
+def _are_alike(own: list[Tensor], given: tuple[Tensor, ...], margin: float) -> bool:
+    """Whether the mixed run chose from nearly the same values, so that only ties can differ."""
+    if [tensor.shape for tensor in own] != [tensor.shape for tensor in given]:
+        return False
+    for exact, rounded in zip(own, given, strict=True):
+        error = (rounded.to(exact) - exact).square().mean().sqrt()
+        if not error <= margin * _typical(choices.centred(exact.flatten(), 0), exact):
+            return False
+    return True
+
+
+def _ties(op: Op, args: Any, own: Tensor, given: Choice, margin: float) -> Tensor:
+    """Returns where a sample, a comparison or a rounding could as well have gone the given way."""
+    chosen = given.values.to(own)
+    if given.probabilities is not None:
+        chances = _chances(args[0], chosen)
+        is_as_likely = (chances - given.probabilities.to(chances)).abs() <= margin * chances
+        return is_as_likely.all(-1, keepdim=True)
+    if is_widespread(chosen, own):
+        return torch.zeros_like(own, dtype=torch.bool)
+    if op in choices.COMPARISONS:
+        gaps: Tensor = args[0] - args[1]
+        return gaps.abs() <= margin * _typical(choices.centred(gaps.flatten(), 0), args[0])
+    # A value that FP32 holds as a whole number, such as a label, is no tie.
+    is_fraction: Tensor = args[0].frac() != 0
+    return is_fraction & ((chosen.double() - own.double()).abs() == 1)
+
+
 def _adopt_ranking(
     op: Op, args: Any, kwargs: Any, outputs: list[Tensor], chosen: Tensor, margin: float
-) -> Tensor:
-    """Adopts each row's indices if their scores are nearly as good. Returns which rows changed."""
+) -> bool:
+    """Adopts each row's indices if their scores are nearly as good. Returns whether any changed."""
     scores, dim = choices.ranked_scores(op, args, kwargs)
     shape = list(scores.shape)
     shape[dim] = -1
@@ -151,16 +188,11 @@ def _adopt_ranking(
     regret = (best - given).abs().where(best != given, 0).amax(dim, keepdim=True)
     is_tie = regret <= margin * _typical(choices.centred(scores, dim), scores)
     indices = chosen.where(is_tie, own)
-    has_changed = indices != own
+    has_changed = not indices.equal(own)
     outputs[-1].copy_(indices.reshape(outputs[-1].shape))
     if len(outputs) > 1:
         outputs[0].copy_(scores.gather(dim, indices).reshape(outputs[0].shape))
     return has_changed
-
-
-def _is_near_threshold(values: Tensor, threshold: Any, margin: float) -> Tensor:
-    gaps = values - threshold
-    return gaps.abs() <= margin * _typical(choices.centred(gaps.flatten(), 0), values)
 
 
 def _typical(deviations: Tensor, values: Tensor) -> Tensor:

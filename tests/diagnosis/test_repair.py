@@ -3,7 +3,7 @@ import inspect
 
 import pytest
 import torch
-from checking import assert_quiet, examine, write_model
+from checking import assert_fault, assert_quiet, examine, write_model
 from torch import nn
 
 import ampcheck
@@ -100,3 +100,28 @@ def test_keep_fp32_leaves_the_model_its_own_in_every_other_way():
     assert list(inspect.signature(model[1].forward).parameters) == ["input"]
     with pytest.raises(InputError, match="Unknown module 'head'"):
         ampcheck.keep_fp32(model, "head")
+
+
+def test_blame_reaches_the_matmul_inside_cdist(tmp_path):
+    distances = """
+    def compute_loss(model, batch):
+        points = batch[0][:, :4].repeat(2, 1) + torch.arange(64, device="cuda")[:, None] / 8
+        moved = points + model(batch[0]).repeat(2, 1) / 100
+        how = "donot_use_mm_for_euclid_dist" if FIXED else "use_mm_for_euclid_dist"
+        return torch.cdist(moved, points, compute_mode=how).min(1).values.mean()  # fault
+    """
+    cause = assert_fault(tmp_path, distances, "parity", "precision-loss", "tf32").findings[0]
+    assert cause.op == "cdist" and "tried: the check passes" in cause.fix
+    assert "compute_mode" in cause.fix
+
+
+def test_a_cause_that_no_run_confirms_gets_no_stock_advice(tmp_path):
+    two_causes = """
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        wrong = 1.5 if logits.itemsize == 2 or torch.is_autocast_enabled("cuda") else 1.0
+        return wrong * F.cross_entropy(logits + 300 - 300, batch[1])
+    """
+    cause = examine(write_model(tmp_path, two_causes), "bf16", checks="gradients")["gradients"]
+    assert "No run has confirmed" in cause.findings[0].message
+    assert cause.findings[0].fix.startswith("None was found")

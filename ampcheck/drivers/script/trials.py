@@ -114,7 +114,8 @@ class Trials:
             group.require_ranks(profile, size)
         if self._stuck is not None:
             raise self._stuck  # Each further profile and mode would wait as long again.
-        if failure := self._known_failure(profile):
+        is_a_second_opinion = isinstance(job, TrainingJob) and not job.plan.is_watched
+        if not is_a_second_opinion and (failure := self._known_failure(profile)):
             raise failure
         origin = self._start_ups.find(job.stage, shares_in, timeout) if shares_in else None
         if isinstance(origin, WorkerResult):

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ampcheck.hooks.op_names import usual_name
@@ -37,6 +38,7 @@ _LOOKUPS = overloads("index.Tensor index_select.default gather.default")
 """A step uses only a few entries of a schedule, so the whole table is observed at these ops."""
 _SAME_IN_EVERY_RUN = {"rand", "randn", "randint", "randperm", "uniform_", "normal_", "random_"}
 """Draws whose result does not depend on a probability that may have been rounded."""
+_SELECTING = overloads("nonzero _unique2 unique_dim unique_consecutive")
 _SAMPLED_ROWS = 64
 
 
@@ -61,6 +63,10 @@ class Constants:
             is_random(op) and name.removesuffix("_like") not in _SAME_IN_EVERY_RUN
         )
         targets = written(op, args, kwargs) if mutates(op) else []
+        if "batch_norm" in name:  # Its kernel updates the running statistics, and does not say so.
+            targets = [*outputs_of(result), *(t for t in constants if t is not args[0])]
+        if is_mixed and self._has_a_size_from_weights(op, inputs):
+            self._knows_origins = False  # A later `arange` or `randperm` may be given that size.
         if is_mixed or is_unknown:
             for output in targets or outputs_of(result):
                 _FROM_WEIGHTS.set(storage_of(output), self)
@@ -77,6 +83,11 @@ class Constants:
         is_a_metric = tensor.numel() == 1 and tensor.is_floating_point()
         if not is_a_metric and self._is_from_weights(tensor):
             self._knows_origins = False
+
+    def _has_a_size_from_weights(self, op: Op, inputs: list[Tensor]) -> bool:
+        masks = [tensor for tensor in inputs[1:] if tensor.dtype == torch.bool]
+        is_masking = op_name(op) in ("index", "masked_select")
+        return op in _SELECTING or (is_masking and any(map(self._is_from_weights, masks)))
 
     def _is_from_weights(self, tensor: Tensor) -> bool:
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
@@ -104,8 +115,8 @@ class Constants:
 
     def _key(self, kind: Kind, role: str, op: Op, tensor: Tensor) -> Key | None:
         """Returns the tensor's key, or None if it is left out of a long loop's observations."""
-        shape = " x ".join(map(str, tensor.shape))
-        name, site = f"the {shape} {role} of `{usual_name(op_name(op))}`", self._state.site()
+        name = f"the {role} of `{usual_name(op_name(op))}` with shape {list(tensor.shape)}"
+        site = self._state.site()
         occurrence = self._counts[name, site]
         self._counts[name, site] += 1
         is_kept = occurrence < FEW or occurrence.bit_count() == 1
