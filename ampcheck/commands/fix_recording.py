@@ -54,9 +54,10 @@ def fix_recording(folder: Path, out: Path, options: argparse.Namespace) -> tuple
         which = "these incidents too" if cured else "these incidents, so nothing was written"
         lines.append(f"ampcheck found no modules to keep in float32 that fix {which}.")
         lines += [f"\n{describe(each, Path.cwd())}" for each in left]
-    outcomes = {each.outcome for each in left}
-    status = REPRODUCED if "reproduced" in outcomes else CANNOT_TELL if outcomes else 0
+    status = CANNOT_TELL if left else 0
+    if any(each.is_still_there for each in left):
+        status = REPRODUCED
     return status, [*lines, *not_checked(replayer.refusals)]
 
 
-_OPEN = ("reproduced", "unknown")
+_OPEN = ("reproduced", "not fixed", "unknown")

@@ -74,9 +74,9 @@ def run(options: argparse.Namespace) -> int:
     print(printable("\n\n".join(blocks)))
     if options.html:
         write_atomically(options.html, render_timeline(recordings, replayed, notices, root))
-    outcomes = {each.outcome for each in replayed}
-    if "reproduced" in outcomes:
+    if any(each.is_still_there for each in replayed):
         return REPRODUCED
+    outcomes = {each.outcome for each in replayed}
     return CANNOT_TELL if notices or "unknown" in outcomes else FIXED
 
 

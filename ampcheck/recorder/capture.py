@@ -54,6 +54,8 @@ class Capture:
     _samples: dict[str, Tensor] = field(default_factory=dict)
     _globals: dict[str, dict[str, Any]] | None = None
     _ops: dict[tuple[str, ...], Counter[str]] = field(default_factory=dict)
+    _first_autocast: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each model, the autocast under which it was first trained."""
 
     def note_model(self, key: str) -> dict[int, str]:
         """Call it before each call of a model. At the first, it returns the blocks to watch."""
@@ -74,6 +76,18 @@ class Capture:
     def note_pass(self, taped: Pass) -> None:
         if taped.models not in self._ops:
             self._ops[taped.models] = taped.count_ops()
+            for key, context in self._first_calls([taped]).items():
+                self._first_autocast.setdefault(key, context["autocast"])
+
+    def _first_calls(self, passes: list[Pass]) -> dict[str, dict[str, Any]]:
+        """Returns the switches under which each model was first called on the way to a loss."""
+        found: dict[str, dict[str, Any]] = {}
+        for call in (call for each in passes for call in each.tape.leading_to(each.slot)):
+            if call.is_of_a_model and call.callee() is not None:
+                autocast = {kind: dtype_name(each) for kind, each in call.context.autocast.items()}
+                context = {"autocast": autocast, "has_gradients": call.context.has_gradients}
+                found.setdefault(self.models.key_of(call.function()), context)
+        return found
 
     def select(self, passes: list[Pass], blocks: BlockWatch, is_spike: bool) -> Selection:
         if obstacle := next((each.tape.obstacle for each in passes if each.tape.obstacle), None):
@@ -116,11 +130,6 @@ class Capture:
         given = [tensor for each in passes for tensor in each.batch().values()]
         if any(wraps_tensors(type(tensor)) for tensor in (*values, *given)):
             raise CannotRepeat("its weights or inputs are of a tensor subclass")
-        first_calls: dict[str, dict[str, Any]] = {}
-        for call in (call for each in whole for call in each.tape.calls if call.is_of_a_model):
-            autocast = {kind: dtype_name(dtype) for kind, dtype in call.context.autocast.items()}
-            context = {"autocast": autocast, "has_gradients": call.context.has_gradients}
-            first_calls.setdefault(models.key_of(call.function()), context)
         numbers = {
             m: changed((self._globals or {}).get(m, {}), v) for m, v in global_numbers().items()
         }
@@ -130,7 +139,8 @@ class Capture:
             "samples": {} if has_weights else self._samples_now(modules),
             "scalars": {key: self._changed_scalars(key, modules[key]) for key in modules},
             "globals": numbers,
-            "first_calls": first_calls,
+            "first_calls": self._first_calls(whole),
+            "first_autocast": self._first_autocast,
             "scale": step.scale if step.are_losses_scaled else None,
             "loss_weight": step.loss_weight,
             "backward": not step.bad_passes if spike is None else spike.what != "loss",

@@ -30,7 +30,7 @@ class FoundFix(NamedTuple):
     mode: Mode
 
 
-def with_tried_fix(trial: Trial, finding: Finding) -> Finding:
+def with_tried_fix(trial: Trial, finding: Finding, is_hidden: bool) -> Finding:
     if finding.code == "not-finite" or not can_be_cured_in_fp32(finding):
         return finding
 
@@ -40,6 +40,8 @@ def with_tried_fix(trial: Trial, finding: Finding) -> Finding:
     if not (names := trial.fewest_modules(_key_of(trial, finding), apply)):
         return finding
     result = "the spike is then gone" if trial.spike else "the result is then finite"
+    if is_hidden:
+        result = "the result then agrees with FP32"
     tried = f"ampcheck.keep_fp32(model, {', '.join(map(json.dumps, names))}) (tried: {result})"
     fix = f"{tried}, for which `ampcheck fix` can write a file. Or: {_lowered(finding.fix)}"
     return replace(finding, fix=fix, tried=True)

@@ -21,7 +21,7 @@ from ampcheck.recorder.guard import Guard
 from ampcheck.recorder.inspection import Look
 from ampcheck.recorder.models import Models, has_weights
 from ampcheck.recorder.tape import Call, Context, Pass
-from ampcheck.recorder.values import Copier, Slot
+from ampcheck.recorder.values import Copier, Slot, tensors_by_path
 
 
 @dataclass(kw_only=True)
@@ -46,6 +46,8 @@ class Player:
     """Gets the key and the copy of each model before it is called, as to apply a fix."""
     modes: Callable[[], Iterable[AbstractContextManager[Any]]] = tuple
     """Returns further modes to enter for a play."""
+    on_output: Callable[[str, Tensor], None] | None = None
+    """Gets a name and the value of each tensor that a call of a model returns."""
 
     def play(self, passes: list[Pass], look: Look | None = None, backward: bool = True) -> "Played":
         """Raises `CannotRepeat` if the passes cannot be played, or not safely."""
@@ -80,6 +82,8 @@ class Played:
     """Each pass's result, without the loss scale."""
     names: dict[int, str] = field(default_factory=dict)
     """The name of each copied module, by its id."""
+    called: set[str] = field(default_factory=set)
+    """The names of the modules that have run."""
     _copies: set[int] = field(default_factory=set)
     _thread: int = field(default_factory=threading.get_ident)
     _gradient_scale: float = 1.0
@@ -140,12 +144,19 @@ class Played:
             function = self.copier.copy(function)
         with context.entered():
             if self.look is None:
-                return call_user(lambda: function(*args, **kwargs))
-            return self.look.call(function, call.site, args, kwargs)
+                result = call_user(lambda: function(*args, **kwargs))
+            else:
+                result = self.look.call(function, call.site, args, kwargs)
+        if self.player.on_output and (call.is_of_a_model or call.is_compiled):
+            for path, tensor in tensors_by_path(result).items():
+                self.player.on_output(f"the output{path} of {call.name}", tensor)
+        return result
 
     def call_a_copy(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Code may also reach a model through a global variable or an argument."""
         is_ours = threading.get_ident() == self._thread or in_backward()
+        if id(module) in self.names:
+            self.called.add(self.names[id(module)])
         if not is_ours or id(module) in self._copies:
             return original(module, *args, **kwargs)
         return self._copy_of(module)(*args, **kwargs)

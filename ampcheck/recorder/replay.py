@@ -24,7 +24,7 @@ from ampcheck.recorder.rerun import Answer, RerunJob
 from ampcheck.run.refusals import Refusal
 from ampcheck.verdict import Finding
 
-Outcome = Literal["reproduced", "fixed", "unknown", "not precision"]
+Outcome = Literal["reproduced", "not fixed", "fixed", "unknown", "not precision"]
 _UNCHANGED = "the project's code has not changed since it was recorded"
 _LARGEST_BUILT_BYTES = 4 * 2**30
 """A script that cannot build its model on the meta device builds it for real, up to this size."""
@@ -44,6 +44,10 @@ class Replayed:
     fix: FoundFix | None = None
     is_in_weights: bool = False
     """Whether the weights were not finite before its step."""
+
+    @property
+    def is_still_there(self) -> bool:
+        return self.outcome in ("reproduced", "not fixed")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +142,11 @@ def _outcome(answer: Answer, where: str, has_code_changed: bool) -> tuple[Outcom
     if answer.in_fp32_too:
         return "not precision", f"FP32 has the spike too, {where}. {answer.in_fp32_too}"
     if answer.finding and not (answer.doubt and has_code_changed):
+        if answer.is_hidden:
+            return "not fixed", (
+                f"The current code hides the fault: from the saved values its result is finite, "
+                f"but not right, {where}."
+            )
         return "reproduced", f"It happens again {where}."
     if answer.finding:
         return "unknown", (

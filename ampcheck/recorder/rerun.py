@@ -39,6 +39,8 @@ class Answer:
 
     finding: Finding | None = None
     """The fault, if it happened again."""
+    is_hidden: bool = False
+    """Whether the finding is that the recorded symptom is gone, and the result is still wrong."""
     obstacle: str | None = None
     """Why the incident could not be run, as a clause."""
     doubt: str | None = None
@@ -158,25 +160,34 @@ class _StepRerun(_Rerun):
 
     def before_model(self, module: nn.Module) -> None:
         key, tape = self.taper.models.key_of(module), self.taper.tape
-        if key in self._awaited and self._saved.is_called_as_in_the_job(key):
-            self._awaited.remove(key)
-            if not self._awaited:
-                self._play_the_jobs_calls(key, Context.now())
+        if key in self._awaited:
+            self._saved.note_model(self.taper.models, key)
+            # A model with no weights of its own here cannot run on to a backward pass.
+            is_stand_in = self.request.on_meta or self._saved.is_sharded
+            context = Context.now()
+            self._note_call(key, context, is_training=is_stand_in and bool(context.autocast))
         if self._recorded is not None and tape is not None and not tape.calls:
             self._saved.restore(self.taper.models)
             self._own_step = OwnStep(self._saved.data["passes"][0])
 
+    def _note_call(self, key: str, context: Context, is_training: bool) -> None:
+        if key in self._awaited and self._saved.accepts_call(key, context, is_training):
+            self._awaited.remove(key)
+            if not self._awaited:
+                self._play_the_jobs_calls()
+
     def _before_deepspeed(self, model: nn.Module) -> NoReturn:
         """DeepSpeed needs its other ranks, so the model is played without it."""
         try:
-            self._play_the_jobs_calls(self.taper.models.key_of(model), None)
+            self._saved.note_model(self.taper.models, self.taper.models.key_of(model))
+            self._play_the_jobs_calls()
         except Exception as error:
             self.after_error(error)
         self.give_up("DeepSpeed's own step cannot run in one process")
 
-    def _play_the_jobs_calls(self, key: str, context: Context | None) -> None:
+    def _play_the_jobs_calls(self) -> None:
         saved, self.taper.is_paused = self._saved, True
-        saved.prepare(self.taper.models, key, context)
+        saved.prepare(self.taper.models)
         try:
             trial = saved.trial(self.taper.models, self.request.stage.profile)
             seen = trial.run()
@@ -194,11 +205,16 @@ class _StepRerun(_Rerun):
         if obstacle := self._saved.why_not_trusted(seen):
             return Answer(obstacle=obstacle)
         if seen.finding is None:
-            return Answer(in_fp32_too=seen.in_fp32_too, doubt=None if seen.in_fp32_too else doubt)
-        answer = Answer(finding=seen.finding, is_in_weights=self._saved.has_bad_weights)
+            doubt = None if seen.in_fp32_too else seen.doubt or doubt
+            return Answer(in_fp32_too=seen.in_fp32_too, doubt=doubt)
+        answer = Answer(
+            finding=seen.finding,
+            is_hidden=seen.is_hidden,
+            is_in_weights=self._saved.has_bad_weights,
+        )
         if self.request.fix is not None:
             return replace(answer, fix=search_fix(trial, seen, self.request.fix))
-        return replace(answer, finding=with_tried_fix(trial, seen.finding))
+        return replace(answer, finding=with_tried_fix(trial, seen.finding, seen.is_hidden))
 
     def before_use(self, tensor: Tensor, use: str) -> None:
         if self._own_step is not None:
@@ -210,10 +226,14 @@ class _StepRerun(_Rerun):
 
     def before_backward(self, ended: Pass) -> None:
         saved, own_step, self._own_step = self._saved, self._own_step, None
+        for call in ended.tape.leading_to(ended.slot):
+            if call.is_of_a_model:
+                key = self.taper.models.key_of(call.function())
+                self._note_call(key, call.context, is_training=True)
         if own_step is None or not saved.is_like(ended, self.taper.models):
             return
         self.taper.stop()
-        doubt = own_step.doubt(ended, saved.data["unusual_ops"])
+        doubt = saved.why_not_own_step() or own_step.doubt(ended, saved.data["unusual_ops"])
         saved.restore(self.taper.models)
         trial = saved.trial(self.taper.models, self.request.stage.profile, own=ended)
         seen = trial.run()

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import user_site
 from ampcheck.recorder import folder, shards, staging
+from ampcheck.recorder.agreement import has_spike
 from ampcheck.recorder.fingerprint import fingerprint
 from ampcheck.recorder.folder import Incident, Job
 from ampcheck.recorder.models import Models
@@ -29,6 +31,8 @@ _NO_WEIGHTS = (
     "checkpoint from shortly before that step"
 )
 
+Autocast = dict[str, torch.dtype]
+
 
 class SavedStep:
     """The files of one incident, and what follows from them for the current code."""
@@ -44,14 +48,22 @@ class SavedStep:
             self.data["draws"] = folder.read_tensors(path, incident, "draws.pt")
         self._shards = folder.read_shards(path)
         self._weights: dict[str, dict[str, Tensor]] = {}
-        self._contexts: tuple[Context, Context] | None = None
-        """The autocast around the job's call of the model, and that around the script's."""
+        self._scalars: dict[str, dict[str, Any]] = {}
+        """Each model's attributes at the script's first call of it."""
+        self._edits: dict[str, tuple[Autocast, Autocast]] = {}
+        """For each model whose autocast has been edited, the job's and the script's."""
+        self._autocast_doubt: str | None = None
+        self._begins_in_another_precision = False
         self._has_changed = True
         self._has_the_jobs_weights = True
 
     @property
     def keys(self) -> list[str]:
         return list(self.data["scalars"])
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._scope.is_sharded
 
     @property
     def can_use_own_step(self) -> bool:
@@ -64,27 +76,49 @@ class SavedStep:
         with unobserved():
             return any(each.is_floating_point() and each.isnan().any() for each in tensors)
 
-    def is_called_as_in_the_job(self, key: str) -> bool:
-        """Another call of the model may be an evaluation."""
-        first = self.data["first_calls"].get(key, {"has_gradients": True})
-        return bool(first["has_gradients"] == torch.is_grad_enabled())
-
-    def prepare(self, models: Models, key: str, context: Context | None) -> None:
-        """Notes what the script has made of the models, and then gives them the saved state.
-
-        `context` is that of the script's call of the model `key`.
-        """
+    def note_model(self, models: Models, key: str) -> None:
+        """Call it before each call of a saved model. It notes how the script has built it."""
+        if key in self._scalars:
+            return
+        self._scalars[key] = scalars_by_name(models[key])
         # A script may train on the CPU although the profile offers it a GPU.
         places = (each.device for each in models[key].parameters() if not each.is_meta)
         if not self._scope.is_sharded:
             self._device = next(places, self._device)
-        first = self.data["first_calls"].get(key)
-        if context is not None and first is not None and first["autocast"] is not None:
-            self._contexts = context_of(first, self._recorded_on, self._device), context
+
+    def accepts_call(self, key: str, context: Context, is_training: bool) -> bool:
+        """Returns whether this call of a model stands for the job's, and if so takes its autocast.
+
+        A call under another autocast may be a sanity check. It shows an edit only if it is known to
+        be training, and if the job did not begin its own training in the same way.
+        """
+        call = self.data["first_calls"].get(key, {"has_gradients": True, "autocast": None})
+        if call["has_gradients"] != context.has_gradients:
+            return False
+        if call["autocast"] is None or (then := self._autocast(call)) == context.autocast:
+            return True
+        if not is_training:
+            return False
+        first = self.data.get("first_autocast", {}).get(key)
+        if first is not None and self._autocast(call | {"autocast": first}) == context.autocast:
+            self._begins_in_another_precision = True
+            return True
+        if first is None and not context.autocast:
+            self._autocast_doubt = (
+                "the script's first step runs outside autocast, and the recording does not show "
+                "whether the job's did"
+            )
+        self._edits[key] = then, context.autocast
+        return True
+
+    def _autocast(self, call: dict[str, Any]) -> Autocast:
+        return context_of(call, self._recorded_on, self._device).autocast
+
+    def prepare(self, models: Models) -> None:
+        """Notes what the script has made of the models, and then gives them the saved state."""
         if self._scope.fingerprint is not None:
             self._has_changed = self._fingerprint(models) != self._scope.fingerprint
-        if self._contexts is not None:
-            self._has_changed |= self._contexts[0].autocast != self._contexts[1].autocast
+        self._has_changed |= bool(self._edits)
         if not self._scope.has_weights:
             self._has_the_jobs_weights = all(self._is_close(models, key) for key in self.keys)
         for key, own in self.data["weights"].items():
@@ -100,7 +134,7 @@ class SavedStep:
         self.restore(models)
 
     def _fingerprint(self, models: Models) -> str | None:
-        scalars = {key: scalars_by_name(models[key]) for key in self.keys}
+        scalars = {key: self._scalars[key] for key in self.keys}
         try:
             return fingerprint(models, self._passes(models), scalars, self.data["globals"])
         except CannotRepeat:
@@ -135,8 +169,11 @@ class SavedStep:
         ]
         here = user_site()
         for call in (call for each in passes for call in each.tape.calls):
-            if self._contexts and call.context.autocast == self._contexts[0].autocast:
-                call.context = replace(call.context, autocast=self._contexts[1].autocast)
+            keys = [models.key_of(call.function())] if call.is_of_a_model else self.keys
+            for then, now in (self._edits[key] for key in keys if key in self._edits):
+                if call.context.autocast == then:
+                    call.context = replace(call.context, autocast=now)
+                    break
             if call.is_of_a_model and len(self.keys) == 1:  # An edit may have moved the line.
                 call.site = here
         return passes
@@ -185,11 +222,19 @@ class SavedStep:
         """Whether the script's pass computes in another way than the job's did."""
         return self._has_changed or own.outline() != self.data["outline"]
 
+    def why_not_own_step(self) -> str | None:
+        """Returns a clause, if the script's first step may not be in the incident's precision."""
+        if self._begins_in_another_precision:
+            return "the script's first step runs under another autocast than the faulty step did"
+        return self._autocast_doubt
+
     def why_not_fixed(self) -> str | None:
         """Returns a clause, if the job's own calls could be right now without any fix."""
         if not self._has_the_jobs_weights:
             return _NO_WEIGHTS
-        return None if self._has_changed else "the code of its model has not changed"
+        if not self._has_changed:
+            return "the code of its model has not changed"
+        return self._autocast_doubt
 
     def why_not_trusted(self, seen: Seen) -> str | None:
         """Returns a clause, if the weights are too unlike the job's to judge a spike by."""
@@ -197,5 +242,5 @@ class SavedStep:
             return None
         spike = Spike(**self.data["spike"])
         is_alike = abs(seen.value - spike.value) <= _SAME_SPIKE * (spike.value - spike.usual)
-        is_gone = not spike.is_repeated_by(seen.value)
+        is_gone = not has_spike(spike, seen.value)
         return None if self._has_the_jobs_weights and (is_alike or is_gone) else _NO_WEIGHTS

@@ -154,7 +154,9 @@ def _module(models: Models, key: str, name: str) -> nn.Module:
 
 def _callee(callee: Mapping[str, str], models: Models) -> Any:
     if "model" in callee:
-        return weakref.ref(_module(models, callee["model"], callee["module"]))
+        module = _module(models, callee["model"], callee["module"])
+        models.add_part(callee["model"], module)
+        return weakref.ref(module)
     if "function" in callee:
         function = private.function_before_compiling(found(callee["function"]))
         if isinstance(function, FunctionType) and is_users(function.__code__.co_filename):

@@ -26,10 +26,6 @@ class Spike:
     value: float
     usual: float
 
-    def is_repeated_by(self, value: float) -> bool:
-        """Whether this other value goes at least half as far above the usual one."""
-        return not value - self.usual < (self.value - self.usual) / 2
-
 
 class SpikeDetector:
     """Follows one series of finite values."""

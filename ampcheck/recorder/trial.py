@@ -1,5 +1,6 @@
 """Judges saved passes in a replay: whether the fault is there, and what cures it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -12,15 +13,19 @@ from ampcheck.diagnosis.repair import outermost, widen
 from ampcheck.diagnosis.wording import explain_blame
 from ampcheck.hardware.modes import Mode
 from ampcheck.hardware.profile import Profile
+from ampcheck.judge.table import Status
 from ampcheck.numerics.fp32_search import fewest_in_fp32
 from ampcheck.numerics.shadows.shadow import Shadows
+from ampcheck.recorder.agreement import compare_with_fp32, has_spike
 from ampcheck.recorder.draws import GivenDraws
 from ampcheck.recorder.examples import ExampleLosses
 from ampcheck.recorder.inspection import Look
+from ampcheck.recorder.investigation import headline
 from ampcheck.recorder.player import Player
 from ampcheck.recorder.ranges import Ranges
 from ampcheck.recorder.spikes import Spike
 from ampcheck.recorder.tape import CannotRepeat, Pass
+from ampcheck.run.observations import Kind
 from ampcheck.run.plan import Submodule
 from ampcheck.text import number
 from ampcheck.verdict import Finding
@@ -41,6 +46,10 @@ class Seen(NamedTuple):
     value: float | None = None
     """For a spike, the loss or the gradient norm in the job's precision."""
     mode: Mode | None = None
+    is_hidden: bool = False
+    """Whether the finding is that the recorded symptom is gone, and the result is still wrong."""
+    doubt: str | None = None
+    """With no finding, why the result may still not be right, as a clause."""
 
 
 @dataclass(kw_only=True)
@@ -59,7 +68,36 @@ class Trial:
 
     def run(self, player: Player | None = None) -> Seen:
         player = self._with_draws(player or self.player)
-        return self._of_a_spike(player, self.spike) if self.spike else self._of_a_nan(player)
+        seen = self._of_a_spike(player, self.spike) if self.spike else self._of_a_nan(player)
+        if seen.finding or seen.in_fp32_too:
+            return seen
+        return self._verify(player)._replace(value=seen.value)
+
+    def _verify(self, player: Player) -> Seen:
+        """The symptom is gone. This checks that the faulty module ran, and that it is right."""
+        played = player.play(self.passes, look := Look(self.step), backward=False)
+        if (module := self.recorded.module) and module not in played.called:
+            return Seen(doubt=f"the faulty module `{module}` no longer runs")
+        has_losses = all(each.slot is not None for each in self.passes)
+        try:
+            ruling = compare_with_fp32(player, self.passes, look.mode)
+            norm = replace(player, in_fp32=True).play(self.passes, None, has_losses).gradient_norm
+        except Exception as error:
+            return Seen(doubt=f"its code does not run in FP32 for comparison ({headline(error)})")
+        if ruling.faults:
+            row = ruling.faults[0]
+            told = row.reason.replace("At step 0", f"At step {self.step}")
+            seen = self._blame_rounding(player, told)
+            return seen._replace(is_hidden=True, is_in_forward=row.kind is Kind.OUTPUT)
+        # Where FP32 has the same fault, a guard hides it alike in both. Backward still shows it.
+        if not math.isfinite(norm):
+            seen = replace(self, backward=True)._of_a_nan(player)
+            if seen.finding:
+                return seen._replace(is_hidden=True)
+        for row in ruling.not_compared:
+            if row.status is Status.NOT_COMPARED and not row.is_detail:
+                return Seen(doubt=f"{row.subject} cannot be compared with FP32: {row.why_not}")
+        return Seen(mode=look.mode)
 
     def _with_draws(self, player: Player) -> Player:
         return replace(player, modes=lambda: [GivenDraws(self.draws), *player.modes()])
@@ -82,7 +120,7 @@ class Trial:
             played = each.play(self.passes, None, self.backward)
             return self.loss_weight * (played.gradient_norm if self.backward else played.loss)
 
-        if not spike.is_repeated_by(value := value_of(player)):
+        if not has_spike(spike, value := value_of(player)):
             return Seen(value=value)
         examples = ExampleLosses(self.passes)
         exact = value_of(replace(player, in_fp32=True, modes=lambda: [*player.modes(), examples]))
@@ -90,7 +128,7 @@ class Trial:
             f"From the same weights and batch, the {spike.what} is {number(value)} in the job's "
             f"precision and {number(exact)} in FP32, where it is usually {number(spike.usual)}."
         )
-        if replace(spike, value=min(value, spike.value)).is_repeated_by(exact):
+        if has_spike(replace(spike, value=min(value, spike.value)), exact):
             return Seen(in_fp32_too=f"{told} {examples.describe()}".rstrip(), value=value)
         return self._blame_rounding(player, told)._replace(value=value)
 
