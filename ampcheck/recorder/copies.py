@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ampcheck.hooks import private
 from ampcheck.hooks.ops import storage_of, widened
 from ampcheck.hooks.tags import Tag
+from ampcheck.recorder.classes import ClassAttributes
 from ampcheck.recorder.plain import Missing
 from ampcheck.recorder.tape import CannotRepeat
 from ampcheck.recorder.values import Copier, container_of
@@ -44,10 +45,15 @@ class ModelCopier(Copier):
         self._is_in_job, self._widens = is_in_job, widens
         self.leaves: list[Tensor] = []
         """The copies that take gradients."""
+        self.classes = ClassAttributes()
 
     def copy(self, value: Any) -> Any:
         if issubclass(type(value), nn.Module):
             value = private.inside_compiled(value) or value
+        is_code = issubclass(type(value), type | FunctionType)
+        is_new = self.classes.add(value if is_code else type(value))
+        if is_new and self._is_in_job and (name := self.classes.changeable()):
+            raise CannotRepeat(f"a copy of its model would share the class attribute {name}")
         return super().copy(value)
 
     def enters(self, kind: type) -> bool:

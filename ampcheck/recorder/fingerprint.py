@@ -86,7 +86,7 @@ class _Walk:
             return
         yield _source_of(thing.__code__)
         if is_users(thing.__code__.co_filename):
-            yield from self._named_in(_names_in(thing.__code__), thing.__globals__)
+            yield from self._named_in(names_in(thing.__code__), thing.__globals__)
 
     def _named_in(self, names: list[str], variables: dict[str, Any]) -> Iterator[object]:
         changing = self._changing.get(str(variables.get("__name__")), ())
@@ -101,9 +101,9 @@ class _Walk:
                 yield from self._named_in(names, vars(value))
 
 
-def _names_in(code: CodeType) -> list[str]:
+def names_in(code: CodeType) -> list[str]:
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
-    return sorted({*code.co_names, *(name for each in inner for name in _names_in(each))})
+    return sorted({*code.co_names, *(name for each in inner for name in names_in(each))})
 
 
 def _source_of(code: CodeType) -> str:

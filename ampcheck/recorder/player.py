@@ -57,6 +57,7 @@ class Player:
             # A cached cast would otherwise keep a copy's weight alive for the job's own region.
             patches.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)
+            patches.callback(played.copier.classes.restore)
             if self.is_in_job:
                 patches.enter_context(Guard(played.copier, self.device).watching())
             if self.in_fp32:

@@ -248,3 +248,33 @@ def test_processes_with_equal_ids_share_a_folder(project):
     for _ in range(3):
         project.write("train(steps=1)").run()
     assert len(folder.read_folder(project.box)) == 3
+
+
+@pytest.mark.parametrize(
+    ("change", "is_repeated"),
+    [
+        ("type(self).calls += 1", True),
+        ("Tally.latest = Counting.calls = Counting.calls + 1", True),
+        ("self.history.append(1)", False),
+        ("Tally.note()", False),
+    ],
+)
+def test_the_repeat_leaves_class_attributes_as_they_are(project, change, is_repeated):
+    project.write(f"""
+        class Tally:
+            notes, latest = [], 0
+            {"" if is_repeated else "note = classmethod(lambda cls: cls.notes.append(1))"}
+
+        class Counting(nn.Module):
+            calls, history = 0, []
+
+            def forward(self, x):
+                {change}
+                return x
+
+        model.insert(0, Counting())
+        train(loud=[3], steps=5)
+        print(Counting.calls, Counting.history, Tally.notes, Tally.latest)
+    """).run_both_ways()
+    assert ("forward-overflow" in project.told) == is_repeated
+    assert ("would share the class attribute" in project.told) != is_repeated
