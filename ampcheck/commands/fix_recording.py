@@ -11,7 +11,7 @@ from ampcheck.diagnosis.fix_file import fix_text, supports_fix_file
 from ampcheck.diagnosis.repair import outermost
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import find_mode
-from ampcheck.recorder.curing import FixRequest
+from ampcheck.recorder.curing import FixRequest, FoundFix
 from ampcheck.recorder.folder import read_folder
 from ampcheck.recorder.replay import Replayer, blind_spots, doubts
 from ampcheck.run.plan import Submodule
@@ -33,20 +33,25 @@ def fix_recording(folder: Path, out: Path, options: argparse.Namespace) -> tuple
     replayer = replace(replayer, fix=FixRequest(options.margin, mode))
     replayed = replayer.replay_all(recordings)
     cures = [each.fix for each in replayed if each.fix and each.fix.modules]
-    cured = [each for each in replayed if each.fix in cures and each.fix.model == cures[0].model]
+    cured = [
+        each for each in replayed if each.fix in cures and each.fix.identity == cures[0].identity
+    ]
     left = [each for each in replayed if each not in cured and each.outcome in _OPEN]
     lines = []
     if cured:
+        cure = cures[0]
+        target.check_model(cure.identity, cure.classes)
         found = [name for each in cured if each.fix for name in each.fix.modules]
         modules = outermost(tuple(map(Submodule, [*earlier, *found])))
-        target.write(fix_text(modules, cures[0].mode, options.margin), modules)
+        text = fix_text(modules, cure.mode, options.margin, cure.classes)
+        target.write(text, modules, cure.identity)
         steps = ", ".join(str(each.incident.step) for each in cured)
         lines = [
-            f"Wrote {out}. It keeps these modules of the {cures[0].model} in float32:",
-            *(f"    {name}" for name in modules),
+            f"Wrote {out}. It keeps these modules of {_describe_model(cure)} in float32:",
+            *(f"    {name} ({cure.classes[name]})" for name in modules),
             f"With this file, the incident at step {steps} does not happen again, and there every "
             f"16-bit op stays {options.margin:g} times below overflow. Later steps were not tried.",
-            f"To use it: import {out.stem}, and call {out.stem}.apply(model).",
+            f"To use it: import {out.stem}, and call {out.stem}.apply({cure.variable or 'model'}).",
         ]
     elif not left:
         lines = [f"Nothing to fix: no incident in {folder} is a fault of precision in this code."]
@@ -58,6 +63,13 @@ def fix_recording(folder: Path, out: Path, options: argparse.Namespace) -> tuple
     if any(each.is_still_there for each in left):
         status = REPRODUCED
     return status, [*lines, *not_checked(replayer.refusals)]
+
+
+def _describe_model(cure: FoundFix) -> str:
+    kind, _, position = cure.model.partition("#")
+    if cure.variable:
+        return f"the {kind} `{cure.variable}`"
+    return f"the {kind} (number {position or 1} of that class, in the order of their first calls)"
 
 
 _OPEN = ("reproduced", "not fixed", "unknown")

@@ -1,6 +1,7 @@
 """`ampcheck replay`: what it calls reproduced, fixed and unknown, and the folders that it reads."""
 
 import json
+import runpy
 import shutil
 from pathlib import Path
 
@@ -236,3 +237,40 @@ def test_a_fault_that_fp32_has_too_gets_no_fix(project, capsys):
     assert main(["fix", "box"]) == 1
     assert "nothing was written" in capsys.readouterr().out
     assert not (project.path / "amp_fix.py").exists()
+
+
+def test_the_fix_of_another_model_of_the_same_script_is_not_replaced(project, capsys):
+    project.write("""
+        model[2] = nn.Sequential(model[2], nn.LayerNorm(16))
+        if os.path.exists("deeper.txt"):
+            model.insert(0, nn.Linear(16, 16))
+        train(loud=[3])
+    """).run()
+    assert main(["fix", "box"]) == 0
+    first = (project.path / "amp_fix.py").read_text()
+    shutil.rmtree(project.box)
+    (project.path / "deeper.txt").touch()
+    project.run()
+    assert main(["fix", "box"]) == 2
+    assert "holds a fix for another model of train.py" in capsys.readouterr().err
+    assert (project.path / "amp_fix.py").read_text() == first
+
+
+def test_a_fix_names_its_model_and_refuses_another_of_the_same_class(project, capsys):
+    names = project.write("""
+        encoder = nn.Sequential(nn.Linear(16, 16), nn.Sequential(Attention(), nn.LayerNorm(16)))
+        head = nn.Sequential(nn.Linear(16, 8), nn.Sequential(nn.ReLU()))
+        model = nn.ModuleList([encoder, head])
+
+        def compute_loss(x, step):
+            return F.mse_loss(head(encoder(x)).float(), x[..., :8])
+
+        train(loud=[3])
+    """).run()
+    assert main(["fix", "box"]) == 0
+    told = capsys.readouterr().out
+    assert "the Sequential `encoder`" in told and "amp_fix.apply(encoder)" in told
+    apply = runpy.run_path("amp_fix.py")["apply"]
+    apply(apply(names["encoder"]))
+    with pytest.raises(ValueError, match="Attention, and this model's is a ReLU"):
+        apply(names["head"])
