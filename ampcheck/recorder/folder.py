@@ -5,6 +5,7 @@
         20260101-120000-4711-rank0/     one for each process of each job
             job.json                    the script, the device and the versions
             watching.json               is removed if the recorder has to switch itself off
+            open.json                   is removed when the recorder is closed
             timeline.jsonl              the loss scale, skips and ranges
             curves.jsonl                the loss, the gradient norm and the learning rate
             incident-0-step-120/
@@ -42,7 +43,7 @@ SCHEMA = 2
 MOST_BYTES = 2 * 2**30
 """No tensors are added to a folder that they would make larger than this."""
 _MOST_TIMELINE_BYTES = 8 * 2**20
-_MARKER, _WATCHING = "recorder.json", "watching.json"
+_MARKER, _WATCHING, _OPEN = "recorder.json", "watching.json", "open.json"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,26 +117,47 @@ class Writer:
         self.path = folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-rank{job.rank}"
         while not _is_made_by_us(self.path):  # Processes in containers may have the same id.
             self.path = self.path.with_name(f"{self.path.name}+")
-        write_json(self.path / "job.json", asdict(job))
-        write_json(self.path / _WATCHING, {})
         self._timeline_bytes = self._incidents = 0
+        self._process = os.getpid()
+        self._write_first_files()
+
+    def _write_first_files(self) -> None:
+        create(self._folder)  # A script may have cleared its output folder as it started.
+        write_json(self.path / "job.json", asdict(self.job))
+        write_json(self.path / _OPEN, {})
+        write_json(self.path / _WATCHING, {})
+
+    def _recover(self, step: int) -> None:
+        """Begins again if the job has cleared the folder, and notes that earlier steps are lost."""
+        if not (self.path / "job.json").exists():
+            self._write_first_files()
+            self.note({"step": step, "cleared": True}, is_essential=True)
+
+    def close(self) -> None:
+        if os.getpid() == self._process:  # A forked child runs its parent's exit handlers.
+            (self.path / _OPEN).unlink(missing_ok=True)
 
     def stop_watching(self) -> None:
         """Leaves a sign that the recording is incomplete. A removal works on a full disk too."""
         (self.path / _WATCHING).unlink(missing_ok=True)
 
     def add_curves(self, lines: list[dict[str, Any]]) -> None:
+        if not lines:
+            return
+        self._recover(lines[-1]["last_step"])
         with open(self.path / "curves.jsonl", "a", encoding="utf-8") as file:
             file.write("".join(f"{_as_json(line)}\n" for line in lines))
 
     def note(self, row: dict[str, Any], is_essential: bool = False) -> None:
         """Adds a line to the timeline. One that is not essential is dropped once that is long."""
         if is_essential or self._timeline_bytes < _MOST_TIMELINE_BYTES:
+            self._recover(row["step"])
             with open(self.path / "timeline.jsonl", "a", encoding="utf-8") as file:
                 self._timeline_bytes += file.write(_as_json(row) + "\n")
 
     def begin(self, incident: Incident) -> Path:
         """Saves the finding at once, and returns the folder for its tensors."""
+        self._recover(incident.step)
         path = self.path / f"incident-{self._incidents}-step-{incident.step}"
         self._incidents += 1
         self.update(path, incident)
@@ -232,6 +254,8 @@ class Row:
     """Why the recorder switched itself off."""
     blind: str | None = None
     """Why it cannot see the passes of this step and of later ones."""
+    cleared: bool = False
+    """Whether what had been recorded before this step was deleted."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,6 +282,8 @@ class Recording:
     incidents: dict[Path, Incident]
     is_cut_short: bool
     """Whether the recorder switched itself off while the job went on."""
+    is_open: bool
+    """Whether the job is still running, or ended without closing the recorder."""
 
 
 def read_folder(folder: Path) -> list[Recording]:
@@ -289,7 +315,13 @@ def read_recording(path: Path) -> Recording:
     has_sign = _parse((path / "job.json").read_text(encoding="utf-8"))["schema"] > 1
     is_cut_short = has_sign and not (path / _WATCHING).exists()
     return Recording(
-        path=path, job=job, rows=rows, curves=curves, incidents=incidents, is_cut_short=is_cut_short
+        path=path,
+        job=job,
+        rows=rows,
+        curves=curves,
+        incidents=incidents,
+        is_cut_short=is_cut_short,
+        is_open=(path / _OPEN).exists(),
     )
 
 

@@ -101,6 +101,10 @@ class Incidents:
         )
         return Writer(self._path, job)
 
+    def close(self) -> None:
+        if "writer" in vars(self):  # A process that saw no step has written nothing.
+            self.writer.close()
+
     @property
     def faults(self) -> list[Incident]:
         return [each for each in self.found if each.finding.severity == "error"]

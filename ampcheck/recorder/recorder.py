@@ -146,6 +146,8 @@ class Recorder(Listener):
                 with self._guarded():
                     self._finish()
         finally:
+            with suppress(OSError):
+                self._incidents.close()
             self._is_on, self._passes, self._refused = False, [], None
             self._patches.close()
 

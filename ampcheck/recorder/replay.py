@@ -230,6 +230,8 @@ def blind_spots(recordings: list[Recording]) -> list[str]:
             found.append(f"{recorder} switched itself off, and could not write down why.")
         if blind := next((row for row in each.rows if row.blind), None):
             found.append(f"{recorder} was blind from step {blind.step} on, because {blind.blind}.")
+        if cleared := [row.step for row in each.rows if row.cleared]:
+            found.append(f"{recorder} found its folder cleared at step {cleared[-1]}.")
     return found
 
 
@@ -242,6 +244,12 @@ def doubts(recordings: list[Recording]) -> list[str]:
         faulty = (row for row in each.rows if row.non_finite and not (row.skipped and is_routine))
         if row := next(faulty, None):
             found.append(f"{_on_rank(each)} loss or a gradient was not finite at step {row.step}.")
+        if each.is_open and not each.is_cut_short:
+            steps = [row.step for row in each.rows] + [row.last_step for row in each.curves]
+            found.append(
+                f"{_on_rank(each)} recording has not been closed: the job is still running, or it "
+                f"was killed. Nothing is known of the steps after step {max(steps, default=0)}."
+            )
     if not any(each.rows for each in recordings):
         found.append("The recorder saw no training step.")
     return found

@@ -278,3 +278,33 @@ def test_the_repeat_leaves_class_attributes_as_they_are(project, change, is_repe
     """).run_both_ways()
     assert ("forward-overflow" in project.told) == is_repeated
     assert ("would share the class attribute" in project.told) != is_repeated
+
+
+def test_a_job_that_dies_at_a_nan_is_not_called_healthy(project):
+    project.write("""
+        def compute_loss(x, step):
+            loss = F.mse_loss(model(x).float(), x[..., :8])
+            if not loss.isfinite():
+                os._exit(3)
+            return loss
+
+        train(loud=[3])
+    """).python("train.py", status=3)
+    told = project.replay(status=2)
+    assert "still running, or it was killed" in told and "no incident" not in told
+
+
+@pytest.mark.parametrize("step", [0, 2])
+def test_a_script_may_clear_the_folder(project, step):
+    project.write(f"""
+        import shutil
+
+        def compute_loss(x, step):
+            if step == {step}:
+                shutil.rmtree("box", ignore_errors=True)
+            return F.mse_loss(model(x).float(), x[..., :8])
+
+        train(loud=[3])
+    """).run()
+    told = project.replay(status=1)
+    assert "It happens again" in told and ("found its folder cleared" in told) == bool(step)
