@@ -145,9 +145,8 @@ class Capture:
             "loss_weight": step.loss_weight,
             "backward": not step.bad_passes if spike is None else spike.what != "loss",
             "spike": spike and asdict(_share_of(spike, step, passes)),
-            "models_called": list(whole[0].models),
-            "outline": whole[0].outline(),
-            "unusual_ops": self._unusual_ops(whole[0]),
+            **self._description(whole[0]),
+            "descriptions": [self._description(each) for each in whole],
         }
         key, module = next(iter(modules.items()))
         scope = Scope(
@@ -161,6 +160,14 @@ class Capture:
             fingerprint=fingerprint(models, passes, self._scalars, numbers),
         )
         return scope, data
+
+    def _description(self, taped: Pass) -> dict[str, Any]:
+        """Returns what a replay compares the script's own pass with."""
+        return {
+            "models_called": list(taped.models),
+            "outline": taped.outline(),
+            "unusual_ops": self._unusual_ops(taped),
+        }
 
     def _samples_now(self, keys: dict[str, str]) -> dict[str, list[Tensor]]:
         with unobserved():

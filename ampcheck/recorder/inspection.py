@@ -132,8 +132,10 @@ class Look:
             self._note(leaf.grad)
             if self.has_failed or isinstance(self.inspector, Shadows):
                 name = "gradient" if self.has_failed else f"gradient {id(leaf)}"
-                self.state.tensors = {name: leaf}
+                # The inspector looks at all of these. The next pass needs the others again.
+                others, self.state.tensors = self.state.tensors, {name: leaf}
                 self.inspector.after_backward()
+                self.state.tensors = others
         leaf.grad = None  # The job's own gradients are alive too, so there may be no room.
 
     def _note(self, tensor: Tensor) -> None:

@@ -197,6 +197,8 @@ class _StepRerun(_Rerun):
             self._recorded = Answer(obstacle=str(error))
         else:
             self._recorded = self._answer(trial, seen, saved.why_not_fixed())
+            if seen.finding is not None:
+                saved.keep_the_faulty_pass(trial)
             if seen.finding is None or seen.is_in_forward or not saved.can_use_own_step:
                 self.finish(self._recorded)
         self.taper.is_paused = False

@@ -203,6 +203,16 @@ class SavedStep:
             loss_weight=data["loss_weight"],
         )
 
+    def keep_the_faulty_pass(self, trial: Trial) -> None:
+        """Of several passes, keeps one that has the fault by itself, for the script's own step."""
+        if len(trial.passes) == 1 or trial.spike or "descriptions" not in self.data:
+            return
+        for index, each in enumerate(trial.passes):
+            if replace(trial, passes=[each]).is_not_finite():
+                self.data["passes"] = [self.data["passes"][index]]
+                self.data.update(self.data["descriptions"][index])
+                return
+
     def _with_the_jobs_scale(self, own: Pass) -> float | None:
         if own.scale_slot not in own.tape.given:
             return None

@@ -99,6 +99,10 @@ class Trial:
                 return Seen(doubt=f"{row.subject} cannot be compared with FP32: {row.why_not}")
         return Seen(mode=look.mode)
 
+    def is_not_finite(self) -> bool:
+        self._with_draws(self.player).play(self.passes, look := Look(self.step), self.backward)
+        return look.has_failed
+
     def _with_draws(self, player: Player) -> Player:
         return replace(player, modes=lambda: [GivenDraws(self.draws), *player.modes()])
 

@@ -74,3 +74,22 @@ def test_a_faulty_module_that_no_longer_runs_is_not_called_fixed(project):
     project.write("train(loud=[3])").run()
     project.edit("\ntrain(", "\nmodel.forward = lambda x: model[3](model[0](x))\ntrain(")
     assert "the faulty module `2` no longer runs" in project.replay(status=2)
+
+
+@pytest.mark.parametrize("faulty", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_fault_in_backward_with_accumulation_is_replayed_until_it_is_mended(project, faulty):
+    project.write(f"""
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        with recording():
+            for step in range(4):
+                optimizer.zero_grad()
+                for part in range(2):
+                    mask = torch.full([4, 1, 1], float((step, part) != (2, {faulty})))
+                    with torch.autocast("cpu", torch.bfloat16):
+                        squares = model(batch()).float().square() * mask
+                    (squares + 1e-6 * MENDED).sqrt().mean().backward()
+                optimizer.step()
+    """).run()
+    assert "sqrt in backward" in project.replay(status=1)
+    project.mend()
+    assert "It is fixed" in project.replay(status=0)
