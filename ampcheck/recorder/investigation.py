@@ -28,6 +28,9 @@ from ampcheck.run.record import Run, SiteKind, StateTensor, Update
 from ampcheck.text import number
 from ampcheck.verdict import Finding
 
+_REPLAY = "Run `ampcheck replay` on the folder"
+_RESUME = "Resume from the last checkpoint under `ampcheck run`, which watches every op."
+
 
 @dataclass(frozen=True, kw_only=True)
 class Step:
@@ -138,9 +141,9 @@ def unexplained(step: Step, obstacle: str, can_be_replayed: bool = False) -> Fin
         f"At step {step.number}, {what} is not finite. The recorder does not name the op in the "
         f"job, because {obstacle}."
     )
-    fix = "Resume from the last checkpoint under `ampcheck run`, which watches every op."
+    fix = _RESUME
     if can_be_replayed:
-        fix = "Run `ampcheck replay` on the folder, which names the op and the line."
+        fix = f"{_REPLAY}, which names the op and the line."
     site = next((each.site for each in step.bad_passes or step.passes), step.site)
     return finding(_empty_run(), "not-finite", site, message, fix)
 
@@ -150,8 +153,13 @@ def explain_spike(step: Step, spike: Spike) -> Finding:
         f"At step {step.number}, the {spike.what} is {number(spike.value)}, and it was about "
         f"{number(spike.usual)} in the steps before."
     )
-    fix = "Run `ampcheck replay` on the folder, which tells whether precision is the cause."
+    fix = f"{_REPLAY}, which tells whether precision is the cause."
     return finding(_empty_run(), "loss-spike", step.passes[0].site, message, fix)
+
+
+def after_replay(found: Finding) -> Finding:
+    """Returns the finding without the advice to replay it, for when that has been done."""
+    return replace(found, fix=_RESUME) if found.fix.startswith(_REPLAY) else found
 
 
 def collapsed_scale(step: Step) -> Finding:

@@ -4,7 +4,8 @@ import atexit
 import math
 import os
 import threading
-from collections import Counter, defaultdict
+import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -28,7 +29,7 @@ from ampcheck.recorder.modes import SwitchedMode
 from ampcheck.recorder.project import Project
 from ampcheck.recorder.ranges import Ranges, is_unchanged_by_modes
 from ampcheck.recorder.readings import are_finite, read_all, squared_norms
-from ampcheck.recorder.spikes import SpikeDetector
+from ampcheck.recorder.spikes import SpikeWatch
 from ampcheck.recorder.tape import Pass, Tape
 from ampcheck.recorder.taping import MOST_HELD_BYTES, Listener, Taper, is_capturing
 from ampcheck.recorder.updates import Attempt, Updates
@@ -97,9 +98,8 @@ class Recorder(Listener):
         self._incidents = Incidents(folder, self._taper, project)
         self._incidents.stops_the_job = on_incident == "raise"
         self._updates = Updates(self._before_update, self._note_loss)
-        self._spikes = defaultdict[int, list[SpikeDetector]](
-            lambda: [SpikeDetector("loss"), SpikeDetector("gradient norm")]
-        )
+        self._spikes = weakref.WeakKeyDictionary[Any, SpikeWatch]()
+        """By optimizer, since a new one begins a new training, as for the next fold."""
         self._thread = threading.get_ident()
         self._is_on = self._has_warned = self._is_blind = False
         self._passes: list[Pass] = []
@@ -305,7 +305,9 @@ class Recorder(Listener):
         series = min(len(self._updated), _MOST_SERIES - 1)
         self._updated.add(id(attempt.optimizer))
         is_sampled = self._step >= self._ranges.next_step
-        values = read_all(self._readings(attempt, is_sampled))
+        factors = [each.factors() for each in self._passes]
+        numbers = [number for of_pass in factors for number, _ in of_pass]
+        values = read_all(self._readings(attempt, is_sampled) | {"factors": numbers})
         step, norm = self._step_from(attempt, values)
         ranges = self._ranges.end_sample(step.number, values["ranges"]) if is_sampled else None
         if ranges and not self._has_warned and not self._incidents.faults:
@@ -316,7 +318,7 @@ class Recorder(Listener):
         self._curves.add(step.number, series, curves)
         self._follow_up(step)
         if step.passes and not (step.is_faulty or step.is_skipped):
-            self._look_for_spikes(step, series, norm)
+            self._look_for_spikes(step, norm, _total_weight(factors, values["factors"]))
 
     def _readings(self, attempt: Attempt, is_sampled: bool) -> dict[str, Any]:
         """Returns the scalars to read. A norm that the job has computed saves reading again."""
@@ -364,12 +366,10 @@ class Recorder(Listener):
         )
         return step, math.nan if is_skipped else norm
 
-    def _look_for_spikes(self, step: Step, series: int, norm: float) -> None:
-        pairs = zip(self._spikes[series], (step.loss, norm), strict=True)
-        spikes = [
-            each.add(value) for each, value in pairs if value is not None and math.isfinite(value)
-        ]
-        if spike := next(filter(None, spikes), None):
+    def _look_for_spikes(self, step: Step, norm: float, weight: float) -> None:
+        if step.optimizer not in self._spikes:
+            self._spikes[step.optimizer] = SpikeWatch()
+        if spike := self._spikes[step.optimizer].add(step.loss, norm, weight):
             self._incidents.note_spike(step, spike)
             self._curves.flush()
 
@@ -400,6 +400,18 @@ class Recorder(Listener):
                 "ranges": ranges or {},
             }
             self._incidents.writer.note(row)
+
+
+def _total_weight(factors: list[list[tuple[Any, int]]], values: list[float]) -> float:
+    """Adds up the product of each pass's factors. `values` holds all of them as they were read."""
+    unused, total = iter(values), 0.0
+    for of_pass in factors:
+        product = 1.0
+        for _, power in of_pass:
+            value = abs(next(unused)) or 1.0
+            product = product * value if power == 1 else product / value
+        total += product
+    return total
 
 
 def _weights_of(optimizer: Any) -> list[Tensor]:

@@ -20,6 +20,7 @@ from ampcheck.hooks.sites import is_users
 from ampcheck.recorder import folder, project
 from ampcheck.recorder.curing import FixRequest, FoundFix
 from ampcheck.recorder.folder import Incident, Job, Recording
+from ampcheck.recorder.investigation import after_replay
 from ampcheck.recorder.rerun import Answer, RerunJob
 from ampcheck.run.refusals import Refusal
 from ampcheck.verdict import Finding
@@ -82,7 +83,7 @@ class Replayer:
             rank=job.rank,
             outcome="unknown",
             reason=f"It cannot be replayed, because {incident.obstacle}.",
-            finding=incident.finding,
+            finding=after_replay(incident.finding),
             is_in_weights=incident.is_in_weights,
         )
         if (scope := incident.scope) is None:
@@ -102,7 +103,7 @@ class Replayer:
             unknown,
             outcome=outcome,
             reason=reason,
-            finding=answer.finding or incident.finding,
+            finding=after_replay(answer.finding or incident.finding),
             fix=answer.fix,
             is_in_weights=answer.is_in_weights,
         )

@@ -1,5 +1,6 @@
 """Tells when a loss or a gradient norm has jumped far above its recent range."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from itertools import islice
@@ -51,3 +52,27 @@ class SpikeDetector:
         self._rises.append(rise)
         self._count += 1
         return spike
+
+
+class SpikeWatch:
+    """Follows the loss and the gradient norm of one optimizer.
+
+    A step that adds up more passes, or multiplies its loss by a larger scale, has larger values
+    although nothing is wrong. So a spike must also be one after dividing by the step's weight.
+    """
+
+    def __init__(self) -> None:
+        self._detectors = [
+            (SpikeDetector("loss"), SpikeDetector("loss")),
+            (SpikeDetector("gradient norm"), SpikeDetector("gradient norm")),
+        ]
+
+    def add(self, loss: float | None, norm: float, weight: float) -> Spike | None:
+        """`weight` is the sum, over the step's passes, of the factor in each one's loss."""
+        found = None
+        for (plain, weighted), value in zip(self._detectors, (loss, norm), strict=True):
+            if value is not None and math.isfinite(value):
+                spike = plain.add(value)
+                if 0 < weight < math.inf and weighted.add(value / weight):
+                    found = found or spike
+        return found

@@ -19,6 +19,7 @@ from ampcheck.recorder.values import Copier, Slot, tensors_by_path
 SETTER = "__setitem__"
 """It returns nothing, and its result is taken to be the tensor that it wrote to."""
 _TELLING = (bool, int, float, str, torch.dtype)
+_POWERS = {"mul": 1, "rmul": 1, "imul": 1, "div": -1, "truediv": -1, "itruediv": -1}
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
@@ -294,6 +295,31 @@ class Pass:
         calls = self.tape.leading_to(self.slot)
         return Counter(str(each) for call in calls for each in (call.name, *call.numbers))
 
+    def factors(self) -> list[tuple[Tensor | float, int]]:
+        """Returns the numbers by which the loss was last multiplied or divided, as a scale is.
+
+        Each has the power 1 or -1. A `GradScaler`'s scale is left out.
+        """
+        found: list[tuple[Tensor | float, int]] = []
+        slot, given = self.slot, self.tape.given
+        for call in reversed(self.tape.calls):
+            if slot not in call.outputs.values():
+                continue
+            power, (args, _) = _POWERS.get(call.name.strip("_")), call.inputs
+            if power is None or len(args) != 2:
+                break
+            loss, factor = args
+            if power == 1 and not (isinstance(loss, Slot) and loss.number not in given):
+                loss, factor = factor, loss
+            if type(factor) in (int, float):
+                found.append((factor, power))
+            elif not (isinstance(factor, Slot) and _is_a_number(given.get(factor.number))):
+                break
+            elif factor.number != self.scale_slot:
+                found.append((given[factor.number], power))
+            slot = loss.number if isinstance(loss, Slot) else None
+        return found
+
     def batch(self) -> dict[int, Tensor]:
         """The tensors from outside on which the loss depends, by slot, without any weights."""
         read = {number for call in self.tape.leading_to(self.slot) for number in call.reads}
@@ -302,3 +328,9 @@ class Pass:
             for number, tensor in self.tape.given.items()
             if number in read and not isinstance(tensor, nn.Parameter)
         }
+
+
+def _is_a_number(tensor: Tensor | None) -> bool:
+    if tensor is None or type(tensor) is not Tensor:
+        return False
+    return tensor.numel() == 1 and tensor.is_floating_point() and not tensor.requires_grad

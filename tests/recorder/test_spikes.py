@@ -117,3 +117,45 @@ def test_a_spike_is_found_at_any_level_of_the_loss(level):
     values = [level * (1 + 2 * math.exp(-step / 50) + noise.gauss(0, 0.03)) for step in range(900)]
     values[700] *= 3
     assert [step for step, value in enumerate(values) if detector.add(value)] == [700]
+
+
+CHANGING = (
+    PARTS
+    + """
+def train(steps=260, passes=lambda step: 1, scale=lambda step: 1, mislabelled=None):
+    model = nn.Linear(8, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for step in range(steps):
+        optimizer.zero_grad()
+        for _ in range(passes(step)):
+            x = torch.randn(32, 8)
+            y = x[:, :1] + 0.1 * torch.randn(32, 1) + 5 * (step == mislabelled)
+            (scale(step) * F.mse_loss(model(x), y)).backward()
+        for weight in model.parameters():
+            weight.grad /= passes(step) * scale(step)
+        optimizer.step()
+
+"""
+)
+
+
+@pytest.mark.parametrize(
+    ("calls", "steps"),
+    [
+        ("train(), train()", []),
+        ("train(passes=lambda step: 8 if step > 240 else 1)", []),
+        ("train(scale=lambda step: 16384.0 if step > 240 else 1024.0)", []),
+        ("train(scale=lambda step: torch.tensor(16384.0 if step > 240 else 1024.0))", []),
+        ("train(passes=lambda step: 2, scale=lambda step: 1024.0, mislabelled=240)", [240]),
+    ],
+)
+def test_a_new_fold_more_passes_or_a_larger_scale_is_no_spike(project, calls, steps):
+    project.write(f"with recording():\n    {calls}", CHANGING).run()
+    assert [each.step for each in project.incidents] == steps
+
+
+def test_replay_does_not_advise_a_replay(project, monkeypatch):
+    monkeypatch.setattr(capture, "MOST_BYTES_FOR_A_SPIKE", 10)
+    project.write("train(offset=2000.0)", SMOOTHER).run()
+    assert "ampcheck replay" in project.told
+    assert "ampcheck replay" not in project.replay(status=2)
