@@ -4,11 +4,13 @@ import sys
 import traceback
 import weakref
 from collections import Counter
+from types import CodeType
 from typing import Any
 
 from torch import nn
 
 from ampcheck.drivers.script.model import unwrapped
+from ampcheck.hooks.sites import is_users
 from ampcheck.integrations.fsdp import plain_name
 
 
@@ -50,6 +52,8 @@ class Models:
     def __init__(self) -> None:
         self.main: str | None = None
         """The key of the first model that was called with gradients."""
+        self.needs_self = False
+        """Whether only a method whose first argument is called `self` counts, as in schema 1."""
         self._by_key = weakref.WeakValueDictionary[str, nn.Module]()
         self._keys = weakref.WeakKeyDictionary[nn.Module, str]()
         self._classes = Counter[str]()
@@ -87,10 +91,15 @@ class Models:
     def key_of(self, module: nn.Module) -> str:
         """The key of the model that holds this module. Ask first while the module is called."""
         if module not in self._keys or self._keys[module] not in self._by_key:
-            model = unwrapped(_owner_on_the_stack(module))
+            model = unwrapped(_owner_on_the_stack(module, self.needs_self))
             key = next((key for key, each in self._by_key.items() if each is model), None)
             self._keys[module] = key or self._add(model)
         return self._keys[module]
+
+    def is_part(self, module: nn.Module) -> bool:
+        """Whether a running method of a model with weights is calling this module of its own."""
+        owner = _owner_on_the_stack(module, self.needs_self)
+        return owner is not module and has_weights(owner)
 
     def add_part(self, key: str, module: nn.Module) -> None:
         """Tells `key_of` the model of a module that is asked about after its call."""
@@ -105,14 +114,21 @@ class Models:
         return key
 
 
-def _owner_on_the_stack(module: nn.Module) -> nn.Module:
+def _owner_on_the_stack(module: nn.Module, needs_self: bool) -> nn.Module:
     """The outermost module that holds this one, among those whose methods are running."""
     owner = module
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_varnames[:1] == ("self",):
-            caller = frame.f_locals.get("self")
+        code = frame.f_code
+        if code.co_varnames[:1] == ("self",) or (not needs_self and _is_users_method(code)):
+            caller = frame.f_locals.get(code.co_varnames[0])
             if isinstance(caller, nn.Module) and any(each is owner for each in caller.modules()):
                 owner = caller
     # A wrapper such as Fabric's holds DDP, and the user's model is inside that.
     inner: Any = (each.module for each in owner.modules() if is_parallel_wrapper(each))
     return next((m for m in inner if any(each is module for each in m.modules())), owner)
+
+
+def _is_users_method(code: CodeType) -> bool:
+    scope = code.co_qualname.rpartition(".")[0]
+    is_in_a_class = bool(scope) and not scope.endswith(">")
+    return is_in_a_class and code.co_argcount > 0 and is_users(code.co_filename)

@@ -88,6 +88,7 @@ class _Rerun(Listener):
     ) -> None:
         self.request, self.device, self.job, self.incident = request, device, job, incident
         self.taper = Taper(self)
+        self.taper.models.needs_self = bool(incident.scope and incident.scope.kind != "passes")
         self._worker, self._steps, self._root = worker, 0, Path.cwd()
         self._confinement = request.stage.confinement(worker, self.end)
 
@@ -199,7 +200,10 @@ class _StepRerun(_Rerun):
             self._recorded = self._answer(trial, seen, saved.why_not_fixed())
             if seen.finding is not None:
                 saved.keep_the_faulty_pass(trial)
-            if seen.finding is None or seen.is_in_forward or not saved.can_use_own_step:
+            # A module with no weights may be a loss, which the script no longer calls in that way.
+            calls = (call for each in trial.passes for call in each.tape.calls)
+            is_decided = seen.is_in_forward and not any(call.is_weightless for call in calls)
+            if seen.finding is None or is_decided or not saved.can_use_own_step:
                 self.finish(self._recorded)
         self.taper.is_paused = False
 

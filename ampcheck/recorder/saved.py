@@ -84,6 +84,7 @@ def _saved_call(call: Call, models: Models, root: Path) -> dict[str, Any]:
         "reads": call.reads,
         "outputs": call.outputs,
         "changes": call.changes,
+        "is_weightless": call.is_weightless,
         "site": _portable(call.site, root),
         "has_gradients": call.context.has_gradients,
         "autocast": {kind: dtype_name(dtype) for kind, dtype in call.context.autocast.items()},
@@ -119,6 +120,7 @@ def loaded_pass(
                 context=context_of(call, recorded_on, device),
                 random=call["generators"] and RandomState.from_torch(call["generators"]),
                 is_compiled="function" in call["callee"],
+                is_weightless=call.get("is_weightless", False),
             )
         )
     if not tape.calls:

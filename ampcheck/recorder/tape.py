@@ -95,6 +95,8 @@ class Call:
     random: RandomState | None
     is_compiled: bool = False
     """Whether it is a function of the user's, which the job called through `torch.compile`."""
+    is_weightless: bool = False
+    """Whether it is a module with no weights, which one of its model's methods called."""
     outputs: dict[str, int] = field(default_factory=dict)
     """The slot of each tensor that it returned, by the tensor's path in the result."""
     changes: list[int] = field(default_factory=list)
@@ -277,9 +279,8 @@ class Pass:
     @property
     def models(self) -> tuple[str, ...]:
         """The classes of the models that it called, which tell the passes of a GAN apart."""
-        return tuple(
-            call.name for call in self.tape.calls if call.is_of_a_model or call.is_compiled
-        )
+        calls = (call for call in self.tape.calls if not call.is_weightless)
+        return tuple(call.name for call in calls if call.is_of_a_model or call.is_compiled)
 
     def outline(self) -> list[str]:
         """Describes each call that led to the loss, by all that does not depend on its tensors."""

@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from types import FrameType
 from typing import Any
@@ -117,6 +118,7 @@ class Taper(SwitchedMode):
         self._compiled_frame: FrameType | None = None
         self._compiled_call: Call | None = None
         self._holds_ddp = weakref.WeakKeyDictionary[nn.Module, bool]()
+        self._is_part = weakref.WeakKeyDictionary[nn.Module, bool]()
         self.blocks: dict[int, tuple[str, str]] = {}
         """The blocks of the models that are too large to save: their keys and names, by id."""
         self.block_watch = BlockWatch(MOST_HELD_BYTES)
@@ -205,15 +207,29 @@ class Taper(SwitchedMode):
         """Whether the calls inside the module are taped in its place.
 
         That is so for DDP, which is no part of the model, and for a loss, which has no weights.
+        A model's own module is taped as a whole even without weights, so that a fix can name it.
         """
         if private.inside_compiled(module) is not None:
             return False
         if module not in self._holds_ddp:
             self._holds_ddp[module] = any(map(is_parallel_wrapper, module.modules()))
-        return self._holds_ddp[module] or is_redirected(module) or not has_weights(module)
+        if self._holds_ddp[module] or is_redirected(module):
+            return True
+        return not (has_weights(module) or self._is_weightless_part(module))
+
+    def _is_weightless_part(self, module: nn.Module) -> bool:
+        if self.tape is None:
+            return False
+        if module not in self._is_part:
+            self._is_part[module] = self.models.is_part(module)
+        return self._is_part[module]
 
     def _begin_module(self, module: nn.Module, args: Any, kwargs: Any) -> Call | None:
         module = unwrapped(module)
+        if not has_weights(module) and self._is_weightless_part(module):
+            self.models.key_of(module)
+            call = self._begin(weakref.ref(module), args, kwargs)
+            return call and replace(call, is_weightless=True)
         if not has_weights(module):  # It is compiled, so the calls inside it cannot be taped.
             return self._begin(module, args, kwargs) if self.tape else None
         self._note_evaluation(module)

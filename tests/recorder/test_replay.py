@@ -274,3 +274,34 @@ def test_a_fix_names_its_model_and_refuses_another_of_the_same_class(project, ca
     apply(apply(names["encoder"]))
     with pytest.raises(ValueError, match="Attention, and this model's is a ReLU"):
         apply(names["head"])
+
+
+@pytest.mark.parametrize("method", ["predict", pytest.param("forward", marks=pytest.mark.slow)])
+def test_a_model_that_is_called_through_a_method_gets_a_fix(project, capsys, method):
+    project.write(f"""
+        class Gram(nn.Module):
+            def forward(self, x):
+                return F.layer_norm((x @ x.mT).softmax(-1) @ x, [16])
+
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.gram, self.last = nn.Linear(16, 16), Gram(), nn.Linear(16, 8)
+
+            def {method}(net, x):
+                return net.last(net.gram(net.first(x)))
+
+        model = Net()
+        if os.path.exists("amp_fix.py"):
+            import amp_fix
+            amp_fix.apply(model)
+
+        def compute_loss(x, step):
+            return F.mse_loss(model.{method}(x).float(), x[..., :8])
+
+        train(loud=[3])
+    """).run_both_ways()
+    assert project.only_incident().finding.module == "gram"
+    assert main(["fix", "box"]) == 0
+    assert "gram (Gram)" in capsys.readouterr().out
+    assert "It is fixed" in project.replay(status=0)
