@@ -6,12 +6,13 @@ import os
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import wraps
 from importlib.machinery import SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, TracebackType
 from typing import Any
 
 from wrapt import register_post_import_hook
@@ -19,6 +20,8 @@ from wrapt import register_post_import_hook
 from ampcheck.cases.locate import locate_script
 from ampcheck.cases.source import ScriptSource
 from ampcheck.errors import InputError
+
+_OUR_FOLDER = f"{Path(__file__).parents[1]}{os.sep}"
 
 
 def add_parser(subparsers: Any) -> None:
@@ -99,12 +102,39 @@ def _run_as_main(source: ScriptSource, typed: str) -> int:
     try:
         exec(_code_of(source, main), vars(main))
     except Exception as error:
-        frames = error.__traceback__
-        while frames is not None and frames.tb_frame.f_globals is not vars(main):
-            frames = frames.tb_next
-        sys.excepthook(type(error), error.with_traceback(frames), frames)
+        _show_as_the_jobs(sys.excepthook, error)
         return 1
+    except KeyboardInterrupt:
+        # Python must get this one, to end the process by the signal.
+        hook = sys.excepthook
+        sys.excepthook = lambda kind, error, frames: _show_as_the_jobs(hook, error)
+        raise
     return 0
+
+
+def _show_as_the_jobs(hook: Callable[..., Any], error: BaseException) -> None:
+    """Shows the error from the script's first frame on, and without ampcheck's frames."""
+    frames, main = error.__traceback__, vars(sys.modules["__main__"])
+    while frames is not None and frames.tb_frame.f_globals is not main:
+        frames = frames.tb_next
+    waiting, seen = [error.with_traceback(frames)], set()
+    while waiting:
+        if id(each := waiting.pop()) not in seen:
+            seen.add(id(each))
+            each.with_traceback(_without_our_frames(each.__traceback__))
+            waiting += [other for other in (each.__cause__, each.__context__) if other is not None]
+    hook(type(error), error, error.__traceback__)
+
+
+def _without_our_frames(frames: TracebackType | None) -> TracebackType | None:
+    kept = []
+    while frames is not None:
+        if not frames.tb_frame.f_code.co_filename.startswith(_OUR_FOLDER):
+            kept.append(frames)
+        frames = frames.tb_next
+    for each in reversed(kept):
+        frames = TracebackType(frames, each.tb_frame, each.tb_lasti, each.tb_lineno)
+    return frames
 
 
 def _code_of(source: ScriptSource, main: ModuleType) -> CodeType:

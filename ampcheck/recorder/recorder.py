@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 import threading
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -128,6 +129,7 @@ class Recorder(Listener):
             folders.create(self.folder)
             self._taper.install(self._patches)
             self._updates.install(self._patches)
+            self._patches.wrap(warnings, "formatwarning", _at_the_users_line)
             record_spawned(self._patches, self._in_child, self.hand_on)
 
     @cached_property
@@ -400,6 +402,15 @@ class Recorder(Listener):
                 "ranges": ranges or {},
             }
             self._incidents.writer.note(row)
+
+
+def _at_the_users_line(
+    original: Any, message: Any, category: Any, filename: str, lineno: int, line: str | None = None
+) -> Any:
+    """Formats a warning. torch blames its caller, which may be one of the recorder's wrappers."""
+    if Path(filename).parent == Path(__file__).parent and (site := user_site()).file:
+        return original(message, category, site.file, site.line, None)
+    return original(message, category, filename, lineno, line)
 
 
 def _total_weight(factors: list[list[tuple[Any, int]]], values: list[float]) -> float:

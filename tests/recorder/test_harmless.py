@@ -308,3 +308,19 @@ def test_a_script_may_clear_the_folder(project, step):
     """).run()
     told = project.replay(status=1)
     assert "It happens again" in told and ("found its folder cleared" in told) == bool(step)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("model(torch.ones(3))", 1),
+        pytest.param("model(batch()).backward()", 1, marks=pytest.mark.slow),
+        ("raise KeyboardInterrupt", -signal.SIGINT),
+        ("float(model(batch()).sum())", 0),
+    ],
+)
+def test_errors_and_warnings_show_the_jobs_own_lines(project, ending, status):
+    project.write(f"train(steps=1)\n{ending}")
+    plain = project.python("train.py", "--plain", status=status)
+    done = project.python("-m", "ampcheck", "record", "train.py", "--plain", status=status)
+    assert done.stderr == plain.stderr
