@@ -29,7 +29,9 @@ def parity(experiment: Experiment) -> Iterator[Verdict]:
     if comparison.reference.is_broken:
         yield broken_in_fp32(experiment, comparison.reference)
         return
-    losses = Question(experiment, comparison, loss_rows)
+    # A loss that can be negative, as PPO's, is a small difference of larger terms.
+    may_cancel = any(loss <= 0 for loss in comparison.reference.losses)
+    losses = Question(experiment, comparison, loss_rows, is_arbitrary=may_cancel)
     judgement = _with_figures(losses)
     yield from judgement.failures(losses)
     final = comparison.over_the_same_steps

@@ -123,7 +123,7 @@ class CallRunner(Runner):
 
     def __init__(self, call: Call, device: OpenDevice) -> None:
         self.call, self._device = call, device
-        self._made, self._raise_in_any_dtype = {}, set()
+        self._made, self._in_any_dtype = {}, []
 
     def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
         with self._device.in_use() as device:
@@ -153,6 +153,8 @@ def _run(call: Call, plan: Plan, device: torch.device) -> Run:
             _NoUpdate(leaves, {}).step()
         # An empty tensor has no values to compare, but it has a shape.
         watcher.end_inference(map_batch(lambda t: t if t.numel() else list(t.shape), outputs))
+    if any(values.isnan().any() for values in call.inputs.values()):
+        watcher.run.not_finite = None  # Missing labels may show in the result, as they do in FP32.
     watcher.run.plan = plan
     return watcher.run
 
@@ -261,7 +263,8 @@ class _Copies(TorchFunctionMode):
 
 def _backward(model: nn.Module, outputs: Any) -> list[nn.Parameter]:
     """Computes the gradients, and returns the parameters for which it asked."""
-    roots = [tensor for _, tensor in named_tensors(outputs) if tensor.requires_grad]
+    results = dict.fromkeys(tensor for _, tensor in named_tensors(outputs, enters_objects=True))
+    roots = [tensor for tensor in results if tensor.requires_grad]
     leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not (roots and leaves):
         return []

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -73,7 +74,8 @@ class Loop:
             watcher.run.plan = replace(watcher.run.plan, infers=True)
         if any(nn.parameter.is_lazy(parameter) for parameter in trainer.model.parameters()):
             _materialise(trainer, self.batch(0))
-        watcher.begin(self.unwrap(trainer.model), vars(trainer.case).values())
+        made = SimpleNamespace(optimizer=trainer.optimizer)  # It may hold an average too.
+        watcher.begin(self.unwrap(trainer.model), [made, *vars(trainer.case).values()])
         while not watcher.is_done:
             on_step(watcher.state.step)
             with watcher.reach.paused():

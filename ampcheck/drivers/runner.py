@@ -18,9 +18,8 @@ from ampcheck.drivers.script.executor import Script
 from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
-from ampcheck.hooks.sites import Site
 from ampcheck.run.plan import Plan
-from ampcheck.run.record import Run
+from ampcheck.run.record import Crash, Run
 from ampcheck.virtual.state import behave_alike
 
 LARGE_MODEL = 10_000_000
@@ -45,7 +44,7 @@ class Runner:
         self.functions = source.functions
         """The names of the case's functions. A script has none."""
         self._made: dict[Plan, dict[Profile, Run]] = {}
-        self._raise_in_any_dtype: set[tuple[str, Site]] = set()
+        self._in_any_dtype: list[Crash] = []
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         """Returns the plan's run, making it if needed.
@@ -58,13 +57,16 @@ class Runner:
     def _with_asked_dtypes(self, profile: Profile, run: Run, purpose: str, like: Run | None) -> Run:
         """Returns the run, or a second attempt if it raised only because its tensors are FP32."""
         crash, plan = run.crash, run.plan
-        if crash is None or plan.mode.is_16_bit or plan.shows_dtypes or not crash.may_be_of_a_dtype:
+        is_first_attempt = plan.is_watched and not (plan.mode.is_16_bit or plan.shows_dtypes)
+        if crash is None or not (is_first_attempt and crash.may_be_of_a_dtype):
             return run
-        if (crash.kind, crash.site) in self._raise_in_any_dtype:
+        if crash.is_like(like.crash if like else None) or any(
+            map(crash.is_like, self._in_any_dtype)
+        ):
             return run
         again = self._run(profile, replace(plan, shows_dtypes=True), purpose, like)
-        if again.crash and (again.crash.kind, again.crash.site) == (crash.kind, crash.site):
-            self._raise_in_any_dtype.add((crash.kind, crash.site))
+        if crash.is_like(again.crash):
+            self._in_any_dtype.append(crash)
             return run
         return again
 

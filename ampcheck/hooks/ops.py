@@ -188,6 +188,13 @@ def plain_tensors(tensor: Tensor) -> list[Tensor]:
     return [plain for part in parts_of(tensor).values() for plain in plain_tensors(part)]
 
 
+def outside_transforms(tensor: Tensor) -> Tensor:
+    """Returns the tensor that `vmap` or `grad` has wrapped, with any batch dimension in it."""
+    while private.is_functorch_wrapper(tensor):
+        tensor = private.inside_functorch_wrapper(tensor)
+    return tensor
+
+
 def storage_of(tensor: Tensor) -> Any:
     """Returns the storage that a tensor shares with its views, or the tensor if it has none.
 

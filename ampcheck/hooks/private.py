@@ -241,6 +241,12 @@ def set_initial_scale(scaler: GradScaler, scale: float) -> None:
     scaler._init_scale = scale
 
 
+def show_unit_scale(scaler: GradScaler, device: torch.device) -> None:
+    """Gives a disabled scaler the tensor that an enabled one has after its first use."""
+    if scaler._scale is None:
+        scaler._scale = torch.ones((), device=device)
+
+
 def restart(scaler: GradScaler) -> None:
     """Resets a scaler, so that its next use starts from the initial scale."""
     scaler._scale = scaler._growth_tracker = None

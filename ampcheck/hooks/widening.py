@@ -18,6 +18,7 @@ from ampcheck.hooks.ops import (
     aten,
     mapped,
     mutates,
+    overloads,
     pass_on,
     storage_of,
     tensors_in,
@@ -28,6 +29,11 @@ from ampcheck.hooks.tags import Tag
 
 _STANDS_FOR = Tag[torch.dtype]("float8")
 """Marks the storage of an FP32 tensor with the FP8 dtype that the code asked for."""
+_BITS_OF = Tag[torch.Tensor]("bits_of")
+"""Marks the storage of an int32 tensor with the FP32 values whose bits it was computed from."""
+_ADDING = overloads("add.Tensor add_.Tensor")
+_MASKING = overloads("bitwise_and.Scalar bitwise_and_.Scalar")
+_BFLOAT16_BITS = (-0x10000, 0xFFFF0000)
 _is_paused = ContextVar("is_paused", default=False)
 
 
@@ -41,6 +47,10 @@ class _Widening(OpMode):
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in PLAIN_VIEWS or _is_paused.get():
             return pass_on(op, args, kwargs)
+        if (op in _ADDING or op in _MASKING) and args[0].dtype == torch.int32:
+            return _without_rounding_by_bits(op, args, kwargs)
+        if op is aten.view.dtype and (args[0].dtype, args[1]) == (torch.float32, torch.int32):
+            _BITS_OF.set(storage_of(args[0]), args[0].clone())
         if op in float8.PRODUCTS:
             return float8.wide_product(op, args, kwargs)
         if float8.saturated_format(op, args, kwargs):
@@ -63,6 +73,20 @@ class _Widening(OpMode):
         if self._float8_rounding and (dtype := _STANDS_FOR.get(storage_of(tensor))):
             tensor.add_(float8.rounding_error(tensor, dtype), alpha=self._float8_rounding)
         return tensor
+
+
+def _without_rounding_by_bits(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Undoes `(x.view(int32) + noise) & 0xFFFF0000`, which rounds to bfloat16 by hand."""
+    sources = (_BITS_OF.get(storage_of(tensor)) for tensor in tensors_in(args))
+    exact = next((values for values in sources if values is not None), None)
+    result = pass_on(op, args, kwargs)
+    if exact is None or exact.shape != result.shape:
+        return result
+    if op in _ADDING:
+        _BITS_OF.set(storage_of(result), exact)
+    elif args[1] in _BFLOAT16_BITS:
+        result.copy_(exact.view(torch.int32))
+    return result
 
 
 def _is_16_bit_dtype(value: Any) -> bool:

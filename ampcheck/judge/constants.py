@@ -35,7 +35,12 @@ def _constant(
 ) -> Row:
     """A wrong position matters however many others are right, so the worst element counts."""
     opening = f"At {key.site}, {key.name} depends on no weight, and"
-    if expected.is_discrete:
+    if seen.masked != expected.masked:
+        (count,), (wanted_count,) = seen.masked, expected.masked
+        error, floor = abs(count - wanted_count) / max(count, wanted_count), 0.0
+        told = f"{opening} masks {count:,} positions against FP32's {wanted_count:,}"
+        told += f". That is off by {percent(error)}"
+    elif expected.is_discrete:
         error, floor = float((seen.values != expected.values).float().mean()), 0.0
         told = f"{opening} {percent(error)} of it differs from FP32's"
     else:

@@ -64,16 +64,16 @@ def event_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
 
 def may_have_events(run: Run) -> bool:
     """Whether `event_rows` could yield anything, which is known without a reference."""
-    reads = (seen for own in run.ranks for seen in own.of_kind(Kind.READ).values())
+    reads = (seen for own in run.ranks for seen in own.reads.values())
     has_non_finite_read = not all(seen.is_finite for seen in reads)
     return has_non_finite_read or any(own.events or _not_finite_state(own) for own in run.ranks)
 
 
 def _non_finite_reads(run: Run, reference: Run) -> Iterator[Row]:
     usual: dict[object, list[Observation]] = {}
-    for key, expected in reference.of_kind(Kind.READ).items():
+    for key, expected in reference.reads.items():
         usual.setdefault((key.step, key.site), []).append(expected)
-    for key, seen in run.of_kind(Kind.READ).items():
+    for key, seen in run.reads.items():
         if seen.is_finite:
             continue
         subject = Subject(key.name, key.site)

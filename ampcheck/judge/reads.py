@@ -11,12 +11,14 @@ from math import hypot, sqrt
 from statistics import fmean, median
 from typing import NamedTuple
 
+import torch
+
 from ampcheck.hooks.sketch import norm
 from ampcheck.judge import floors
 from ampcheck.judge.outputs import steps_with_the_same_tokens
 from ampcheck.judge.table import Row, Subject, Test, when
 from ampcheck.run.distances import relative
-from ampcheck.run.observations import FEW, Key, Kind, Observation, example_errors
+from ampcheck.run.observations import FEW, Key, Kind, Observation, example_errors, spread_of
 from ampcheck.run.record import Run
 from ampcheck.text import number, percent
 
@@ -74,10 +76,7 @@ def _rows_of_a_series(subject: Subject, pairs: list[Pair], mixed: Run) -> Iterat
         return
     one_way = "is off in one direction over all steps, typically by {}"
     yield replace(row(Test.BIAS, _bias(pairs), floors.BIAS, one_way), is_detail=True)
-    varying = [pair for pair in pairs if pair.expected.spread]
-    spread = hypot(*(pair.expected.spread for pair in varying))
-    lost = relative(hypot(*(pair.distance for pair in varying)), spread)
-    yield row(Test.SPREAD, lost, floors.SPREAD, "is off by {} of its variation")
+    yield row(Test.SPREAD, _lost_variation(pairs), floors.SPREAD, "is off by {} of its variation")
 
 
 def step_to_inspect(key: Key, run: Run) -> int:
@@ -92,7 +91,7 @@ def _series(mixed: Run) -> dict[Subject, list[Key]]:
     """Groups the reads into series, one for each logged quantity."""
     lines: dict[Subject, list[Key]] = defaultdict(list)
     for rank, run in enumerate(mixed.ranks):
-        for key in run.of_kind(Kind.READ):
+        for key in run.reads:
             lines[Subject(key.name, key.site, rank)].append(key)
     found: dict[Subject, list[Key]] = defaultdict(list)
     for subject, keys in lines.items():
@@ -122,6 +121,21 @@ def _error(pairs: list[Pair]) -> float:
     own_size = hypot(*(norm(pair.seen.values.double()) for pair in pairs))
     # A series of zeros has no size. It is a count or a share, so its error is taken as it is.
     return hypot(*(pair.distance for pair in pairs)) / max(size or sqrt(len(pairs)), own_size)
+
+
+def _lost_variation(pairs: list[Pair]) -> float:
+    """Returns the error as a share of the spread within each array that was read."""
+    varying = [pair for pair in pairs if pair.expected.spread]
+    distances, spreads = [p.distance for p in varying], [p.expected.spread for p in varying]
+    by_step: dict[int | None, list[Pair]] = defaultdict(list)
+    for pair in pairs:
+        if pair.expected.is_element:
+            by_step[pair.key.step].append(pair)
+    for elements in by_step.values():
+        if spread := spread_of(torch.cat([pair.expected.values for pair in elements])):
+            distances += [pair.distance for pair in elements]
+            spreads.append(spread)
+    return relative(hypot(*distances), hypot(*spreads))
 
 
 def _bias(pairs: list[Pair]) -> float:

@@ -2,16 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from math import hypot
 
 from torch import Tensor
 
-from ampcheck.hardware.modes import FLOAT16
+from ampcheck.hardware.modes import BFLOAT16, FLOAT16
 from ampcheck.hooks.sketch import Sketches, norm
 from ampcheck.judge import floors
 from ampcheck.judge.table import Row, Subject, Test
 from ampcheck.run.distances import (
     WHOLE,
-    joint_error,
+    differences,
     joint_norm,
     learning_parameters,
     relative,
@@ -138,18 +139,23 @@ def _remainders(run: Run, reference: Run) -> dict[int, float]:
     """Returns the most movement that Kahan summation can be holding back, by the tensors' size.
 
     It keeps the part of an update that was rounded away in a second 16-bit tensor, and adds that
-    later. In FP32 such a tensor is nearly zero, or does not exist.
+    later.
     """
     largest: dict[int, float] = defaultdict(float)
     for name, stored in run.state.items():
-        if stored.is_16_bit and not stored.is_the_models and name in run.end:
-            is_in_fp32 = name in reference.end
-            if not is_in_fp32 and stored.role != "moment":
-                continue
-            length = _length(run, run.end, name)
-            if not is_in_fp32 or length > FEW * _length(reference, reference.end, name):
-                largest[stored.size] = max(largest[stored.size], length)
+        if _is_a_remainder(run, reference, name):
+            largest[stored.size] = max(largest[stored.size], _length(run, run.end, name))
     return largest
+
+
+def _is_a_remainder(run: Run, reference: Run, name: str) -> bool:
+    """Whether a 16-bit tensor is nearly zero in FP32, or is a moment that FP32 does without."""
+    stored = run.state[name]
+    if not stored.is_16_bit or stored.is_the_models or name not in run.end:
+        return False
+    if name not in reference.end:
+        return stored.role == "moment"
+    return _length(run, run.end, name) > FEW * _length(reference, reference.end, name)
 
 
 def _weights(run: Run, reference: Run, mixed: Run, names: list[str]) -> Iterator[Row]:
@@ -160,12 +166,31 @@ def _weights(run: Run, reference: Run, mixed: Run, names: list[str]) -> Iterator
     moved, wanted = true_movement(run, reference), true_movement(reference, reference)
     names = [name for name in names if name in moved]
     length, expected = joint_norm(moved, names), joint_norm(wanted, names)
-    error = relative(abs(length - expected), max(length, expected))
+    rounded = [name for name in names if run.state[name].is_16_bit]
+    remainders = _remainders(run, reference)
+    held_back = hypot(*(remainders[run.state[name].size] for name in rounded))
+    noise = hypot(*(_storage_noise(run, name, norm(wanted[name])) for name in rounded))
+    apart = max(expected - length - held_back, length - expected - noise, 0.0)
+    error = relative(apart, max(length, expected))
     did = "have moved {} more or less than in FP32"
     yield _row(mixed, Subject(WHOLE), Test.BIAS, error, floors.NOISE, did)
-    error, floor = joint_error(moved, wanted, names), floors.sign_flip_rtol(mixed.plan.mode)
+    apart = joint_norm(differences(moved, wanted, names), names)
+    error, floor = (
+        relative(max(apart - noise, 0.0), expected),
+        floors.sign_flip_rtol(mixed.plan.mode),
+    )
     did = "have changed differently than in FP32, by {} of their total change"
     yield _row(mixed, Subject(WHOLE), Test.ERROR, error, floor, did)
+
+
+def _storage_noise(run: Run, name: str, movement: float) -> float:
+    """Returns how far a 16-bit weight may be from its FP32 path although no update is lost.
+
+    Stochastic rounding adds a variance of up to the spacing times each update. The factor allows
+    for updates that cancel. What Kahan summation holds back is less than that.
+    """
+    spacing = (FLOAT16 if run.state[name].dtype == "float16" else BFLOAT16).epsilon
+    return float(2 * (spacing * norm(run.start[name]) * movement) ** 0.5)
 
 
 def _buffers(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
@@ -232,8 +257,7 @@ def decay_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
     kinds = defaultdict(list)
     for key in sorted(seen.keys() & expected.keys(), key=lambda key: key.name):
         stored = mixed.state.get(key.name)
-        # What changes erratically in FP32, as Kahan summation's remainder does, is no decay.
-        if stored and stored.is_16_bit and expected[key].spread < float(expected[key].values):
+        if stored and stored.is_16_bit and not _is_a_remainder(mixed, reference, key.name):
             kinds[stored.key].append((stored.size, key))
     for moments in kinds.values():
         wanted = sum(size * float(expected[key].values) for size, key in moments)

@@ -268,7 +268,7 @@ def _with_ops_of(eager: Run, compiled: Run) -> Run:
     """Returns the compiled run, plus the per-op observations that only the eager run could make."""
     sites = dict(eager.sites)
     del sites[SiteKind.COMPILE]
-    per_op = eager.of_kind(Kind.READ) | eager.of_kind(Kind.CONSTANT) | eager.of_kind(Kind.SCORES)
+    per_op = eager.reads | eager.of_kind(Kind.CONSTANT) | eager.of_kind(Kind.SCORES)
     return replace(
         compiled,
         observed=compiled.observed | ({} if eager.is_broken else per_op),

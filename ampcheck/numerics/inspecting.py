@@ -21,9 +21,11 @@ def inspected(
 
     The result is None if the run ends before those steps.
     """
+    # The last compared step of a script includes what it does once its epoch has been cut short.
+    goes_on = steps.stop == run.plan.goes_on_after
     plan = replace(
         run.plan,
-        steps=steps.stop,
+        steps=steps.stop + goes_on,
         inspection=inspector.from_step(steps.start),
         watch_ranges=False,
         restarts_after_skips=False,

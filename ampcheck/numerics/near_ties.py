@@ -164,12 +164,13 @@ def _ties(op: Op, args: Any, own: Tensor, given: Choice, margin: float) -> Tenso
         chances = _chances(args[0], chosen)
         is_as_likely = (chances - given.probabilities.to(chances)).abs() <= margin * chances
         return is_as_likely.all(-1, keepdim=True)
-    if is_widespread(chosen, own):
+    # Whole numbers, such as labels and positions, are exact in FP32 and so never nearly tied.
+    is_exact = not any(tensor.frac().any() for tensor in _floating(args))
+    if is_exact or is_widespread(chosen, own):
         return torch.zeros_like(own, dtype=torch.bool)
     if op in choices.COMPARISONS:
         gaps: Tensor = args[0] - args[1]
         return gaps.abs() <= margin * _typical(choices.centred(gaps.flatten(), 0), args[0])
-    # A value that FP32 holds as a whole number, such as a label, is no tie.
     is_fraction: Tensor = args[0].frac() != 0
     return is_fraction & ((chosen.double() - own.double()).abs() == 1)
 

@@ -8,14 +8,16 @@
 
 import dataclasses
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from numbers import Number
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from ampcheck.hardware.modes import FLOAT16
@@ -31,8 +33,11 @@ SMALL_SHARE = 0.25
 
 Such a value is mostly what remains when larger terms cancel, and it carries their rounding errors.
 """
+_SETTINGS = (Number, torch.Size, type(None))
 _MASK = -1e8
 """Code marks masked positions with a number below this one, or with float16's lowest value."""
+SMALL_MASK = -9000
+"""Code also masks with -1e4, which is known by the wide gap between it and all other values."""
 FP32_NOISE = 2.0**-17
 """The error that FP32's own rounding may leave in a value near 1, which is 64 epsilons."""
 
@@ -56,6 +61,8 @@ class Kind(StrEnum):
     """A few numbers that tell whether a script's model got the same batch in two runs."""
     READ = auto()
     """A value that leaves torch, such as through `item`, `print`, `numpy` or `save`."""
+    COUNT = auto()
+    """A number that is read, but comes from no data. It is kept only if it has been in 16 bits."""
     OUTPUT = auto()
     MOMENTS = auto()
     """A sample of all the optimizers' state before a step, which a resumed script must match."""
@@ -95,6 +102,8 @@ class Observation:
     """The norm of the values around their mean, or 0 if they are too few or constant."""
     zero_share: float = 0.0
     """The fraction of a gradient's elements that are zero, in each optimizer's first update."""
+    is_element: bool = False
+    """Whether it is one element of an array, which a loop may be reading one by one."""
     is_optional: bool = False
     """Whether its shape may differ, or it may be absent, because of a threshold in the code."""
 
@@ -136,12 +145,12 @@ def observe(tensor: Tensor, by_example: bool = True) -> Observation:
         rows = rows.float()
         low, high = map(float, torch.aminmax(rows))
         not_finite = masked = (0,) * count
-        if not -FLOAT16.largest / 2 < low <= high < math.inf:
-            is_finite, is_masked = rows.isfinite(), _is_mask(rows, dense.dtype)
+        if not SMALL_MASK < low <= high < math.inf:
+            is_finite, is_masked = rows.isfinite(), is_mask(rows, dense.dtype)
             not_finite = tuple((~is_finite).reshape(count, -1).sum(1).tolist())
             masked = tuple(is_masked.reshape(count, -1).sum(1).tolist())
             rows = rows.where(is_finite & ~is_masked, 0)
-        spread, rows = _spread(rows), rows.reshape(count, -1)
+        spread, rows = spread_of(rows), rows.reshape(count, -1)
         if rows.shape[1] > WIDTH:
             rows = torch.stack([sketch(row, largest_exact=WIDTH) for row in rows])
         return Observation(
@@ -154,13 +163,17 @@ def observe(tensor: Tensor, by_example: bool = True) -> Observation:
         )
 
 
-def _is_mask(values: Tensor, dtype: torch.dtype) -> Tensor:
+def is_mask(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Finds mask values. A score added to float16's lowest value may raise it by a few ulps."""
     is_lowest = (values - -FLOAT16.largest).abs() <= (256 if dtype == torch.float16 else 0)
-    return is_lowest | ((values <= _MASK) & values.isfinite())
+    found = is_lowest | ((values <= _MASK) & values.isfinite())
+    is_low, is_ordinary = values <= SMALL_MASK, values > SMALL_MASK / 10
+    if is_ordinary.any() and (is_low | is_ordinary | values.isnan()).all():
+        found |= is_low & (values > -FLOAT16.largest / 2)
+    return found
 
 
-def _spread(rows: Tensor) -> float:
+def spread_of(rows: Tensor) -> float:
     """Returns the norm of the values around their mean, or 0 if they are too few or constant.
 
     An offset may be shared within an example or within a feature, so both means are tried and the
@@ -202,30 +215,48 @@ def row_errors(rows: Tensor, expected: Tensor) -> Tensor:
     return (errors / sizes.clamp(min=least)).nan_to_num(nan=0.0, posinf=1.0).float()
 
 
-def named_parts(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+def named_parts(
+    value: Any, name: str, enters_objects: bool = False, outer: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
     """Yields the leaves of a nested value, named like `output['logits']`.
 
-    A list of numbers is one leaf. torch's pytree enters neither dataclasses nor a `UserDict`.
+    A list of numbers is one leaf. torch's pytree enters neither dataclasses nor a `UserDict`. Other
+    objects are entered on request and inside a distribution. `outer` holds the ids of the values
+    around this one, since an object may refer back to them.
     """
     parts: Iterable[tuple[str, Any]]
+    enters_objects = enters_objects or isinstance(value, Distribution)
+    if id(value) in outer:
+        return
     if isinstance(value, Mapping):
         parts = ((f"[{key!r}]", item) for key, item in value.items())
-    elif isinstance(value, Distribution):
-        parts = ((f".{key}", item) for key, item in vars(value).items() if key[0] != "_")
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         parts = ((f".{f.name}", getattr(value, f.name, None)) for f in dataclasses.fields(value))
-    elif isinstance(value, list | tuple) and not _is_numbers(value):
+    elif isinstance(value, list | tuple | deque) and not _is_numbers(value):
         parts = ((f"[{index}]", item) for index, item in enumerate(value))
+    elif enters_objects and (attributes := _attributes_of(value)):
+        parts = ((f".{key}", item) for key, item in attributes.items())
     else:
         yield name, value
         return
     for suffix, part in parts:
-        yield from named_parts(part, name + suffix)
+        yield from named_parts(part, name + suffix, enters_objects, (*outer, id(value)))
 
 
-def named_tensors(value: Any, name: str = "output") -> Iterator[tuple[str, Tensor]]:
+def _attributes_of(value: Any) -> dict[str, Any]:
+    """Returns what an object holds that may be a result. A plain number there is a setting."""
+    if isinstance(value, Tensor | nn.Module | type | ModuleType | FunctionType):
+        return {}
+    slots = (name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()))
+    held = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
+    return {name: item for name, item in held.items() if not isinstance(item, _SETTINGS)}
+
+
+def named_tensors(
+    value: Any, name: str = "output", enters_objects: bool = False
+) -> Iterator[tuple[str, Tensor]]:
     """Yields each tensor, array and number in a nested value as a tensor, unless it is empty."""
-    for part_name, part in named_parts(value, name):
+    for part_name, part in named_parts(value, name, enters_objects):
         if not isinstance(part, Tensor) and _is_numbers(part):
             with unobserved():
                 part = torch.tensor(part, device="cpu")

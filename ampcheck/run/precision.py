@@ -145,6 +145,12 @@ def _made_disabled(original: Any, scaler: GradScaler, *args: Any, **kwargs: Any)
     private.set_enabled(scaler, False)
 
 
+def _with_unit_scale(original: Any, scaler: GradScaler, outputs: Any) -> Any:
+    if _WAS_ENABLED.get(scaler) and not scaler.is_enabled() and isinstance(outputs, torch.Tensor):
+        private.show_unit_scale(scaler, outputs.device)
+    return original(scaler, outputs)
+
+
 def _usual_state(original: Any, scaler: GradScaler) -> dict[str, Any]:
     """A disabled scaler's state is empty, but code that enabled it may read its scale there."""
     if scaler.is_enabled() or not _WAS_ENABLED.get(scaler):
@@ -208,6 +214,7 @@ def precision(
         Policies(dtype, regions.note_policy, without_casts, regions.sharding).install(patches)
         if not mode.scales_loss:
             events.SCALER_MADE.subscribe(patches, HookOrder.MODE, _made_disabled)
+            events.SCALER_SCALES.subscribe(patches, HookOrder.MODE, _with_unit_scale)
             patches.wrap(GradScaler, "state_dict", _usual_state)
         if widens and not mode.is_16_bit and mode != BASELINE:
             keep_everything_fp32(patches, mode.float8_rounding)

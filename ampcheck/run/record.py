@@ -169,6 +169,10 @@ class Crash:
     def is_device_mismatch(self) -> bool:
         return re.search(DEVICE_MISMATCH, self.message) is not None
 
+    def is_like(self, other: "Crash | None") -> bool:
+        """Whether the other is the same kind of exception, from the same line."""
+        return other is not None and (other.kind, other.site) == (self.kind, self.site)
+
     @property
     def may_be_of_a_dtype(self) -> bool:
         """Whether the code's own check of a dtype could have raised it."""
@@ -328,6 +332,11 @@ class Run:
 
     def of_kind(self, kind: Kind) -> dict[Key, Observation]:
         return {key: each for key, each in self.observed.items() if key.kind == kind}
+
+    @property
+    def reads(self) -> dict[Key, Observation]:
+        """Every value that left torch."""
+        return self.of_kind(Kind.READ) | self.of_kind(Kind.COUNT)
 
     @cached_property
     def losses(self) -> list[float]:

@@ -94,6 +94,8 @@ class _Showing(TorchFunctionMode):
             # torch's own code, and ampcheck's, must know what a tensor really holds.
             is_asked_by_user = not is_machinery(sys._getframe(1).f_code.co_filename)
             return _shown(args[0]) if is_asked_by_user else result
+        if func is Tensor.type and isinstance(result, str) and _shown(args[0]) in HALF:
+            return result.replace("Float", "Half" if _shown(args[0]) == torch.half else "BFloat16")
         if getattr(func, "__name__", "") not in _CASTS or not isinstance(result, Tensor):
             return result
         asked = _target_of(func.__name__, args, kwargs or {})

@@ -6,11 +6,13 @@ import os
 import random
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
 from torch import nn
+from torch.distributions import Beta
 from torch.nn import functional as F
 
 import ampcheck
@@ -160,6 +162,9 @@ HEALTHY = {
         x,
         x.where(x > 0, torch.nan) + 1,
     ),
+    "a NaN for each missing label": lambda x: (torch.sub, x, x.where(x > -1, torch.nan).T),
+    "a mask of -1e4": lambda x: (lambda x: x.masked_fill(torch.arange(16).to(x) > 9, -1e4), x),
+    "a distribution in a distribution": lambda x: (lambda x: Beta(x.exp(), 1.0), x),
     "packed": lambda x: (nn.LSTM(16, 8), nn.utils.rnn.pack_sequence([x, x[:3]])),
     "a distribution": lambda x: (lambda x: torch.distributions.Normal(LAYER(x), 1.0), x),
     "minus infinity": lambda x: (lambda x: x.masked_fill(x < 0, -torch.inf), x),
@@ -190,6 +195,15 @@ def test_an_overflow_inside_a_returned_distribution_is_seen():
 
     with pytest.raises(AssertionError, match=r"output\.loc is infinite"):
         assert_matches_fp32(policy, 300 * torch.randn(8, 32), gradients=False)
+
+
+def test_a_fault_is_found_in_any_returned_object_and_beside_a_mask():
+    def wrapped(x):
+        scores = (x + 300) - 300  # fault
+        return x, SimpleNamespace(scores=scores.masked_fill(x > 1, torch.finfo(x.dtype).min))
+
+    with pytest.raises(AssertionError, match=rf"test_function.py:{line_of(wrapped)}\n"):
+        assert_matches_fp32(wrapped, torch.randn(8, 16), modes="bf16_true", gradients=False)
 
 
 def test_a_function_that_never_computes_in_16_bits_does_not_pass_in_silence():

@@ -231,6 +231,62 @@ ROWS = {
         return F.cross_entropy(logits + 1e-3 * logits * model.waves, batch[1])
     """,
     ),
+    ("constant", "ERROR", "positions against"): (
+        "parity",
+        "bf16",
+        """
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        places = torch.arange(230, 262).to(logits.float() if FIXED else logits)  # fault
+        mixed = F.scaled_dot_product_attention(*[logits[None]] * 3, places[:, None] >= places)
+        return F.cross_entropy(logits + 1e-3 * mixed[0], batch[1])
+    """,
+    ),
+    ("read", "ERROR", "a count"): (
+        "parity",
+        "bf16",
+        AFTER
+        + """
+    def after(model, logits):
+        count = torch.full((), 250, dtype=logits.dtype, device="cuda")
+        for _ in range(100):
+            count += 1  # fault
+        print(count.item())
+    """,
+    ),
+    ("read", "ERROR", "element 1"): (
+        "parity",
+        "bf16",
+        AFTER
+        + """
+    def after(model, logits):
+        small = (logits.abs().mean() / 100 + 20) - 20  # fault
+        print(torch.stack([logits.abs().sum(), small]).tolist())
+    """,
+    ),
+    ("read", "SPREAD", " against "): (
+        "parity",
+        "bf16",
+        AFTER
+        + """
+    def after(model, logits):
+        print([year.item() for year in logits[:, 0] + 2020])  # fault
+    """,
+    ),
+    ("variable", "STALL", "optimizer[1]"): (
+        "parity",
+        "bf16",
+        """
+    def make_optimizer(model):
+        return torch.optim.AdamW(model.parameters()), {}
+
+    def train_step(model, batch, made, scaler):
+        loss = finish(forward(model, batch), made[0], scaler)
+        weight = model[0].weight.detach().to(torch.float32 if FIXED else torch.bfloat16)
+        made[1].setdefault("average", weight.clone()).lerp_(weight, 0.001)  # fault
+        return loss
+    """,
+    ),
     ("scores", "SPREAD", "scores of `topk`"): (
         "parity",
         "bf16",
@@ -288,6 +344,39 @@ def test_the_row_fails_its_fault_and_passes_the_fix(tmp_path, monkeypatch, row):
     assert (faults[0].kind, faults[0].test.name) == (kind, test)
     assert verdict.findings[0].line in marked_lines(path) or not marked_lines(path)
     assert_quiet(examine(write_model(tmp_path, changes, fixed=True), mode, checks=check, steps=6))
+
+
+WEIGHTS_IN_BF16 = """
+    def make_model():
+        return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4)).bfloat16()
+
+    def update(p, state, dtype):
+        change = -1e-3 * p.grad.float()
+"""
+ROUNDING = """
+        noise = torch.randint_like(p, NOISE, dtype=torch.int32)
+        bits = (p.float() + change).view(torch.int32) + noise
+        p.copy_((bits & -65536).view(torch.float32))
+"""
+KAHAN = """
+        rest, before = state.setdefault("rest", torch.zeros_like(p)).add_(change), p.clone()
+        rest.add_(before - p.add_(rest))
+"""
+
+
+@pytest.mark.parametrize(
+    ("update", "outcome"),
+    [
+        (KAHAN, "passed"),
+        (ROUNDING.replace("NOISE", "65536"), "passed"),
+        (ROUNDING.replace("NOISE", "256"), "failed"),
+    ],
+    ids=["Kahan summation", "stochastic rounding", "truncation"],
+)
+def test_16_bit_weights_must_move_as_fp32s_do_on_average(tmp_path, update, outcome):
+    path = write_model(tmp_path, OWN_OPTIMIZER + WEIGHTS_IN_BF16 + update)
+    verdict = examine(path, "bf16", checks="parity")["parity"]
+    assert verdict.outcome == outcome, verdict.reason
 
 
 def test_stochastic_rounding_of_a_moment_is_right_on_average(tmp_path):

@@ -30,6 +30,7 @@ from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.errors import ScriptExit
 from ampcheck.hooks import private
+from ampcheck.hooks.ops import outside_transforms
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site, is_machinery, site_of_error, traceback_to, user_site
 from ampcheck.hooks.sketch import sketch
@@ -205,6 +206,11 @@ class _ServingRun(_ScriptRun):
         super().__init__(job, worker, device, started, Calls(started.modules))
         self.steps.on_start = self._start_call
         self.watcher.reads.on_copy = self._note_copy
+        self.state.patches.wrap(*private.FUNC_GRAD, self._note_gradients)
+
+    def _note_gradients(self, original: Any, *args: Any) -> Any:
+        self.state.note(SiteKind.BACKWARD)  # The script trains after all, in a way not found.
+        return original(*args)
 
     def _end_step(self, loss: float | None = None) -> None:
         self.watcher.end_inference(self.steps.outputs, self.steps.inputs)
@@ -358,10 +364,7 @@ def _fingerprint(tensors: list[torch.Tensor]) -> tuple[float, ...]:
     """A few of each tensor's values, mixed so that their order counts, as a share of its norm."""
     found = []
     with unobserved():
-        for tensor in tensors:
-            while private.is_functorch_wrapper(tensor):
-                tensor = private.inside_functorch_wrapper(tensor)
-            values = sketch(tensor)
+        for values in map(sketch, map(outside_transforms, tensors)):
             values = (values - values.mean()).nan_to_num(0, 0, 0).double()
             phases = torch.arange(len(values), dtype=torch.float64, device="cpu")
             size = float(values.norm()) or math.inf

@@ -131,7 +131,9 @@ class Steps:
             return False
         if self._may_begin_late and _has_lazy_layers(module):
             return False
-        own = {id(parameter) for parameter in parameters_of(module) if parameter.requires_grad}
+        weights = parameters_of(module)
+        # Inside functional_call, a module holds tensors that live only as long as the transform.
+        own = {id(p) for p in weights if p.requires_grad and not private.is_functorch_wrapper(p)}
         return bool(own) and any(id(p) in own for p in self._parameters_to_train(module))
 
     def _begin(self, trained: list[Tensor], module: nn.Module, inputs: Inputs) -> Inputs:
@@ -192,9 +194,9 @@ class Steps:
         elif not self.has_begun:
             self.on_custom_training()
             raise CannotCheck(
-                "The script updates weights before it has called a torch.nn.Module or entered "
-                "autocast, so ampcheck cannot tell its model. Call the model as model(inputs), "
-                "outside vmap, and make the optimizer before that."
+                "ampcheck cannot tell the script's model: it updates weights before it has called "
+                "a torch.nn.Module or entered autocast outside vmap(grad(...)). Call the model as "
+                "model(inputs), and make the optimizer before that."
             )
         elif not (self._has_gradients or self.count) and self._has_any_gradient():
             self.on_custom_training()  # They come from torch.autograd.grad.

@@ -65,6 +65,8 @@ class Trials:
         self._is_warm = self._trusts_forks = self._has_all_steps = False
         self._stuck: InputError | None = None
         self._failed_starts: dict[Profile, _FailsToStart] = {}
+        self._latest_in_16_bits: Crash | None = None
+        self._has_failed_unwatched = False
         self._unusable: dict[tuple[Profile, Plan], CannotCheck] = {}
         self._stops_short: CutOff | None = None
         """Set once the script has hung or died after the compared steps."""
@@ -114,7 +116,8 @@ class Trials:
             group.require_ranks(profile, size)
         if self._stuck is not None:
             raise self._stuck  # Each further profile and mode would wait as long again.
-        is_a_second_opinion = isinstance(job, TrainingJob) and not job.plan.is_watched
+        is_unwatched = isinstance(job, TrainingJob) and not job.plan.is_watched
+        is_a_second_opinion = is_unwatched and not self._has_failed_unwatched
         if not is_a_second_opinion and (failure := self._known_failure(profile)):
             raise failure
         origin = self._start_ups.find(job.stage, shares_in, timeout) if shares_in else None
@@ -295,8 +298,15 @@ class Trials:
             if kind != "optimizer":
                 return self._try(profile, plan, on_step, snapshot)
         crash = trial.run.crash
+        if crash and plan.mode.is_16_bit:
+            self._latest_in_16_bits = crash
         is_of_a_dtype = crash and crash.may_be_of_a_dtype and not plan.shows_dtypes
-        is_in_fp32 = plan.mode == FP32 and plan.is_watched and not is_of_a_dtype
+        is_in_fp32 = (
+            plan.mode == FP32
+            and crash
+            and (not is_of_a_dtype or crash.is_like(self._latest_in_16_bits))
+        )
+        self._has_failed_unwatched |= bool(crash) and not plan.is_watched
         is_in_any_mode = is_in_fp32 or (crash and crash.exit_code == _WRONG_ARGUMENTS)
         if crash and crash.step is None and is_in_any_mode and not self._starts:
             facts = self.profile_facts_read | trial.run.profile_facts_read

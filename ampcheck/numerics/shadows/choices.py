@@ -41,9 +41,11 @@ class Choices:
             error = disagreement(centred(scores, dim), centred(wanted, dim))
             is_wrong = error > min(floors.per_tensor_rtol(mode), floors.sign_flip_rtol(mode))
         else:
-            # Rounding alone moves about one epsilon of the values across a threshold.
+            # Rounding alone moves about one epsilon of the values across a threshold, and no whole
+            # number at all.
             error = float((output != exact).float().mean())
             is_wrong = error > floors.single_op_rtol(mode) or is_widespread(output, exact)
+            is_wrong |= not any(shadow.values.frac().any() for shadow in call.inputs)
         if is_wrong or worst.error == inf:
             name = self._locator.name(op_name(call.op))
             blame = worst.cause or replace(origin, error=error, magnified_by=name)

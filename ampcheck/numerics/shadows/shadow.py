@@ -46,8 +46,9 @@ from ampcheck.numerics.shadows.shadow_values import (
     flushed_values,
     is_tracked,
     largest_of,
+    norm_of,
 )
-from ampcheck.run.observations import example_errors, observe
+from ampcheck.run.observations import FEW, example_errors, observe
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.randomness import is_random, is_uniform
 from ampcheck.run.watch.state import RunState
@@ -292,13 +293,20 @@ class Shadows(Inspector):
         if error == MASKED and in_backward():
             error = inf  # A gradient is never a mask.
         self._note_rounding(call, output, shadow, exact)
-        shadow.grown_by = worst.grown_by if worst else None
-        if output.dtype in HALF and 0 < error <= _OWN * disagreement(
-            exact.to(output.dtype), exact, by_example
-        ):
-            shadow.grown_by = self._blame(call, output, "rounding")
+        furthest = call.furthest(call.inputs)
+        shadow.grown_by = furthest.grown_by if furthest else None
+        only_moves = call.op in MOVING and all(
+            t.dtype in HALF for t in _comparable(tensors_in(call.args))
+        )
+        if output.dtype in HALF and error and not only_moves:
+            own_error = disagreement(exact.to(output.dtype), exact, by_example)
+            if error <= _OWN * own_error:
+                shadow.grown_by = self._blame(call, output, "rounding")
+                if call.op is _CAST and error > 2 * before:
+                    shadow.rounded_by = shadow.grown_by
         if error <= self._threshold:
-            cause = None
+            # Each of a few stacked numbers is compared by itself, and so keeps its blame.
+            cause = inherited if call.op is aten.stack.default and output.numel() < FEW else None
         elif inherited and error <= _AMPLIFIES * before:
             cause = inherited
         else:
@@ -307,7 +315,7 @@ class Shadows(Inspector):
             self.analysis.first_not_finite = cause
         is_part = output.numel() < shadow.values.numel()
         if error >= shadow.error or not is_part:
-            shadow.error, shadow.cause = error, cause
+            shadow.error, shadow.cause, shadow.size = error, cause, norm_of(exact)
 
     def _blame(self, call: ShadowedCall, output: Tensor, kind: Kind, value: float = 0.0) -> Blame:
         return Blame(

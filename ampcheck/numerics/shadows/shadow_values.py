@@ -7,18 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ampcheck.hardware.modes import FLOAT16
 from ampcheck.hooks import private
 from ampcheck.hooks.float8 import FLOAT8, saturated_format
 from ampcheck.hooks.ops import HALF, Op, aten, overloads, storage_of, widened
 from ampcheck.hooks.tags import Tag
 from ampcheck.numerics.shadows.blame import MASKED, Blame
-from ampcheck.run.observations import row_errors
+from ampcheck.run.observations import is_mask, row_errors
 
 MOVING = overloads(
     "_to_copy copy_ clone cat stack index index_select gather repeat neg flip roll where "
     "masked_fill masked_fill_ _unsafe_view constant_pad_nd"
 )
 """Ops that copy or select values without computing new ones."""
+_JOINING = overloads("cat stack")
 _SMALLEST_NORM = 1e-12
 """The smallest norm that can be trusted in FP32.
 
@@ -35,6 +37,8 @@ class Shadow:
     values: Tensor
     """The FP32 values, laid out like the tensor's whole storage."""
     error: float = 0.0
+    size: float = 0.0
+    """The norm of the FP32 values, by which the relative `error` becomes an absolute one."""
     cause: Blame | None = None
     rounded_by: Blame | None = None
     flushed_by: Blame | None = None
@@ -63,22 +67,25 @@ def disagreement(actual: Tensor, exact: Tensor, by_example: bool = False) -> flo
     hide.
     """
     actual = actual.float() if actual.dtype in FLOAT8 else widened(actual)
-    error = _norm(actual - exact)
+    error = norm_of(actual - exact)
     if not error < inf:
         lost = exact.isfinite() & ~actual.isfinite()
         if lost.any():
             return MASKED if bool((actual[lost] == -inf).all()) else inf
         finite = exact.isfinite()
         actual, exact = actual.where(finite, 0), exact.where(finite, 0)
-        error = _norm(actual - exact)
+        error = norm_of(actual - exact)
+    if (size := norm_of(exact)) >= FLOAT16.largest:  # A mask would hide the errors beside it.
+        is_kept = ~is_mask(exact, torch.float32)
+        actual, exact = actual.where(is_kept, 0), exact.where(is_kept, 0)
+        error, size = norm_of(actual - exact), norm_of(exact)
     if by_example and error and exact.dim():
         rows = [each.reshape(len(exact), -1) for each in (actual, exact)]
         return min(float(row_errors(*rows).max()), MASKED / 2)
-    size = _norm(exact)
     return min(error / size, MASKED / 2) if size else float(error > 0)
 
 
-def _norm(values: Tensor) -> float:
+def norm_of(values: Tensor) -> float:
     """Returns the norm, using the much slower float64 only if squares leave FP32's range."""
     size = float(torch.linalg.vector_norm(values))
     if _SMALLEST_NORM < size < inf:
@@ -122,8 +129,14 @@ class ShadowedCall:
     @property
     def rounded_by(self) -> Blame | None:
         """The last op that rounded the input which is furthest from FP32."""
-        rounded = [shadow for shadow in self.inputs if shadow.rounded_by]
-        return max(rounded, key=lambda shadow: shadow.error).rounded_by if rounded else None
+        worst = self.furthest([shadow for shadow in self.inputs if shadow.rounded_by])
+        return worst.rounded_by if worst else None
+
+    def furthest(self, shadows: list[Shadow]) -> Shadow | None:
+        """Returns the input whose error matters most. An op that joins them keeps their sizes."""
+        if self.op in _JOINING:
+            return max(shadows, key=lambda shadow: shadow.error * shadow.size, default=None)
+        return max(shadows, key=lambda shadow: shadow.error, default=None)
 
     @property
     def flushed_by(self) -> Blame | None:

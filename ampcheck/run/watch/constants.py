@@ -28,7 +28,7 @@ from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import WIDTH
 from ampcheck.hooks.tags import Tag
-from ampcheck.run.observations import FEW, Key, Kind, Observation, observe
+from ampcheck.run.observations import FEW, SMALL_MASK, Key, Kind, Observation, is_mask, observe
 from ampcheck.run.watch import choices
 from ampcheck.run.watch.randomness import is_random
 from ampcheck.run.watch.state import RunState
@@ -72,11 +72,21 @@ class Constants:
                 _FROM_WEIGHTS.set(storage_of(output), self)
         elif op in _LOOKUPS:
             self._observe_constant(op, args[0])
+        elif name == "mul" and isinstance(result, Tensor):
+            # A coefficient of each example, such as a noise level, is small beside the product.
+            for tensor in constants:
+                if tensor.numel() < result.numel():
+                    self._observe_constant(op, tensor)
         for tensor in constants if is_mixed else ():
             if not any(tensor is target for target in targets):
                 self._observe_constant(op, tensor)
         if op in choices.RANKINGS and choices.is_choice(op, args, kwargs):
             self._observe_scores(op, args, kwargs)
+
+    def note_gradients(self, result: Any) -> None:
+        """Call it with the result of each op of the first step's backward passes."""
+        for output in outputs_of(result):
+            _FROM_WEIGHTS.set(storage_of(output), self)
 
     def note_read(self, tensor: Tensor) -> None:
         """An action or a label that leaves torch may come back, as an environment's next state."""
@@ -103,7 +113,8 @@ class Constants:
                 # The stride is odd so as not to line up with rows.
                 sample = tensor.flatten()[:: tensor.numel() // WIDTH // 2 * 2 + 1]
                 sample = sample.float() if sample.is_floating_point() else sample
-                self._keep(key, Observation(values=sample.to("cpu", copy=True)), tensor)
+                seen = Observation(values=sample.to("cpu", copy=True), masked=(_masked(tensor),))
+                self._keep(key, seen, tensor)
 
     def _observe_scores(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if key := self._key(Kind.SCORES, "scores", op, args[0]):
@@ -125,3 +136,13 @@ class Constants:
     def _keep(self, key: Key, seen: Observation, tensor: Tensor) -> None:
         self._state.run.observed[key] = seen
         self._on_observe(key.site or Site(), tensor)
+
+
+def _masked(tensor: Tensor) -> int:
+    """Returns how many positions a mask leaves out. A sample could miss a few wrong ones."""
+    if tensor.dtype == torch.bool:
+        return tensor.numel() - int(tensor.count_nonzero())
+    if not tensor.is_floating_point() or tensor.amin() > SMALL_MASK:
+        return 0
+    values = tensor.float()
+    return int((is_mask(values, tensor.dtype) | values.isneginf()).count_nonzero())

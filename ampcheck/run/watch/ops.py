@@ -108,6 +108,8 @@ class OpRecorder(OpMode):
         if state.idle_weights and op in _AVERAGING:
             self._note_average(op, args, kwargs, result)
         if is_backward:
+            if self._constants and state.step == 0:
+                self._constants.note_gradients(result)
             return result
         if op in lineage.FOLLOWED and self._follows_state and state.has_begun:
             lineage.follow(state, op, args, kwargs, result)
@@ -115,8 +117,8 @@ class OpRecorder(OpMode):
             lineage.follow_lost_decay(args, result)
         if self._reads and self._reads.is_active:
             self._reads.note(op, args, output)
-        if op in MAY_CHOOSE and not state.is_stepping and is_choice(op, args, kwargs):
-            state.note(SiteKind.CHOICE)
+            if op in MAY_CHOOSE and is_choice(op, args, kwargs):
+                state.note(SiteKind.CHOICE)
         if self._constants and state.has_begun and not state.is_unscaling:
             if state.step == 0 and not state.is_stepping:
                 self._constants.note(op, args, kwargs, result)

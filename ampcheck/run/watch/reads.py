@@ -11,6 +11,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -32,11 +33,23 @@ from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import norms
 from ampcheck.hooks.tags import Tag
-from ampcheck.run.observations import Key, Kind, Observation, named_parts, observe, observe_number
+from ampcheck.run.observations import (
+    FEW,
+    Key,
+    Kind,
+    Observation,
+    named_parts,
+    observe,
+    observe_number,
+)
 from ampcheck.run.watch.state import RunState
 from ampcheck.virtual.placement import CPU, place_of
 
 _REDUCED = Tag[bool]("reduced")
+_ROUNDED = Tag[bool]("rounded")
+_STACKED = Tag[bool]("stacked")
+"""Marks a vector of separate numbers, such as metrics that are gathered to be read at once."""
+_STACK = aten.stack.default
 _GUARDS = overloads("nan_to_num nan_to_num_")
 _DECIDING = overloads(
     "argmax.default argmin.default max.dim min.dim topk.default sort.default sort.stable "
@@ -47,6 +60,7 @@ _DECIDING = overloads(
 """Ops whose result can hide a NaN. `isfinite` decomposes into `eq`, and `nanmean` into `nansum`."""
 _TESTS_OF_INFINITY = _GUARDS | overloads("isinf.default eq.Tensor")
 _CAST, _COPY, _ITEM = aten._to_copy.default, aten.copy_.default, aten._local_scalar_dense.default
+_NAMES = {Kind.READ: "", Kind.COUNT: "a count"}
 _MOST_KEPT = 256
 """The most reads to keep per line and step. Later ones are kept only if they are not finite."""
 
@@ -127,6 +141,8 @@ class Reads:
         is_number = isinstance(output, Tensor) and output.numel() == 1 and not output.is_meta
         if op in _DECIDING:
             self._note_decision(op, args[0])
+        if isinstance(output, Tensor) and output.numel() < FEW and not is_view(op):
+            _mark_few_numbers(op, args, output)
         may_read = op is _CAST or op is _COPY or op is _ITEM
         if not (self._unused or is_number or may_read) or is_view(op):
             return
@@ -172,24 +188,38 @@ class Reads:
 
     def _record(self, site: Site, tensor: Tensor, name: str = "") -> Observation:
         with unobserved():
+            storage = storage_of(tensor)
             if tensor.numel() == 1:
-                seen = observe_number(float(tensor))
+                is_element = storage.nbytes() >= FEW * tensor.itemsize
+                seen = replace(observe_number(float(tensor)), is_element=is_element)
             else:
                 seen = observe(tensor, by_example=False)
+            parts = {name: seen}
+            if tensor.dim() == 1 and _STACKED.get(storage):
+                numbers = enumerate(tensor.tolist())
+                parts = {f"{name} element {n}".strip(): observe_number(x) for n, x in numbers}
             self.on_read(site, tensor)
-        self._keep(site, seen, name)
+            kind = Kind.READ if _is_from_data(tensor) else Kind.COUNT
+        # An FP32 run cannot know which counts the mode has rounded, so it keeps them all.
+        is_exact = kind is Kind.COUNT and self._state.plan.mode.is_16_bit
+        is_exact = is_exact and not _ROUNDED.get(storage)
+        for part, values in parts.items():
+            self._keep(site, None if is_exact else values, part or _NAMES[kind], kind)
         return seen
 
-    def _keep(self, site: Site, seen: Observation, name: str = "") -> None:
+    def _keep(
+        self, site: Site, seen: Observation | None, name: str = "", kind: Kind = Kind.READ
+    ) -> None:
+        """Counts the read, and keeps it unless it is None."""
         run = self._state.run
         step = self._state.step_or_before if self._is_main_thread() else None
         occurrence = self._counts[name, step, site]
         self._counts[name, step, site] += 1
         # After an overflow that the scaler will skip, a non-finite gradient norm is expected.
-        if step in run.overflowed_steps[-1:]:
+        if seen is None or step in run.overflowed_steps[-1:]:
             return
         if occurrence < _MOST_KEPT or not seen.is_finite:
-            run.observed[Key(Kind.READ, name, step, occurrence, site)] = seen
+            run.observed[Key(kind, name, step, occurrence, site)] = seen
         else:
             run.unkept_reads.add(site)
 
@@ -206,6 +236,17 @@ class Reads:
                 self._state.note_infinity("guard", op, site)
 
 
+def _mark_few_numbers(op: Op, args: tuple[Any, ...], output: Tensor) -> None:
+    """Passes on the marks of a number that has been in 16 bits, and of a stack of numbers."""
+    inputs = [tensor for tensor in tensors_in(args) if tensor.numel() <= output.numel()]
+    storage = storage_of(output)
+    if output.dtype in HALF or any(_ROUNDED.get(storage_of(tensor)) for tensor in inputs):
+        _ROUNDED.set(storage, True)
+    is_a_stack = op is _STACK and len(inputs) == output.numel() > 1
+    if is_a_stack or any(_STACKED.get(storage_of(t)) for t in inputs if t.shape == output.shape):
+        _STACKED.set(storage, True)
+
+
 def _is_readable(tensor: Tensor) -> bool:
     """Whether a read of this tensor is worth comparing.
 
@@ -217,7 +258,7 @@ def _is_readable(tensor: Tensor) -> bool:
         is_dense = tensor.layout == torch.strided and not tensor.is_nested
         has_numbers = tensor.itemsize > 1 and not (tensor.is_complex() or tensor.is_quantized)
         is_plain = is_dense and has_numbers and not private.is_functorch_wrapper(tensor)
-        return is_plain and tensor.numel() > 0 and _is_from_data(tensor)
+        return is_plain and tensor.numel() > 0
 
 
 def _is_from_data(tensor: Tensor) -> bool:

@@ -224,7 +224,7 @@ class Updates:
                 if name not in before or not (is_set := before[name] != 0).any():
                     continue
                 shares = 1 - after[is_set] / before[name][is_set]
-                seen = Observation(values=shares.mean(), spread=float(shares.std(correction=0)))
+                seen = Observation(values=shares.mean())
             self.state.run.observed[Key(Kind.DECAY, name)] = seen
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:

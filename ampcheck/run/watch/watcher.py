@@ -16,7 +16,7 @@ from ampcheck.errors import InputError
 from ampcheck.hooks import events
 from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.isolation import derived_seed, seed_everything
-from ampcheck.hooks.ops import in_backward, storage_of
+from ampcheck.hooks.ops import in_backward, outside_transforms, storage_of
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site, module_names, users_frames
 from ampcheck.hooks.sketch import checksum, norms, total
@@ -223,7 +223,7 @@ class Watcher:
     def begin(self, model: nn.Module, functions: Iterable[Any] = ()) -> None:
         """Starts the first step. Call it before that step's forward pass.
 
-        `functions` are the model module's, and are searched for state outside the model.
+        `functions` are the model module's, with what they made. They are searched for state.
         """
         if self.state.plan.is_watched:
             self._watch_the_model(model, functions)
@@ -347,8 +347,11 @@ class Watcher:
             return self._next_step()
         for name, tensor in named_tensors(inputs):
             if not tensor.is_floating_point():
-                run.observed[Key(Kind.TOKENS, name, step)] = observe_number(checksum(tensor))
-        tensors = dict(named_tensors(outputs))
+                run.observed[Key(Kind.TOKENS, name, step)] = observe_number(
+                    checksum(outside_transforms(tensor))
+                )
+        named = named_tensors(outputs, enters_objects=run.is_call)
+        tensors = {name: outside_transforms(tensor) for name, tensor in named}
         if self._inspector and self._inspector.is_active:
             self._inspector.after_outputs(tensors)
         for name, tensor in tensors.items():

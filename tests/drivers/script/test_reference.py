@@ -98,6 +98,7 @@ def test_a_scaler_that_the_mode_disables_has_its_usual_state(project, mode):
         for batch in loader:
             step(batch)
             print(scaler.state_dict()["scale"], scaler.state_dict()["growth_interval"])
+            print(scaler._scale.item())
     """)
     assert_quiet(project.examine(["parity"], mode))
 
@@ -167,3 +168,19 @@ def test_a_missing_update_before_continue_is_named(project):
             scaler.update()
     """)
     assert "scaler.update() on that path too" in project.verdict().findings[0].fix
+
+
+def test_gradients_for_each_example_get_a_clear_error(project):
+    script = """
+        model = nn.Linear(16, 1).cuda()
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        def loss(weights, x):
+            with torch.autocast("cuda"):
+                return torch.func.functional_call(model, weights, (x,)).sum()
+        for inputs, _ in loader:
+            slopes = torch.func.vmap(torch.func.grad(loss), (None, 0))(weights, inputs.cuda())
+            weights = {name: weights[name] - slopes[name].mean(0) for name in weights}
+    """
+    project.write(script, start=DATA)
+    verdict = project.verdict()
+    assert verdict.outcome == "error" and "torch.func.grad outside vmap" in verdict.reason

@@ -66,8 +66,8 @@ pool.submit(print).result()
     "before, after, most",
     [
         ("import argparse; argparse.ArgumentParser().parse_args(['--lr'])\n", "", 1),
-        ("raise KeyError('path')\n", "", 2),
-        ("", "raise KeyError('path')", 2),
+        ("raise KeyError('path')\n", "", 3),
+        ("", "raise KeyError('path')", 3),
     ],
 )
 def test_a_script_that_cannot_start_is_not_started_again_and_again(
