@@ -143,9 +143,19 @@ def _why_arbitrary(row: Row, evidence: _Evidence) -> str | None:
         return "it differs between two FP32 runs, as a time or the loss scale does"
     if any(evidence.coarse.get(key, 0.0) > floors.HALF_LOST for key in keys):
         return "FP32's own rounding decides it, as for a tie or a sum that is zero by construction"
-    if evidence.saturated.get(row.key, 0.0) > floors.HALF_LOST * row.error:
-        return "an activation is flat at these inputs, where no 16-bit derivative is accurate"
+    of_activations = evidence.saturated.get(row.key, 0.0)
+    if may_be_saturated(row, evidence.runs.mixed) and of_activations > floors.HALF_LOST * row.error:
+        return "an activation is flat at these inputs, where 16 bits cannot show how it changes"
     return None
+
+
+def may_be_saturated(row: Row, mixed: Run) -> bool:
+    """Whether a flat activation can excuse the row.
+
+    A function's inputs are made up by its test, while a model must be right on its real data.
+    """
+    is_about_change = row.kind is Kind.GRADIENT or row.test is Test.SPREAD
+    return mixed.is_call and is_about_change and row.error > row.floor
 
 
 def may_be_luck(row: Row, mixed: Run) -> bool:

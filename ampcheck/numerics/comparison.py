@@ -197,10 +197,13 @@ class Comparison:
         inspection = CoarseFp32.from_step(self._first_inspected_step)
         return self._inspected_reference(steps, inspection, "repeat, to measure noise")
 
-    def with_rounded_activations(self) -> Run:
-        """Reruns the reference with the derivatives of tanh, sigmoid and softmax as in the mode."""
-        dtype = Recorded(values={"dtype": self.plan.mode.dtype})
-        inspection = RoundedActivations.from_step(0, (dtype,))
+    def with_rounded_activations(self, at_once: bool) -> Run:
+        """Reruns the reference with tanh, sigmoid and softmax rounded as in the mode.
+
+        Without `at_once`, only their derivatives see the rounded results.
+        """
+        given = Recorded(values={"dtype": self.plan.mode.dtype, "at_once": at_once})
+        inspection = RoundedActivations.from_step(0, (given,))
         return self._inspected_reference(None, inspection, "FP32 control")
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
-from ampcheck.judge.compare import compare, may_be_luck
+from ampcheck.judge.compare import compare, may_be_luck, may_be_saturated
 from ampcheck.judge.table import Measure, Row, Runs, Status, Table, Test
 from ampcheck.numerics.comparison import Comparison
 from ampcheck.numerics.experiment import Experiment
@@ -61,8 +61,9 @@ class Question:
             runs = replace(runs, repeat=comparison.repeat())
         if any(not row.test.is_yes_or_no for row in self._doubts(runs)):
             runs = replace(runs, coarse=comparison.coarse(self.steps))
-        if runs.mixed.is_call and any(map(_is_a_large_gradient_error, compare(runs, self._rows))):
-            runs = replace(runs, saturated=comparison.with_rounded_activations())
+        if flat := [r for r in compare(runs, self._rows) if may_be_saturated(r, runs.mixed)]:
+            at_once = flat[0].kind is Kind.OUTPUT
+            runs = replace(runs, saturated=comparison.with_rounded_activations(at_once))
         retries = comparison.retries(self.steps)
         while self._may_be_luck(runs) and (retry := next(retries, None)):
             runs = replace(runs, retries=(*runs.retries, retry))
@@ -133,10 +134,6 @@ class Question:
             return row.error
         errors = (each.error for each in self._rows(trial, reference, mixed) if each.key == row.key)
         return next(errors, 0.0 if row.test.is_yes_or_no else row.error)
-
-
-def _is_a_large_gradient_error(row: Row) -> bool:
-    return row.kind is Kind.GRADIENT and row.error > row.floor
 
 
 @dataclass(frozen=True)

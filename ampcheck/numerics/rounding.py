@@ -21,6 +21,7 @@ from ampcheck.run.watch.choices import has_plain_values
 from ampcheck.run.watch.inspection import Inspector
 
 _LAST_BITS = 0b111
+_ACTIVATIONS = overloads("tanh.default sigmoid.default _softmax.default _log_softmax.default")
 _FROM_THEIR_RESULT = overloads(
     "tanh_backward.default sigmoid_backward.default _softmax_backward_data.default "
     "_log_softmax_backward_data.default"
@@ -53,18 +54,23 @@ class CoarseFp32(Inspector):
 
 
 class RoundedActivations(Inspector):
-    """Rounds the results of tanh, sigmoid and softmax from which torch computes their derivatives.
+    """Rounds the results of tanh, sigmoid and softmax, either at once or for their derivatives.
 
-    Where such a result has rounded to 1, a derivative like 1 - tanh**2 has a large relative error
-    in any 16-bit code, although it is next to zero in FP32 too.
+    Where such a function is flat, its 16-bit result hardly varies, and a derivative like
+    1 - tanh**2 has a large relative error. That is so in any 16-bit code.
     """
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if op in _FROM_THEIR_RESULT:
-            index, dtype = argument_names(op).index("output"), self.given.values["dtype"]
-            with unobserved():
-                args[index].copy_(args[index].to(getattr(torch, dtype)))
-        return pass_on(op, args, kwargs)
+            self._round(args[argument_names(op).index("output")])
+        result = pass_on(op, args, kwargs)
+        if op in _ACTIVATIONS and self.given.values["at_once"]:
+            self._round(result)
+        return result
+
+    def _round(self, tensor: Tensor) -> None:
+        with unobserved():
+            tensor.copy_(tensor.to(getattr(torch, self.given.values["dtype"])))
 
     def result(self) -> None:
         """The run's values are all that is wanted."""

@@ -189,6 +189,11 @@ def test_a_function_and_a_served_model_get_the_same_verdict():
     assert "lost its variation" in report.results[0].reason
 
 
+@pytest.mark.parametrize("flat", [lambda x: x.log_softmax(-1), torch.sigmoid])
+def test_an_activation_that_is_flat_at_the_inputs_is_no_fault(flat):
+    assert_matches_fp32(flat, 0.002 * torch.randn(8, 300), modes="bf16_true")
+
+
 def test_an_overflow_inside_a_returned_distribution_is_seen():
     def policy(x):
         return torch.distributions.Normal(x @ x.T, 1.0, validate_args=False)

@@ -13,9 +13,17 @@ def make_model(make=make_model):
     layer = next(each for each in model.modules() if isinstance(each, nn.Linear))
     width = layer.out_features
     table = torch.randn(width, width, generator=torch.Generator().manual_seed(0)).to(layer.weight)
-    layer.table = nn.Parameter(0.01 * table, IS_TRAINED and layer.weight.requires_grad)
-    layer.register_forward_hook(lambda layer, inputs, output: added(layer, output))
+    if IS_TRAINED:
+        layer.table = nn.Parameter(0.01 * table, layer.weight.requires_grad)
+    else:  # Some of the steps expect every parameter of the model to have a gradient.
+        layer.frozen = [nn.Parameter(0.01 * table, requires_grad=False)]
+    layer.register_forward_hook(after_the_layer)
     return model
+
+def after_the_layer(layer, inputs, output):
+    if isinstance(output, tuple):
+        return *output[:-1], added(layer, output[-1])
+    return added(layer, output)
 """
 ADDITIONS = {
     "a router": AFTER_THE_FIRST_LAYER
@@ -30,7 +38,7 @@ def added(layer, output):
 IS_TRAINED = False
 
 def added(layer, output):
-    return output + F.linear(output, layer.table.to(output.dtype)).to(output.dtype)
+    return output + F.linear(output.tanh(), layer.frozen[0].to(output)).to(output.dtype)
 """,
     "a logged series from zero": AFTER_THE_FIRST_LAYER
     + """
