@@ -21,6 +21,10 @@ class CannotCheck(InputError, NotTheCasesFault):
     """No check can look at this script. The first one says why, and the others are skipped."""
 
 
+class OverBudget(Exception):
+    """A run has used up the processor seconds of the `budget` setting."""
+
+
 class ScriptExit(Exception):
     """The script called `sys.exit` or `os._exit` with a failure's status."""
 

@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 from ampcheck.verdict import Severity
 
-CHECKS = ("runs", "parity", "gradients", "scaler", "outputs", "memory", "speed", "tensor_cores")
+CHECKS = (
+    "runs",
+    "parity",
+    "gradients",
+    "scaler",
+    "outputs",
+    "full_size",
+    "memory",
+    "speed",
+    "tensor_cores",
+)
 LOAD = "load"
 """The check name that is reported for a module that could not be loaded."""
 

@@ -19,6 +19,11 @@ def percent(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
 
 
+def shape_text(shape: tuple[int, ...]) -> str:
+    """Formats a shape, as in 16 x 4,096."""
+    return " x ".join(f"{length:,}" for length in shape)
+
+
 def listed(names: list[str], most: int = 3) -> str:
     """Joins the first `most` names and counts the rest, as in "a, b, c and 2 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""

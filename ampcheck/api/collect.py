@@ -115,14 +115,12 @@ def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
     """Resolves a case's settings, and lists the tests that were selected from it."""
     own = read_layer(found.raw_settings, f"AMPCHECK of {case_id}", found.source.path.parent)
     settings = layers.settings(own)
+    if not isinstance(found.source, ScriptSource):
+        if "full_size_args" in own:
+            raise InputError(f"full_size_args is for scripts. Give {case_id} a batch_shape.")
+        settings = replace(settings, full_size_args=())  # They are meant for a script beside it.
     usual = layers.targets(settings)
-    by_default = settings.checks
-    # A script's default checks include `outputs`, since only a run shows whether it trains.
-    has_outputs = (
-        isinstance(found.source, ScriptSource) or "compute_outputs" in found.source.functions
-    )
-    if not has_outputs and "checks" not in settings.given:
-        by_default = tuple(check for check in by_default if check != "outputs")
+    by_default = _default_checks(found.source, settings)
     wanted: dict[str, tuple[Target, set[str]]] = {}
     for selection in found.selections:
         checks = [one_of("check", selection.check, CHECKS)] if selection.check else by_default
@@ -130,6 +128,19 @@ def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
             wanted.setdefault(target.name, (target, set()))[1].update(checks)
     tests = [(c, target) for target, names in wanted.values() for c in CHECKS if c in names]
     return RequestedCase(id=case_id, source=found.source, settings=settings, tests=tests)
+
+
+def _default_checks(source: Source, settings: Settings) -> tuple[str, ...]:
+    """Returns the checks that the user has chosen, or else all that can apply to the case."""
+    if "checks" in settings.given:
+        return settings.checks
+    is_script = isinstance(source, ScriptSource)
+    applies = {
+        # Only a run shows whether a script trains.
+        "outputs": is_script or "compute_outputs" in source.functions,
+        "full_size": settings.has_production_size,
+    }
+    return tuple(check for check in settings.checks if applies.get(check, True))
 
 
 def _targets(

@@ -4,7 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 
@@ -72,6 +72,9 @@ class Examination:
         fails with that fault. That way, no selection of checks can hide a fault.
         """
         experiment = self.experiment(target)
+        if not REGISTRY[name].is_numeric and experiment.settings.full_size_args:
+            runner = self._runner.at_full_size(experiment.settings.production_shape)
+            experiment = Experiment(runner, self._measurements_at_full_size, target)
         for profile in self._profiles:
             self._runner.executor.prepare(profile)
         try:
@@ -82,6 +85,11 @@ class Examination:
         if verdict.outcome == "skipped":  # Leave the traceback to the test that actually failed.
             verdict = replace(verdict, reason=first_line(verdict.reason))
         return with_unchecked_limits(name, experiment.settings, target, verdict)
+
+    @cached_property
+    def _measurements_at_full_size(self) -> Measurements:
+        shape = self._runner.executor.settings.production_shape
+        return Measurements(self._runner.at_full_size(shape).executor)
 
     def close(self) -> None:
         self._runner.close()
@@ -141,7 +149,8 @@ class Examination:
             # The step raises. Train it to find the cause only if `runs` will run anyway, or if this
             # check would otherwise be skipped without an explanation.
             if "runs" in selected or blocked.verdict.outcome == "skipped":
-                trained = self._judge(REGISTRY["runs"], experiment).verdict
+                small = self.experiment(experiment.target)
+                trained = self._judge(REGISTRY["runs"], small).verdict
                 if trained.is_red:
                     return _blocked(check, experiment, "runs", trained, selected)
             return blocked.verdict

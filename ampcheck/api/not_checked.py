@@ -46,6 +46,9 @@ def _not_checked(experiment: Experiment, whole_file: Path | None) -> Iterator[Fi
         if cut_off.refusal:
             fix = cut_off.refusal.remedy
         yield finding(run, "not-checked", cut_off.site, cut_off.message, fix)
+    if (settings := experiment.settings).ranks != settings.world_size:
+        message = f"The numeric checks ran {settings.ranks} of the {settings.world_size:,} ranks."
+        yield Finding(code="not-checked", severity="info", message=message, fix="")
     told = {cut_off.refusal for cut_off in cut_offs}
     for refusal in dict.fromkeys(refusal for each in runs for refusal in each.refusals):
         if refusal not in told:

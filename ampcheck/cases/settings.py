@@ -17,6 +17,8 @@ MAX_STEPS = 10_000
 MAX_SEED = 2**32 - 1  # NumPy rejects larger seeds.
 MAX_BATCH_SIZE = 2**24
 MAX_DEVICES = 16
+MAX_WORLD_SIZE = 4096
+MAX_TOTAL_STEPS = 10**9
 MAX_TIMEOUT = 86_400
 
 
@@ -30,6 +32,12 @@ class Settings:
     modes: tuple[str, ...] = ("fp16", "bf16")
     checks: tuple[str, ...] = CHECKS
     batch_size: int | None = None
+    batch_shape: tuple[int, ...] | None = None
+    """The production shape of the batch's first tensor. It sets `batch_size` too."""
+    full_size_args: tuple[str, ...] = ()
+    total_steps: int | None = None
+    budget: float = 60.0
+    """Processor seconds after which one run of `full_size` or `long_run` is cut off."""
     min_speedup: float = 1.0
     max_memory_mib: float | None = None
     max_memory_ratio: float | None = None
@@ -54,6 +62,22 @@ class Settings:
     """Whether code that no compared run reached is a failure."""
     given: frozenset[str] = frozenset()
     """The names of the settings that the user gave, even if the value equals the default."""
+    is_at_full_size: bool = False
+    """Whether the compared steps themselves have the production size. Only `full_size` sets it."""
+
+    @property
+    def production_shape(self) -> tuple[int, ...] | None:
+        """The first lengths of the batch's first tensor in production, if they are given."""
+        return self.batch_shape or ((self.batch_size,) if self.batch_size else None)
+
+    @property
+    def has_production_size(self) -> bool:
+        return bool(self.production_shape or self.full_size_args)
+
+    @property
+    def ranks(self) -> int:
+        """The number of ranks that really run. A cluster's would not fit one machine."""
+        return self.world_size if self.world_size <= MAX_DEVICES else 2
 
     def is_set(self, name: str) -> bool:
         """Whether the user chose this setting, as opposed to leaving it at its default."""
@@ -83,6 +107,10 @@ _READERS: dict[str, values.Reader] = {
     "modes": _modes,
     "checks": _checks,
     "batch_size": values.whole_number(1, MAX_BATCH_SIZE),
+    "batch_shape": values.shape,
+    "full_size_args": values.arguments,
+    "total_steps": values.whole_number(1, MAX_TOTAL_STEPS),
+    "budget": values.between(0.1, MAX_TIMEOUT),
     "min_speedup": values.between(0),
     "max_memory_mib": values.positive,
     "max_memory_ratio": values.positive,
@@ -90,7 +118,7 @@ _READERS: dict[str, values.Reader] = {
     "loss_tolerance": values.between(0),
     "gradient_tolerance": values.between(0),
     "ignore": read_ignores,
-    "world_size": values.whole_number(1, MAX_DEVICES),
+    "world_size": values.whole_number(1, MAX_WORLD_SIZE),
     "sharding": lambda value: values.one_of("sharding", value, ("ddp", "fsdp")),
     "gpus": values.whole_number(1, MAX_DEVICES),
     "loss_scale": values.loss_scale,
@@ -120,6 +148,8 @@ def read_layer(raw: object, where: str, folder: Path = Path(), prefix: str = "")
             raise InputError(f"{prefix}{name} is set twice in {where}. Keep one.")
         if value is not None:
             layer[name] = values.read_value(prefix + name, value, _READERS[name], where)
+    if "batch_shape" in layer and layer.get("batch_size") not in (None, layer["batch_shape"][0]):
+        raise InputError(f"batch_size and batch_shape in {where} disagree. Keep one.")
     if "profiles" in layer:
         layer["profiles"] = tuple(_anchored(name, folder) for name in layer["profiles"])
     if "writable" in layer:
@@ -129,7 +159,12 @@ def read_layer(raw: object, where: str, folder: Path = Path(), prefix: str = "")
 
 def combine(*layers: Mapping[str, Any]) -> Settings:
     """Merges layers of settings. Later layers override earlier ones, but `ignore` rules add up."""
-    merged = {name: value for layer in layers for name, value in layer.items()}
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        merged |= layer
+        if shape := merged.get("batch_shape"):
+            size = layer.get("batch_size") or shape[0]
+            merged |= {"batch_size": size, "batch_shape": (size, *shape[1:])}
     given = frozenset(merged)
     merged["ignore"] = tuple(rule for layer in layers[::-1] for rule in layer.get("ignore", ()))
     return Settings(**merged, given=given)

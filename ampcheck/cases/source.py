@@ -3,9 +3,9 @@
 import linecache
 import re
 import shlex
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 
 from ampcheck.cases.case import Case
 
@@ -55,6 +55,10 @@ class ScriptSource:
     def case_name(self) -> str | None:
         """What a test's id needs, besides the file, to start the script again."""
         return shlex.join(self.command or self.arguments) or None
+
+    def with_arguments(self, more: tuple[str, ...]) -> Self:
+        command = (*self.command, *more) if self.command else ()
+        return replace(self, arguments=(*self.arguments, *more), command=command)
 
     @property
     def is_from_torchrun(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
 from typing import Any, TypeVar
@@ -95,6 +96,27 @@ def interval(value: Any) -> tuple[float, float]:
     if len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
         raise WrongValue("two finite numbers, low then high, such as (0, 255)")
     return ends[0], ends[1]
+
+
+def shape(value: Any) -> tuple[int, ...]:
+    if isinstance(value, str):
+        value = re.split(r"[,x\s]+", trimmed(value).strip("()[], "))
+    lengths = [number(each) for each in value] if isinstance(value, list | tuple) else []
+    if not lengths or not all(1 <= each < 2**31 and each.is_integer() for each in lengths):
+        raise WrongValue("a shape of whole numbers, such as (16, 4096)")
+    return tuple(map(int, lengths))
+
+
+def arguments(value: Any) -> tuple[str, ...]:
+    """Parses a list of command-line arguments, or text that a shell would split into them."""
+    if isinstance(value, list | tuple):
+        return tuple(map(str, value))
+    try:
+        if isinstance(value, str):
+            return tuple(shlex.split(value))
+    except ValueError:
+        pass
+    raise WrongValue('arguments as a shell would read them, such as "--batch 64"')
 
 
 def names(value: Any) -> tuple[str, ...]:

@@ -73,7 +73,7 @@ def _usage(experiment: Experiment, mode: Mode) -> _Usage:
     """Measures the peak if the real device can run the step at full size, or else estimates it."""
     executor, profile = experiment.executor, experiment.target.profile
     estimate = estimate_if_any(experiment, mode)
-    is_resized_on_cpu = profile.is_cpu and executor.size != executor.data_size
+    is_resized_on_cpu = profile.is_cpu and executor.is_resized
     ranks = executor.ranks_beside_trace
     # One process cannot reproduce a single rank's shard.
     is_sharded = ranks.sharded and ranks.count > 1
@@ -116,7 +116,7 @@ def _on_ranks(experiment: Experiment) -> str:
     if count == 1:
         return ""
     if executor.measures_on_real_ranks:
-        return f" on each of {count} ranks"
+        return f" on each of {experiment.settings.ranks} ranks"
     how = "under FSDP" if executor.ranks_beside_trace.sharded else "with DDP's buckets"
     return f" on each of {count} ranks {how}"
 

@@ -97,7 +97,7 @@ def _fastest(estimates: list["Estimate"]) -> list[str]:
 
 def _title(source: Source, executor: "Executor", baseline: "Estimate") -> str:
     batch = f" at batch {executor.size:,}" if executor.size else ""
-    ranks = executor.settings.world_size
+    ranks = executor.settings.ranks
     which = f"one of {ranks} ranks" if ranks > 1 else "one GPU"
     title = f"{source.name}{batch}: estimated, for {which}. The baseline has no AMP"
     if baseline.half_dtype:

@@ -154,6 +154,10 @@ def _of_training(difference: Difference) -> Finding | None:
     """Explains a difference in the loss, a gradient, a weight, a buffer or an optimizer moment."""
     experiment, run, row = difference.experiment, difference.run, difference.row
     is_decay = row.kind is Kind.DECAY or row.test is Test.EVENT
+    # No gradient and no update can have changed the first loss.
+    is_first_loss = row.kind is Kind.LOSS and row.step == 0
+    if is_first_loss and (blame := _analysis(difference, range(1)).loss):
+        return _worded(difference, blame)
     if run.uses_scaler and not is_decay and (found := scale_dependence(experiment)):
         return explain_scale_dependence(experiment, found)
     if cause := explain_sharded(difference) or _of_lost_updates(difference):
@@ -185,8 +189,9 @@ def _telling_steps(difference: Difference) -> list[range]:
         return [steps_behind(row)]
     shown_at = 0
     if row.kind is Kind.LOSS:
-        pair = (run.ranks[row.subject.rank] for run in (comparison.mixed, comparison.reference))
-        past = (step for step, drift in enumerate(loss_drifts(*pair)) if drift > row.limit)
+        rank = row.subject.rank
+        drifts = loss_drifts(comparison.mixed.ranks[rank], comparison.reference.ranks[rank])
+        past = (step for step, drift in enumerate(drifts) if drift > row.limit)
         shown_at = next(past, row.step)
     last_steps = dict.fromkeys([shown_at, first_update_step(difference.run) + 1])
     return [range(max(step - 1, 0), step + 1) for step in last_steps]

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Self
 
 from ampcheck.cases.settings import Settings
 from ampcheck.hardware.modes import Mode
@@ -48,10 +49,22 @@ class Executor(ABC):
         return self.settings.batch_size or self.data_size
 
     @property
+    def is_resized(self) -> bool:
+        """Whether time and memory are for other batches than those of the data."""
+        return self.size != self.data_size or len(self.settings.batch_shape or ()) > 1
+
+    def is_on_meta(self) -> bool:
+        """Whether the model is built on the meta device. It may build the model to find out."""
+        return False
+
+    @property
     def ranks_beside_trace(self) -> Ranks:
         """Describes what a trace leaves out: FSDP's other shards, or DDP's buckets."""
         sharded = self.settings.sharding == "fsdp" and not self.measures_on_real_ranks
         return Ranks(count=self.settings.world_size, sharded=sharded)
+
+    def continue_from(self, other: Self) -> None:  # noqa: B027  (A module has learnt nothing.)
+        """Takes over what an executor of the same code has learnt, which saves a run."""
 
     def prepare(self, profile: Profile) -> None:  # noqa: B027  (A module has nothing to start.)
         """Starts any process that runs on this profile will need, without waiting for it."""

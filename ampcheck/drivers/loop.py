@@ -4,6 +4,7 @@ import io
 import warnings
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,6 +24,7 @@ from ampcheck.hooks.isolation import isolated, seed_everything
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import call_user, site_of_function
 from ampcheck.run.batches import Batches, map_batch, tensors_of
+from ampcheck.run.growing import first_shape, grown_batches
 from ampcheck.run.keep import with_regions
 from ampcheck.run.loading import load_case
 from ampcheck.run.plan import Extreme, FixFile, Plan
@@ -39,7 +41,13 @@ class Loop:
     def __init__(self, source: CaseSource, settings: Settings, folder: Path) -> None:
         self.source, self.settings, self.folder = source, settings, folder
         # `make_data` runs lazily, and may hold a generator that works on only one kind of GPU.
-        self._for_real_gpu, self._for_others = (Batches(settings.seed, folder) for _ in range(2))
+        shape = settings.production_shape if settings.is_at_full_size else None
+        source_of_batches = (
+            partial(grown_batches, shape=shape, seed=settings.seed) if shape else None
+        )
+        self._for_real_gpu, self._for_others = (
+            Batches(settings.seed, folder, source_of_batches) for _ in range(2)
+        )
         self.batches = self._for_others
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
@@ -76,17 +84,21 @@ class Loop:
             _materialise(trainer, self.batch(0))
         made = SimpleNamespace(optimizer=trainer.optimizer)  # It may hold an average too.
         watcher.begin(self.unwrap(trainer.model), [made, *vars(trainer.case).values()])
+        if self.settings.is_at_full_size:
+            watcher.run.is_resized = True
+            watcher.limit_to(self.settings.budget)
         while not watcher.is_done:
             on_step(watcher.state.step)
             with watcher.reach.paused():
                 batch = self.batch(watcher.state.step)
             if watcher.state.step == 0:
+                watcher.run.batch_shape = first_shape(batch)
                 watcher.run.floating_inputs = sum(t.is_floating_point() for t in tensors_of(batch))
                 if watcher.state.plan.extreme is not None:
                     batch = with_extreme(batch, watcher.state.plan.extreme)
             if watcher.run.plan.infers:
                 watcher.end_inference(trainer.infer(batch))
-                if self.batches.repeats(watcher.state.step * self.settings.world_size):
+                if self.batches.repeats(watcher.state.step * self.settings.ranks):
                     return  # The weights do not change, so the same batch shows nothing new.
                 continue
             is_omitted = watcher.state.step in watcher.state.plan.omitted_steps

@@ -10,6 +10,7 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import CaseSource
 from ampcheck.drivers.base import Executor, OnStep
 from ampcheck.drivers.loop import Loop
+from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks.patching import Patches
@@ -54,6 +55,11 @@ class Module(Executor):
             return self._tracers[in_fp32].traced(profile, mode)
         finally:
             self.is_meta, self.data_size = bool(self._tracers[()].is_meta), self._workload.data_size
+
+    def is_on_meta(self) -> bool:
+        with suppress(StepFailed):
+            self.trace(find_profile("a100"), FP32)
+        return self.is_meta
 
     def _will_be_weighed_by_a_trace(self, profile: Profile, mode: Mode) -> bool:
         """Whether `memory` will trace a real step, which can then serve the estimates too.

@@ -49,7 +49,7 @@ class Ranks(Module):
             file=self.source.path,
             search_path=(str(self.source.path.parent), *sys.path),
             profile=profile,
-            gpus=self.settings.world_size if profile.real else self.settings.gpus,
+            gpus=self.settings.ranks if profile.real else self.settings.gpus,
             folder=self.folder,
         )
 
@@ -57,7 +57,7 @@ class Ranks(Module):
         self._launcher.prepare(profile)
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
-        size, timeout = self.settings.world_size, self._patience.timeout
+        size, timeout = self.settings.ranks, self._patience.timeout
         group.require_ranks(profile, size)
         job = _Job(self.source, self.settings, self.folder, profile, plan, weights)
         outcomes = self._launcher.run(profile, job, size, timeout, on_step, group.settles)
@@ -80,7 +80,7 @@ class _Job:
     weights: Path | None
 
     def __call__(self, worker: Worker) -> Run:
-        torch.set_num_threads(max(1, torch.get_num_threads() // self.settings.world_size))
+        torch.set_num_threads(max(1, torch.get_num_threads() // self.settings.ranks))
         profile = replace(self.profile, device_index=worker.rank if self.profile.real else 0)
         return _Rank(self, worker).run(profile, self.plan, worker.progress, self.weights)
 
@@ -103,7 +103,7 @@ class _Rank(Loop):
         return self._plain
 
     def batch(self, step: int) -> Any:
-        return super().batch(step * self.settings.world_size + self.worker.rank)
+        return super().batch(step * self.settings.ranks + self.worker.rank)
 
     def _build(self, watcher: Watcher) -> Trainer:
         self._state = watcher.state
@@ -119,7 +119,7 @@ class _Rank(Loop):
             else "gloo",  # Virtual GPUs answer with gloo.
             init_method=group.meeting_place(self.worker),
             rank=self.worker.rank,
-            world_size=self.settings.world_size,
+            world_size=self.settings.ranks,
         )
         try:
             super()._train(watcher, on_step)

@@ -18,6 +18,7 @@ from ampcheck.drivers.script.executor import Script
 from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
+from ampcheck.run.growing import Shape
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Crash, Run
 from ampcheck.virtual.state import behave_alike
@@ -45,6 +46,21 @@ class Runner:
         """The names of the case's functions. A script has none."""
         self._made: dict[Plan, dict[Profile, Run]] = {}
         self._in_any_dtype: list[Crash] = []
+        self._at_full_size: dict[Shape | None, Runner] = {}
+
+    def at_full_size(self, shape: Shape | None) -> "Runner":
+        """Returns the runner of the same case with its `full_size_args`, and batches of `shape`."""
+        if shape not in self._at_full_size:
+            source, settings = self.source, self.executor.settings
+            if isinstance(source, ScriptSource):
+                source = source.with_arguments(settings.full_size_args)
+            size = shape[0] if shape else None
+            settings = replace(settings, batch_shape=shape, batch_size=size)
+            settings = replace(settings, is_at_full_size=True, whole_script=False)
+            runner = self._at_full_size[shape] = Runner(source, settings, self.executor.progress)
+            runner.executor.continue_from(self.executor)
+            self._held.callback(runner.close)
+        return self._at_full_size[shape]
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         """Returns the plan's run, making it if needed.

@@ -75,7 +75,7 @@ class Measurements:
         executor = self._executor
         if not executor.settings.batch_size:
             return executor
-        return executor.with_settings(replace(executor.settings, batch_size=None))
+        return executor.with_settings(replace(executor.settings, batch_size=None, batch_shape=None))
 
     def loader_ms(self, profile: Profile) -> float | None:
         """Returns the time to load a batch, or None if it is unknown.

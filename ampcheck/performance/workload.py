@@ -34,6 +34,7 @@ from ampcheck.run.batches import (
     tensors_of,
     unclear_batch_message,
 )
+from ampcheck.run.growing import grown
 from ampcheck.run.keep import with_regions
 from ampcheck.run.loading import load_case
 from ampcheck.run.plan import Fp32Region
@@ -128,6 +129,9 @@ class Workload:
                 self.batch = max(self.batch, batches.get(index), key=_bytes)
         self.data_size = batch_size_of(self.batch, self._loader_size)
         self._batches = batches
+        if self.data_size and (shape := self.settings.batch_shape):
+            lengths = self.data_size, *shape[1:]  # `batch_on` sets the number of examples.
+            self.batch = grown(self.batch, iter(()), lengths, self._loader_size)
 
     def _note_loader(self, data: Any) -> None:
         size = getattr(data, "batch_size", None)

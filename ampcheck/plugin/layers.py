@@ -22,6 +22,7 @@ _FLAGS = {
     "modes": "--ampcheck-mode",
     "steps": "--ampcheck-steps",
     "seed": "--ampcheck-seed",
+    "full_size_args": "--ampcheck-full-size-args",
 }
 
 

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -17,6 +19,7 @@ from ampcheck.errors import InputError
 from ampcheck.hooks import private
 from ampcheck.hooks.isolation import derived_seed, save_random_state, seed_everything
 from ampcheck.hooks.sites import call_case
+from ampcheck.hooks.sketch import checksum
 
 _PLAIN = (dict, list, OrderedDict)
 HELD_BYTES = 32 * 2**20
@@ -105,6 +108,26 @@ def cycled(case: Case, on_end: Callable[[], None] = lambda: None) -> Iterator[An
             data = call_case(case.make_data)
 
 
+def drawn_anew(case: Case, seed: int) -> Iterator[Any]:
+    """Yields the batches of one `make_data()` after another, each call with another seed.
+
+    Random data is then new each time. It ends once a call gives what the one before it did.
+    """
+    earlier = None
+    for call in count():
+        seed_everything(derived_seed(seed, "data", call))
+        ends: list[None] = []
+        for index, batch in enumerate(cycled(case, partial(ends.append, None))):
+            if ends:
+                break
+            if index == 0:
+                sums = [checksum(tensor) for tensor in tensors_of(batch)]
+                if sums == earlier:
+                    return
+                earlier = sums
+            yield batch
+
+
 @dataclasses.dataclass
 class _Kept:
     """A tensor of a batch, in memory or in a file."""
@@ -126,7 +149,11 @@ class Batches:
     batch = batches.get(3)  # The same values in every run.
     """
 
-    def __init__(self, seed: int, folder: Path) -> None:
+    def __init__(
+        self, seed: int, folder: Path, source: Callable[[Case], Iterator[Any]] | None = None
+    ) -> None:
+        """`source` replaces the case's own batches with an endless series of others."""
+        self._other_source = source
         self._seed, self._folder = derived_seed(seed, "data"), folder
         self._drawn: list[Any] = []
         self._source: Iterator[Any] | None = None
@@ -146,7 +173,8 @@ class Batches:
         elif not self._drawn:
             names = getattr(case.make_data, "__globals__", {})
             before = _fingerprint(names)
-            self._source = cycled(case, self._note_end)
+            source = self._other_source or partial(cycled, on_end=self._note_end)
+            self._source = source(case)
             self._draw()
             self._sets_globals = before != _fingerprint(names)
 
@@ -236,12 +264,14 @@ def resized(batch: Any, size: int, new_size: int) -> Any:
             return tensor
         rows = torch.arange(new_size, device=tensor.device) % size
         result = tensor.detach().index_select(tensor.shape.index(size), rows)
-        return result.contiguous(memory_format=_format(tensor)).requires_grad_(tensor.requires_grad)
+        return result.contiguous(memory_format=memory_format_of(tensor)).requires_grad_(
+            tensor.requires_grad
+        )
 
     return batch if new_size == size else map_batch(resize, batch)
 
 
-def _format(tensor: Tensor) -> torch.memory_format:
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
     last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(tensor.dim())
     if last and tensor.is_contiguous(memory_format=last) and not tensor.is_contiguous():
         return last

@@ -39,10 +39,10 @@ def loss_sizes(reference: Run) -> list[float]:
     return [max(abs(loss), mean) for loss in reference.losses]
 
 
-def loss_drifts(run: Run, reference: Run) -> list[float]:
+def loss_drifts(run: Run, reference: Run, least_size: float = 0.0) -> list[float]:
     """Returns the relative difference between the two runs' losses at each step."""
     rows = zip(run.losses, reference.losses, loss_sizes(reference), strict=False)
-    return [relative(abs(loss - expected), size) for loss, expected, size in rows]
+    return [relative(abs(loss - expected), max(size, least_size)) for loss, expected, size in rows]
 
 
 def joint_norm(sketches: Sketches, names: Iterable[str]) -> float:

@@ -142,6 +142,7 @@ class Crash:
     in_backward: bool = False
     is_bad_input: bool = False
     is_out_of_memory: bool = False
+    is_over_budget: bool = False
     written_for_cuda: bool = False
     unsimulated: str | None = None
     is_hang: bool = False
@@ -177,7 +178,8 @@ class Crash:
     def may_be_of_a_dtype(self) -> bool:
         """Whether the code's own check of a dtype could have raised it."""
         is_a_limit = self.is_bad_input or self.is_out_of_memory or self.written_for_cuda
-        return not (is_a_limit or self.is_hang or self.op or self.is_device_mismatch)
+        is_stopped = self.is_hang or self.is_over_budget
+        return not (is_a_limit or is_stopped or self.op or self.is_device_mismatch)
 
     @property
     def excuse(self) -> str | None:
@@ -322,6 +324,10 @@ class Run:
     is_call: bool = False
     """Whether it is one call of a function, which has no steps and no model to speak of."""
     floating_inputs: int = 0
+    batch_shape: tuple[int, ...] = ()
+    """The shape of the first tensor in the first batch."""
+    is_resized: bool = False
+    """Whether ampcheck has brought the batches to the production shape."""
     sharding: Sharding = field(default_factory=Sharding)
     other_ranks: list["Run"] = field(default_factory=list)
     inspection: Any = None

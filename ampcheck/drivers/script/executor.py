@@ -4,7 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -47,6 +47,9 @@ class Script(Executor):
         self.refusals = self.trials.refusals
         self._traces = SharedTraces(self._trace, progress)
         self._can_resize, self._repeats_first_call = True, False
+
+    def continue_from(self, other: Self) -> None:
+        self.trials.continue_from(other.trials)
 
     def prepare(self, profile: Profile) -> None:
         self.trials.launcher.prepare(profile)
@@ -91,6 +94,8 @@ class Script(Executor):
         result, outcome = self.trials.measure(job, None if job.probe.is_passive else job.mode)
         found = Measurement(crash=result) if isinstance(result, Crash) else result or Measurement()
         if found.crash is not None:
+            if found.crash.is_out_of_memory and "can't allocate memory" in found.crash.message:
+                raise StepFailed(NotSimulated("a step that is too large for this machine's memory"))
             reason = why_it_gave_up(found.crash, outcome)
             raise CannotCheck(reason) if reason else _as_error(found.crash, outcome.refusals)
         if found.value is None and job.stage.kind == "infers" and not job.repeats_first_call:

@@ -6,6 +6,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -23,6 +24,7 @@ from ampcheck.drivers.script.custom_training import (
     copies_of_master_weights,
     notice_updates_by_hand,
 )
+from ampcheck.drivers.script.full_size import grow_batches
 from ampcheck.drivers.script.guards import Guards
 from ampcheck.drivers.script.resuming import Checkpoints
 from ampcheck.drivers.script.short_epochs import ShortEpochs
@@ -37,6 +39,7 @@ from ampcheck.hooks.sketch import sketch
 from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.run.batches import tensors_of
 from ampcheck.run.coverage import CutOff
+from ampcheck.run.growing import first_shape
 from ampcheck.run.observations import Key, Kind, Observation
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Crash, Run, SiteKind
@@ -98,6 +101,9 @@ class _ScriptRun:
         self._watching.enter_context(self.watcher.watching())
         if not job.stage.profile.real:
             update_one_tensor_at_a_time(self.state.patches)
+        settings = job.stage.settings
+        if settings.is_at_full_size and (shape := settings.production_shape):
+            grow_batches(self.state.patches, shape, partial(setattr, self.run, "is_resized", True))
         self.confinement = job.stage.confinement(worker, self.end)
         self.confinement.install(self.state.patches)
         steps.on_begin, steps.on_end = self._begin, self._end_step
@@ -169,7 +175,10 @@ class _ScriptRun:
             self.trial = self.trial._replace(fingerprint=fingerprint)
         self.run.sites[SiteKind.MODEL_MADE] = self.steps.model_site
         self.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
+        self.run.batch_shape = first_shape(inputs)
         self.watcher.begin(model)
+        if self.stage.settings.is_at_full_size:
+            self.watcher.limit_to(self.stage.settings.budget)
         self.guards.install(self.state.patches)
         self.worker.progress(0)
         return inputs if self.plan.extreme is None else with_extreme(inputs, self.plan.extreme)

@@ -21,6 +21,7 @@ from ampcheck.integrations.torch_compile import allow_compiling
 from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.performance.probe import Probe
 from ampcheck.run.batches import batch_size_of, resized
+from ampcheck.run.growing import grown
 from ampcheck.run.precision import apply_tf32, precision
 from ampcheck.run.record import Crash
 from ampcheck.run.watch.crash import crash_of
@@ -102,6 +103,8 @@ class _Measuring:
     def _load(self, original: Any, loader: Any) -> Any:
         batch, resize = original(loader), self.job.resize
         size = batch_size_of(batch, private.loader_batch_size(loader))
+        if size and len(shape := self.job.stage.settings.batch_shape or ()) > 1:
+            batch = grown(batch, iter(()), (size, *shape[1:]), size)
         if resize and size == resize[0]:
             batch, size = resized(batch, *resize), resize[1]
         self.loader_size = size

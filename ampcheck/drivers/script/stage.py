@@ -17,6 +17,7 @@ from ampcheck.drivers.processes.server import Setup
 from ampcheck.drivers.processes.worker import Worker
 from ampcheck.drivers.sandbox.outside import Openings
 from ampcheck.drivers.script.confinement import Confinement
+from ampcheck.drivers.script.full_size import limit_memory
 from ampcheck.drivers.script.launch import (
     become_rank,
     run_unattended,
@@ -52,11 +53,11 @@ class Stage:
 
     @property
     def gpus(self) -> int:
-        return max(self.settings.gpus, self.settings.world_size)
+        return max(self.settings.gpus, self.settings.ranks)
 
     @property
     def has_ranks(self) -> bool:
-        return self.settings.world_size > 1 or self.source.is_from_torchrun
+        return self.settings.ranks > 1 or self.source.is_from_torchrun
 
     @property
     def setup(self) -> Setup:
@@ -79,6 +80,9 @@ class Stage:
         if worker.sandbox is not None:
             worker.sandbox.begin_run(worker.folder.parent)
         os.environ.update(self.source.variables)
+        # CUDA reserves far more addresses than memory, and it limits itself.
+        if self.settings.is_at_full_size and (self.profile.is_cpu or not self.profile.real):
+            limit_memory()
         with Patches() as patches:
             profile = replace(self.profile, device_index=0)
             device = patches.enter_context(open_device(profile, self.gpus))
@@ -88,7 +92,7 @@ class Stage:
                 torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
                 seed_the_unseeded(self.settings.seed, patches)
             if self.has_ranks:
-                become_rank(worker, self.settings.world_size, patches)
+                become_rank(worker, self.settings.ranks, patches)
             yield device
 
     def confinement(self, worker: Worker, end: Callable[[Any], object]) -> Confinement:

@@ -75,9 +75,13 @@ class Trials:
         self.launcher = Launcher(lambda profile: self._stage(profile).setup, dict(source.variables))
         self._start_ups = SharedStartUps(self.launcher)
 
+    def continue_from(self, other: "Trials") -> None:
+        """Takes over how the script's steps are found, and needs no warm-up run after that."""
+        self._kind, self._is_warm = other._kind, other._is_warm
+
     def stage(self, profile: Profile) -> Stage:
         """Returns the stage for a measurement, after a run has shown how steps are found."""
-        if self._kind == "unknown" and self.settings.world_size == 1:
+        if self._kind == "unknown" and self.settings.ranks == 1:
             self._try(profile, Plan(mode=FP32, steps=1))
         return self._stage(profile)
 
@@ -111,7 +115,7 @@ class Trials:
 
         A single process that hangs or dies is an error, since there is no run to judge.
         """
-        profile, size, timeout = job.stage.profile, self.settings.world_size, self._patience.timeout
+        profile, size, timeout = job.stage.profile, self.settings.ranks, self._patience.timeout
         if size > 1:
             group.require_ranks(profile, size)
         if self._stuck is not None:
@@ -205,7 +209,7 @@ class Trials:
         A script's first run fills caches and imports late, and may draw other random numbers for
         that.
         """
-        if not self._is_warm and self.settings.world_size == 1:
+        if not self._is_warm and self.settings.ranks == 1:
             warm_up = replace(plan, steps=1, weights=None, restarts_after_skips=False)
             trial, outcome = self._try(profile, warm_up)
             self._is_warm = True
@@ -460,7 +464,8 @@ def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
         return None
     if not run.updates:
         return f"The script ended without updating any weight.{outcome.last_words}"
-    if run.plan.restarts_after_skips and steps < min(FEWEST_STEPS, run.plan.compared_steps):
+    needs_several = run.plan.restarts_after_skips and not run.plan.until_first_update
+    if needs_several and steps < min(FEWEST_STEPS, run.plan.compared_steps):
         return (
             f"The script ended after {steps} update{'s' * (steps != 1)}, and the checks need "
             f"{FEWEST_STEPS} or more. Give it arguments for a longer run, which ampcheck stops."

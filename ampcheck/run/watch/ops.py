@@ -1,11 +1,13 @@
 """Records what a run's ops show: the dtypes used, value ranges, and work after a skipped update."""
 
 from functools import cache
+from time import process_time
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ampcheck.errors import OverBudget
 from ampcheck.hooks.float8 import FLOAT8
 from ampcheck.hooks.ops import (
     HALF,
@@ -73,6 +75,8 @@ class OpRecorder(OpMode):
         super().__init__()
         self.state, self._reads, self._constants = state, reads, constants
         self.failed: FailedOp | None = None
+        self.deadline: float | None = None
+        """The processor time at which to raise `OverBudget`."""
         self._follows_state = reads is not None and state.plan.mode.is_16_bit
         self._ranges: dict[tuple[Site, Op], Range] = {}
 
@@ -80,6 +84,8 @@ class OpRecorder(OpMode):
         try:
             if op in PLAIN_VIEWS:
                 return pass_on(op, args, kwargs)
+            if self.deadline is not None and process_time() > self.deadline:
+                raise OverBudget
             return self._watch(op, args, kwargs)
         except Exception as error:
             self.failed = FailedOp(str(error), op_name(op))

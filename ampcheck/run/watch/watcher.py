@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
+from time import process_time
 from typing import Any
 from uuid import uuid4
 
@@ -229,6 +230,11 @@ class Watcher:
             self._watch_the_model(model, functions)
         self.state.has_begun = True
         self._begin_step()
+
+    def limit_to(self, seconds: float) -> None:
+        """Ends the run after this much processor time, unless it is only made for diagnosis."""
+        if not (self.state.plan.needs_ops or self.state.plan.compiles):
+            self._ops.deadline = process_time() + seconds
 
     def _watch_the_model(self, model: nn.Module, functions: Iterable[Any]) -> None:
         self.follow(model)
