@@ -15,6 +15,7 @@ CHECKS = (
     "scaler",
     "outputs",
     "full_size",
+    "long_run",
     "memory",
     "speed",
     "tensor_cores",

@@ -24,6 +24,14 @@ def shape_text(shape: tuple[int, ...]) -> str:
     return " x ".join(f"{length:,}" for length in shape)
 
 
+def at_rates(rates: list[float]) -> str:
+    """Formats the range of some learning rates, as in "at learning rates of 1e-06 to 3e-05"."""
+    low, high = number(min(rates)), number(max(rates))
+    return (
+        f"at a learning rate of {low}" if low == high else f"at learning rates of {low} to {high}"
+    )
+
+
 def listed(names: list[str], most: int = 3) -> str:
     """Joins the first `most` names and counts the rest, as in "a, b, c and 2 more"."""
     more = f" and {len(names) - most} more" if len(names) > most else ""

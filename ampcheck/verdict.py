@@ -69,6 +69,7 @@ class Verdict:
     speed: `rounds_ms`, the step's time in each round, where it was measured.
     runs: `ranges`, a list of {module, op, smallest, largest}, and the dtype's `limits`
     as {smallest, largest}.
+    A numeric check that passed: `covered`, the phrases of report/covered.py by their key.
     """
 
     @property

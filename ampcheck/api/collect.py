@@ -139,6 +139,7 @@ def _default_checks(source: Source, settings: Settings) -> tuple[str, ...]:
         # Only a run shows whether a script trains.
         "outputs": is_script or "compute_outputs" in source.functions,
         "full_size": settings.has_production_size,
+        "long_run": settings.whole_script if is_script else settings.total_steps is not None,
     }
     return tuple(check for check in settings.checks if applies.get(check, True))
 

@@ -114,7 +114,10 @@ class Examination:
         tells_coverage = check.name == "runs" or (check.needs and "runs" not in selected)
         if tells_coverage and verdict.outcome == "passed":
             trained = self._judge(REGISTRY["runs"], experiment).experiment_for_dependents
-            verdict = with_not_checked(trained, verdict, self._whole_file) if trained else verdict
+            if trained is not None:
+                verdict = with_not_checked(
+                    trained, verdict, self._whole_file, "long_run" in selected
+                )
         if emulation is None or verdict.outcome in ("skipped", "error"):
             return verdict
         return replace(verdict, findings=(*verdict.findings, emulation))

@@ -1,28 +1,41 @@
 """Says what no compared run reached: optimizers, modules, and the user's own tensor code."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from ampcheck.cases.source import ScriptSource
+from ampcheck.checks.long_run import late_coverage
 from ampcheck.diagnosis.locate import finding
+from ampcheck.errors import NotTheCasesFault
 from ampcheck.hooks.sites import Site
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.resuming import restarted
 from ampcheck.run.coverage import Coverage, Unreached, unreached
 from ampcheck.run.record import Run
-from ampcheck.text import listed
+from ampcheck.text import at_rates, listed, shape_text
 from ampcheck.verdict import Finding, Verdict
 
 _MOST_PLACES = 3
 _REACH_IT = "Raise `steps`, or change the case so that this is reached sooner."
 
 
-def with_not_checked(experiment: Experiment, verdict: Verdict, whole_file: Path | None) -> Verdict:
+def with_not_checked(
+    experiment: Experiment, verdict: Verdict, whole_file: Path | None, has_long_run: bool
+) -> Verdict:
     """Adds the notes to a verdict that passed. With `require_coverage`, they make it fail.
 
-    `whole_file` is the case's file, if all the code in it belongs to the case.
+    `whole_file` is the case's file, if all the code in it belongs to the case. With
+    `has_long_run`, code that its late steps reach counts as checked.
     """
-    notes = list(_not_checked(experiment, whole_file))
+    runs = _compared_runs(experiment)
+    notes = list(_not_checked(experiment, runs, whole_file))
+    if has_long_run and any(note.fix == _REACH_IT for note in notes):
+        with suppress(NotTheCasesFault):  # `long_run` reports it.
+            notes = list(_not_checked(experiment, runs + late_coverage(experiment), whole_file))
+    covered = verdict.series.get("covered", {}) | _covered(experiment)
+    verdict = replace(verdict, series=verdict.series | {"covered": covered})
     settings = experiment.settings
     is_required = settings.require_coverage
     errors = [
@@ -38,8 +51,32 @@ def with_not_checked(experiment: Experiment, verdict: Verdict, whole_file: Path 
     )
 
 
-def _not_checked(experiment: Experiment, whole_file: Path | None) -> Iterator[Finding]:
-    run, runs = experiment.mixed, _compared_runs(experiment)
+def _covered(experiment: Experiment) -> dict[str, str]:
+    """Returns what the first steps have covered, and how to have more of the real run checked."""
+    run, settings = experiment.mixed, experiment.settings
+    unit = "step" if experiment.trains else "call"
+    first = f"the first {run.steps:,} {unit}s" if run.steps != 1 else f"the first {unit}"
+    if run.batch_shape:
+        first += f", on a batch of {shape_text(run.batch_shape)}"
+    if rates := [max(update.learning_rates) for update in run.updates if update.learning_rates]:
+        first += f", {at_rates(rates)}"
+    is_script = isinstance(experiment.runner.source, ScriptSource)
+    missing = {}
+    if not settings.has_production_size:
+        missing["size"] = '--ampcheck-full-size-args="..."' if is_script else "`batch_shape`"
+    if not is_script and experiment.trains and settings.total_steps is None:
+        missing["length"] = "`total_steps`"
+    hint = (
+        f"If the real run is larger, some faults show only there. Give its {' and '.join(missing)} "
+        f"with {' and '.join(missing.values())}."
+    )
+    return {"first_steps": first} | ({"hint": hint} if missing else {})
+
+
+def _not_checked(
+    experiment: Experiment, runs: list[Coverage], whole_file: Path | None
+) -> Iterator[Finding]:
+    run = experiment.mixed
     cut_offs = dict.fromkeys(each.cut_off for each in runs if each.cut_off)
     for cut_off in cut_offs:
         fix = "Give the script arguments that leave this out, or raise `steps`."

@@ -12,6 +12,7 @@ from ampcheck.checks._costing import cost_verdicts
 from ampcheck.checks._endings import without_training
 from ampcheck.checks.full_size import full_size, without_full_size
 from ampcheck.checks.gradients import gradients
+from ampcheck.checks.long_run import long_run, without_long_run
 from ampcheck.checks.memory import memory
 from ampcheck.checks.outputs import outputs, without_outputs
 from ampcheck.checks.parity import parity
@@ -54,6 +55,7 @@ REGISTRY = {
         Check("scaler", scaler, needs="runs", why_not=without_scaler),
         Check("outputs", outputs, needs="runs", why_not=without_outputs),
         Check("full_size", full_size, needs="runs", why_not=without_full_size),
+        Check("long_run", long_run, needs="runs", why_not=without_long_run),
         Check("memory", partial(cost_verdicts, memory), is_numeric=False),
         Check("speed", partial(cost_verdicts, speed), is_numeric=False),
         Check("tensor_cores", partial(cost_verdicts, tensor_cores), is_numeric=False),

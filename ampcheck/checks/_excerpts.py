@@ -12,6 +12,8 @@ from ampcheck.judge.constants import constant_rows
 from ampcheck.judge.gradients import GradientRows
 from ampcheck.judge.losses import LossRows
 from ampcheck.judge.reads import read_rows
+from ampcheck.judge.state import variable_rows
+from ampcheck.judge.table import Measure
 from ampcheck.numerics.excerpt import Excerpt
 from ampcheck.numerics.inspecting import first_update_step
 from ampcheck.numerics.question import Question
@@ -35,11 +37,14 @@ def how_it_ended(run: Run) -> str:
     return f"{what} is {run.not_finite.value}"
 
 
-def excerpt_failures(judgement: Judgement, training: Run | None = None) -> Iterator[Verdict]:
+def excerpt_failures(
+    judgement: Judgement, training: Run | None = None, state: Measure | None = None
+) -> Iterator[Verdict]:
     """Yields the faults of the passes in an excerpt, of which FP32 has made all.
 
     `training` is the reference of the first steps, if the excerpt comes after them. It shows how
-    large the loss and the gradients are while the model still learns.
+    large the loss and the gradients are while the model still learns. `state` measures the state
+    after the steps, if that is to be compared.
     """
     excerpt = judgement.experiment
     comparison, mixed = excerpt.comparison, excerpt.mixed
@@ -62,6 +67,10 @@ def excerpt_failures(judgement: Judgement, training: Run | None = None) -> Itera
             measure = GradientRows(training=training or comparison.reference)
             steps = first_update_step(mixed) + 1
             yield from judgement.failures(Question(excerpt, comparison, measure, steps))
+    if state is not None and mixed.steps == comparison.reference.steps:
+        yield from judgement.failures(Question(excerpt, comparison, state))
+        variables = Question(excerpt, comparison, variable_rows, is_arbitrary=True)
+        yield from judgement.failures(variables)
     yield from judgement.failures(Question(excerpt, comparison, constant_rows, steps=1))
     yield from judgement.failures(Question(excerpt, comparison, read_rows, is_arbitrary=True))
 

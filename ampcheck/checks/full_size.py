@@ -52,7 +52,7 @@ def full_size(experiment: Experiment) -> Iterator[Verdict]:
     warnings = [replace(each, message=f"{lead}: {each.message}") for each in warnings_of(judgement)]
     covered = f"one {'update' if excerpt.trains else 'call'} at {size}"
     findings = *warnings, *_if_cut(experiment, excerpt)
-    yield verdict(experiment, "passed", "", *findings, series={"covered": covered})
+    yield verdict(experiment, "passed", "", *findings, series={"covered": {"full_size": covered}})
 
 
 def _size_of(excerpt: Excerpt) -> str:
@@ -65,7 +65,7 @@ def _size_of(excerpt: Excerpt) -> str:
 
 def _why_not_compared(experiment: Experiment, excerpt: Excerpt) -> str | None:
     failed = excerpt.mixed if is_too_large(excerpt.mixed) else failure_in_fp32(excerpt)
-    if failed and failed.crash and failed.crash.is_over_budget:
+    if failed and failed.crash and failed.crash.is_cut_off:
         return f"a step takes longer than the `budget` of {excerpt.settings.budget:g} s"
     if failed and is_too_large(failed):
         return "a step needs more memory than there is"

@@ -11,7 +11,7 @@ from ampcheck.numerics.experiment import Experiment
 from ampcheck.performance.cost.allocator import MIB
 from ampcheck.performance.cost.memory import context_bytes
 from ampcheck.performance.estimates import Estimate, as_warning, baseline_name
-from ampcheck.performance.savings import mib_text, more_memory, to_fit, to_save_memory
+from ampcheck.performance.savings import at_its_peak, mib_text, more_memory, to_fit, to_save_memory
 from ampcheck.performance.tracing import StepFailed
 from ampcheck.verdict import Finding, Verdict
 
@@ -195,9 +195,10 @@ def _too_large(experiment: Experiment, usage: _Usage, estimate: Estimate) -> lis
             f"The GPU ran out of memory{at_batch(experiment)}: {sizes}, some of which other "
             "processes may be using."
         )
-        return [Finding(code="out-of-memory", message=message, fix=fix)]
+        return [at_its_peak(Finding(code="out-of-memory", message=message, fix=fix), estimate)]
     message = f"The step does not fit{at_batch(experiment)}{_on_ranks(experiment)}: {sizes}."
-    return [_finding("out-of-memory", message, fix, needed / capacity, usage.error)]
+    finding = _finding("out-of-memory", message, fix, needed / capacity, usage.error)
+    return [at_its_peak(finding, estimate)]
 
 
 def _finding(code: str, message: str, fix: str, excess: float, error: float) -> Finding:

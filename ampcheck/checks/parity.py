@@ -16,6 +16,7 @@ from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.question import Question
 from ampcheck.numerics.resuming import has_lost_its_moments, resumed
 from ampcheck.run.distances import loss_sizes
+from ampcheck.run.record import Run
 from ampcheck.verdict import Verdict
 
 
@@ -42,13 +43,18 @@ def parity(experiment: Experiment) -> Iterator[Verdict]:
     yield from judgement.failures(Question(experiment, comparison, read_rows, is_arbitrary=True))
     yield from judgement.failures(Question(experiment, comparison, constant_rows, steps=1))
     if again := resumed(experiment):
-        if has_lost_its_moments(again.mixed, comparison.mixed):
-            reason = "When the script resumes from its checkpoint, the optimizer's state is lost."
-            yield failure(experiment, reason, lambda: explain_lost_moments(again.mixed))
-        # Its first updates are rightly skipped if the loss scale starts afresh.
-        if any(update.taken for update in again.mixed.updates):
-            yield from after_resuming(parity(again))
+        yield from resumed_parity(again, comparison.mixed)
     yield judgement.passed()
+
+
+def resumed_parity(again: Experiment, first: Run) -> Iterator[Verdict]:
+    """Yields the faults of a script that goes on from the checkpoint of the run `first`."""
+    if has_lost_its_moments(again.mixed, first):
+        reason = "When the script resumes from its checkpoint, the optimizer's state is lost."
+        yield failure(again, reason, lambda: explain_lost_moments(again.mixed))
+    # Its first updates are rightly skipped if the loss scale starts afresh.
+    if any(update.taken for update in again.mixed.updates):
+        yield from after_resuming(parity(again))
 
 
 def _with_figures(losses: Question) -> Judgement:

@@ -17,7 +17,13 @@ from ampcheck.checks._endings import (
 )
 from ampcheck.checks._judging import Judgement, WarningsFailed, failure, verdict
 from ampcheck.diagnosis.crashes import explain_crash
-from ampcheck.diagnosis.headroom import headroom, headroom_warnings, range_series
+from ampcheck.diagnosis.headroom import (
+    batch_growth_warnings,
+    headroom,
+    headroom_warnings,
+    range_series,
+    running_sum_warnings,
+)
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.lost_updates import batch_norm_in_half
 from ampcheck.diagnosis.not_finite import harmless_overflows
@@ -87,7 +93,7 @@ def _of_a_run_that_worked(judgement: Judgement, mixed: Run) -> Iterator[Verdict]
     if breaking := _breaking_input(experiment):
         yield breaking
     if again := resumed(experiment):
-        yield from after_resuming(_of_a_resumed_run(again, mixed))
+        yield from after_resuming(resumed_failures(again, mixed))
     try:
         passed = _passed(judgement, mixed)
     except Exception as error:
@@ -104,10 +110,12 @@ def _passed(judgement: Judgement, mixed: Run) -> Verdict:
         *harmless_overflows(experiment, mixed),
         *_recoveries(experiment),
         *_notes(mixed),
+        *running_sum_warnings(mixed),
+        *([] if experiment.settings.has_production_size else batch_growth_warnings(mixed)),
     )
 
 
-def _of_a_resumed_run(again: Experiment, first: Run) -> Iterator[Verdict]:
+def resumed_failures(again: Experiment, first: Run) -> Iterator[Verdict]:
     if again.mixed.is_broken:
         yield broken(again, again.mixed)
         return

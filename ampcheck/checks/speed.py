@@ -7,6 +7,7 @@ from statistics import median
 import torch
 
 from ampcheck.checks._costing import (
+    at_batch,
     conv3d_xfail_reason,
     estimate_if_any,
     hardware_xfail_reason,
@@ -78,6 +79,8 @@ def speed(experiment: Experiment) -> Verdict:
         reason = "The code casts to 16 bits itself, so there is no FP32 step to time it against."
         return Verdict(outcome="skipped", reason=reason, evidence="measured")
     found, findings = _measured_or_estimated(experiment, estimate, baseline)
+    if not found.rounds and not baseline.fits:
+        return _without_a_baseline(experiment, found, estimate, findings)
     found = replace(found, baseline_name=baseline_name(baseline))
     findings += _advice(experiment, found, estimate)
     return _judged(
@@ -86,6 +89,24 @@ def speed(experiment: Experiment) -> Verdict:
         findings,
         estimate,
         lambda: _step_xfail_reason(experiment, found, estimate, baseline),
+    )
+
+
+def _without_a_baseline(
+    experiment: Experiment, found: _Speed, estimate: Estimate, findings: list[Finding]
+) -> Verdict:
+    """Nobody can run the baseline on this GPU, so a speed-up over it would mean nothing."""
+    unfit = f"does not fit on {experiment.target.profile.name}{at_batch(experiment)}"
+    if not estimate.fits:
+        reason = f"The step {unfit}, so it has no time there."
+        return Verdict(outcome="skipped", reason=reason, evidence="estimated")
+    return Verdict(
+        outcome="passed",
+        reason=f"A step takes {found.step_ms:,.1f} ms (estimated, ±{found.time_error:.0%}). "
+        f"Without AMP it {unfit}, so there is no speed-up to give.",
+        evidence="estimated",
+        metrics={"speedup": None, "step_ms": found.step_ms, "batch_size": found.size},
+        findings=(*findings, *_advice(experiment, found, estimate)),
     )
 
 

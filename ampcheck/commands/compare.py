@@ -97,7 +97,8 @@ def _fastest(estimates: list["Estimate"]) -> list[str]:
 
 def _title(source: Source, executor: "Executor", baseline: "Estimate") -> str:
     batch = f" at batch {executor.size:,}" if executor.size else ""
-    ranks = executor.settings.ranks
+    settings = executor.settings
+    ranks = settings.ranks if executor.measures_on_real_ranks else settings.world_size
     which = f"one of {ranks} ranks" if ranks > 1 else "one GPU"
     title = f"{source.name}{batch}: estimated, for {which}. The baseline has no AMP"
     if baseline.half_dtype:
@@ -119,7 +120,7 @@ def _row(estimate: "Estimate", baseline: "Estimate") -> list[str]:
         gpu.name,
         mode.name,
         f"{step_ms:,.1f}",
-        "" if estimate is baseline else f"{baseline.time.step_ms / step_ms:.2f}",
+        "" if estimate is baseline or not baseline.fits else f"{baseline.time.step_ms / step_ms:.2f}",
         f"{estimate.memory.peak_mib:,.0f}",
         *_at_the_largest_batch(estimate),
         *(f"{size / _MIB:,.0f}" for size in split),

@@ -8,7 +8,11 @@ from dataclasses import replace
 
 from ampcheck.diagnosis.crashes import explain_crash
 from ampcheck.diagnosis.locate import finding
-from ampcheck.diagnosis.lost_updates import explain_lost_updates, stalled_weight
+from ampcheck.diagnosis.lost_updates import (
+    explain_accumulation,
+    explain_lost_updates,
+    stalled_weight,
+)
 from ampcheck.diagnosis.not_finite import explain_infinity
 from ampcheck.diagnosis.overflows import leak
 from ampcheck.diagnosis.scale_dependence import explain_scale_dependence
@@ -219,8 +223,11 @@ def _from_shadows(difference: Difference, analysis: Analysis) -> Finding | None:
             return cause
         blame = analysis.decision or blame
     learning = analysis.gradients.keys() & learning_parameters(experiment.comparison.reference)
-    others = [analysis.gradients[each] for each in sorted(learning)]
+    # With master weights, the tensors that learn are not those that backward reaches.
+    others = [analysis.gradients[each] for each in sorted(learning or analysis.gradients)]
     blame = blame or max(others, key=others.count, default=None)
+    if blame and (cause := explain_accumulation(run, blame)):
+        return cause
     return _worded(difference, blame) if blame else None
 
 

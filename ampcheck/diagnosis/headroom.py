@@ -1,11 +1,14 @@
 """Measures how close a passing run comes to float16's largest value, and warns if it is close."""
 
 from itertools import combinations
-from math import ceil, log
+from math import ceil, inf, log
 from statistics import median
 from typing import Any
 
+import torch
+
 from ampcheck.diagnosis.locate import finding
+from ampcheck.hardware.modes import FLOAT16
 from ampcheck.hooks.op_names import usual_name
 from ampcheck.run.record import Range, Run
 from ampcheck.text import number, percent
@@ -23,6 +26,9 @@ _STEADY = 0.9
 
 With seven points, pure noise reaches it once in 190 times.
 """
+_LARGER_BATCH = 256
+"""A production batch may well have this many times the values of the one that is checked."""
+_ADDING = ("add", "add_", "_foreach_add", "_foreach_add_", "index_add_", "scatter_add_")
 _MOST_WARNINGS = 3
 _MOST_CHARTED = 60
 
@@ -86,6 +92,45 @@ def headroom_warnings(run: Run) -> list[Finding]:
                 "`ampcheck fix` can do for you."
             )
             warnings.append(finding(run, "low-headroom", seen.site, message, fix, op, "warning"))
+    return warnings[:_MOST_WARNINGS]
+
+
+def batch_growth_warnings(run: Run) -> list[Finding]:
+    """Returns warnings for the float16 totals that a larger batch would make overflow."""
+    warnings = []
+    for site, (op, value) in run.totals.items():
+        factor = FLOAT16.largest / value
+        if 1 < factor <= _LARGER_BATCH and run.batch_shape:
+            message = (
+                f"The total in {usual_name(op)} is {number(value)}, and grows with the batch. It "
+                f"overflows float16 at {number(factor)} times as many values, as with a batch of "
+                f"{ceil(factor * run.batch_shape[0]):,} (estimated)."
+            )
+            fix = "Call .float() on its input, or give the production size so that it is checked."
+            warnings.append(finding(run, "low-headroom", site, message, fix, usual_name(op)))
+    return warnings[:_MOST_WARNINGS]
+
+
+def running_sum_warnings(run: Run) -> list[Finding]:
+    """Returns warnings for the 16-bit variables that have only been added to."""
+    warnings = []
+    for name, stored in run.state.items():
+        rounding = stored.rounding
+        if not (stored.role == "other" and rounding and name in run.movement):
+            continue
+        start, end = (float(values[name].abs().max()) for values in (run.start, run.end))
+        # It has grown in proportion to the steps, and so was not reset on the way.
+        if rounding.op not in _ADDING or not _STEADY * run.steps * start / 4 < end < inf:
+            continue
+        limits = torch.finfo(getattr(torch, rounding.dtype))
+        stalls, overflows = 2 / limits.eps, run.steps * limits.max / end
+        fate = "overflows" if overflows < stalls else "stops growing"
+        message = (
+            f"{name} is a sum in {rounding.dtype} that grows with every step. Unless it is reset, "
+            f"it {fate} at about step {min(stalls, overflows):,.0f} (estimated)."
+        )
+        fix = "Call .float() on what is added, so that the sum is kept in float32."
+        warnings.append(finding(run, "low-headroom", rounding.site, message, fix))
     return warnings[:_MOST_WARNINGS]
 
 

@@ -12,6 +12,7 @@ from ampcheck.judge import floors
 from ampcheck.judge.state import described
 from ampcheck.judge.table import Subject
 from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.shadows.blame import Blame
 from ampcheck.run.distances import owner
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import listed, percent
@@ -67,6 +68,20 @@ def explain_lost_updates(run: Run, subject: Subject, is_decay: bool = False) -> 
     else:
         site = cast or Site()
     return finding(run, "lost-updates", replace(site, module=module), message, fix)
+
+
+def explain_accumulation(run: Run, blame: Blame) -> Finding | None:
+    """Explains an error from the sum of the micro-batches' gradients, if that is what is blamed."""
+    passes, site = run.passes["backward", 0], run.sites.get(SiteKind.BACKWARD)
+    is_a_sum = blame.in_backward and blame.op in ("add", "add_") and blame.kind == "rounding"
+    if not (is_a_sum and passes > 1 and run.half_tensors and site and blame.site.line == site.line):
+        return None
+    message = (
+        f"The gradients of {passes:,} micro-batches are added up in {blame.dtype}, the dtype of "
+        "the weights. The later ones are largely rounded away."
+    )
+    fix = "After each backward pass, add the gradients to float32 tensors, and clear them."
+    return finding(run, "lost-updates", site, message, fix)
 
 
 def stalled_weight(experiment: Experiment) -> Subject | None:

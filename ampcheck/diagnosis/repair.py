@@ -204,12 +204,15 @@ def cost_of(experiment: Experiment, regions: tuple[Fp32Region, ...]) -> str:
     other, name = (BASELINE, "in FP32") if experiment.mixed.crash else (mode, "without the fix")
     repaired = Estimator(partial(experiment.executor.trace, in_fp32=regions))
     try:
-        after = repaired.estimate(profile, mode).time.step_ms
-        before = experiment.estimator.estimate(profile, other).time.step_ms
+        after = repaired.estimate(profile, mode)
+        before = experiment.estimator.estimate(profile, other)
     except (StepFailed, InputError):
         return ""
     batch = f" at batch {experiment.executor.size:,}" if experiment.executor.size else ""
-    return f"a step takes an estimated {after / before:.2f} times as long as {name}{batch}"
+    ratio = after.time.step_ms / before.time.step_ms
+    if abs(ratio - 1) <= after.speedup_error(before):
+        return f"a step takes as long as {name}{batch}, to within the estimate's error"
+    return f"a step takes an estimated {ratio:.2f} times as long as {name}{batch}"
 
 
 def _with_pointer_to_fix(experiment: Experiment, cause: Finding, cures_modules: bool) -> Finding:

@@ -15,6 +15,13 @@ def explain_changed_dtypes(again: Run, first: Run, names: list[str]) -> Finding:
     before, after = first.state[names[0]].dtype, again.state[names[0]].dtype
     message = f"The first run keeps {listed(names)} in {before}, and the resumed run in {after}."
     fix = f"Build or load the model in {before} when resuming too, as the first run does."
+    is_of_the_optimizer = all(first.state[name].role == "moment" for name in names)
+    if is_of_the_optimizer and (site := again.sites.get(SiteKind.OPTIMIZER_LOADED)):
+        fix = (
+            "An optimizer's load_state_dict() casts its state to the dtype of the weights. Put the "
+            f"saved {before} tensors back into optimizer.state afterwards."
+        )
+        return finding(again, "resume-differs", site, message, fix)
     if SiteKind.WEIGHTS_ASSIGNED in again.sites:
         fix = "Call load_state_dict() without assign=True, so that it copies into the weights."
     return finding(again, "resume-differs", _where_it_loads(again), message, fix)

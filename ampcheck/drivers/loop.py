@@ -17,6 +17,7 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import CaseSource
 from ampcheck.drivers.base import OnStep
+from ampcheck.drivers.long_loop import go_through
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import events
 from ampcheck.hooks.events import HookOrder
@@ -26,6 +27,8 @@ from ampcheck.hooks.sites import call_user, site_of_function
 from ampcheck.run.batches import Batches, map_batch, tensors_of
 from ampcheck.run.growing import first_shape, grown_batches
 from ampcheck.run.keep import with_regions
+from ampcheck.run.late.surveyor import Surveyor
+from ampcheck.run.late.visitor import Visitor
 from ampcheck.run.loading import load_case
 from ampcheck.run.plan import Extreme, FixFile, Plan
 from ampcheck.run.record import Run, SiteKind
@@ -60,12 +63,31 @@ class Loop:
             open_device(profile, self.settings.gpus) as device,
             isolated(seed),
         ):
+            if plan.is_long:
+                return self._go_on(plan, device, profile, on_step)
             watcher = Watcher(plan, seed, device, self.folder, weights)
             with watcher.watching():
                 if not profile.real:
                     update_one_tensor_at_a_time(watcher.state.patches)
                 self._train(watcher, on_step)
         return watcher.run
+
+    def _go_on(self, plan: Plan, device: torch.device, profile: Profile, on_step: OnStep) -> Run:
+        long_pass = (Surveyor if plan.survey else Visitor)(
+            plan, self.settings.seed, device, self.folder
+        )
+
+        def build() -> Trainer:
+            trainer = self._trainer(long_pass.run, device)
+            if any(nn.parameter.is_lazy(parameter) for parameter in trainer.model.parameters()):
+                _materialise(trainer, self.batch(0))
+            return trainer
+
+        with Patches() as patches:
+            long_pass.install(patches)
+            if not profile.real:
+                update_one_tensor_at_a_time(patches)
+            return go_through(long_pass, build, self.settings, on_step)
 
     def wrap(self, model: nn.Module) -> nn.Module:
         return model
@@ -107,15 +129,17 @@ class Loop:
                 trainer = self._resumed(trainer, watcher)
 
     def _build(self, watcher: Watcher) -> Trainer:
+        return self._trainer(watcher.run, watcher.state.device)
+
+    def _trainer(self, run: Run, device: torch.device) -> Trainer:
         seed_everything(self.settings.seed)
         case = load_case(self.source)
-        _describe(case, watcher.run)
+        _describe(case, run)
         self.batches.prepare(case)
         seed_everything(self.settings.seed)
-        state = watcher.state
         # A fix must come before the model is cast, or its weights would be rounded already.
-        case = with_regions(case, tuple(r for r in state.plan.in_fp32 if isinstance(r, FixFile)))
-        return Trainer(case, state.plan.mode, state.device, self.settings.loss_scale, self.wrap)
+        case = with_regions(case, tuple(r for r in run.plan.in_fp32 if isinstance(r, FixFile)))
+        return Trainer(case, run.plan.mode, device, self.settings.loss_scale, self.wrap)
 
     def _resumed(self, old: Trainer, watcher: Watcher) -> Trainer:
         """Saves the state and loads it into a new model, as a restarted job would."""

@@ -18,13 +18,16 @@ from ampcheck.drivers.script.executor import Script
 from ampcheck.errors import InputError, NotTheCasesFault
 from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
+from ampcheck.hooks.sites import Site
 from ampcheck.run.growing import Shape
-from ampcheck.run.plan import Plan
-from ampcheck.run.record import Crash, Run
+from ampcheck.run.plan import LateSteps, Plan
+from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.virtual.state import behave_alike
 
 LARGE_MODEL = 10_000_000
 """The number of weights from which a run takes seconds, and its garbage is worth collecting."""
+
+_OF_THE_SET_UP = (SiteKind.MODEL_MADE, SiteKind.OPTIMIZER_MADE, SiteKind.CAST_TO_16_BITS)
 
 
 class Runner:
@@ -61,6 +64,13 @@ class Runner:
             runner.executor.continue_from(self.executor)
             self._held.callback(runner.close)
         return self._at_full_size[shape]
+
+    def at(self, late: LateSteps, mixed: Run, reference: Run) -> "Runner":
+        """Returns a runner that carries out every plan in one window of late steps.
+
+        `mixed` and `reference` are the runs of the first steps.
+        """
+        return _WindowRunner(self, late, mixed, reference)
 
     def run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None = None) -> Run:
         """Returns the plan's run, making it if needed.
@@ -104,6 +114,8 @@ class Runner:
 
     def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
         def on_step(step: int) -> None:
+            if plan.is_long:
+                return self.executor.progress(f"{purpose}, step {step:,}")
             where = f"step {step + 1} of {plan.compared_steps}"
             is_past = step >= plan.compared_steps
             self.executor.progress(f"{purpose}, {'end of the epoch' if is_past else where}")
@@ -122,6 +134,44 @@ class Runner:
     def close(self) -> None:
         self._made.clear()
         self._held.close()
+
+
+class _WindowRunner(Runner):
+    """Skips to the window in each run. The mixed run and the reference serve all the windows."""
+
+    def __init__(self, runner: Runner, late: LateSteps, mixed: Run, reference: Run) -> None:
+        vars(self).update(vars(runner))
+        self._late, self._mixed, self._reference = late, mixed, reference
+
+    def _in_the_window(self, plan: Plan) -> Plan:
+        shows_dtypes = plan.shows_dtypes or (
+            self._reference.plan.shows_dtypes and not plan.mode.is_16_bit
+        )
+        return replace(plan, late=None if plan.resumes else self._late, shows_dtypes=shows_dtypes)
+
+    def made(self, profile: Profile, plan: Plan, like: Run | None = None) -> Run | None:
+        return super().made(profile, self._in_the_window(plan), like)
+
+    def _run(self, profile: Profile, plan: Plan, purpose: str, like: Run | None) -> Run:
+        return super()._run(profile, self._in_the_window(plan), purpose, like)
+
+    def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
+        if plan.late is None:
+            return super()._make(profile, plan, purpose)
+        is_reference = plan == self._in_the_window(
+            Plan(mode=FP32, steps=plan.late.steps, infers=plan.infers)
+        )
+        is_for_all = is_reference or (plan.is_judged and plan.initial_scale is None)
+        late = replace(plan.late, only=None) if is_for_all else plan.late
+        whole = super()._make(profile, replace(plan, late=late), purpose)
+        first = self._mixed if plan.mode.is_16_bit else self._reference
+        for run in whole.windows.values():
+            run.sites = {k: s for k, s in first.sites.items() if k in _OF_THE_SET_UP} | run.sites
+            run.has_own_step = first.has_own_step
+            self._made.setdefault(run.plan, {}).setdefault(profile, run)
+        not_reached = Crash(step=None, kind="", message="", site=Site(), is_cut_off=True)
+        assert plan.late.only is not None
+        return whole.windows.get(plan.late.only) or Run(plan=plan, crash=not_reached)
 
 
 def _executor(

@@ -27,6 +27,7 @@ class HookOrder(Enum):
 
     STEPS = auto()
     """Runs first, so that a script's step ends before others see work from the next step."""
+    SKIPPING = auto()
     WATCHER = auto()
     MODE = auto()
     """Runs inside the watcher's hook, so the watcher sees a new scaler after the mode changed it.

@@ -218,6 +218,11 @@ def loader_batch_size(iterator: Any) -> int | None:
     return getattr(iterator._index_sampler, "batch_size", None)
 
 
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Returns the schedulers that a SequentialLR or a ChainedScheduler steps."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
 # Autocast and the scaler
 
 SCALER_FIRST_USE = _place("amp.GradScaler._lazy_init_scale_growth_tracker")

@@ -5,6 +5,7 @@ Both may do so only every N steps, which a trial would never reach.
 
 import sys
 from datetime import timedelta
+from math import inf
 from traceback import walk_stack
 from typing import Any
 
@@ -28,6 +29,16 @@ def is_last_update() -> bool:
     if trainer := _running_trainer(*_LIGHTNING):
         return bool(0 < trainer.estimated_stepping_batches <= trainer.global_step + 1)
     return False
+
+
+def planned_steps() -> int | None:
+    """Returns the number of updates that a running trainer will make, if it knows."""
+    steps = 0.0
+    if trainer := _running_trainer(_TRANSFORMERS):
+        steps = trainer.state.max_steps - trainer.state.global_step
+    elif trainer := _running_trainer(*_LIGHTNING):
+        steps = trainer.estimated_stepping_batches - trainer.global_step
+    return int(steps) if 0 < steps < inf else None
 
 
 def _running_trainer(*modules: str) -> Any:

@@ -20,7 +20,7 @@ from ampcheck.run.distances import (
     without_true_gradient,
 )
 from ampcheck.run.observations import FEW, Kind
-from ampcheck.run.record import Run
+from ampcheck.run.record import Run, StateTensor
 from ampcheck.text import percent
 
 
@@ -229,7 +229,8 @@ def variable_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
                 continue
             is_compared &= seen.end[name].isfinite()  # failures.py judges the others.
             values, wanted = seen.end[name][is_compared], expected.end[name][is_compared]
-            error = relative(norm(values - wanted), max(norm(values), norm(wanted)))
+            apart = max(norm(values - wanted) - _inherited(seen, expected, stored, len(values)), 0)
+            error = relative(apart, max(norm(values), norm(wanted)))
             floor = floors.BIAS if stored.rounding else floors.NOISE
             subject = Subject(name, rank=rank)
             yield _row(mixed, subject, Test.ERROR, error, floor, "differs from FP32's by {}")
@@ -240,6 +241,18 @@ def variable_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
     if mixed.unkept_variables:
         subject = Subject(f"{mixed.unkept_variables:,} tensors in your variables")
         yield Row(kind=Kind.VARIABLE, subject=subject, why_not="there are too many to keep")
+
+
+def _inherited(run: Run, reference: Run, average: StateTensor, sampled: int) -> float:
+    """Returns the error that a sample of an average has from its weight, which is judged itself.
+
+    Adam moves a weight with no true gradient on rounding noise alone, and its average follows.
+    """
+    name = average.averages
+    if name is None or name not in run.movement or name not in reference.movement:
+        return 0.0
+    apart = norm(run.movement[name] - reference.movement[name])
+    return float(apart * (sampled / average.size) ** 0.5)
 
 
 def decay_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:

@@ -60,7 +60,7 @@ class Comparison:
         first_plan = replace(self.plan, restarts_after_skips=True, compiles=False)
         *early, eager = self._until_settled(first_plan)
         is_wanted = SiteKind.COMPILE in eager.sites and not eager.crash and not eager.plan.needs_ops
-        if is_wanted and can_compile(self.profile):
+        if is_wanted and not self.plan.late and can_compile(self.profile):
             with suppress(InputError):  # Compiled code may hide a script's steps from ampcheck.
                 *later, compiled = self._until_settled(replace(eager.plan, compiles=True))
                 if compiled.was_compiled and not compiled.crash and compiled.draws == eager.draws:
@@ -128,6 +128,8 @@ class Comparison:
             draws=self.plan.draws,
             snapshot_after=None if self.mixed.plan.infers else self.snapshot_after,
         )
+        if self.plan.late:  # A window is given its weights, and its check looks at its batches.
+            return self._run_in_fp32(plan)
         reference = self._from_the_same_start(plan)
         if first_other_batch(self.mixed, reference) is not None and not reference.is_broken:
             # A script may rightly feed its model its own outputs, but then it does so every time.
@@ -283,6 +285,7 @@ def _with_ops_of(eager: Run, compiled: Run) -> Run:
         regions=eager.regions,
         engines=eager.engines,
         ranges=eager.ranges,
+        totals=eager.totals,
         coverage=eager.coverage,
     )
 

@@ -32,6 +32,7 @@ class Excerpt(Experiment):
     @cached_property
     def comparison(self) -> Comparison:
         plan = replace(self.plan, in_fp32=self.in_fp32, resumes=self.resumes)
+        plan = replace(plan, late=None) if self.resumes else plan
         return Comparison(self.runner, self.target.profile, plan)
 
     @cached_property

@@ -55,7 +55,7 @@ def _runs(excerpt: Excerpt) -> Iterator[Run]:
 
 
 def is_too_large(run: Run) -> bool:
-    return run.crash is not None and (run.crash.is_out_of_memory or run.crash.is_over_budget)
+    return run.crash is not None and (run.crash.is_out_of_memory or run.crash.is_cut_off)
 
 
 def _at(experiment: Experiment, shape: Shape | None) -> Excerpt:

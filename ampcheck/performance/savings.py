@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from ampcheck.cases.settings import MAX_WORLD_SIZE
+from ampcheck.hooks.sites import Site
 from ampcheck.performance.advice import one_of
 from ampcheck.performance.cost.allocator import MIB
-from ampcheck.performance.cost.growth import Growth, largest_growth
+from ampcheck.performance.cost.growth import Growth, largest_activations, largest_growth
 from ampcheck.performance.cost.memory import memory_split
 from ampcheck.performance.cost.trace import Role
 from ampcheck.performance.estimates import Estimate
@@ -33,6 +35,20 @@ def to_fit(estimate: Estimate, largest_batch: int | None, world_size: int) -> st
     if (largest_batch and world_size == 1) or not estimate.trace.trains:
         return fix
     return f"{fix}{_sharding(estimate, world_size)}"
+
+
+def at_its_peak(finding: Finding, estimate: Estimate) -> Finding:
+    """Points the finding at the line whose tensors are a notable part of the peak, if one is."""
+    site, size = largest_activations(estimate.trace) or (Site(), 0)
+    if size < _WORTH_NAMING * estimate.memory.peak_mib * MIB:
+        return finding
+    message = f"{finding.message} At the peak, the tensors of {site.in_full} take "
+    message += f"{mib_text(size / MIB)}."
+    fix = (
+        f"Shrink the tensors of {site.in_full} first: compute a loss over logits in chunks, or "
+        f"checkpoint a layer. Otherwise {finding.fix[:1].lower()}{finding.fix[1:]}"
+    )
+    return replace(finding, message=message, fix=fix, **site.as_fields())
 
 
 def more_memory(message: str, estimate: Estimate | None, baseline: Estimate | None) -> Finding:
@@ -109,14 +125,15 @@ def _changes(estimate: Estimate) -> list[str]:
 def fewest_ranks(estimate: Estimate, world_size: int) -> int | None:
     """Returns the fewest GPUs on which the step would fit under FSDP, or None if none would do.
 
-    The count starts at `world_size`, or at 2, and is doubled up to `_MOST_RANKS`.
+    The count starts at `world_size`, or at 2, and is doubled up to a plausible number.
     """
     if estimate.profile.is_cpu or estimate.trace.is_sharded:
         return None  # A sharded script's trace already holds shards, which cannot be resharded.
     count = max(world_size, 2)
-    while count <= _MOST_RANKS and not estimate.sharded_over(count).fits:
+    most = max(_MOST_RANKS, min(4 * world_size, MAX_WORLD_SIZE))
+    while count <= most and not estimate.sharded_over(count).fits:
         count *= 2
-    return count if count <= _MOST_RANKS else None
+    return count if count <= most else None
 
 
 def _sharding(estimate: Estimate, world_size: int) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ampcheck.report.causes import Cause, find_causes
+from ampcheck.report.covered import covered_lines
 from ampcheck.report.matrix import ESTIMATE_MARK, Matrix, matrix_of
 from ampcheck.report.places import place, relative
 from ampcheck.report.result import Result, by_case, case_labels
@@ -43,6 +44,7 @@ def _annotation(level: str, cause: Cause, root: Path, workspace: Path) -> str:
 def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:
     """Returns the job summary as Markdown: the causes first, and then each case's table."""
     blocks = ["## ampcheck", *(f"**{_markdown(notice)}**" for notice in notices)]
+    blocks += map(_markdown, covered_lines(results))
     labels = case_labels(results)
     for cause in find_causes(results):
         if cause.kind != "note":

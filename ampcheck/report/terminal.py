@@ -9,10 +9,12 @@ from pathlib import Path
 
 from ampcheck.report.baseline import regression_of
 from ampcheck.report.causes import Cause, find_causes
+from ampcheck.report.covered import covered_lines
 from ampcheck.report.matrix import ESTIMATE_MARK, Cell, Matrix, matrix_of
 from ampcheck.report.places import place
 from ampcheck.report.result import Result, by_case, case_labels
 from ampcheck.report.text import first_line, printable
+from ampcheck.verdict import Finding
 
 Paint = Callable[[str, str], str]
 """A function that colours a text for a state, such as "failed"."""
@@ -36,6 +38,8 @@ def summary_lines(
     if results:
         sentence, state = overall_verdict(results, complete)
         yield from (paint(line, state) for line in textwrap.wrap(sentence, width))
+        for paragraph in covered_lines(results):
+            yield from textwrap.wrap(printable(paragraph), width, break_on_hyphens=False)
         yield ""
     labels = case_labels(results)
     if causes := list(filterfalse(_is_about_coverage, find_causes(results))):
@@ -77,7 +81,15 @@ def overall_verdict(results: list[Result], complete: bool = True) -> tuple[str, 
     if not parts:
         return f"No fault found: {total} {of_all} passed.{skipped}", "passed"
     state = "warning" if counts["inconclusive"] or counts["warn"] else "passed"
-    return f"No fault found: {of_all}, {counts['ok']} passed, {', '.join(parts)}.{skipped}", state
+    too_small = [r.profile for r in results if any(map(_is_out_of_memory, r.verdict.findings))]
+    lead = "No fault found"
+    if too_small:
+        lead = f"The step may not fit on {', '.join(dict.fromkeys(too_small))}"
+    return f"{lead}: {of_all}, {counts['ok']} passed, {', '.join(parts)}.{skipped}", state
+
+
+def _is_out_of_memory(finding: Finding) -> bool:
+    return finding.code == "out-of-memory" and not finding.accepted
 
 
 def _table(matrix: Matrix, paint: Paint) -> Iterator[str]:

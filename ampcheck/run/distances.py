@@ -35,7 +35,7 @@ def loss_sizes(reference: Run) -> list[float]:
 
     It is at least the mean loss, so that a loss near zero does not inflate the error.
     """
-    mean = fmean(map(abs, reference.losses))
+    mean = fmean(map(abs, reference.losses or [0.0]))
     return [max(abs(loss), mean) for loss in reference.losses]
 
 

@@ -1,11 +1,13 @@
 """`Plan`, which describes what one run should do, and its parts."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 from uuid import UUID, uuid4
 
 from ampcheck.hardware.modes import Mode
 from ampcheck.hooks.sites import Site
+from ampcheck.run.survey import Rates
 
 BEFORE_TRAINING = -1
 """The step number for work that a script does before training, such as Lightning's sanity check."""
@@ -79,6 +81,44 @@ class FixFile:
     text: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class SurveyRequest:
+    """A request to go through the whole run, and to record a `Survey` of it."""
+
+    budget: float
+    ends_at: int | None = None
+    """A step before which to save the state and stop."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Window:
+    """A few late steps in a row that are really computed."""
+
+    step: int
+    state: Path | None = None
+    """The file with the weights and the optimizers' state to start from."""
+    scale: float | None = None
+    rates: Rates = ()
+    """The learning rates to impose, if it stands for steps that skipping could not reach."""
+    sees_what_follows: bool = False
+    """Whether it includes what the code does after its last step, such as a final evaluation."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LateSteps:
+    """A request to skip through the run, and to watch windows of it."""
+
+    windows: tuple[Window, ...]
+    steps: int
+    """The length of each window."""
+    only: int | None = None
+    """The index of the one window to watch, if not all are."""
+    most_calls: int
+    """How often a window may call the model. That ends a long validation."""
+    keeps_files: bool = False
+    """Whether to keep a script's checkpoint, so that it can be resumed."""
+
+
 Fp32Region = Submodule | FixFile | Site | PolicyCast
 """A part of the code that a plan can keep in FP32.
 
@@ -122,6 +162,10 @@ class Plan:
     then ends with the next epoch's first update, and `steps` is only a bound."""
     resumes: "Plan | None" = None
     """Start the script on the files that this other plan's run wrote."""
+
+    survey: SurveyRequest | None = None
+    late: LateSteps | None = None
+    """With it, the plan's steps are those of a window, and are counted from the window's start."""
 
     has_reference: bool = True
     """False when a script runs as written. It then keeps its own seeds, and no values are kept."""
@@ -181,6 +225,10 @@ class Plan:
         return tuple(each for each in self.in_fp32 if isinstance(each, Site))
 
     @property
+    def modules_in_fp32(self) -> tuple[Submodule | FixFile, ...]:
+        return tuple(each for each in self.in_fp32 if isinstance(each, Submodule | FixFile))
+
+    @property
     def casts_in_fp32(self) -> tuple[str, ...]:
         return tuple(each.name for each in self.in_fp32 if isinstance(each, PolicyCast))
 
@@ -188,3 +236,12 @@ class Plan:
     def needs_ops(self) -> bool:
         """Whether the run must see or change individual ops, which rules out compiling."""
         return bool(self.inspection or self.lines_in_fp32 or self.casts_in_fp32)
+
+    @property
+    def really_compiles(self) -> bool:
+        return self.compiles and not self.needs_ops
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the run goes past the first steps, by skipping."""
+        return self.survey is not None or self.late is not None

@@ -8,7 +8,7 @@ from enum import Enum, auto
 from functools import cached_property
 from math import inf
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
 
@@ -19,6 +19,7 @@ from ampcheck.integrations.fsdp import Sharding
 from ampcheck.run.coverage import Coverage
 from ampcheck.run.observations import Key, Kind, Observation
 from ampcheck.run.plan import Plan
+from ampcheck.run.survey import Survey
 
 DEVICE_MISMATCH = (
     r"same device|can't convert cuda|1D CPU int64 tensor|is on cpu|Input type \(torch\.\w+\)"
@@ -44,6 +45,7 @@ class SiteKind(Enum):
     CHECKPOINT_READ = auto()
     """A script that was started again opened a file that it had written while it trained."""
     WEIGHTS_LOADED = auto()
+    OPTIMIZER_LOADED = auto()
     GRADIENTS_BY_HAND = auto()
     """The updates use gradients that `backward` did not put there, as with master weights."""
     FORWARD = auto()
@@ -142,7 +144,8 @@ class Crash:
     in_backward: bool = False
     is_bad_input: bool = False
     is_out_of_memory: bool = False
-    is_over_budget: bool = False
+    is_cut_off: bool = False
+    """Whether the run was stopped by its `budget`, or did not get to the steps to watch."""
     written_for_cuda: bool = False
     unsimulated: str | None = None
     is_hang: bool = False
@@ -178,7 +181,7 @@ class Crash:
     def may_be_of_a_dtype(self) -> bool:
         """Whether the code's own check of a dtype could have raised it."""
         is_a_limit = self.is_bad_input or self.is_out_of_memory or self.written_for_cuda
-        is_stopped = self.is_hang or self.is_over_budget
+        is_stopped = self.is_hang or self.is_cut_off
         return not (is_a_limit or is_stopped or self.op or self.is_device_mismatch)
 
     @property
@@ -212,6 +215,13 @@ class Range:
     smallest: float
     largest: dict[int, float]
     """The largest magnitude in each step."""
+
+
+class Total(NamedTuple):
+    """A float16 sum or count that grows with the size of the batch."""
+
+    op: str
+    value: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -256,6 +266,8 @@ class StateTensor:
     is_carried: bool = True
     """Whether its value derives from earlier steps. It is False if each step recomputes it."""
     rounding: Rounding | None = None
+    averages: str | None = None
+    """For a variable, the weight of its own size that has been mixed into it."""
     peak_gradient: float | None = None
     """For a weight, the largest root mean square of its gradient, or None if it never had one."""
     peak_elements: Tensor | None = None
@@ -316,6 +328,7 @@ class Run:
     engines: dict[str, Site] = field(default_factory=dict)
     """The libraries that do their own scaling and casting, and where each was first used."""
     ranges: list[Range] = field(default_factory=list)
+    totals: dict[Site, Total] = field(default_factory=dict)
     sites: dict[SiteKind, Site] = field(default_factory=dict)
 
     profile_facts_read: set[str] = field(default_factory=set)
@@ -331,6 +344,12 @@ class Run:
     sharding: Sharding = field(default_factory=Sharding)
     other_ranks: list["Run"] = field(default_factory=list)
     inspection: Any = None
+    is_whole: bool = False
+    """Whether a script came to its own end, and no epoch was cut short on the way."""
+    is_updated_by_hand: bool = False
+    survey: Survey | None = None
+    windows: dict[int, "Run"] = field(default_factory=dict)
+    """For a pass through late steps, the run of each window that it watched."""
 
     @property
     def ranks(self) -> list["Run"]:

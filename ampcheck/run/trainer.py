@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
@@ -147,13 +148,20 @@ class Trainer:
         self.scaler.scale(loss).backward()
         for optimizer in optimizers:
             self.scaler.step(optimizer)
-        schedulers = _all_of(LRScheduler, self.optimizer)
-        scale = self.scaler.get_scale() if schedulers else 1.0
+        scale = self.scaler.get_scale() if self._schedulers else 1.0
         self.scaler.update()
-        for scheduler in schedulers:
-            if not isinstance(scheduler, ReduceLROnPlateau) and self.scaler.get_scale() >= scale:
-                scheduler.step()
+        if self._schedulers and self.scaler.get_scale() >= scale:
+            self.step_schedulers()
         return loss
+
+    @cached_property
+    def _schedulers(self) -> list[LRScheduler]:
+        found = _all_of(LRScheduler, self.optimizer)
+        return [each for each in found if not isinstance(each, ReduceLROnPlateau)]
+
+    def step_schedulers(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler.step()
 
     def _loss(self, batch: Any) -> Tensor:
         loss: Tensor

@@ -46,6 +46,7 @@ IS_TRAINED, SERIES = False, []
 
 def added(layer, output):
     SERIES.append((output.detach().float().tanh().mean() * len(SERIES)).item())
+    return output
 """,
     "an unrelated try": AFTER_THE_FIRST_LAYER
     + """
@@ -55,7 +56,7 @@ def added(layer, output):
     try:
         {}["option"]
     except KeyError:
-        pass
+        return output
 """,
     "noise in the optimizer": """
 def make_optimizer(model, make=globals().get("make_optimizer")):

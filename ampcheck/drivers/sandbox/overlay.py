@@ -25,6 +25,8 @@ class Overlay:
         """Lists the user's paths that the script has deleted, for its other processes and runs."""
         self.on_open: Callable[[str], None] = lambda path: None
         """Called with the path at which the script opens a file for reading."""
+        self.on_write: Callable[[str], None] = lambda path: None
+        """Called with each path in the scratch folder that the script may write to."""
         self.reload()
 
     def reload(self) -> None:
@@ -184,6 +186,7 @@ class Overlay:
         elif keep and seen != copy and (os.path.isfile(seen) or os.path.islink(seen)):
             shutil.copy2(seen, copy, follow_symlinks=follow)
         self._hide(real)
+        self.on_write(copy)
         return copy
 
     def for_creating(self, path: str) -> str:

@@ -17,13 +17,12 @@ from ampcheck.drivers.script.steps import Inputs, Steps, parameters_in
 from ampcheck.errors import CannotCheck
 from ampcheck.hooks import events, private
 from ampcheck.hooks.events import HookOrder
-from ampcheck.hooks.ops import HALF, in_backward
+from ampcheck.hooks.ops import in_backward
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import user_site
 from ampcheck.hooks.sketch import checksums, norms, total
 from ampcheck.run.batches import tensors_of
 from ampcheck.run.observations import named_tensors
-from ampcheck.run.watch.state import RunState
 
 _MOST_IDLE_PASSES = 200
 """A script that has made this many backward passes and changed nothing is not going to."""
@@ -95,6 +94,15 @@ class CustomSteps(Steps):
         super().install(patches)
         events.AUTOCAST_ENTERED.subscribe(patches, HookOrder.STEPS, self._enter_autocast)
         patches.wrap(*private.FUNC_GRAD, self._differentiate)
+
+    @property
+    def is_updated_by_hand(self) -> bool:
+        return self._stand_in is not None
+
+    def _gradients_are_cleared(self) -> bool:
+        """Master weights get their gradients only after the last micro-batch."""
+        is_apart = self.has_own_gradients and self._stand_in is None
+        return not is_apart and super()._gradients_are_cleared()
 
     def _is_in_loop(self) -> bool:
         return super()._is_in_loop() and not private.in_torch_func()
@@ -267,16 +275,3 @@ def _arguments(
     for number in numbers if isinstance(numbers, tuple) else [numbers]:
         found |= named_tensors(args[number], "params" if number == 0 else f"argument {number}")
     return found
-
-
-def copies_of_master_weights(state: RunState) -> list[str]:
-    """The names of the model's 16-bit weights that are a rounded FP32 tensor of the script's."""
-    with unobserved():
-        tensors = [*state.tensors.values(), *state.variable_tensors().values()]
-        masters = [each for each in tensors if each.dtype == torch.float32]
-        return [
-            name
-            for name, weight in state.tensors.items()
-            if weight.dtype in HALF
-            and any(m.shape == weight.shape and m.to(weight).equal(weight) for m in masters)
-        ]

@@ -1,6 +1,5 @@
 """Carries out a plan inside a script's own process."""
 
-import math
 import os
 import sys
 import threading
@@ -21,7 +20,6 @@ from ampcheck.drivers.script.calls import Calls
 from ampcheck.drivers.script.confinement import first_error, stopped_by
 from ampcheck.drivers.script.custom_training import (
     CustomSteps,
-    copies_of_master_weights,
     notice_updates_by_hand,
 )
 from ampcheck.drivers.script.full_size import grow_batches
@@ -32,17 +30,15 @@ from ampcheck.drivers.script.stage import ScriptJob, Session, Started
 from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.errors import ScriptExit
 from ampcheck.hooks import private
-from ampcheck.hooks.ops import outside_transforms
-from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sites import Site, is_machinery, site_of_error, traceback_to, user_site
-from ampcheck.hooks.sketch import sketch
 from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.run.batches import tensors_of
 from ampcheck.run.coverage import CutOff
 from ampcheck.run.growing import first_shape
-from ampcheck.run.observations import Key, Kind, Observation
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Crash, Run, SiteKind
+from ampcheck.run.watch.inputs import fingerprint, observe_inputs
+from ampcheck.run.watch.masters import forget_copies_of_masters
 from ampcheck.run.watch.watcher import Watcher
 from ampcheck.virtual.transfers import update_one_tensor_at_a_time
 
@@ -130,6 +126,7 @@ class _ScriptRun:
             self.steps.end_last()
             self._before_finishing()
         self.trial = self.trial._replace(has_ended=True)
+        self.run.is_whole = self._is_whole()
         self._report()
 
     def _meet(self, error: BaseException) -> None:
@@ -163,6 +160,10 @@ class _ScriptRun:
         may_infer = self.stage.kind == "unknown" and SiteKind.OPTIMIZER_MADE not in self.run.sites
         return self._is_late(error) or (may_infer and not self.state.has_begun)
 
+    def _is_whole(self) -> bool:
+        """Whether a script that has ended has made all its steps."""
+        return True
+
     def _is_disturbed(self) -> bool:
         """Whether ampcheck has taken the script off its usual path."""
         return False
@@ -171,8 +172,8 @@ class _ScriptRun:
         self.worker.has_built_its_model()
         tensors = tensors_of(inputs)
         if self.plan.is_watched:
-            fingerprint = _fingerprint([*model.parameters()][:4] + tensors[:4])
-            self.trial = self.trial._replace(fingerprint=fingerprint)
+            start = fingerprint([*model.parameters()][:4] + tensors[:4])
+            self.trial = self.trial._replace(fingerprint=start)
         self.run.sites[SiteKind.MODEL_MADE] = self.steps.model_site
         self.run.floating_inputs = sum(tensor.is_floating_point() for tensor in tensors)
         self.run.batch_shape = first_shape(inputs)
@@ -257,14 +258,15 @@ class _TrainingRun(_ScriptRun):
         super().__init__(job, worker, device, started, kind(started.modules))
         self.steps.on_start, self.steps.on_update = self._start_step, self._after_update
         if self.plan.is_watched:
-            self.steps.on_inputs = self._observe_inputs
+            self.steps.on_inputs = partial(observe_inputs, self.state)
         if stage.kind == "unknown":
             self.steps.on_custom_training = self._give_up
             notice_updates_by_hand(self.state.patches, self.steps, self._give_up)
         self.epochs, self.checkpoints = ShortEpochs(), Checkpoints(self.state)
         self.epochs.install(self.state.patches)
         self._is_past_compared_steps = self._is_shortened = False
-        self._copies: list[str] = []
+        self._with_masters: tuple[dict[str, torch.Tensor], ...] = ({}, {})
+        self._has_made_its_last_update = False
         self.confinement.loader_workers = lambda: self.epochs.worker_processes
         self._guards_an_early_end = stage.may_end_early and settings.whole_script
         self._follows_lines = False
@@ -299,11 +301,6 @@ class _TrainingRun(_ScriptRun):
             last_lines.call_first(self.state.patches, self._after_the_loop)
         self._sample_moments()
 
-    def _observe_inputs(self, inputs: Inputs) -> None:
-        with unobserved():
-            values = torch.tensor(_fingerprint(tensors_of(inputs)[:4]), device="cpu")
-        self.run.observed[Key(Kind.INPUTS, step=self.state.step)] = Observation(values=values)
-
     def _sample_moments(self) -> None:
         if self._has_a_use_for_files or self.plan.resumes is not None:
             self.checkpoints.sample_moments(self.steps.optimizers)
@@ -315,6 +312,7 @@ class _TrainingRun(_ScriptRun):
 
     def _after_update(self) -> None:
         self.epochs.note_update()
+        self._has_made_its_last_update = is_last_update() and not self._is_shortened
         if self.state.step + 1 >= self.plan.compared_steps:
             self._pass_compared_steps()
             if self.plan.goes_on_after is not None:
@@ -357,25 +355,16 @@ class _TrainingRun(_ScriptRun):
     def _before_finishing(self) -> None:
         if self.state.has_begun:
             self._sample_moments()
-        is_custom = self.stage.kind == "custom" and self.state.has_begun
-        self._copies = copies_of_master_weights(self.state) if is_custom else []
+        if self.stage.kind == "custom" and self.state.has_begun:
+            self._with_masters = self.state.tensors, self.state.variable_tensors()
 
     def _report(self) -> NoReturn:
         if not self.run.is_broken:
-            for name in self._copies:  # It is the master weight that has to move as in FP32.
-                self.run.observed.pop(Key(Kind.STATE, name, self.run.steps), None)
+            forget_copies_of_masters(self.run, *self._with_masters)
             if self._has_a_use_for_files and self.worker.rank == 0 and self.run.steps:
                 self.run.snapshot = self.checkpoints.keep(self.stage.folder)
+        self.run.is_updated_by_hand = self.steps.is_updated_by_hand
         super()._report()
 
-
-def _fingerprint(tensors: list[torch.Tensor]) -> tuple[float, ...]:
-    """A few of each tensor's values, mixed so that their order counts, as a share of its norm."""
-    found = []
-    with unobserved():
-        for values in map(sketch, map(outside_transforms, tensors)):
-            values = (values - values.mean()).nan_to_num(0, 0, 0).double()
-            phases = torch.arange(len(values), dtype=torch.float64, device="cpu")
-            size = float(values.norm()) or math.inf
-            found += [float(values @ (phases * rate).sin()) / size for rate in (1.0, 2.3, 0.4)]
-    return tuple(found)
+    def _is_whole(self) -> bool:
+        return self._has_made_its_last_update or not self._is_shortened

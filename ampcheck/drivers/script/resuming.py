@@ -9,6 +9,7 @@ from uuid import uuid4
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ampcheck.drivers.sandbox.redirection import current_overlay, real_files
 from ampcheck.hooks.ops import plain_tensors
@@ -77,6 +78,11 @@ class Checkpoints:
                     state.note(SiteKind.WEIGHTS_ASSIGNED)
             return original(*args, **kwargs)
 
+        def note_optimizer(original: Any, *args: Any, **kwargs: Any) -> Any:
+            state.note(SiteKind.OPTIMIZER_LOADED)
+            return original(*args, **kwargs)
+
+        state.patches.wrap(Optimizer, "load_state_dict", note_optimizer)
         current_overlay().on_open = note_read
         state.patches.wrap(nn.Module, "load_state_dict", note_weights)
 

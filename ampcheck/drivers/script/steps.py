@@ -45,6 +45,8 @@ class Steps:
         """Called after each optimizer's attempt to update, and so before the step has ended."""
         self.on_custom_training: Callable[[], None] = lambda: None
         """Called if it turns out that the script needs `CustomSteps`."""
+        self.is_skipping: Callable[[], bool] = lambda: False
+        """Whether the arithmetic is being skipped, so that the gradients tell nothing."""
         self.has_begun = False
         self.has_own_gradients = False
         """Whether the updates use gradients that `backward` did not put there."""
@@ -82,7 +84,7 @@ class Steps:
         events.BACKWARD.subscribe(patches, HookOrder.STEPS, self._backward)
         events.SCALER_STEPS.subscribe(patches, HookOrder.STEPS, self._step_through_scaler)
         events.SCALER_UPDATES.subscribe(patches, HookOrder.STEPS, self._rescale)
-        patches.enter_context(register_optimizer_step_post_hook(self._after_update))
+        patches.enter_context(register_optimizer_step_post_hook(self.note_update))
 
     def _create_optimizer(self, original: Any, optimizer: Optimizer, *a: Any, **kw: Any) -> None:
         original(optimizer, *a, **kw)
@@ -115,6 +117,10 @@ class Steps:
     def has_updated(self) -> bool:
         """Whether the step that is under way has tried an update."""
         return bool(self._attempted)
+
+    @property
+    def is_updated_by_hand(self) -> bool:
+        return False
 
     @property
     def optimizers(self) -> list[Optimizer]:
@@ -183,7 +189,7 @@ class Steps:
         self._note_attempt(optimizer)
         return result
 
-    def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def note_update(self, optimizer: Optimizer, *arguments: Any) -> None:
         if not self._in_scaler:
             self._note_attempt(optimizer)
 
@@ -242,7 +248,7 @@ class Steps:
             return any(p.is_leaf and p.grad is not None for p in self._trained)
 
     def _gradients_are_cleared(self) -> bool:
-        if self._is_sharded:
+        if self._is_sharded or self.is_skipping():
             return False  # FSDP keeps them out of sight until it has reduced them.
         with unobserved():
             gradients = (p.grad for p in self._trained if p.is_leaf and p.grad is not None)

@@ -16,6 +16,7 @@ from ampcheck.drivers.processes.result import WorkerResult
 from ampcheck.drivers.sandbox.stale_reads import stale_read_message
 from ampcheck.drivers.script.custom_training import untold_training
 from ampcheck.drivers.script.jobs import TrainingJob, Trial
+from ampcheck.drivers.script.late import LongJob
 from ampcheck.drivers.script.stage import ScriptJob, ScriptKind, Stage
 from ampcheck.drivers.script.start_up import SharedStartUps
 from ampcheck.errors import CannotCheck, InputError
@@ -27,6 +28,7 @@ from ampcheck.run.distances import is_same_fingerprint
 from ampcheck.run.plan import BEFORE_TRAINING, Plan
 from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.run.refusals import Refusal
+from ampcheck.run.survey import Survey
 from ampcheck.virtual.state import behave_alike
 
 FEWEST_STEPS = 3
@@ -180,6 +182,8 @@ class Trials:
         self, profile: Profile, plan: Plan, on_step: OnStep, snapshot: Path | None = None
     ) -> Run:
         """`snapshot` holds the weights that the plan starts from, or the files that it resumes."""
+        if plan.is_long:
+            return self._go_on(profile, plan, on_step)
         if plan.resumes is not None:
             return self._resume(profile, plan, on_step, snapshot)
         if (profile, plan) in self._unusable:
@@ -199,6 +203,20 @@ class Trials:
             self._starts.append((profile, plan, trial.fingerprint))
         self._has_all_steps |= run.steps >= self.settings.steps
         self._trusts_forks |= self._has_all_steps or trial.has_ended
+        return run
+
+    def _go_on(self, profile: Profile, plan: Plan, on_step: OnStep) -> Run:
+        """Runs the script past its compared steps. Those have shown that it can be checked."""
+        shares_in = None if self._changes_the_start_up(plan) else plan.mode
+        try:
+            run: Run = self.launch(LongJob(self._stage(profile), plan), shares_in, on_step)[
+                0
+            ].result
+        except _Unfinished as error:
+            how = "hung" if error.outcome.silent_for else error.outcome.death
+            run = Run(plan=plan, survey=Survey(stopped_by=f"the script {how} later on"))
+        for each in run, *run.windows.values():
+            each.profile_facts_read |= self.profile_facts_read
         return run
 
     def _after_warming_up(

@@ -1,4 +1,4 @@
-"""Finds the tensors that make one step's peak memory higher than another's."""
+"""Finds the tensors that make a step's peak memory, or make it higher than another's."""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
@@ -62,6 +62,19 @@ def largest_growth(trace: Trace, baseline: Trace) -> Growth | None:
     )
 
 
+def largest_activations(trace: Trace) -> tuple[Site, int] | None:
+    """Returns the line whose activations take the most memory when all take most, and their bytes.
+
+    A backward op counts for the line of its forward op.
+    """
+    held = Counter[Site]()
+    for block in _alive_at_peak(trace, Role.ACTIVATIONS):
+        role, site = _origin(trace, block)
+        if role is Role.ACTIVATIONS and (site.file or site.library_file):
+            held[site] += block.bytes
+    return next(iter(held.most_common(1)), None)
+
+
 def _site(trace: Trace, block: Block) -> Site:
     return trace.places[block.op] if 0 <= block.op < len(trace.places) else Site()
 
@@ -70,8 +83,8 @@ def _origin(trace: Trace, block: Block) -> _Origin:
     return block.role, replace(_site(trace, block), module=None)
 
 
-def _alive_at_peak(trace: Trace) -> list[Block]:
-    held = trace.held([block.bytes for block in trace.blocks])
+def _alive_at_peak(trace: Trace, role: Role | None = None) -> list[Block]:
+    held = trace.held([block.bytes * (role in (None, block.role)) for block in trace.blocks])
     events = trace.events[: trace.steady_event + held.index(max(held))]
     freed = {~event for event in events if event < 0}
     return [trace.blocks[event] for event in events if event >= 0 and event not in freed]

@@ -58,7 +58,7 @@ def crash_of(
         in_backward=any(f.f_code in _BACKWARD for f, _ in traceback.walk_tb(error.__traceback__)),
         is_bad_input=isinstance(error, InputError),
         is_out_of_memory=is_out_of_memory or "can't allocate memory" in str(error),
-        is_over_budget=isinstance(error, OverBudget),
+        is_cut_off=isinstance(error, OverBudget),
         written_for_cuda=device.type == "cpu" and written_for_cuda(error),
         unsimulated=unsimulated_feature(error) if is_virtual else None,
         exit_code=error.exit_code if isinstance(error, ScriptExit) else None,

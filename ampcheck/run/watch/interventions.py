@@ -26,7 +26,7 @@ from ampcheck.hooks.ops import (
     tensors_in,
     widened,
 )
-from ampcheck.hooks.patching import unobserved
+from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site
 from ampcheck.hooks.sketch import norms, total
 from ampcheck.hooks.switches import without_tf32
@@ -114,7 +114,7 @@ def prepare(model: nn.Module, state: RunState, seed: int, buffers: set[str]) -> 
         seed = derived_seed(seed, "control", plan.repeat)
         _perturb(map(local, parameters.values()), plan.perturbation, seed)
         if plan.mode.epsilon < plan.perturbation:  # A retry in the mode itself already rounds.
-            _round_at_layers(model, plan, seed)
+            _round_at_layers(model, plan, seed, state.patches)
     if plan.extra_loss_scale != 1:
         for name, parameter in parameters.items():
             if parameter.requires_grad and name not in state.shards:
@@ -143,7 +143,7 @@ def _perturb(parameters: Iterable[Tensor], size: float, seed: int) -> None:
             parameter.mul_(factors.to(parameter.device))
 
 
-def _round_at_layers(model: nn.Module, plan: Plan, seed: int) -> None:
+def _round_at_layers(model: nn.Module, plan: Plan, seed: int, patches: Patches) -> None:
     """Rounds the gradient that reaches each layer, as coarsely as the mode would.
 
     A weight's gradient is a sum whose terms may cancel while their rounding errors do not. The same
@@ -165,7 +165,7 @@ def _round_at_layers(model: nn.Module, plan: Plan, seed: int) -> None:
         # Under FSDP1 the weight is a view of a flat parameter.
         has_weights |= isinstance(vars(module).get("weight"), Tensor)
         if has_weights and not isinstance(module, torch.jit.ScriptModule):
-            module.register_forward_hook(after_forward)
+            patches.enter_context(module.register_forward_hook(after_forward))
 
 
 def _rounded(size: float, grid: float, values: Tensor | None) -> Tensor | None:

@@ -65,6 +65,11 @@ def rounding_of(name: str, tensor: Tensor) -> Rounding | None:
     return _lineage_of(tensor).origins.get(name)
 
 
+def origins_of(tensor: Tensor) -> list[str]:
+    """Returns the names of the state tensors from which this one was computed."""
+    return list(_lineage_of(tensor).origins)
+
+
 def descends_from(name: str, tensor: Tensor) -> bool:
     """Whether this is the tensor that first had this name, or was computed from that tensor."""
     lineage = _lineage_of(tensor)

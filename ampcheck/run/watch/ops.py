@@ -37,6 +37,7 @@ from ampcheck.run.watch.constants import Constants
 from ampcheck.run.watch.crash import FailedOp, crash_of, is_ours
 from ampcheck.run.watch.reads import Reads, is_on_gpu
 from ampcheck.run.watch.state import RunState
+from ampcheck.run.watch.totals import MAY_TOTAL, note_total
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.virtual.compiled import compiled_region, unrounded
 
@@ -109,6 +110,10 @@ class OpRecorder(OpMode):
                 state.note(SiteKind.CAST_TO_FLOAT8)
             elif dtype in HALF and not op.is_view and not (is_backward and state.has_begun):
                 self._note_half(op, args, output)
+                if op in MAY_TOTAL and dtype == torch.float16 and self._is_first_judged_step():
+                    note_total(state, op, args, kwargs, output)
+            if (op in _LOWERED or op is _CAST) and self._is_first_judged_step():
+                state.used_storages.update(id(storage_of(each)) for each in tensors_in(args))
             if op in _LOWERED and state.has_begun and not (is_backward or state.is_stepping):
                 self._note_product(output)
         if state.idle_weights and op in _AVERAGING:
@@ -131,6 +136,12 @@ class OpRecorder(OpMode):
             if (op in lineage.FOLLOWED or mutates(op)) and not state.plan.infers:
                 self._note_write(op, args, kwargs, result)
         return result
+
+    def _is_first_judged_step(self) -> bool:
+        state = self.state
+        return (
+            state.step == 0 and state.has_begun and not state.is_stepping and state.plan.is_judged
+        )
 
     def _is_on_the_device(self, tensor: Tensor) -> bool:
         return self.state.device.type == "cpu" or is_on_gpu(tensor)

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from ampcheck.hooks import events, line_events
 from ampcheck.hooks.events import HookOrder
-from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.ops import storage_of
+from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site, user_site, users_frames
 from ampcheck.run.coverage import Coverage, Line, unreached
 from ampcheck.run.watch.state import RunState
@@ -103,6 +104,9 @@ class Reach:
         state = self._state
         updated = {name for update in state.run.updates for name in update.parameters}
         trained = {id(state.tensors[name]) for name in updated & state.tensors.keys()}
+        with unobserved():
+            used = (t for t in state.tensors.values() if id(storage_of(t)) in state.used_storages)
+            trained |= set(map(id, used))  # A chunked loss uses a frozen head's weight directly.
         # A wrapper, such as Accelerate's or Lookahead, steps the same parameters in another's name.
         stepped = {id(each) for known in state.optimizers for each in _parameters(known)}
         kept, self._kept = self._kept, []

@@ -42,8 +42,8 @@ class Scalers:
         self._origins[scaler] = user_site()
         if not scaler.is_enabled():
             state.note(SiteKind.DISABLED_SCALER_MADE)
-        elif state.plan.initial_scale is not None:
-            private.set_initial_scale(scaler, state.plan.initial_scale)
+        elif state.initial_scale is not None:
+            private.set_initial_scale(scaler, state.initial_scale)
 
     def _adopt(self, scaler: GradScaler) -> None:
         """Resets a scaler that predates the run, and restores its state afterwards.
@@ -58,8 +58,8 @@ class Scalers:
         if scaler.is_enabled():
             private.set_enabled(scaler, plan.mode.scales_loss)
             private.restart(scaler)
-            if plan.initial_scale is not None:
-                private.set_initial_scale(scaler, plan.initial_scale)
+            if self.state.initial_scale is not None:
+                private.set_initial_scale(scaler, self.state.initial_scale)
 
     def _start(self, original: Any, scaler: GradScaler, device: Any) -> None:
         if self.state.plan.growth_interval is not None:

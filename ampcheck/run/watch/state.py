@@ -25,6 +25,7 @@ class RunState:
     device: torch.device
     rank: int = 0
     step: int = 0
+    initial_scale: float | None = None
     has_begun: bool = False
     """False while the model is being built."""
     patches: Patches = field(default_factory=Patches)
@@ -37,6 +38,8 @@ class RunState:
     survivors: Survivors = field(default_factory=Survivors)
     weight_storages: set[int] = field(default_factory=set)
     """The ids of the storages that the weights had when the first step began."""
+    used_storages: set[int] = field(default_factory=set)
+    """The ids of the storages that the first step multiplied or cast."""
     optimizers: list[Any] = field(default_factory=list)
     shards: dict[str, Shard] = field(default_factory=dict)
     """The weights that FSDP manages, by name."""

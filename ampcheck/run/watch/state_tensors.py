@@ -67,6 +67,11 @@ class StateTensors:
             stored = state.run.state[name]
             stored.rounding = stored.rounding or lineage.rounding_of(name, tensor)
             stored.is_carried = stored.role != "other" or lineage.descends_from(name, tensor)
+        for name, tensor in variables.items():
+            stored = state.run.state[name]
+            sources = (each for each in lineage.origins_of(tensor) if each in model)
+            alike = (each for each in sources if state.run.state[each].size == stored.size)
+            stored.averages = next(alike, None)
         # Without a path to it, a tensor that each step computes afresh may be any temporary.
         for name in variables.keys() - state.variables.keys() if self._follows_lineage else ():
             if not state.run.state[name].is_carried:

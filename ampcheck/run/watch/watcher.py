@@ -27,13 +27,14 @@ from ampcheck.run import weights
 from ampcheck.run.keep import keep_regions
 from ampcheck.run.observations import Key, Kind, named_tensors, observe, observe_number
 from ampcheck.run.plan import Plan
-from ampcheck.run.precision import Regions, apply_tf32, precision
+from ampcheck.run.precision import Regions, apply_tf32
 from ampcheck.run.record import Crash, NotFinite, Run, SiteKind
 from ampcheck.run.watch import compiling, interventions, plain_updates, randomness, threads
 from ampcheck.run.watch.caught_errors import CaughtErrors
 from ampcheck.run.watch.constants import Constants
 from ampcheck.run.watch.crash import crash_of
 from ampcheck.run.watch.draws import GivenDraws
+from ampcheck.run.watch.imposing import impose_mode
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.ops import OpRecorder
 from ampcheck.run.watch.reach import Reach
@@ -42,8 +43,6 @@ from ampcheck.run.watch.scalers import Scalers
 from ampcheck.run.watch.state import RunState
 from ampcheck.run.watch.state_tensors import StateTensors
 from ampcheck.run.watch.updates import Updates
-from ampcheck.virtual import compiled
-from ampcheck.virtual.arithmetic import replace_emulated_products, replace_products
 from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.gpu import active_gpu
@@ -68,12 +67,21 @@ class Watcher:
     """
 
     def __init__(
-        self, plan: Plan, seed: int, device: torch.device, folder: Path, weights: Path | None = None
+        self,
+        plan: Plan,
+        seed: int,
+        device: torch.device,
+        folder: Path,
+        weights: Path | None = None,
+        inside: Regions | None = None,
     ) -> None:
-        """The plan's snapshot is saved in `folder`. `weights` is a snapshot to start from."""
-        self._seed, self._folder, self._weights = seed, folder, weights
+        """The plan's snapshot is saved in `folder`. `weights` is a snapshot to start from.
+
+        `inside` is given by a longer run, which has imposed the mode and does its own seeding.
+        """
+        self._seed, self._folder, self._weights, self._inside = seed, folder, weights, inside
         self.run = Run(plan=plan)
-        self.state = RunState(self.run, device)
+        self.state = RunState(self.run, device, initial_scale=plan.initial_scale)
         self._updates = Updates(self.state)
         self._scalers = Scalers(self.state, self._updates)
         self._state_tensors, self._caught_errors = (
@@ -123,18 +131,9 @@ class Watcher:
 
     def _install(self) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
-        compiles = plan.compiles and not plan.needs_ops
-        if not compiles:
-            self._run_eagerly()
-        regions = patches.enter_context(
-            precision(
-                plan.mode,
-                state.device.type,
-                plan.imposes_dtype,
-                plan.casts_in_fp32,
-                shows_dtypes=plan.shows_dtypes,
-            )
-        )
+        regions = self._inside or impose_mode(plan, state.device, patches)
+        if not plan.really_compiles:
+            patches.wrap(torch, "compile", self._compile)
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
         if not plan.is_watched:
             return
@@ -145,29 +144,16 @@ class Watcher:
         events.BACKWARD.subscribe(patches, HookOrder.WATCHER, self._backward)
         if plan.is_judged:
             self.reach.install(patches)
-        if compiles:
+        if plan.really_compiles:
             compiling.install(state, patches)
         else:
             self._watch_ops(regions)
 
-    def _run_eagerly(self) -> None:
-        """Disables compiling, and installs the modes that replace kernels, below all others."""
-        state, patches = self.state, self.state.patches
-        patches.enter_context(torch.compiler.set_stance("force_eager"))
-        patches.wrap(torch, "compile", self._compile)
-        if not state.plan.mode.is_16_bit:
-            return
-        if active_gpu():
-            replace_products(patches)
-        else:
-            if state.device.type == "cpu":
-                replace_emulated_products(patches)
-            compiled.simulate_on_real_device(patches)
-
     def _watch_ops(self, regions: Regions) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
         patches.wrap(nn.Module, "__init__", self._note_engine)
-        plain_updates.install(patches, self._is_update_inspected)
+        if self._inside is None:
+            plain_updates.install(patches, self._is_update_inspected)
         threads.install(state, regions, patches)
         if plan.has_reference:
             self.reads.install(patches)
@@ -284,7 +270,7 @@ class Watcher:
 
     def _begin_step(self) -> None:
         state = self.state
-        if state.plan.has_reference:
+        if state.plan.has_reference and self._inside is None:
             seed_everything(derived_seed(self._seed, f"rank {state.rank} step", state.step))
         apply_tf32(state.plan.mode)
         self._roots.clear()

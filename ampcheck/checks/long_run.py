@@ -1,0 +1,185 @@
+"""The `long_run` check: late steps of the run match FP32's up to rounding, from the same state."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ampcheck.cases.source import ScriptSource
+from ampcheck.checks._endings import after_resuming
+from ampcheck.checks._excerpts import (
+    excerpt_failures,
+    failure_in_fp32,
+    how_it_ended,
+    led_by,
+    warnings_of,
+)
+from ampcheck.checks._judging import Judgement, verdict
+from ampcheck.checks.parity import resumed_parity
+from ampcheck.checks.runs import resumed_failures
+from ampcheck.judge.state import state_rows
+from ampcheck.judge.table import Measure, Row
+from ampcheck.numerics.excerpt import Excerpt
+from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.late_steps import Itinerary, Place
+from ampcheck.numerics.resuming import restarted, resumed
+from ampcheck.run.coverage import Coverage
+from ampcheck.run.distances import first_other_batch, starts_alike
+from ampcheck.run.observations import Kind
+from ampcheck.run.record import Run
+from ampcheck.text import at_rates, number, shape_text
+from ampcheck.verdict import Finding, Verdict
+
+
+def without_long_run(experiment: Experiment) -> str | None:
+    """Returns the reason to skip this check."""
+    settings = experiment.settings
+    if not isinstance(experiment.runner.source, ScriptSource):
+        if settings.total_steps is None:
+            return "The length of the real run is not given. Set total_steps."
+        if experiment.executor.is_on_meta():
+            return "The model is built on the meta device, so it has no values to compare."
+    elif not settings.whole_script:
+        return "`whole_script` is off."
+    elif settings.network:
+        return "With `network` set, a run ends with its compared steps."
+    if settings.ranks > 1 or experiment.mixed.sharding.policy or experiment.mixed.sharding.is_fsdp1:
+        return (
+            "ampcheck cannot skip the steps of several ranks, or of FSDP. Check it on one GPU too."
+        )
+    if experiment.mixed.is_updated_by_hand:
+        return "ampcheck cannot skip the steps of a script that updates without an optimizer."
+    return None
+
+
+def long_run(experiment: Experiment) -> Iterator[Verdict]:
+    """Goes through the whole run, and compares it with FP32 at the steps that matter."""
+    if experiment.mixed.is_whole:
+        yield verdict(
+            experiment,
+            "passed",
+            "",
+            series={"covered": {"long_run": "the script has no further steps"}},
+        )
+        return
+    if experiment.comparison.reference.is_broken:
+        yield verdict(experiment, "skipped", "The first steps have no FP32 reference.")
+        return
+    itinerary, findings = Itinerary(experiment), list[Finding]()
+    compared = []
+    for place in itinerary.places:
+        excerpt = itinerary.excerpt(place)
+        lead = _lead(place, excerpt)
+        if reason := _why_not_compared(excerpt):
+            findings.append(_note(f"Step {place.step:,} was not compared, because {reason}."))
+            continue
+        judgement = Judgement(excerpt)
+        training = experiment.comparison.reference if experiment.trains else None
+        yield from led_by(lead, excerpt_failures(judgement, training, _state_measure(place)))
+        if excerpt.mixed.is_broken:
+            return
+        compared.append(place)
+        findings += [
+            replace(each, message=f"{lead}: {each.message}")
+            for each in warnings_of(judgement)
+            if each.code == "low-headroom"
+        ]
+    if (saving := itinerary.around_the_first_save()) and (again := resumed(saving)):
+        yield from after_resuming(resumed_failures(again, saving.mixed))
+        if not again.mixed.is_broken:
+            yield from resumed_parity(again, saving.mixed)
+    findings += _what_is_left(itinerary)
+    by_place = {(each.code, each.line, each.line or each.message): each for each in findings}
+    yield verdict(
+        experiment,
+        "passed",
+        "",
+        *by_place.values(),
+        metrics={"steps": itinerary.survey.steps, "trained_steps": itinerary.survey.trained},
+        series={"covered": {"long_run": _covered(experiment, itinerary, compared)}},
+    )
+
+
+def late_coverage(experiment: Experiment) -> list[Coverage]:
+    """Returns what the compared late steps have reached of the user's code."""
+    if without_long_run(experiment) or experiment.mixed.is_whole:
+        return []
+    itinerary = Itinerary(experiment)
+    runs = [itinerary.excerpt(place).mixed for place in itinerary.places]
+    if (saving := itinerary.around_the_first_save()) and (again := restarted(saving)):
+        runs.append(again.mixed)
+    return [run.coverage for run in runs if not run.is_broken]
+
+
+def _state_measure(place: Place) -> Measure | None:
+    if place.window.sees_what_follows:
+        return None  # A script's last lines may cast or replace anything.
+    return state_rows if place.is_for_updates else _stalled_variables
+
+
+def _stalled_variables(run: Run, reference: Run, mixed: Run) -> list[Row]:
+    return [row for row in state_rows(run, reference, mixed) if row.kind is Kind.VARIABLE]
+
+
+def _why_not_compared(excerpt: Excerpt) -> str | None:
+    mixed = excerpt.mixed
+    if mixed.crash and mixed.crash.is_cut_off:
+        return "the run did not get there again once its steps were skipped"
+    if failed := failure_in_fp32(excerpt):
+        if failed.crash and failed.crash.is_cut_off:
+            return "the FP32 run did not get there"
+        return f"FP32 fails there too: {how_it_ended(failed)}"
+    if mixed.is_broken:
+        return None
+    reference = excerpt.comparison.reference
+    if first_other_batch(mixed, reference) is not None or not starts_alike(mixed, reference):
+        return "the FP32 run has other batches or weights there"
+    return None
+
+
+def _lead(place: Place, excerpt: Excerpt) -> str:
+    if not excerpt.trains:
+        shape = f", on an input of {shape_text(excerpt.mixed.batch_shape)}"
+        return f"Counting from call {place.step:,}{shape}" if place.step else "Over all its calls"
+    if place.window.rates:
+        return f"With the learning rate of step {place.step:,}, which is {number(place.rate)}"
+    return f"Counting from step {place.step:,}, at a learning rate of {number(place.rate)}"
+
+
+def _note(message: str, fix: str = "") -> Finding:
+    return Finding(code="not-checked", severity="info", message=message, fix=fix)
+
+
+def _what_is_left(itinerary: Itinerary) -> list[Finding]:
+    survey = itinerary.survey
+    if survey.broke_at is not None:
+        message = (
+            f"Trained in this mode, the run breaks at step {survey.broke_at:,}: "
+            f"{survey.stopped_by}. No comparison with FP32 from the same weights shows that "
+            "precision is the cause."
+        )
+        fix = "Train in FP32 up to that step. If that breaks too, lower the learning rate."
+        return [Finding(code="inconclusive", severity="warning", message=message, fix=fix)]
+    if not survey.has_ended:
+        message = f"The run was followed only to step {survey.steps:,}, since {survey.stopped_by}."
+        later = " Its later learning rates were tried directly." if survey.forecast else ""
+        return [_note(message + later, "Raise `budget`, or give the script a shorter run.")]
+    if not survey.rates and survey.trained < survey.steps:
+        message = "What the script makes of all its outputs was not compared: calls were skipped."
+        return [_note(message, "Raise `budget`, or give the script fewer inputs.")]
+    return []
+
+
+def _covered(experiment: Experiment, itinerary: Itinerary, compared: list[Place]) -> str:
+    survey = itinerary.survey
+    whole = f"{'all' if survey.has_ended else 'the first'} {survey.steps:,}"
+    skipped = survey.steps - survey.trained
+    where = " and ".join(f"{step:,}" for step in sorted(place.step for place in compared))
+    where = where.replace(" and ", "; ", len(compared) - 2) if len(compared) > 2 else where
+    if not experiment.trains:
+        if not skipped and survey.has_ended:
+            return f"{whole} calls were compared"
+        return f"of {whole} calls, {skipped:,} were skipped, and it compared call {where or 'none'}"
+    text = f"of {whole} steps, {survey.trained:,} were trained and {skipped:,} skipped"
+    if not compared:
+        return f"{text}, and no later one was compared"
+    rates = [place.rate for place in compared]
+    return f"{text}, and a few from step {where} on were compared, {at_rates(rates)}"

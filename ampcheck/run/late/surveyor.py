@@ -1,0 +1,224 @@
+"""`Surveyor`, which goes through a whole run once to learn what it does."""
+
+import math
+from collections.abc import Hashable
+from pathlib import Path
+from time import monotonic, process_time
+from typing import Any
+from uuid import uuid4
+
+import torch
+from torch import Tensor
+
+from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.sketch import total
+from ampcheck.run.batches import tensors_of
+from ampcheck.run.late.forecast import forecast, rates_of
+from ampcheck.run.late.passes import LongPass
+from ampcheck.run.late.states import save_state
+from ampcheck.run.plan import Plan
+from ampcheck.run.record import Run
+from ampcheck.run.survey import SavedState, Survey
+from ampcheck.run.watch.crash import crash_of
+from ampcheck.run.work import WorkMeter, nominal_seconds
+
+_TRAINING, _WHOLE_PASS = 0.25, 0.9
+"""The shares of the budget that the nominal times may reach."""
+_WITHOUT_HOPE = 0.05
+"""The share to spend on skipping towards an end that is known to be out of reach."""
+_WAITING = 5
+"""How many budgets a pass may last by the clock, as when it sleeps or waits for its loader."""
+_FEWEST_TRAINED = 3
+_WORTH_TRAINING = 10
+"""Training goes on only if it can get this many times further than the compared steps."""
+_STATES_APART = 1.25
+_FAR_LONGER, _FAR_LARGER = 2, 4
+"""How many times an unusual input exceeds all earlier ones, in its size or in its values."""
+_OPS_OF_A_LOOP = 2
+"""What a step's Python is taken to cost, so that a loop without any op comes to an end too."""
+_SECONDS_A_BYTE = 1 / 50e6
+"""What writing is taken to cost. It also keeps a script's checkpoints from filling the disk."""
+_COLLAPSED = 2.0**-14
+
+
+class Surveyor(LongPass):
+    """Really trains while that is cheap, and skips from there on. It fills in a `Survey`.
+
+    It plans by the nominal time of the ops, so it goes equally far on any machine that is fast
+    enough.
+    """
+
+    def __init__(self, plan: Plan, seed: int, device: torch.device, folder: Path) -> None:
+        super().__init__(plan, seed, device, folder)
+        assert plan.survey is not None
+        self._request, self.survey = plan.survey, Survey()
+        self.run.survey = self.survey
+        self.total_steps: int | None = None
+        """The run's length, if the driver knows it."""
+        self.may_train = True
+        """The driver clears it once more training would say nothing about the real run."""
+        self._meter = WorkMeter()
+        self._began = process_time(), monotonic()
+        self._at_step = self._at_first_skip = 0.0
+        self._calls = 0
+        self._largest: dict[Hashable, tuple[int, float]] = {}
+        self._was_finite: dict[Hashable, bool] = {}
+
+    def install(self, patches: Patches) -> None:
+        super().install(patches)
+        patches.enter_context(self._meter)
+
+    def begin(self, *args: Any, **kwargs: Any) -> None:
+        super().begin(*args, **kwargs)
+        self._meter.seconds, self._began = 0.0, (process_time(), monotonic())
+
+    def start_step(self) -> None:
+        super().start_step()
+        survey = self.survey
+        if not self.skipper.is_on:
+            has_trained_enough = self._has_trained_enough()
+            latest = survey.states[-1].step if survey.states else 0
+            is_due = self.step >= max(_STATES_APART * latest, self.plan.steps)
+            if has_trained_enough or is_due or self.step == self._request.ends_at:
+                self._save_state()
+            if has_trained_enough:
+                self._start_skipping()
+        self.is_done |= self.step == self._request.ends_at
+        self._at_step, self._calls = self._meter.seconds, 0
+
+    def _has_trained_enough(self) -> bool:
+        allowed, needed = _TRAINING * self._request.budget, self.survey.step_seconds
+        if self.step < (1 if self.plan.infers else _FEWEST_TRAINED):
+            return False
+        # Every further input of a served model is worth its time.
+        is_cheap = self.plan.infers or _WORTH_TRAINING * self.plan.steps * needed <= allowed
+        is_spent = self._meter.seconds + needed > allowed
+        is_slow = process_time() - self._began[0] > 2 * allowed  # Skipping needs time too.
+        return is_spent or is_slow or not (self.may_train and is_cheap)
+
+    def _start_skipping(self) -> None:
+        self.skipper.turn(on=True)
+        self._at_first_skip = self._meter.seconds
+
+    def _save_state(self) -> None:
+        if not self.plan.infers:
+            path = save_state(self.skipper.model, self.optimizers, self._folder / f"{uuid4()}.pt")
+            self.survey.states.append(SavedState(self.step, path, self._scale()))
+            self.note_written(path.stat().st_size // 10)
+
+    def _scale(self) -> float | None:
+        with unobserved():
+            return next((s.get_scale() for s in self.skipper.scalers if s.is_enabled()), None)
+
+    def note_written(self, size: int, is_checkpoint: bool = False) -> None:
+        """Call it with the bytes that were written since the latest step ended."""
+        self._meter.seconds += size * _SECONDS_A_BYTE
+        if is_checkpoint and self.survey.first_save is None and self.step:
+            self.survey.first_save = self.step - 1
+
+    def note_batch(self, batch: Any) -> None:
+        if not self.plan.infers and self.is_in_a_step:
+            with unobserved():
+                self.survey.rates.append(max(map(max, rates_of(self.optimizers)), default=0.0))
+
+    def _on_call(self, key: Hashable, inputs: list[Tensor], is_new: bool) -> None:
+        self._calls += 1
+        step = self.step if self.is_in_a_step else self.step - 1
+        if is_new and step >= 0:
+            self.survey.new_calls.append(step)
+        if self.is_in_a_step and self._is_unusual(key, inputs):
+            self.survey.unusual_batches.append(step)
+        self._meter.seconds += nominal_seconds(1)
+        is_validating = not (self.is_in_a_step or self.skipper.is_on)
+        if is_validating and self._meter.seconds > _TRAINING * self._request.budget:
+            self._save_state()
+            self._start_skipping()
+        self._stop_if_over_budget()
+        if self.is_done:
+            self.on_done()
+
+    def _is_unusual(self, key: Hashable, inputs: list[Tensor]) -> bool:
+        with unobserved():
+            dense = [t for t in inputs if type(t) is Tensor and t.layout == torch.strided]
+            size = max((tensor.numel() for tensor in dense), default=0)
+            first = next((t for t in dense if t.is_floating_point() and t.numel()), None)
+            value = 0.0 if first is None else float(first.abs().max())
+        most, highest = self._largest.setdefault(key, (size, value))
+        is_unusual = size > _FAR_LONGER * most or value > _FAR_LARGER * highest
+        # Lengths that creep up would never stand out, so only the steps to compare raise the bar.
+        if is_unusual or self.step < self.plan.steps:
+            self._largest[key] = max(most, size), max(highest, value)
+        return is_unusual
+
+    def _on_result(self, key: Hashable, result: Any) -> None:
+        if not self.skipper.is_on:
+            with unobserved():
+                dense = (t for t in tensors_of(result) if t.layout == torch.strided and t.numel())
+                first = next((t for t in dense if t.is_floating_point()), None)
+                is_finite = first is None or float(first.max()) < math.inf
+            if self._was_finite.setdefault(key, is_finite) and not is_finite:
+                self._break()
+
+    def _on_backward(self, roots: list[Tensor]) -> None:
+        super()._on_backward(roots)
+        if not self.skipper.is_on and not math.isfinite(sum(map(total, roots))):
+            self._break()
+
+    def _break(self) -> None:
+        if self.survey.broke_at is None:
+            self.survey.broke_at = self.step if self.is_in_a_step else max(self.step - 1, 0)
+        self._stop("a value was not finite")
+
+    def end_step(self, result: Any = None, inputs: Any = None) -> None:
+        survey = self.survey
+        if not self.skipper.is_on:
+            survey.trained = self.step + 1
+            if self.step < _FEWEST_TRAINED:  # The first step also makes the optimizer's state.
+                survey.step_seconds = self._meter.seconds - self._at_step
+                survey.calls_a_step = max(self._calls, 1)
+            if (scale := self._scale()) is not None and scale < _COLLAPSED:
+                self._break()
+        self._meter.seconds += nominal_seconds(_OPS_OF_A_LOOP)
+        super().end_step()
+        survey.steps = self.step
+        self._stop_if_over_budget()
+
+    def _stop_if_over_budget(self) -> None:
+        budget, seconds = self._request.budget, self._meter.seconds
+        if not self.skipper.is_on and self.step < _FEWEST_TRAINED:
+            is_planned_end = False
+        else:
+            is_planned_end = seconds > _WHOLE_PASS * budget or self._is_hopeless()
+        is_late = process_time() - self._began[0] > budget
+        if is_planned_end or is_late or monotonic() - self._began[1] > _WAITING * budget:
+            self._stop(f"the `budget` of {budget:g} s does not go further")
+
+    def _is_hopeless(self) -> bool:
+        """Whether skipping cannot reach the run's known end. It had better save the time then."""
+        spent, budget = self._meter.seconds - self._at_first_skip, self._request.budget
+        if self.total_steps is None or not self.skipper.is_on or spent < _WITHOUT_HOPE * budget:
+            return False
+        needed = spent / max(self.step - self.survey.trained, 1) * (self.total_steps - self.step)
+        return self._meter.seconds + needed > _WHOLE_PASS * budget
+
+    def _stop(self, reason: str) -> None:
+        self.is_done = True
+        self.survey.stopped_by = self.survey.stopped_by or reason
+
+    def finish(self, error: BaseException | None = None, has_ended: bool = False) -> Run:
+        survey = self.survey
+        if error is not None:
+            crash = crash_of(error, self._device, self.step)
+            if crash.is_ours:
+                self.run.crash = crash
+            cause = "after skipped steps " if self.skipper.is_on else ""
+            self._stop(f"{cause}the code raised {crash.headline.rstrip('.: ')} ({crash.site})")
+            if not self.skipper.is_on:
+                self._break()
+        survey.has_ended = has_ended and not survey.stopped_by
+        del survey.rates[survey.steps :]
+        if not (survey.states or self.skipper.is_on or survey.broke_at is not None):
+            self._save_state()
+        if not survey.has_ended and survey.broke_at is None and self._request.ends_at is None:
+            survey.forecast = forecast(self.optimizers, survey.steps, self.total_steps)
+        return super().finish()

@@ -1,0 +1,53 @@
+"""`Survey`, the record of one pass through a whole run, from which late steps are chosen."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+Rates = tuple[tuple[float, ...], ...]
+"""The learning rate of each parameter group of each optimizer."""
+
+
+class SavedState(NamedTuple):
+    """The weights and the optimizers' state before a step that was really trained."""
+
+    step: int
+    path: Path
+    scale: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """The rates of the steps that a survey did not reach, as its schedulers give them."""
+
+    stride: int
+    """The number of steps from one entry to the next."""
+    rates: list[Rates]
+
+
+@dataclass(kw_only=True)
+class Survey:
+    """What a run does after its first steps. For a script that only infers, a step is a call."""
+
+    steps: int = 0
+    trained: int = 0
+    """The number of steps, from the first on, that were really computed. The rest were skipped."""
+    has_ended: bool = False
+    """Whether the run came to its own end."""
+    stopped_by: str = ""
+    """Otherwise why it did not, in words that can follow "because"."""
+    broke_at: int | None = None
+    """A real step that raised, or gave a value that is not finite."""
+    rates: list[float] = field(default_factory=list)
+    """The largest learning rate in each step."""
+    forecast: Forecast | None = None
+    states: list[SavedState] = field(default_factory=list)
+    new_calls: list[int] = field(default_factory=list)
+    """The steps in or after which a model is first called from some line, as for a validation."""
+    unusual_batches: list[int] = field(default_factory=list)
+    """The steps whose input is far larger than all before, in its size or in its values."""
+    first_save: int | None = None
+    """The step after which a checkpoint is first written."""
+    step_seconds: float = 0.0
+    calls_a_step: int = 1
+    """The nominal time and the number of model calls of one real step."""
