@@ -120,7 +120,9 @@ def _row(estimate: "Estimate", baseline: "Estimate") -> list[str]:
         gpu.name,
         mode.name,
         f"{step_ms:,.1f}",
-        "" if estimate is baseline or not baseline.fits else f"{baseline.time.step_ms / step_ms:.2f}",
+        ""
+        if estimate is baseline or not baseline.fits
+        else f"{baseline.time.step_ms / step_ms:.2f}",
         f"{estimate.memory.peak_mib:,.0f}",
         *_at_the_largest_batch(estimate),
         *(f"{size / _MIB:,.0f}" for size in split),

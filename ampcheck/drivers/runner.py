@@ -163,7 +163,9 @@ class _WindowRunner(Runner):
         )
         is_for_all = is_reference or (plan.is_judged and plan.initial_scale is None)
         late = replace(plan.late, only=None) if is_for_all else plan.late
-        whole = super()._make(profile, replace(plan, late=late), purpose)
+        whole = super()._make(profile, replace(plan, late=late), f"{purpose} late in the run")
+        if whole.crash is not None:  # It is ampcheck's own.
+            return whole
         first = self._mixed if plan.mode.is_16_bit else self._reference
         for run in whole.windows.values():
             run.sites = {k: s for k, s in first.sites.items() if k in _OF_THE_SET_UP} | run.sites

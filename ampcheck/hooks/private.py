@@ -255,7 +255,8 @@ def show_unit_scale(scaler: GradScaler, device: torch.device) -> None:
 def restart(scaler: GradScaler) -> None:
     """Resets a scaler, so that its next use starts from the initial scale."""
     scaler._scale = scaler._growth_tracker = None
-    scaler._per_optimizer_states = scaler._per_optimizer_states.copy()
+    states = scaler._per_optimizer_states = scaler._per_optimizer_states.copy()
+    states.update({key: dict(state) for key, state in states.items()})
 
 
 def overflow_flags(scaler: GradScaler, optimizer: Any) -> list[Tensor]:

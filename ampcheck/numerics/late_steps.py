@@ -14,6 +14,10 @@ _LAST_FEW = 0.15
 """The share of the steps after the peak whose rate is too low to hold against any precision."""
 _OF_WINDOWS = 0.3
 """The share of the budget that the windows' real steps may take."""
+_ALL_STEPS, _SOME_STEPS = 0.8, 0.25
+"""The shares of the budget for really training: to the run's end, or else part of the way."""
+_WORTH_TRAINING = 5
+"""Part of the way is trained only if it is this many times longer than the compared steps."""
 _APART = 8
 """Beside the steps at which something happens, those this many times apart are compared."""
 _MOST_OF_A_KIND = 3
@@ -40,17 +44,35 @@ class Itinerary:
 
     def __init__(self, experiment: Experiment) -> None:
         self._experiment, self._settings = experiment, experiment.settings
-        self.survey = survey = self._survey()
-        self._states = list(survey.states)
-        if survey.broke_at is not None and experiment.trains:
-            self._states += self._survey(ends_at=max(survey.broke_at - 1, 1)).states[-1:]
-            self._states.sort(key=lambda state: state.step)
+        self.survey = survey = self._with_training(self._survey())
+        self._states = survey.states
         self.rates = _all_rates(survey)
         self._compared = min(experiment.mixed.steps, self._settings.steps)
         self._steps = WINDOW
         self.places = self._training_places() if experiment.trains else self._served_places()
 
-    def _survey(self, ends_at: int | None = None) -> Survey:
+    def _with_training(self, skipped: Survey) -> Survey:
+        """Really trains as far as is cheap, for later weights and to see whether the run breaks."""
+        budget, seconds = self._settings.budget, skipped.step_seconds
+        is_affordable = skipped.has_ended and skipped.steps * seconds <= _ALL_STEPS * budget
+        allowed = budget * (1.0 if is_affordable else _SOME_STEPS)
+        goes_far = _WORTH_TRAINING * self._settings.steps * seconds <= allowed
+        is_done = skipped.broke_at is not None or skipped.steps <= skipped.trained
+        trained = skipped if is_done or not (is_affordable or goes_far) else self._survey(allowed)
+        states, stopped_by = trained.states or skipped.states, skipped.stopped_by
+        if trained.broke_at is not None:
+            before = self._survey(budget, ends_at=max(trained.broke_at - 1, 1)).states[-1:]
+            states = [state for state in states if state.step < trained.broke_at - 1] + before
+            stopped_by = trained.stopped_by
+        return replace(
+            skipped,
+            trained=min(trained.trained, skipped.steps),
+            states=states,
+            broke_at=trained.broke_at,
+            stopped_by=stopped_by,
+        )
+
+    def _survey(self, training: float | None = None, ends_at: int | None = None) -> Survey:
         mixed = self._experiment.mixed.plan
         plan = Plan(
             mode=mixed.mode,
@@ -58,9 +80,12 @@ class Itinerary:
             infers=mixed.infers,
             initial_scale=mixed.initial_scale,
             in_fp32=mixed.modules_in_fp32,
-            survey=SurveyRequest(budget=self._settings.budget, ends_at=ends_at),
+            survey=SurveyRequest(budget=self._settings.budget, training=training, ends_at=ends_at),
         )
-        return self._experiment.run(plan, "the whole run").survey or Survey()
+        return (
+            self._experiment.run(plan, "training on" if training else "skipping ahead").survey
+            or Survey()
+        )
 
     @property
     def _low_step(self) -> int:

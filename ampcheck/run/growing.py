@@ -78,15 +78,21 @@ class _Growth:
         lengths = list(tensor.shape)
         del lengths[lengths.index(self.old_size)]
         axes = [axis for axis in range(len(self._old)) if axis != self._batch_axis]
-        followed: list[int | None] = []
+        # A mask lines up with an image's last axes, and labels with a sequence's first ones.
+        alignments = dict(enumerate(axes)), dict(enumerate(axes, len(lengths) - len(axes)))
+        matches = [
+            {
+                at: each[at]
+                for at, n in enumerate(lengths)
+                if at in each and n == self._old[each[at]]
+            }
+            for each in alignments
+        ]
+        aligned = max(matches, key=len)
+        followed = []
         for position, length in enumerate(lengths):
-            alike = [axis for axis in axes if self._old[axis] == length]
-            # With as many axes as the first tensor, or fewer, equal lengths go by their position.
-            from_the_end = axes[position - len(lengths)] if len(lengths) <= len(axes) else None
-            by_position = [a for a in (*axes[position : position + 1], from_the_end) if a in alike]
-            followed.append(next((a for a in by_position or alike if a in self._grown), None))
-            if by_position[:1] and len(lengths) == len(axes):
-                followed[-1] = by_position[0] if by_position[0] in self._grown else None
+            alike = (axis for axis in self._grown if self._old[axis] == length)
+            followed.append(aligned.get(position, next(alike, None)))
         return followed
 
     def examples_of(self, batch: Any) -> list[Tensor]:

@@ -86,6 +86,8 @@ class SurveyRequest:
     """A request to go through the whole run, and to record a `Survey` of it."""
 
     budget: float
+    training: float | None = None
+    """The nominal seconds for which to really train. Without them, it skips from its third step."""
     ends_at: int | None = None
     """A step before which to save the state and stop."""
 

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import flop_registry
 
 from ampcheck.hooks.ops import PLAIN_VIEWS, Op, OpMode, outputs_of, overloads, pass_on, tensors_in
 
-_SECONDS_AN_OP, _SECONDS_AN_ELEMENT, _SECONDS_A_FLOP = 50e-6, 0.5e-9, 1 / 50e9
+_SECONDS_AN_OP, _SECONDS_AN_ELEMENT, _SECONDS_A_FLOP = 100e-6, 0.5e-9, 1 / 40e9
 """Round figures for one core under the virtual GPU. They only set how far a `budget` goes."""
 _ATTENTION = overloads(
     "_scaled_dot_product_flash_attention_for_cpu "
@@ -28,7 +28,7 @@ class WorkMeter(OpMode):
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = pass_on(op, args, kwargs)
         if op in PLAIN_VIEWS:
-            self.seconds += _SECONDS_AN_OP / 5
+            self.seconds += _SECONDS_AN_OP / 4
             return result
         tensors = tensors_in(args) + outputs_of(result)
         elements = sum(tensor.numel() for tensor in tensors)

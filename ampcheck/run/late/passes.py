@@ -19,6 +19,7 @@ from ampcheck.run.plan import Plan
 from ampcheck.run.precision import apply_tf32
 from ampcheck.run.record import Run
 from ampcheck.run.watch import plain_updates
+from ampcheck.run.watch.crash import crash_of, is_ours
 from ampcheck.run.watch.imposing import impose_mode
 from ampcheck.virtual.gpu import active_gpu
 
@@ -102,6 +103,8 @@ class LongPass:
 
     def finish(self, error: BaseException | None = None, has_ended: bool = False) -> Run:
         """Returns the record. Call it while the device is open, with what the code raised."""
+        if error is not None and is_ours(error):
+            self.run.crash = crash_of(error, self._device, self.step)
         if gpu := active_gpu():
             for run in self.run, *self.run.windows.values():
                 run.profile_facts_read = set(gpu.consulted)

@@ -41,6 +41,8 @@ class Skipper:
     def __init__(self) -> None:
         self.is_on = False
         self.optimizers: list[Optimizer] = []
+        self.active: list[Optimizer] = []
+        """The optimizers that have been asked to update."""
         self.scalers: list[GradScaler] = []
         self.on_call: Callable[[Hashable, list[Tensor], bool], None] = lambda *_: None
         """Called before each outermost call of a module that has weights.
@@ -51,6 +53,7 @@ class Skipper:
         self.on_backward: Callable[[list[Tensor]], None] = lambda roots: None
         """Both are called afterwards, whether or not the work was skipped."""
         self.before_update: Callable[[Optimizer], None] = lambda optimizer: None
+        """Called whether or not the update is then skipped."""
         self.on_skipped_update: Callable[[Optimizer], None] = lambda optimizer: None
         self.model = nn.Module()
         self._results: dict[Hashable, _EarlierResult] = {}
@@ -100,16 +103,18 @@ class Skipper:
             return original(module, *args, **kwargs)
         inputs = tensors_of((args, kwargs))
         self.on_call(key, inputs, is_new)
-        result = self._call(key, inputs, partial(original, module, *args, **kwargs))
+        result = self._call(key, inputs, original, (module, *args), kwargs)
         self.on_result(key, result)
         return result
 
-    def _call(self, key: Hashable, inputs: list[Tensor], compute: Callable[[], Any]) -> Any:
+    def _call(
+        self, key: Hashable, inputs: list[Tensor], function: Any, args: Any, kwargs: Any
+    ) -> Any:
         if self.is_on and key in self._results:
             return self._results[key].fitted(_shapes(inputs))
         self._is_inside = True
         try:
-            result = compute()
+            result = function(*args, **kwargs)
         finally:
             self._is_inside = False
         if key not in self._results:
@@ -117,13 +122,13 @@ class Skipper:
         return result
 
     def _clip(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._call(original, [], partial(original, *args, **kwargs))
+        return self._call(original, [], original, args, kwargs)
 
     def _loss(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._is_outermost():
             return original(*args, **kwargs)
         key = original, user_site(), torch.is_grad_enabled(), kwargs.get("reduction")
-        return self._call(key, tensors_of(args[:1]), partial(original, *args, **kwargs))
+        return self._call(key, tensors_of(args[:1]), original, args, kwargs)
 
     def _backward(self, original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
         if not self._is_outermost():
@@ -166,7 +171,7 @@ class Skipper:
     ) -> Any:
         if self.is_on:
             return optimizer.step(*args, **kwargs)
-        self.before_update(optimizer)
+        self._note_update(optimizer)
         return original(scaler, optimizer, *args, **kwargs)
 
     def _create_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -190,11 +195,16 @@ class Skipper:
                 return results.pop() if results else closure()
 
             args, kwargs = (first_from_memory,), {k: v for k, v in kwargs.items() if k != "closure"}
+        self._note_update(optimizer)
         if self.is_on:
             self.on_skipped_update(optimizer)
             return args[0]() if callable(closure) else None
-        self.before_update(optimizer)
         return type(optimizer).step(optimizer, *args, **kwargs)
+
+    def _note_update(self, optimizer: Any) -> None:
+        if optimizer not in self.active:
+            self.active.append(optimizer)
+        self.before_update(optimizer)
 
 
 def _shapes(tensors: list[Tensor]) -> Shapes:

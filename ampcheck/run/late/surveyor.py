@@ -9,6 +9,7 @@ from uuid import uuid4
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sketch import total
@@ -22,19 +23,17 @@ from ampcheck.run.survey import SavedState, Survey
 from ampcheck.run.watch.crash import crash_of
 from ampcheck.run.work import WorkMeter, nominal_seconds
 
-_TRAINING, _WHOLE_PASS = 0.25, 0.9
-"""The shares of the budget that the nominal times may reach."""
+_WHOLE_PASS = 0.9
+"""The share of the budget that the nominal time may reach."""
 _WITHOUT_HOPE = 0.05
 """The share to spend on skipping towards an end that is known to be out of reach."""
 _WAITING = 5
 """How many budgets a pass may last by the clock, as when it sleeps or waits for its loader."""
 _FEWEST_TRAINED = 3
-_WORTH_TRAINING = 10
-"""Training goes on only if it can get this many times further than the compared steps."""
 _STATES_APART = 1.25
 _FAR_LONGER, _FAR_LARGER = 2, 4
 """How many times an unusual input exceeds all earlier ones, in its size or in its values."""
-_OPS_OF_A_LOOP = 2
+_OPS_OF_A_LOOP = 3
 """What a step's Python is taken to cost, so that a loop without any op comes to an end too."""
 _SECONDS_A_BYTE = 1 / 50e6
 """What writing is taken to cost. It also keeps a script's checkpoints from filling the disk."""
@@ -42,7 +41,7 @@ _COLLAPSED = 2.0**-14
 
 
 class Surveyor(LongPass):
-    """Really trains while that is cheap, and skips from there on. It fills in a `Survey`.
+    """Fills in a `Survey`, either by skipping through the run or by really training.
 
     It plans by the nominal time of the ops, so it goes equally far on any machine that is fast
     enough.
@@ -59,8 +58,9 @@ class Surveyor(LongPass):
         """The driver clears it once more training would say nothing about the real run."""
         self._meter = WorkMeter()
         self._began = process_time(), monotonic()
-        self._at_step = self._at_first_skip = 0.0
-        self._calls = 0
+        self._at_step = 0.0
+        self._calls, self._rate = 0, 0.0
+        self.skipper.before_update = self._note_rate
         self._largest: dict[Hashable, tuple[int, float]] = {}
         self._was_finite: dict[Hashable, bool] = {}
 
@@ -76,29 +76,26 @@ class Surveyor(LongPass):
         super().start_step()
         survey = self.survey
         if not self.skipper.is_on:
-            has_trained_enough = self._has_trained_enough()
             latest = survey.states[-1].step if survey.states else 0
-            is_due = self.step >= max(_STATES_APART * latest, self.plan.steps)
-            if has_trained_enough or is_due or self.step == self._request.ends_at:
+            if self._has_trained_enough():
+                self._stop_training()
+            elif self.step >= max(_STATES_APART * latest, self.plan.steps):
                 self._save_state()
-            if has_trained_enough:
-                self._start_skipping()
-        self.is_done |= self.step == self._request.ends_at
         self._at_step, self._calls = self._meter.seconds, 0
 
     def _has_trained_enough(self) -> bool:
-        allowed, needed = _TRAINING * self._request.budget, self.survey.step_seconds
-        if self.step < (1 if self.plan.infers else _FEWEST_TRAINED):
-            return False
-        # Every further input of a served model is worth its time.
-        is_cheap = self.plan.infers or _WORTH_TRAINING * self.plan.steps * needed <= allowed
-        is_spent = self._meter.seconds + needed > allowed
-        is_slow = process_time() - self._began[0] > 2 * allowed  # Skipping needs time too.
-        return is_spent or is_slow or not (self.may_train and is_cheap)
+        allowed = self._request.training
+        if allowed is None:
+            return self.step >= (1 if self.plan.infers else _FEWEST_TRAINED)
+        is_spent = self._meter.seconds > allowed
+        return is_spent or not self.may_train or self.step == self._request.ends_at
 
-    def _start_skipping(self) -> None:
+    def _stop_training(self) -> None:
+        self._save_state()
+        self.is_done |= self._request.training is not None
         self.skipper.turn(on=True)
-        self._at_first_skip = self._meter.seconds
+        # The first real steps were needed whatever they cost.
+        self._meter.seconds, self._began = 0.0, (process_time(), monotonic())
 
     def _save_state(self) -> None:
         if not self.plan.infers:
@@ -116,10 +113,9 @@ class Surveyor(LongPass):
         if is_checkpoint and self.survey.first_save is None and self.step:
             self.survey.first_save = self.step - 1
 
-    def note_batch(self, batch: Any) -> None:
-        if not self.plan.infers and self.is_in_a_step:
-            with unobserved():
-                self.survey.rates.append(max(map(max, rates_of(self.optimizers)), default=0.0))
+    def _note_rate(self, optimizer: Optimizer) -> None:
+        with unobserved():
+            self._rate = max(map(max, rates_of(self.skipper.active)))
 
     def _on_call(self, key: Hashable, inputs: list[Tensor], is_new: bool) -> None:
         self._calls += 1
@@ -130,9 +126,12 @@ class Surveyor(LongPass):
             self.survey.unusual_batches.append(step)
         self._meter.seconds += nominal_seconds(1)
         is_validating = not (self.is_in_a_step or self.skipper.is_on)
-        if is_validating and self._meter.seconds > _TRAINING * self._request.budget:
-            self._save_state()
-            self._start_skipping()
+        allowed = self._request.training or _WITHOUT_HOPE * self._request.budget
+        if (
+            is_validating
+            and self._meter.seconds - self._at_step > allowed + self.survey.step_seconds
+        ):
+            self._stop_training()
         self._stop_if_over_budget()
         if self.is_done:
             self.on_done()
@@ -180,26 +179,26 @@ class Surveyor(LongPass):
                 self._break()
         self._meter.seconds += nominal_seconds(_OPS_OF_A_LOOP)
         super().end_step()
+        if not self.plan.infers:
+            survey.rates.append(self._rate)
         survey.steps = self.step
         self._stop_if_over_budget()
 
     def _stop_if_over_budget(self) -> None:
         budget, seconds = self._request.budget, self._meter.seconds
-        if not self.skipper.is_on and self.step < _FEWEST_TRAINED:
-            is_planned_end = False
-        else:
-            is_planned_end = seconds > _WHOLE_PASS * budget or self._is_hopeless()
+        is_spent = seconds > _WHOLE_PASS * budget or self._is_hopeless()
+        is_planned_end = is_spent and self.skipper.is_on
         is_late = process_time() - self._began[0] > budget
         if is_planned_end or is_late or monotonic() - self._began[1] > _WAITING * budget:
             self._stop(f"the `budget` of {budget:g} s does not go further")
 
     def _is_hopeless(self) -> bool:
         """Whether skipping cannot reach the run's known end. It had better save the time then."""
-        spent, budget = self._meter.seconds - self._at_first_skip, self._request.budget
+        spent, budget = self._meter.seconds, self._request.budget
         if self.total_steps is None or not self.skipper.is_on or spent < _WITHOUT_HOPE * budget:
             return False
         needed = spent / max(self.step - self.survey.trained, 1) * (self.total_steps - self.step)
-        return self._meter.seconds + needed > _WHOLE_PASS * budget
+        return spent + needed > _WHOLE_PASS * budget
 
     def _stop(self, reason: str) -> None:
         self.is_done = True
@@ -209,16 +208,13 @@ class Surveyor(LongPass):
         survey = self.survey
         if error is not None:
             crash = crash_of(error, self._device, self.step)
-            if crash.is_ours:
-                self.run.crash = crash
             cause = "after skipped steps " if self.skipper.is_on else ""
             self._stop(f"{cause}the code raised {crash.headline.rstrip('.: ')} ({crash.site})")
             if not self.skipper.is_on:
                 self._break()
         survey.has_ended = has_ended and not survey.stopped_by
-        del survey.rates[survey.steps :]
         if not (survey.states or self.skipper.is_on or survey.broke_at is not None):
             self._save_state()
-        if not survey.has_ended and survey.broke_at is None and self._request.ends_at is None:
-            survey.forecast = forecast(self.optimizers, survey.steps, self.total_steps)
-        return super().finish()
+        if not survey.has_ended and survey.broke_at is None and self._request.training is None:
+            survey.forecast = forecast(self.skipper.active, survey.steps, self.total_steps)
+        return super().finish(error)

@@ -74,9 +74,9 @@ class Visitor(LongPass):
         self.watcher.begin(model, self._roots)
 
     def _impose_rates(self, optimizer: Optimizer) -> None:
-        if self._window is not None and self._window.rates and optimizer in self.optimizers:
-            rates = self._window.rates[self.optimizers.index(optimizer) :][:1]
-            for group, rate in zip(optimizer.param_groups, *rates, strict=False) if rates else ():
+        if self._window is not None:
+            rates = dict(zip(self.skipper.active, self._window.rates, strict=False))
+            for group, rate in zip(optimizer.param_groups, rates.get(optimizer, ()), strict=False):
                 group["lr"] = rate
 
     def note_batch(self, batch: Any) -> None:
@@ -133,4 +133,4 @@ class Visitor(LongPass):
 
     def finish(self, error: BaseException | None = None, has_ended: bool = False) -> Run:
         self._close(error)
-        return super().finish()
+        return super().finish(error)

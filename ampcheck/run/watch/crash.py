@@ -18,9 +18,20 @@ from ampcheck.virtual.limits import unsimulated_feature
 _TORCH = Path(torch.__file__).parent
 _BACKWARD = torch.autograd.backward.__code__, torch.autograd.grad.__code__
 _AMPCHECK = Path(__file__).parents[2]
-_RECORDS = [f"run/{name}.py" for name in ("distances", "observations", "plan", "record", "weights")]
+_RECORDS = [
+    f"run/{name}.py" for name in ("distances", "observations", "plan", "record", "weights", "work")
+]
 _OBSERVERS = [
-    _AMPCHECK / name for name in ("hooks", "run/watch", "numerics", "diagnosis", *_RECORDS)
+    _AMPCHECK / name
+    for name in (
+        "hooks",
+        "run/watch",
+        "run/late",
+        "drivers/script/late.py",
+        "numerics",
+        "diagnosis",
+        *_RECORDS,
+    )
 ]
 """The code that only observes a run. An exception from it is never the user's mistake."""
 _BUGS = (AttributeError, KeyError, NameError, ZeroDivisionError)
