@@ -60,6 +60,10 @@ class ScriptSource:
         command = (*self.command, *more) if self.command else ()
         return replace(self, arguments=(*self.arguments, *more), command=command)
 
+    def as_if_from_torchrun(self) -> Self:
+        variables = {"TORCHELASTIC_RUN_ID": "none"} | dict(self.variables)
+        return replace(self, variables=tuple(variables.items()))
+
     @property
     def is_from_torchrun(self) -> bool:
         """torchrun sets the variables of a rank even if there is only one."""

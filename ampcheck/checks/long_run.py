@@ -41,13 +41,21 @@ def without_long_run(experiment: Experiment) -> str | None:
         return "`whole_script` is off."
     elif settings.network:
         return "With `network` set, a run ends with its compared steps."
-    if settings.ranks > 1 or experiment.mixed.sharding.policy or experiment.mixed.sharding.is_fsdp1:
-        return (
-            "ampcheck cannot skip the steps of several ranks, or of FSDP. Check it on one GPU too."
-        )
+    alone = _on_one_rank(experiment)
+    if alone is not experiment and alone.mixed.is_broken and not experiment.mixed.is_broken:
+        return f"Late steps are checked on one rank, where it fails: {how_it_ended(alone.mixed)}"
+    if alone.mixed.sharding.shards or alone.mixed.sharding.policy or alone.mixed.sharding.is_fsdp1:
+        return "ampcheck cannot skip the steps of a model that the code wraps in FSDP."
     if experiment.mixed.is_updated_by_hand:
         return "ampcheck cannot skip the steps of a script that updates without an optimizer."
     return None
+
+
+def _on_one_rank(experiment: Experiment) -> Experiment:
+    """Several ranks would have to agree on every step to skip, or else wait for each other."""
+    if experiment.settings.ranks == 1:
+        return experiment
+    return replace(experiment, runner=experiment.runner.on_one_rank)
 
 
 def long_run(experiment: Experiment) -> Iterator[Verdict]:
@@ -60,10 +68,12 @@ def long_run(experiment: Experiment) -> Iterator[Verdict]:
             series={"covered": {"long_run": "the script has no further steps"}},
         )
         return
+    findings = [_note("Late steps were checked on one rank.")] * (experiment.settings.ranks > 1)
+    experiment = _on_one_rank(experiment)
     if experiment.comparison.reference.is_broken:
         yield verdict(experiment, "skipped", "The first steps have no FP32 reference.")
         return
-    itinerary, findings = Itinerary(experiment), list[Finding]()
+    itinerary = Itinerary(experiment)
     compared = []
     for place in itinerary.places:
         excerpt = itinerary.excerpt(place)
@@ -102,7 +112,7 @@ def late_coverage(experiment: Experiment) -> list[Coverage]:
     """Returns what the compared late steps have reached of the user's code."""
     if without_long_run(experiment) or experiment.mixed.is_whole:
         return []
-    itinerary = Itinerary(experiment)
+    itinerary = Itinerary(_on_one_rank(experiment))
     runs = [itinerary.excerpt(place).mixed for place in itinerary.places]
     if (saving := itinerary.around_the_first_save()) and (again := restarted(saving)):
         runs.append(again.mixed)

@@ -52,6 +52,8 @@ def run(options: argparse.Namespace) -> int:
     typed = {"modes": modes, "batch_size": options.batch_size, "network": options.network}
     for case in cases_of(options.model_module, **typed):
         with closing(Runner(case.source, case.settings, progress=lambda text: None)) as runner:
+            if case.settings.full_size_args:
+                runner = runner.at_full_size(case.settings.production_shape)
             comparison = _comparison(case.source, runner.executor, gpus)
             print(comparison, *skipped, *not_checked(runner.executor.refusals), "", sep="\n")
     return 0

@@ -41,6 +41,9 @@ def add_parser(subparsers: Any) -> None:
         help="the factor by which every 16-bit op must stay below overflow (default: 4)",
     )
     parser.add_argument("--out", type=Path, default="amp_fix.py", help="default: amp_fix.py")
+    parser.add_argument(
+        "--full-size-args", help='arguments for a script\'s production size, as in ="--batch 64"'
+    )
     add_network_option(parser)
     parser.set_defaults(run=run)
 
@@ -89,6 +92,7 @@ def _search(options: argparse.Namespace, out: Path, progress: Progress) -> Outco
 
 def _case_and_target(options: argparse.Namespace) -> tuple[RequestedCase, Target]:
     typed = {"profiles": options.profile, "modes": options.mode, "network": options.network}
+    typed["full_size_args"] = options.full_size_args
     cases = list(cases_of(options.model_module, **typed))
     if len(cases) != 1:
         names = listed([case.id for case in cases])

@@ -240,6 +240,8 @@ def _with_pointer_to_fix(experiment: Experiment, cause: Finding, cures_modules: 
         profile = relative(target.profile.file, Path.cwd())
     words = ["ampcheck", "fix", "--profile", profile, "--mode", mode.name]
     words += ["--network"] * experiment.settings.network
+    if more := experiment.settings.full_size_args:
+        words.append(f"--full-size-args={shlex.join(more)}")
     # argparse would take a command that begins with "-m" for an option.
     command = shlex.join(
         [*words, "--", case] if case.startswith("-") else [*words[:2], case, *words[2:]]

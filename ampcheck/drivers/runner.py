@@ -4,6 +4,7 @@ import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -64,6 +65,16 @@ class Runner:
             runner.executor.continue_from(self.executor)
             self._held.callback(runner.close)
         return self._at_full_size[shape]
+
+    @cached_property
+    def on_one_rank(self) -> "Runner":
+        """The runner of the same case with a `world_size` of 1."""
+        source, settings = self.source, replace(self.executor.settings, world_size=1)
+        if isinstance(source, ScriptSource):
+            source = source.as_if_from_torchrun()
+        runner = Runner(source, settings, self.executor.progress)
+        self._held.callback(runner.close)
+        return runner
 
     def at(self, late: LateSteps, mixed: Run, reference: Run) -> "Runner":
         """Returns a runner that carries out every plan in one window of late steps.

@@ -11,6 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ampcheck.report import charts, places
 from ampcheck.report.causes import find_causes
+from ampcheck.report.covered import covered_lines
 from ampcheck.report.json_report import versions
 from ampcheck.report.matrix import Cell, matrix_of, size_text
 from ampcheck.report.result import Result, by_case, case_labels, plain
@@ -65,6 +66,7 @@ def render_page(
         labels=case_labels(results),
         counts=Counter(result.verdict.outcome for result in results),
         notices=notices,
+        covered=list(covered_lines(results)),
         versions=versions(),
     )
     return plain(page)

@@ -4,6 +4,7 @@ import pytest
 from checking import complaints, examine, marked_lines, write_model
 
 import ampcheck
+from ampcheck.cli import main
 from ampcheck.errors import InputError
 
 SUM_OVER_THE_BATCH = """
@@ -107,3 +108,38 @@ def test_memory_is_estimated_at_the_production_length(tmp_path):
 def test_a_wrong_shape_is_a_clear_error(tmp_path, shape):
     with pytest.raises(InputError, match=r"batch_shape .* such as \(16, 4096\)"):
         full_size(write_model(tmp_path), batch_shape=shape)
+
+
+def test_the_fix_command_mends_what_only_the_production_size_shows(tmp_path, monkeypatch):
+    changes = """
+    AMPCHECK = {"steps": 3, "batch_size": 4096, "checks": ["runs", "full_size"]}
+
+    class Pool(nn.Module):
+        def forward(self, x):
+            return x + torch.ones(1, len(x), device=x.device) @ (x.abs() * 200) / len(x) / 200
+
+    def make_model():
+        return nn.Sequential(nn.Linear(16, 32), Pool(), nn.Linear(32, 4))
+    """
+    monkeypatch.chdir(tmp_path)
+    path = write_model(tmp_path, changes)
+    assert main(["fix", str(path), "--profile", "a100", "--mode", "fp16"]) == 0
+    assert '"1"' in (tmp_path / "amp_fix.py").read_text().replace("'", '"')
+
+
+def test_a_step_that_does_not_fit_names_its_largest_tensors_and_gives_no_speed_up(tmp_path):
+    changes = """
+    def make_model():
+        return nn.Linear(16, 200_000, device="meta")
+
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        return F.cross_entropy(logits, batch[1])  # fault
+    """
+    path = write_model(tmp_path, changes)
+    options = {"modes": "bf16", "checks": ["memory", "speed"], "world_size": 512}
+    report = ampcheck.check(path, profiles="a100", batch_size=2**17, **options)
+    memory, speed = report.results
+    assert memory.findings[0].line in marked_lines(path) and "512 ranks" in memory.reason
+    assert speed.outcome == "skipped" and "does not fit" in speed.reason
+    assert "No fault found" not in str(ampcheck.check(path, batch_size=2**17, **options))

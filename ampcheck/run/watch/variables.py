@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from types import FrameType, FunctionType, MethodType, ModuleType
+from types import FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -144,7 +144,17 @@ def _parts_of(value: Any) -> Any:
     try:
         return object.__getattribute__(value, "__dict__")
     except AttributeError:
-        return {}
+        return _slots_of(value)
+
+
+def _slots_of(value: Any) -> dict[str, Any]:
+    found = {}
+    for kind in filter(lambda kind: "__slots__" in vars(kind), type(value).__mro__):
+        for name, slot in vars(kind).items():
+            if type(slot) is MemberDescriptorType:
+                with suppress(AttributeError):  # The slot has no value yet.
+                    found[name] = slot.__get__(value)
+    return found
 
 
 def _enclosed_by(function: FunctionType) -> dict[str, Any]:

@@ -189,3 +189,18 @@ def test_a_loaders_batches_are_joined_to_the_production_size(project):
     project.write("for _ in range(9):\n    step((x[:32], x[:32, :4].argmax(1)))")
     verdict = project.verdict("full_size", batch_size=500)
     assert verdict.outcome == "skipped" and "`full_size_args`" in verdict.reason
+
+
+def test_a_distributed_script_goes_on_with_one_rank(project):
+    project.write("""
+    torch.distributed.init_process_group("nccl")
+    model = nn.parallel.DistributedDataParallel(model)
+    for number in range(80):
+        step((x[:32], x[:32, :4].argmax(1)))
+    with torch.no_grad(), torch.autocast("cuda"):
+        logits = model(x.cuda())
+    print((logits.abs() * 9000).sum().item())  # fault
+    """)
+    verdicts = project.examine(["runs", "long_run"], world_size=2)
+    assert verdicts["runs"].outcome == "passed" and verdicts["long_run"].outcome == "failed"
+    assert verdicts["long_run"].findings[0].line == project.marked_line()
