@@ -25,6 +25,7 @@ from ampcheck.run.coverage import Coverage
 from ampcheck.run.distances import first_other_batch, starts_alike
 from ampcheck.run.observations import Kind
 from ampcheck.run.record import Run
+from ampcheck.run.survey import Survey
 from ampcheck.text import at_rates, number, shape_text
 from ampcheck.verdict import Finding, Verdict
 
@@ -103,7 +104,7 @@ def long_run(experiment: Experiment) -> Iterator[Verdict]:
         "passed",
         "",
         *by_place.values(),
-        metrics={"steps": itinerary.survey.steps, "trained_steps": itinerary.survey.trained},
+        metrics={"steps": _reached(itinerary.survey), "trained_steps": itinerary.survey.trained},
         series={"covered": {"long_run": _covered(experiment, itinerary, compared)}},
     )
 
@@ -158,6 +159,10 @@ def _note(message: str, fix: str = "") -> Finding:
     return Finding(code="not-checked", severity="info", message=message, fix=fix)
 
 
+def _reached(survey: Survey) -> int:
+    return survey.real_end or max(survey.steps, survey.trained)
+
+
 def _what_is_left(itinerary: Itinerary) -> list[Finding]:
     survey = itinerary.survey
     if survey.broke_at is not None:
@@ -168,8 +173,10 @@ def _what_is_left(itinerary: Itinerary) -> list[Finding]:
         )
         fix = "Train in FP32 up to that step. If that breaks too, lower the learning rate."
         return [Finding(code="inconclusive", severity="warning", message=message, fix=fix)]
-    if not survey.has_ended:
-        message = f"The run was followed only to step {survey.steps:,}, since {survey.stopped_by}."
+    if survey.stopped_by and survey.real_end is None:
+        message = (
+            f"The run was followed only to step {_reached(survey):,}, since {survey.stopped_by}."
+        )
         later = " Its later learning rates were tried directly." if survey.forecast else ""
         return [_note(message + later, "Raise `budget`, or give the script a shorter run.")]
     if not survey.rates and survey.trained < survey.steps:
@@ -180,12 +187,13 @@ def _what_is_left(itinerary: Itinerary) -> list[Finding]:
 
 def _covered(experiment: Experiment, itinerary: Itinerary, compared: list[Place]) -> str:
     survey = itinerary.survey
-    whole = f"{'all' if survey.has_ended else 'the first'} {survey.steps:,}"
-    skipped = survey.steps - survey.trained
+    is_all = survey.real_end is not None or not survey.stopped_by
+    whole = f"{'all' if is_all else 'the first'} {_reached(survey):,}"
+    skipped = _reached(survey) - survey.trained
     where = " and ".join(f"{step:,}" for step in sorted(place.step for place in compared))
     where = where.replace(" and ", "; ", len(compared) - 2) if len(compared) > 2 else where
     if not experiment.trains:
-        if not skipped and survey.has_ended:
+        if not skipped:
             return f"{whole} calls were compared"
         return f"of {whole} calls, {skipped:,} were skipped, and it compared call {where or 'none'}"
     text = f"of {whole} steps, {survey.trained:,} were trained and {skipped:,} skipped"

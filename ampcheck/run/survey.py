@@ -14,6 +14,7 @@ class SavedState(NamedTuple):
     step: int
     path: Path
     scale: float | None
+    rates: Rates
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +36,9 @@ class Survey:
     has_ended: bool = False
     """Whether the run came to its own end."""
     stopped_by: str = ""
-    """Otherwise why it did not, in words that can follow "because"."""
+    """Why the real run's end was not reached, in words that can follow "because"."""
+    real_end: int | None = None
+    """The run's length if it was really trained to its end. Skipping may end it elsewhere."""
     broke_at: int | None = None
     """A real step that raised, or gave a value that is not finite."""
     rates: list[float] = field(default_factory=list)

@@ -9,20 +9,31 @@ from torch.optim import Optimizer
 
 from ampcheck.hooks.ops import HALF
 from ampcheck.hooks.patching import unobserved
+from ampcheck.hooks.sketch import checksums
 from ampcheck.run import weights
 from ampcheck.run.watch.reads import is_on_gpu
 
 
-def save_state(model: nn.Module, optimizers: list[Optimizer], path: Path) -> Path:
+def frozen_checksums(model: nn.Module) -> dict[str, int]:
+    with unobserved():
+        tensors = weights.of(model).items()
+        return checksums({n: t for n, t in tensors if _is_plain(t) and not t.requires_grad})
+
+
+def save_state(
+    model: nn.Module, optimizers: list[Optimizer], path: Path, unchanged: dict[str, int]
+) -> None:
+    """It leaves out the tensors that still have these checksums, such as a frozen base model."""
+    same = {name for name, now in frozen_checksums(model).items() if unchanged.get(name) == now}
     with unobserved():
         trained = [
             (parameter.detach(), _plain_entries(optimizer.state.get(parameter, {})))
             for optimizer, parameter in _trained(optimizers)
             if _is_plain(parameter)
         ]
-        tensors = {name: t.detach() for name, t in weights.of(model).items() if _is_plain(t)}
+        changed = ((name, t) for name, t in weights.of(model).items() if name not in same)
+        tensors = {name: tensor.detach() for name, tensor in changed if _is_plain(tensor)}
         torch.save((tensors, trained), path)
-    return path
 
 
 def load_state(model: nn.Module, optimizers: list[Optimizer], path: Path, widens: bool) -> None:

@@ -16,7 +16,7 @@ from ampcheck.hooks.sketch import total
 from ampcheck.run.batches import tensors_of
 from ampcheck.run.late.forecast import forecast, rates_of
 from ampcheck.run.late.passes import LongPass
-from ampcheck.run.late.states import save_state
+from ampcheck.run.late.states import frozen_checksums, save_state
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Run
 from ampcheck.run.survey import SavedState, Survey
@@ -61,6 +61,7 @@ class Surveyor(LongPass):
         self._at_step = 0.0
         self._calls, self._rate = 0, 0.0
         self.skipper.before_update = self._note_rate
+        self._frozen: dict[str, int] = {}
         self._largest: dict[Hashable, tuple[int, float]] = {}
         self._was_finite: dict[Hashable, bool] = {}
 
@@ -70,6 +71,7 @@ class Surveyor(LongPass):
 
     def begin(self, *args: Any, **kwargs: Any) -> None:
         super().begin(*args, **kwargs)
+        self._frozen = {} if self.plan.infers else frozen_checksums(self.skipper.model)
         self._meter.seconds, self._began = 0.0, (process_time(), monotonic())
 
     def start_step(self) -> None:
@@ -92,15 +94,18 @@ class Surveyor(LongPass):
 
     def _stop_training(self) -> None:
         self._save_state()
-        self.is_done |= self._request.training is not None
+        if self._request.training is not None:
+            self._stop(f"the `budget` of {self._request.budget:g} s does not go further")
         self.skipper.turn(on=True)
         # The first real steps were needed whatever they cost.
         self._meter.seconds, self._began = 0.0, (process_time(), monotonic())
 
     def _save_state(self) -> None:
         if not self.plan.infers:
-            path = save_state(self.skipper.model, self.optimizers, self._folder / f"{uuid4()}.pt")
-            self.survey.states.append(SavedState(self.step, path, self._scale()))
+            model, path = self.skipper.model, self._folder / f"{uuid4()}.pt"
+            save_state(model, self.optimizers, path, unchanged=self._frozen)
+            rates = rates_of(self.skipper.active)
+            self.survey.states.append(SavedState(self.step, path, self._scale(), rates))
             self.note_written(path.stat().st_size // 10)
 
     def _scale(self) -> float | None:

@@ -204,3 +204,18 @@ def test_a_distributed_script_goes_on_with_one_rank(project):
     verdicts = project.examine(["runs", "long_run"], world_size=2)
     assert verdicts["runs"].outcome == "passed" and verdicts["long_run"].outcome == "failed"
     assert verdicts["long_run"].findings[0].line == project.marked_line()
+
+
+def test_a_script_that_stops_on_its_loss_is_followed_to_its_real_end(project):
+    project.write("""
+    best, patience = 99.0, 0
+    for number in range(150):
+        loss = forward((x[:32], x[:32, :4].argmax(1)))
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+        patience = 0 if loss.item() < best else patience + 1
+        best = min(best, loss.item())
+        if patience > 30:
+            break
+    """)
+    verdict = project.verdict("long_run", mode="bf16", budget=10)
+    assert verdict.outcome == "passed" and verdict.metrics == {"steps": 150, "trained_steps": 150}
