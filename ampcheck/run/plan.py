@@ -101,7 +101,7 @@ class Window:
     """The file with the weights and the optimizers' state to start from."""
     scale: float | None = None
     rates: Rates = ()
-    """The learning rates to impose, if it stands for steps that skipping could not reach."""
+    """The learning rates to impose, if it stands for later steps."""
     sees_what_follows: bool = False
     """Whether it includes what the code does after its last step, such as a final evaluation."""
 

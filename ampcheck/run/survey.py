@@ -8,6 +8,10 @@ Rates = tuple[tuple[float, ...], ...]
 """The learning rate of each parameter group of each optimizer."""
 
 
+def largest(rates: Rates) -> float:
+    return max((rate for groups in rates for rate in groups), default=0.0)
+
+
 class SavedState(NamedTuple):
     """The weights and the optimizers' state before a step that was really trained."""
 
@@ -41,8 +45,8 @@ class Survey:
     """The run's length if it was really trained to its end. Skipping may end it elsewhere."""
     broke_at: int | None = None
     """A real step that raised, or gave a value that is not finite."""
-    rates: list[float] = field(default_factory=list)
-    """The largest learning rate in each step."""
+    rates: list[Rates] = field(default_factory=list)
+    """The learning rates of each step's updates."""
     forecast: Forecast | None = None
     states: list[SavedState] = field(default_factory=list)
     new_calls: list[int] = field(default_factory=list)

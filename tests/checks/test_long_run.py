@@ -50,8 +50,8 @@ def long_run(path, mode="bf16", **settings):
 @pytest.mark.parametrize(
     ("changes", "steps", "mode", "code", "told"),
     [
-        (DECAYING, 400, "bf16", "lost-updates", "at a learning rate of 1e-05"),
-        (DECAYING, 120_000, "bf16", "lost-updates", "With the learning rate of step"),
+        (DECAYING, 400, "bf16", "lost-updates", "step 339, which is 1e-05"),
+        (DECAYING, 120_000, "bf16", "lost-updates", "step 101,99"),
         (AVERAGE, 300, "bf16", "lost-updates", "Counting from step"),
         (LATE_BATCH, 300, "fp16", "forward-overflow", "Counting from step 21"),
     ],

@@ -4,12 +4,14 @@ import gc
 from collections.abc import Iterator
 from itertools import pairwise
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ampcheck.hooks import private
 from ampcheck.hooks.patching import unobserved
-from ampcheck.run.survey import Forecast, Rates
+from ampcheck.hooks.sketch import total
+from ampcheck.run.survey import Forecast, Rates, largest
 
 _MOST_ADVANCES = 300_000
 _SHARE_OF_A_TAIL = 0.2
@@ -19,15 +21,18 @@ _VANISHED = 1e-20
 
 
 def rates_of(optimizers: list[Optimizer]) -> Rates:
-    with private.no_function_modes():
-        return tuple(
-            tuple(float(group.get("lr") or 0) for group in optimizer.param_groups)
-            for optimizer in optimizers
-        )
+    return tuple(
+        tuple(_number(group.get("lr")) for group in optimizer.param_groups)
+        for optimizer in optimizers
+    )
 
 
-def forecast(optimizers: list[Optimizer], steps: int, total: int | None) -> Forecast | None:
-    """Returns the rates after `steps` steps, up to step `total` or to the schedule's own end.
+def _number(rate: float | Tensor | None) -> float:
+    return total(rate) if isinstance(rate, Tensor) else float(rate or 0)
+
+
+def forecast(optimizers: list[Optimizer], steps: int, length: int | None) -> Forecast | None:
+    """Returns the rates after `steps` steps, up to step `length` or to the schedule's own end.
 
     The schedulers are of no use afterwards.
     """
@@ -38,11 +43,11 @@ def forecast(optimizers: list[Optimizer], steps: int, total: int | None) -> Fore
     schedulers = [scheduler for scheduler in schedulers if scheduler.last_epoch == count]
     # One that has not stepped yet does so once an epoch, which is at least as long as this run.
     stride = max(round(steps / max(count, 1)), 1)
-    most = _MOST_ADVANCES if total is None else min((total - steps) // stride, _MOST_ADVANCES)
+    most = _MOST_ADVANCES if length is None else min((length - steps) // stride, _MOST_ADVANCES)
     with unobserved():
         rates = list(_advanced(schedulers, optimizers, most))
-    if total is None:
-        del rates[_length([max(map(max, each)) for each in rates]) :]
+    if length is None:
+        del rates[_length(list(map(largest, rates))) :]
     return Forecast(stride=stride, rates=rates) if rates else None
 
 

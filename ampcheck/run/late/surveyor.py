@@ -19,7 +19,7 @@ from ampcheck.run.late.passes import LongPass
 from ampcheck.run.late.states import frozen_checksums, save_state
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Run
-from ampcheck.run.survey import SavedState, Survey
+from ampcheck.run.survey import Rates, SavedState, Survey
 from ampcheck.run.watch.crash import crash_of
 from ampcheck.run.work import WorkMeter, nominal_seconds
 
@@ -59,7 +59,8 @@ class Surveyor(LongPass):
         self._meter = WorkMeter()
         self._began = process_time(), monotonic()
         self._at_step = 0.0
-        self._calls, self._rate = 0, 0.0
+        self._calls = 0
+        self._rates: Rates = ()
         self.skipper.before_update = self._note_rate
         self._frozen: dict[str, int] = {}
         self._largest: dict[Hashable, tuple[int, float]] = {}
@@ -119,8 +120,8 @@ class Surveyor(LongPass):
             self.survey.first_save = self.step - 1
 
     def _note_rate(self, optimizer: Optimizer) -> None:
-        with unobserved():
-            self._rate = max(map(max, rates_of(self.skipper.active)))
+        if (rates := rates_of(self.skipper.active)) != self._rates:  # Equal ones share memory.
+            self._rates = rates
 
     def _on_call(self, key: Hashable, inputs: list[Tensor], is_new: bool) -> None:
         self._calls += 1
@@ -185,7 +186,7 @@ class Surveyor(LongPass):
         self._meter.seconds += nominal_seconds(_OPS_OF_A_LOOP)
         super().end_step()
         if not self.plan.infers:
-            survey.rates.append(self._rate)
+            survey.rates.append(self._rates)
         survey.steps = self.step
         self._stop_if_over_budget()
 

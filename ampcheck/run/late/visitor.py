@@ -77,7 +77,7 @@ class Visitor(LongPass):
         if self._window is not None:
             rates = dict(zip(self.skipper.active, self._window.rates, strict=False))
             for group, rate in zip(optimizer.param_groups, rates.get(optimizer, ()), strict=False):
-                group["lr"] = rate
+                group["lr"] = rate or group.get("lr")  # Some optimizers choose their own.
 
     def note_batch(self, batch: Any) -> None:
         if self.watcher is not None and not self.plan.infers:

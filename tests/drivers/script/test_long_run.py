@@ -100,7 +100,7 @@ def test_a_rate_that_is_set_by_hand_is_reached_by_skipping(project):
         step((torch.randn(32, 16), torch.randint(4, (32,))))
     """)
     verdict = project.verdict("long_run", mode="bf16", budget=4)
-    assert verdict.outcome == "failed" and "at a learning rate of 1e-05" in verdict.reason
+    assert verdict.outcome == "failed" and "which is 1e-05" in verdict.reason
     assert verdict.findings[0].line == project.marked_line()
 
 
