@@ -64,7 +64,7 @@ def excerpt_failures(
         losses = Question(excerpt, comparison, LossRows(training), is_arbitrary=may_cancel)
         yield from judgement.failures(losses)
         if mixed.first_update and comparison.reference.first_update:
-            measure = GradientRows(training=training or comparison.reference)
+            measure = GradientRows(comparison.reference, earlier=training)
             steps = first_update_step(mixed) + 1
             yield from judgement.failures(Question(excerpt, comparison, measure, steps))
     if state is not None and mixed.steps == comparison.reference.steps:

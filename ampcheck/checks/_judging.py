@@ -12,7 +12,7 @@ from ampcheck.diagnosis.doubts import inconclusive, near_ties, not_compared, not
 from ampcheck.diagnosis.repair import tried_fix
 from ampcheck.errors import own_fault
 from ampcheck.judge.compare import Ruling, judge
-from ampcheck.judge.table import Row, Status, Subject
+from ampcheck.judge.table import Row, Status, Subject, Test
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.question import Difference, Question
 from ampcheck.run.observations import Kind
@@ -87,28 +87,29 @@ class Judgement:
     warnings: list[Finding] = field(default_factory=list)
     _rulings: list[tuple[Question, Ruling]] = field(default_factory=list)
     _left_out: list[Row] = field(default_factory=list)
-    _training_has_diverged: bool = False
+    has_accepted_a_cause: bool = False
+    """Whether the user has accepted a fault from which other differences may follow."""
 
     def failures(self, question: Question) -> Iterator[Verdict]:
         """Yields a failed verdict for each row that differs.
 
         The caller reads past a failure only if the user has accepted it, so that fault is still in
-        the run. If it changes the training, the user has also accepted what follows from it: the
-        later differences that have no cause of their own.
+        the run. If it changes the training or some state, the user has also accepted what follows
+        from it: the later differences that have no cause of their own.
         """
         ruling = judge(question.table)
         self._rulings.append((question, ruling))
         for row in ruling.faults:
             diagnose = partial(explain, Difference(question, row))
             failed = failure(self.experiment, row.reason, diagnose, **self._data)
-            if self._training_has_diverged and failed.findings[0].code == "differs-from-fp32":
+            if self.has_accepted_a_cause and failed.findings[0].code == "differs-from-fp32":
                 message = f"{row.reason} The fault that you accepted may be the cause."
                 self.warnings.append(
                     replace(failed.findings[0], severity="warning", message=message)
                 )
             else:
                 yield failed
-                self._training_has_diverged |= row.changes_training
+                self.has_accepted_a_cause |= row.changes_training or row.test is Test.STALL
 
     def leave_out(self, what: str, why_not: str) -> None:
         """Lists values that were not compared, because the run that has them could not be made."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import prod
 
 from ampcheck.checks._endings import broken
 from ampcheck.checks._excerpts import (
@@ -17,6 +18,7 @@ from ampcheck.errors import InputError
 from ampcheck.numerics.excerpt import Excerpt
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.full_size import at_full_size, is_too_large
+from ampcheck.numerics.late_steps import at_the_largest_input
 from ampcheck.text import shape_text
 from ampcheck.verdict import Finding, Verdict
 
@@ -33,6 +35,9 @@ def without_full_size(experiment: Experiment) -> str | None:
 def full_size(experiment: Experiment) -> Iterator[Verdict]:
     """Compares one update, or one served batch, at the production size."""
     excerpt = at_full_size(experiment)
+    is_served_script = experiment.settings.full_size_args and not experiment.trains
+    if is_served_script and not (excerpt.mixed.is_broken or excerpt.mixed.is_resized):
+        excerpt = _with_its_largest_input(excerpt)
     mixed = excerpt.mixed
     if mixed.crash and mixed.crash.is_bad_input:
         raise InputError(mixed.crash.message)
@@ -53,6 +58,15 @@ def full_size(experiment: Experiment) -> Iterator[Verdict]:
     covered = f"one {'update' if excerpt.trains else 'call'} at {size}"
     findings = *warnings, *_if_cut(experiment, excerpt)
     yield verdict(experiment, "passed", "", *findings, series={"covered": {"full_size": covered}})
+
+
+def _with_its_largest_input(first: Excerpt) -> Excerpt:
+    """Inputs that are sorted by length begin with the shortest."""
+    largest = None if first.comparison.reference.is_broken else at_the_largest_input(first)
+    if largest is None or is_too_large(largest.mixed) or failure_in_fp32(largest):
+        return first
+    is_larger = prod(largest.mixed.batch_shape) > prod(first.mixed.batch_shape)
+    return largest if is_larger else first
 
 
 def _size_of(excerpt: Excerpt) -> str:

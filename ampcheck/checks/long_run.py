@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ampcheck.cases.source import ScriptSource
-from ampcheck.checks._endings import after_resuming
+from ampcheck.checks._endings import after_resuming, broken, in_fp32
 from ampcheck.checks._excerpts import (
     excerpt_failures,
     failure_in_fp32,
@@ -19,7 +19,7 @@ from ampcheck.judge.state import state_rows
 from ampcheck.judge.table import Measure, Row
 from ampcheck.numerics.excerpt import Excerpt
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.late_steps import Itinerary, Place
+from ampcheck.numerics.late_steps import WINDOW, Itinerary, Place
 from ampcheck.numerics.resuming import restarted, resumed
 from ampcheck.run.coverage import Coverage
 from ampcheck.run.distances import first_other_batch, starts_alike
@@ -75,24 +75,28 @@ def long_run(experiment: Experiment) -> Iterator[Verdict]:
         yield verdict(experiment, "skipped", "The first steps have no FP32 reference.")
         return
     itinerary = Itinerary(experiment)
-    compared = []
+    compared, has_accepted = [], False
     for place in itinerary.places:
         excerpt = itinerary.excerpt(place)
         lead = _lead(place, excerpt)
         if reason := _why_not_compared(excerpt):
             findings.append(_note(f"Step {place.step:,} was not compared, because {reason}."))
             continue
-        judgement = Judgement(excerpt)
+        judgement = Judgement(excerpt, has_accepted_a_cause=has_accepted)
         training = experiment.comparison.reference if experiment.trains else None
         yield from led_by(lead, excerpt_failures(judgement, training, _state_measure(place)))
         if excerpt.mixed.is_broken:
             return
         compared.append(place)
+        has_accepted = judgement.has_accepted_a_cause
         findings += [
             replace(each, message=f"{lead}: {each.message}")
             for each in warnings_of(judgement)
             if each.code == "low-headroom"
         ]
+    if ending := _trained_until_it_breaks(experiment, itinerary):
+        yield ending
+        return
     if (saving := itinerary.around_the_first_save()) and (again := resumed(saving)):
         yield from after_resuming(resumed_failures(again, saving.mixed))
         if not again.mixed.is_broken:
@@ -109,6 +113,19 @@ def long_run(experiment: Experiment) -> Iterator[Verdict]:
     )
 
 
+def _trained_until_it_breaks(experiment: Experiment, itinerary: Itinerary) -> Verdict | None:
+    """Watches every step up to a break that skipping cannot reach, and has FP32 do the same."""
+    survey = itinerary.survey
+    # A writable folder stays open for as long as steps are compared.
+    if survey.broke_at is None or survey.broke_at <= survey.steps or experiment.settings.writable:
+        return None
+    plan = replace(experiment.mixed.plan, steps=survey.broke_at + WINDOW, goes_on_after=None)
+    run = experiment.run(replace(plan, restarts_after_skips=False), "training on")
+    if not run.is_broken or in_fp32(experiment, run).is_broken:
+        return None
+    return broken(experiment, run)
+
+
 def late_coverage(experiment: Experiment) -> list[Coverage]:
     """Returns what the compared late steps have reached of the user's code."""
     if without_long_run(experiment) or experiment.mixed.is_whole:
@@ -117,7 +134,7 @@ def late_coverage(experiment: Experiment) -> list[Coverage]:
     runs = [itinerary.excerpt(place).mixed for place in itinerary.places]
     if (saving := itinerary.around_the_first_save()) and (again := restarted(saving)):
         runs.append(again.mixed)
-    return [run.coverage for run in runs if not run.is_broken]
+    return [run.coverage for run in runs if run.coverage.training_lines]
 
 
 def _state_measure(place: Place) -> Measure | None:

@@ -83,10 +83,11 @@ def headroom_warnings(run: Run) -> list[Finding]:
                 else f"At its current rate of growth it overflows in about {left:,.0f} steps "
                 "(estimated)."
             )
+            trend = trend if len(seen.largest) >= _FEWEST_POINTS else ""
             message = (
                 f"{op} reaches {number(_peak(seen))}, which is {percent(share)} of "
                 f"{run.plan.mode.dtype}'s largest value. {trend}"
-            )
+            ).rstrip()
             fix = (
                 "Normalise this op's inputs, use bf16, or keep its module in float32, which "
                 "`ampcheck fix` can do for you."

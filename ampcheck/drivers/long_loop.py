@@ -40,6 +40,7 @@ def _loop(long_pass: LongPass, trainer: Trainer, settings: Settings, on_step: On
         if long_pass.is_done:
             return
         if long_pass.skipper.is_on and ends and case.train_step is None:
+            long_pass.note_batch(None)
             for optimizer in long_pass.skipper.active:
                 optimizer.step()
             trainer.step_schedulers()  # Nothing else of the textbook step has any state.

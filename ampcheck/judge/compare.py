@@ -139,7 +139,8 @@ def _why_arbitrary(row: Row, evidence: _Evidence) -> str | None:
         return None
     # Whichever test the row makes, it is the value's plain error that shows this.
     keys = [row.key, (row.kind, Test.ERROR, row.subject)]
-    if any(evidence.repeat.get(key, 0.0) > evidence.repeatable for key in keys):
+    is_unrepeatable = any(evidence.repeat.get(key, 0.0) > evidence.repeatable for key in keys)
+    if is_unrepeatable and row.kind is not Kind.STATE:  # What is trained must not follow the scale.
         return "it differs between two FP32 runs, as a time or the loss scale does"
     if any(evidence.coarse.get(key, 0.0) > floors.HALF_LOST for key in keys):
         return "FP32's own rounding decides it, as for a tie or a sum that is zero by construction"

@@ -33,6 +33,8 @@ class GradientRows:
 
     training: Run
     """The reference for all the steps, which shows what each parameter's gradient is worth."""
+    earlier: Run | None = None
+    """For late steps, the reference of the first ones, in which the model still learnt."""
 
     def __call__(self, run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
         expected, mode = reference.first_gradients, mixed.plan.mode
@@ -57,7 +59,7 @@ class GradientRows:
                     f"non-zero in FP32. It is off by {percent(error)}",
                 )
         # A model that has converged has little gradient left, and most of that is rounding error.
-        first = self.training.first_gradients
+        first = (self.earlier or self.training).first_gradients
         is_learning = joint_norm(expected, expected) >= SMALL_SHARE * joint_norm(first, first)
         blank = replace(blank, is_at_equal_weights=is_learning)
 
@@ -81,7 +83,7 @@ class GradientRows:
 
     def _dormant(self, name: str) -> float:
         """Returns the norm below which a gradient is negligible, as behind a tiny layer scale."""
-        weight = self.training.state[name]
+        weight = (self.earlier.state if self.earlier else {}).get(name) or self.training.state[name]
         return float(IDLE_SHARE * (weight.peak_gradient or 0.0) * weight.size**0.5)
 
     def _sizes(self, expected: Sketches, names: list[str]) -> dict[str, float]:

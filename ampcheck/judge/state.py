@@ -74,8 +74,9 @@ def _opening(mixed: Run, name: str) -> str:
 def _row(mixed: Run, subject: Subject, test: Test, error: float, floor: float, did: str) -> Row:
     """`did` describes what the tensor did, with {} in place of its error."""
     stored = mixed.ranks[subject.rank].state.get(subject.name)
+    is_aside = stored is not None and stored.role == "other" and not stored.is_trained
     return Row(
-        kind=Kind.VARIABLE if stored and stored.role == "other" else Kind.STATE,
+        kind=Kind.VARIABLE if is_aside else Kind.STATE,
         subject=subject,
         test=test,
         error=error,
@@ -229,7 +230,10 @@ def variable_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
                 continue
             is_compared &= seen.end[name].isfinite()  # failures.py judges the others.
             values, wanted = seen.end[name][is_compared], expected.end[name][is_compared]
-            apart = max(norm(values - wanted) - _inherited(seen, expected, stored, len(values)), 0)
+            inherited = _inherited(seen, expected, stored, len(values))
+            if mixed.plan.late and not stored.rounding:  # No control covers the steps before.
+                inherited += norm((seen.start[name] - expected.start[name])[is_compared])
+            apart = max(norm(values - wanted) - inherited, 0)
             error = relative(apart, max(norm(values), norm(wanted)))
             floor = floors.BIAS if stored.rounding else floors.NOISE
             subject = Subject(name, rank=rank)

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 from ampcheck.numerics.excerpt import Excerpt
 from ampcheck.numerics.experiment import Experiment
-from ampcheck.numerics.surveying import survey_of
+from ampcheck.numerics.surveying import skipping_survey, survey_of
 from ampcheck.run.plan import LateSteps, Window
 from ampcheck.run.survey import Rates, SavedState, Survey, largest
 
@@ -70,7 +70,7 @@ class Itinerary:
         later = sorted((largest(r), -step) for step, r in self._rates.items() if step >= self._peak)
         lengths = [1 if -step < len(survey.rates) else stride for _, step in later]
         # The last steps that were reached of an unfinished run are not its last few.
-        is_whole = survey.has_ended or survey.real_end or survey.forecast
+        is_whole = survey.has_ended or survey.has_other_models or survey.real_end or survey.forecast
         left = _LAST_FEW * sum(lengths) if is_whole else WINDOW
         for (_, step), length in zip(later, lengths, strict=True):
             if (left := left - length) < 0:
@@ -97,7 +97,8 @@ class Itinerary:
         survey, starts = self.survey, list[int]()
         seconds = _OF_WINDOWS * self._settings.budget
         most = max(_FEWEST_WINDOWS, int(seconds / max(WINDOW * survey.step_seconds, 1e-9)))
-        for step in self._wanted():
+        last = survey.steps - WINDOW if survey.has_other_models else survey.steps
+        for step in (min(step, last) for step in self._wanted()):
             if not any(0 <= step - start < WINDOW for start in starts):
                 while any(abs(step - start) < WINDOW for start in starts):
                     step -= 1
@@ -121,6 +122,8 @@ class Itinerary:
         if survey.broke_at is not None:
             yield max(survey.broke_at - 1, 1)
             return
+        if survey.raised_at is not None:
+            yield survey.raised_at - 1
         late = int((1 - _LAST_FEW) * survey.steps)
         if late >= self._compared:
             yield late
@@ -156,7 +159,7 @@ class Itinerary:
             self._steps = 1
             # The last call is left out. What follows it would use the results of skipped ones.
             last = survey.steps - 2
-            wanted = [last, last // 2, *self._events()]
+            wanted = [last, last // 2, min(survey.largest_batch, last), *self._events()]
             starts = sorted({step for step in wanted if self._compared <= step <= last})
         return [Place(window=Window(step=s, sees_what_follows=True), step=s) for s in starts]
 
@@ -190,6 +193,18 @@ class Itinerary:
         runner = experiment.runner.at(late, experiment.mixed, experiment.comparison.reference)
         infers = not experiment.trains
         return Excerpt.of(experiment, runner, steps=self._steps, infers=infers, late=late)
+
+
+def at_the_largest_input(experiment: Experiment) -> Excerpt | None:
+    """Returns a served script's call with the largest input, unless that is its first."""
+    survey = skipping_survey(experiment)
+    # The last lines come after the last call, and would read the results of skipped ones.
+    if (step := min(survey.largest_batch, survey.steps - 2)) < 1:
+        return None
+    window = Window(step=step, sees_what_follows=True)
+    late = LateSteps(windows=(window,), steps=1, only=0, most_calls=1)
+    runner = experiment.runner.at(late, experiment.mixed, experiment.comparison.reference)
+    return Excerpt.of(experiment, runner, steps=1, infers=True, late=late)
 
 
 def _window(start: int, state: SavedState) -> Window:

@@ -14,13 +14,15 @@ _WORTH_TRAINING = 5
 
 def survey_of(experiment: Experiment) -> Survey:
     """Returns what skipping can reach, with the states and the fate of the real training."""
-    skipped = _survey(experiment)
+    skipped = skipping_survey(experiment)
     if skipped.broke_at is not None or (allowed := _for_training(experiment, skipped)) is None:
         return skipped
     trained = _survey(experiment, allowed)
     if not experiment.trains and trained.steps >= skipped.steps:
         return replace(trained, stopped_by=trained.stopped_by or skipped.stopped_by)
     survey = replace(skipped, trained=trained.trained, states=trained.states or skipped.states)
+    if len(trained.rates) > len(skipped.rates) and not skipped.forecast:
+        survey = replace(survey, rates=trained.rates)
     if trained.broke_at is not None:
         last = max(trained.broke_at - 1, 1)
         before = _survey(experiment, experiment.settings.budget, ends_at=last).states[-1:]
@@ -35,6 +37,10 @@ def survey_of(experiment: Experiment) -> Survey:
     return survey
 
 
+def skipping_survey(experiment: Experiment) -> Survey:
+    return _survey(experiment)
+
+
 def _for_training(experiment: Experiment, skipped: Survey) -> float | None:
     """Returns the nominal seconds for which to really train, or None if that is not worth it."""
     settings, seconds = experiment.settings, skipped.step_seconds
@@ -42,7 +48,7 @@ def _for_training(experiment: Experiment, skipped: Survey) -> float | None:
         return None
     is_short = skipped.steps * seconds <= _ALL_STEPS * settings.budget
     # A served script's calls are all compared if they can be, even where skipping broke it.
-    if is_short and (skipped.has_ended or not experiment.trains):
+    if is_short and (skipped.has_ended or skipped.has_other_models or not experiment.trains):
         return _ALL_STEPS * settings.budget
     allowed = _SOME_STEPS * settings.budget
     return allowed if _WORTH_TRAINING * settings.steps * seconds <= allowed else None

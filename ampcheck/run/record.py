@@ -263,6 +263,8 @@ class StateTensor:
     key: str = ""
     weight: str = ""
     """For a moment, its key in the optimizer's state, such as "exp_avg", and its weight's name."""
+    is_trained: bool = False
+    """Whether it requires a gradient, as a variable does that the code updates by hand."""
     is_carried: bool = True
     """Whether its value derives from earlier steps. It is False if each step recomputes it."""
     rounding: Rounding | None = None

@@ -45,6 +45,12 @@ class Survey:
     """The run's length if it was really trained to its end. Skipping may end it elsewhere."""
     broke_at: int | None = None
     """A real step that raised, or gave a value that is not finite."""
+    raised_at: int | None = None
+    """A skipped step that raised. Only really computing it can tell whose fault that is."""
+    has_other_models: bool = False
+    """Whether the run goes on with a new model, as for another fold, where this one ends."""
+    largest_batch: int = 0
+    """The step with the largest input."""
     rates: list[Rates] = field(default_factory=list)
     """The learning rates of each step's updates."""
     forecast: Forecast | None = None

@@ -41,5 +41,8 @@ def _flops(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -
         queries: Tensor = args[0]
         return 4.0 * queries.numel() * args[2].shape[-2]
     formula = flop_registry.get(op.overloadpacket)
-    is_dense = formula and not any(tensor.is_nested for tensor in tensors_in(args))
-    return float(formula(*args, **kwargs, out_val=result)) if formula and is_dense else 0.0
+    # torch's formulas are for dense tensors, and for the arguments of the default overload.
+    if formula is None or op is not op.overloadpacket.default:
+        return 0.0
+    is_dense = not any(tensor.is_nested for tensor in tensors_in(args))
+    return float(formula(*args, **kwargs, out_val=result)) if is_dense else 0.0

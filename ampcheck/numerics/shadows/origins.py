@@ -135,6 +135,8 @@ class Origins(Inspector):
         padded = by_name(op, args, kwargs).get("logsumexp")
         given = [worst for t in others if t is not padded and (worst := _worst_of(t))]
         constants = [each for each in (*args, *kwargs.values()) if isinstance(each, float)]
+        if math.isinf(value) and given and output.numel() == 1 and not in_backward():
+            return None  # It is a "best so far" that starts at infinity.
         if math.isinf(value) and (-math.inf in given or any(map(math.isinf, constants))):
             return None
         in_fp32 = None if mutates(op) else _in_fp32(op, args, kwargs)

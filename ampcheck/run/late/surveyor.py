@@ -62,6 +62,9 @@ class Surveyor(LongPass):
         self._calls = 0
         self._rates: Rates = ()
         self.skipper.before_update = self._note_rate
+        self._largest_size = 0
+        self._updated: list[Optimizer] = []
+        self._has_a_batch = self._first_had_a_batch = False
         self._frozen: dict[str, int] = {}
         self._largest: dict[Hashable, tuple[int, float]] = {}
         self._was_finite: dict[Hashable, bool] = {}
@@ -120,13 +123,19 @@ class Surveyor(LongPass):
             self.survey.first_save = self.step - 1
 
     def _note_rate(self, optimizer: Optimizer) -> None:
-        if (rates := rates_of(self.skipper.active)) != self._rates:  # Equal ones share memory.
-            self._rates = rates
+        self._updated.append(optimizer)
+        active = self.skipper.active
+        pairs = zip(active, rates_of(active), strict=True)
+        rates = tuple(own if each in self._updated else () for each, own in pairs)
+        self._rates = self._rates if rates == self._rates else rates  # Equal ones share memory.
+
+    def note_batch(self, batch: Any) -> None:
+        self._has_a_batch = True
 
     def _on_call(self, key: Hashable, inputs: list[Tensor], is_new: bool) -> None:
         self._calls += 1
-        step = self.step if self.is_in_a_step else self.step - 1
-        if is_new and step >= 0:
+        step = self._current_step
+        if is_new:
             self.survey.new_calls.append(step)
         if self.is_in_a_step and self._is_unusual(key, inputs):
             self.survey.unusual_batches.append(step)
@@ -148,6 +157,8 @@ class Surveyor(LongPass):
             size = max((tensor.numel() for tensor in dense), default=0)
             first = next((t for t in dense if t.is_floating_point() and t.numel()), None)
             value = 0.0 if first is None else float(first.abs().max())
+        if size > self._largest_size:
+            self._largest_size, self.survey.largest_batch = size, self.step
         most, highest = self._largest.setdefault(key, (size, value))
         is_unusual = size > _FAR_LONGER * most or value > _FAR_LARGER * highest
         # Lengths that creep up would never stand out, so only the steps to compare raise the bar.
@@ -171,11 +182,21 @@ class Surveyor(LongPass):
 
     def _break(self) -> None:
         if self.survey.broke_at is None:
-            self.survey.broke_at = self.step if self.is_in_a_step else max(self.step - 1, 0)
+            self.survey.broke_at = self._current_step
         self._stop("a value was not finite")
+
+    @property
+    def _current_step(self) -> int:
+        """What comes between two steps, such as a validation, counts for the one before."""
+        return self.step if self.is_in_a_step else max(self.step - 1, 0)
 
     def end_step(self, result: Any = None, inputs: Any = None) -> None:
         survey = self.survey
+        self._first_had_a_batch |= self._has_a_batch and self.step == 0
+        if self._first_had_a_batch and not self._has_a_batch:
+            survey.has_other_models = True
+            return self._stop("the code goes on with another model")
+        self._has_a_batch, self._updated = False, []
         if not self.skipper.is_on:
             survey.trained = self.step + 1
             if self.step < _FEWEST_TRAINED:  # The first step also makes the optimizer's state.
@@ -216,11 +237,16 @@ class Surveyor(LongPass):
             crash = crash_of(error, self._device, self.step)
             cause = "after skipped steps " if self.skipper.is_on else ""
             self._stop(f"{cause}the code raised {crash.headline.rstrip('.: ')} ({crash.site})")
-            if not self.skipper.is_on:
+            if self.skipper.is_on:
+                survey.raised_at = self._current_step
+            else:
                 self._break()
         survey.has_ended = has_ended and not survey.stopped_by
         if not (survey.states or self.skipper.is_on or survey.broke_at is not None):
             self._save_state()
-        if not survey.has_ended and survey.broke_at is None and self._request.training is None:
+        if survey.has_ended and self.total_steps and survey.steps < 0.9 * self.total_steps:
+            self._stop("the code stops early when its steps are skipped")
+        is_cut_short = survey.stopped_by and not survey.has_other_models
+        if is_cut_short and survey.broke_at is None and self._request.training is None:
             survey.forecast = forecast(self.skipper.active, survey.steps, self.total_steps)
         return super().finish(error)

@@ -34,6 +34,7 @@ from ampcheck.run.watch.randomness import is_random
 from ampcheck.run.watch.state import RunState
 
 _FROM_WEIGHTS = Tag[object]("from_weights")
+_MADE_IN_SIGHT = Tag[object]("made_in_sight")
 _LOOKUPS = overloads("index.Tensor index_select.default gather.default")
 """A step uses only a few entries of a schedule, so the whole table is observed at these ops."""
 _SAME_IN_EVERY_RUN = {"rand", "randn", "randint", "randperm", "uniform_", "normal_", "random_"}
@@ -70,6 +71,9 @@ class Constants:
         if is_mixed or is_unknown:
             for output in targets or outputs_of(result):
                 _FROM_WEIGHTS.set(storage_of(output), self)
+        elif self._state.plan.late:
+            for output in outputs_of(result):
+                _MADE_IN_SIGHT.set(storage_of(output), self)
         elif op in _LOOKUPS:
             self._observe_constant(op, args[0])
         elif name == "mul" and isinstance(result, Tensor):
@@ -103,6 +107,11 @@ class Constants:
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
             return True
         storage = storage_of(tensor)
+        # Late in a run, anything from an earlier step may come from the weights.
+        if self._state.plan.late and _MADE_IN_SIGHT.get(storage) is not self:
+            buffers = map(storage_of, self._state.tensors.values())
+            if not any(storage is buffer for buffer in buffers):
+                return True
         return _FROM_WEIGHTS.get(storage) is self or id(storage) in self._state.weight_storages
 
     def _observe_constant(self, op: Op, tensor: Tensor) -> None:

@@ -80,6 +80,8 @@ class StateTensors:
     def _add(self, name: str, tensor: Tensor, role: Any) -> None:
         size, dtype = weights.local(tensor).numel(), dtype_name(tensor.dtype)
         stored = self._state.run.state[name] = StateTensor(role=role, size=size, dtype=dtype)
+        with unobserved():
+            stored.is_trained = tensor.is_leaf and tensor.requires_grad
         if role == "moment":
             stored.key, _, stored.weight = name.partition(" of ")
         lineage.start_following(name, tensor)

@@ -56,6 +56,33 @@ FAULTS = {
         "fp16",
         "from step 12",
     ),
+    "a mask value that does not fit, behind an early stop that skipping sets off": (
+        """
+    best, patience = 99.0, 0
+    for number in range(120):
+        loss = forward((x[:32], x[:32, :4].argmax(1)))
+        if number > 90:
+            scores = loss.detach().expand(2).to(torch.float32 if FIXED else torch.float16)
+            scores.masked_fill(scores > 0, -1e9)  # fault
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+        patience, best = 0 if loss.item() < best else patience + 1, min(best, loss.item())
+        if patience > 30:
+            break
+    """,
+        "fp16",
+        "at step 91",
+    ),
+    "a mask value that does not fit, in a step that is skipped": (
+        """
+    for number in range(4000):
+        step((x[:32], x[:32, :4].argmax(1)))
+        if number == 2500:
+            scores = x.cuda().to(torch.float32 if FIXED else torch.float16)
+            scores.masked_fill(scores > 0, -1e9)  # fault
+    """,
+        "fp16",
+        "from step 2,499",
+    ),
     "a checkpoint after 120 steps that loses the optimizer's state": (
         """
     done = 0
@@ -77,7 +104,10 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * ("mask" in n or "sum" in n)) for n in FAULTS],
+)
 def test_a_fault_shows_only_late(project, name):
     text, mode, told = FAULTS[name]
     project.write(text, START)
@@ -219,3 +249,54 @@ def test_a_script_that_stops_on_its_loss_is_followed_to_its_real_end(project):
     """)
     verdict = project.verdict("long_run", mode="bf16", budget=10)
     assert verdict.outcome == "passed" and verdict.metrics == {"steps": 150, "trained_steps": 150}
+
+
+HEALTHY = {
+    "a new model for each fold": """
+    for fold in range(2):
+        model = nn.Sequential(nn.Linear(16, 4)).cuda()
+        optimizer, scaler = torch.optim.Adam(model.parameters()), torch.amp.GradScaler()
+        train(epochs=8)
+    """,
+    "actions that an earlier step has sampled": """
+    for number in range(30):
+        with torch.no_grad(), torch.autocast("cuda"):
+            actions = model(x.cuda()).float().softmax(-1).multinomial(1)[:, 0]
+        for rows in torch.randperm(256).split(64):
+            step((x[rows], actions[rows]))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_no_false_alarm(project, name):
+    project.write(HEALTHY[name])
+    verdict = project.verdict("long_run", mode="bf16", budget=5)
+    assert verdict.outcome == "passed" and "were compared" in verdict.series["covered"]["long_run"]
+
+
+def test_a_served_script_is_checked_at_its_largest_production_input(project):
+    text = """
+    model = nn.Linear(16, 16).half().cuda()
+    with torch.no_grad():
+        for length in range(2, int(sys.argv[-1]) if sys.argv[1:] else 9):
+            outputs = model(torch.randn(length**2, 16).half().cuda())
+            print((outputs.abs() * 10).sum().item())  # fault
+    """
+    project.write(text, DATA)
+    verdict = project.verdict("full_size", full_size_args="60")
+    assert verdict.outcome == "failed" and verdict.findings[0].line == project.marked_line()
+
+
+def test_a_tensor_that_is_updated_by_hand_from_a_scaled_gradient_fails(project):
+    project.write("""
+    centres = torch.randn(64, device="cuda", requires_grad=True)
+    for inputs, labels in loader:
+        optimizer.zero_grad()
+        scaler.scale(forward((inputs, labels)) + 1e-6 * centres.square().sum()).backward()
+        scaler.step(optimizer), scaler.update()
+        with torch.no_grad():
+            centres -= centres.grad
+        centres.grad = None
+    """)
+    assert project.verdict("parity").outcome == "failed"
