@@ -207,8 +207,7 @@ def _covered(experiment: Experiment, itinerary: Itinerary, compared: list[Place]
     is_all = survey.real_end is not None or not survey.stopped_by
     whole = f"{'all' if is_all else 'the first'} {_reached(survey):,}"
     skipped = _reached(survey) - survey.trained
-    where = " and ".join(f"{step:,}" for step in sorted(place.step for place in compared))
-    where = where.replace(" and ", "; ", len(compared) - 2) if len(compared) > 2 else where
+    where = ", ".join(map(str, sorted({place.step for place in compared})))
     if not experiment.trains:
         if not skipped:
             return f"{whole} calls were compared"
@@ -217,4 +216,4 @@ def _covered(experiment: Experiment, itinerary: Itinerary, compared: list[Place]
     if not compared:
         return f"{text}, and no later one was compared"
     rates = [place.rate for place in compared]
-    return f"{text}, and a few from step {where} on were compared, {at_rates(rates)}"
+    return f"{text}, and {WINDOW} each were compared from step {where}, {at_rates(rates)}"

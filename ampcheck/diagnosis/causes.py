@@ -22,7 +22,7 @@ from ampcheck.diagnosis.wording import attention_mask, explain_blame, explain_of
 from ampcheck.hooks.op_names import usual_name
 from ampcheck.hooks.sites import Site
 from ampcheck.judge import floors
-from ampcheck.judge.table import Test
+from ampcheck.judge.table import Subject, Test
 from ampcheck.numerics.fp32_search import HALVED, fewest_in_fp32
 from ampcheck.numerics.inspecting import (
     analysis_of,
@@ -151,6 +151,9 @@ def _of_a_value(difference: Difference) -> Finding | None:
         return cause
     if blame is None and not run.plan.infers:
         blame = analysis_with_set_up(difference.experiment, run, row.step).values.get(label)
+    read_state = run.ranks[row.subject.rank].read_state
+    if blame is None and row.subject.site and (name := read_state.get(row.subject.site)):
+        return explain_lost_updates(run, Subject(name, rank=row.subject.rank))
     return _worded(difference, blame) if blame else None
 
 

@@ -301,6 +301,8 @@ class Run:
     observed: dict[Key, Observation] = field(default_factory=dict)
     """Every value that is compared with the FP32 reference."""
     state: dict[str, StateTensor] = field(default_factory=dict)
+    read_state: dict[Site, str] = field(default_factory=dict)
+    """For a line that reads state which is updated in 16 bits, the name of that state."""
     unkept_reads: set[Site] = field(default_factory=set)
     unkept_variables: int = 0
     """The lines whose reads, and the number of variables, that were too many to observe."""

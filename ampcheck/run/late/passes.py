@@ -21,6 +21,7 @@ from ampcheck.run.record import Run
 from ampcheck.run.watch import plain_updates
 from ampcheck.run.watch.crash import crash_of, is_ours
 from ampcheck.run.watch.imposing import impose_mode
+from ampcheck.run.watch.randomness import SameDraws
 from ampcheck.virtual.gpu import active_gpu
 
 
@@ -50,11 +51,13 @@ class LongPass:
         self._seed, self._device, self._folder = seed, device, folder
         self._roots: list[Any] = []
         self._seedings = 0
+        self._draws = SameDraws()
 
     def install(self, patches: Patches) -> None:
         self._regions = impose_mode(self.plan, self._device, patches)
         plain_updates.install(patches, lambda tensors: self._is_inspected())
         self.skipper.install(patches)
+        patches.enter_context(self._draws)
         events.SCALER_MADE.subscribe(patches, HookOrder.WATCHER, self._create_scaler)
 
     def _is_inspected(self) -> bool:

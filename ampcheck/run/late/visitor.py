@@ -70,6 +70,7 @@ class Visitor(LongPass):
             self.watcher.state.initial_scale = plan.initial_scale or window.scale
         self.run.windows[index] = self.watcher.run
         self.on_watch(self.watcher)
+        self._draws.is_on = False  # The watcher does the same.
         self._watching.enter_context(self.watcher.watching())
         self.watcher.begin(model, self._roots)
 
@@ -128,7 +129,7 @@ class Visitor(LongPass):
             self._watching.close()
             if not self._late.keeps_files:  # A resumed run must be seen to have these weights.
                 forget_copies_of_masters(watcher.run, *tensors)
-        self.is_done = not self._coming
+        self.is_done, self._draws.is_on = not self._coming, True
         self.skipper.turn(on=True)
 
     def finish(self, error: BaseException | None = None, has_ended: bool = False) -> Run:

@@ -30,11 +30,11 @@ from ampcheck.hooks.sketch import WIDTH
 from ampcheck.hooks.tags import Tag
 from ampcheck.run.observations import FEW, SMALL_MASK, Key, Kind, Observation, is_mask, observe
 from ampcheck.run.watch import choices
+from ampcheck.run.watch.earlier import Earlier
 from ampcheck.run.watch.randomness import is_random
 from ampcheck.run.watch.state import RunState
 
 _FROM_WEIGHTS = Tag[object]("from_weights")
-_MADE_IN_SIGHT = Tag[object]("made_in_sight")
 _LOOKUPS = overloads("index.Tensor index_select.default gather.default")
 """A step uses only a few entries of a schedule, so the whole table is observed at these ops."""
 _SAME_IN_EVERY_RUN = {"rand", "randn", "randint", "randperm", "uniform_", "normal_", "random_"}
@@ -50,6 +50,7 @@ class Constants:
         self._state, self._on_observe = state, on_observe
         self._counts: Counter[tuple[str, Site]] = Counter()
         self._knows_origins = True
+        self._earlier = Earlier(state) if state.plan.late else None
 
     def note(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         """Call it after each op of the first step, outside backward and the optimizer."""
@@ -68,12 +69,13 @@ class Constants:
             targets = [*outputs_of(result), *(t for t in constants if t is not args[0])]
         if is_mixed and self._has_a_size_from_weights(op, inputs):
             self._knows_origins = False  # A later `arange` or `randperm` may be given that size.
+        if self._earlier is not None and is_mixed:
+            self._earlier.note_use(constants)
+        elif self._earlier is not None:
+            self._earlier.pass_on(constants, targets or outputs_of(result))
         if is_mixed or is_unknown:
             for output in targets or outputs_of(result):
                 _FROM_WEIGHTS.set(storage_of(output), self)
-        elif self._state.plan.late:
-            for output in outputs_of(result):
-                _MADE_IN_SIGHT.set(storage_of(output), self)
         elif op in _LOOKUPS:
             self._observe_constant(op, args[0])
         elif name == "mul" and isinstance(result, Tensor):
@@ -107,15 +109,12 @@ class Constants:
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
             return True
         storage = storage_of(tensor)
-        # Late in a run, anything from an earlier step may come from the weights.
-        if self._state.plan.late and _MADE_IN_SIGHT.get(storage) is not self:
-            buffers = map(storage_of, self._state.tensors.values())
-            if not any(storage is buffer for buffer in buffers):
-                return True
         return _FROM_WEIGHTS.get(storage) is self or id(storage) in self._state.weight_storages
 
     def _observe_constant(self, op: Op, tensor: Tensor) -> None:
         if not (self._knows_origins and tensor.numel() > 1 and choices.has_plain_values(tensor)):
+            return
+        if self._earlier is not None and self._earlier.is_behind(tensor):
             return
         if key := self._key(Kind.CONSTANT, "input", op, tensor):
             with unobserved():

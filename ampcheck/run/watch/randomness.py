@@ -10,11 +10,13 @@ from ampcheck.hooks import private
 from ampcheck.hooks.ops import (
     HALF,
     Op,
+    OpMode,
     aten,
     mapped,
     mutates,
     op_name,
     outputs_of,
+    pass_on,
     tensors_in,
     widened,
 )
@@ -44,6 +46,17 @@ def noted_draw(state: RunState, op: Op, args: tuple[Any, ...], kwargs: dict[str,
             layout = zip(drawn.shape, drawn.stride(), strict=True)
             state.run.draws.append(tuple((size, step) for size, step in layout if size > 1))
     return result
+
+
+class SameDraws(OpMode):
+    """Draws as a watched run does, in the steps that nothing watches."""
+
+    is_on = True
+
+    def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.is_on and is_random(op):
+            return _draw(op, args, kwargs, is_compared=True)
+        return pass_on(op, args, kwargs)
 
 
 def _draw(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], is_compared: bool) -> Any:

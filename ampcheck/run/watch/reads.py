@@ -42,6 +42,7 @@ from ampcheck.run.observations import (
     observe,
     observe_number,
 )
+from ampcheck.run.watch import lineage
 from ampcheck.run.watch.state import RunState
 from ampcheck.virtual.placement import CPU, place_of
 
@@ -199,6 +200,9 @@ class Reads:
                 numbers = enumerate(tensor.tolist())
                 parts = {f"{name} element {n}".strip(): observe_number(x) for n, x in numbers}
             self.on_read(site, tensor)
+            for origin in lineage.origins_of(tensor):
+                if lineage.rounding_of(origin, tensor):
+                    self._state.run.read_state[site] = origin
             kind = Kind.READ if _is_from_data(tensor) else Kind.COUNT
         # An FP32 run cannot know which counts the mode has rounded, so it keeps them all.
         is_exact = kind is Kind.COUNT and self._state.plan.mode.is_16_bit
