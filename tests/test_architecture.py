@@ -56,7 +56,7 @@ def test_no_import_circle():
 
 def test_checks_holds_checks():
     assert tuple(REGISTRY) == CHECKS
-    assert len(list(PACKAGE.glob("checks/*.py"))) <= len(CHECKS) + 4
+    assert {path.stem for path in PACKAGE.glob("checks/[!_]*.py")} == set(CHECKS)
 
 
 def test_every_module_says_what_it_is():

@@ -13,6 +13,7 @@ from ampcheck.diagnosis.repair import tried_fix
 from ampcheck.errors import own_fault
 from ampcheck.judge.compare import Ruling, judge
 from ampcheck.judge.table import Row, Status, Subject, Test
+from ampcheck.numerics.excerpt import Excerpt
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.question import Difference, Question
 from ampcheck.run.observations import Kind
@@ -109,7 +110,13 @@ class Judgement:
                 )
             else:
                 yield failed
-                self.has_accepted_a_cause |= row.changes_training or row.test is Test.STALL
+                self.has_accepted_a_cause |= self._has_consequences(row)
+
+    def _has_consequences(self, row: Row) -> bool:
+        # A stall spoils what is logged from it. That excuses nothing in the first steps, where it
+        # has had no time to, so a logged value that is wrong for another reason is found there.
+        is_late_stall = row.test is Test.STALL and isinstance(self.experiment, Excerpt)
+        return row.changes_training or is_late_stall
 
     def leave_out(self, what: str, why_not: str) -> None:
         """Lists values that were not compared, because the run that has them could not be made."""

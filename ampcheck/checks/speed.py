@@ -97,17 +97,33 @@ def _without_a_baseline(
 ) -> Verdict:
     """Nobody can run the baseline on this GPU, so a speed-up over it would mean nothing."""
     unfit = f"does not fit on {experiment.target.profile.name}{at_batch(experiment)}"
+    verdict = Verdict(
+        outcome="skipped",
+        reason=f"The step {unfit}, so it has no speed-up there.",
+        evidence="estimated",
+        metrics=_metrics(experiment, found) | {"speedup": None, "baseline_step_ms": None},
+    )
     if not estimate.fits:
-        reason = f"The step {unfit}, so it has no time there."
-        return Verdict(outcome="skipped", reason=reason, evidence="estimated")
-    return Verdict(
+        return verdict
+    return replace(
+        verdict,
         outcome="passed",
         reason=f"A step takes {found.step_ms:,.1f} ms (estimated, ±{found.time_error:.0%}). "
         f"Without AMP it {unfit}, so there is no speed-up to give.",
-        evidence="estimated",
-        metrics={"speedup": None, "step_ms": found.step_ms, "batch_size": found.size},
         findings=(*findings, *_advice(experiment, found, estimate)),
     )
+
+
+def _metrics(experiment: Experiment, found: _Speed) -> dict[str, float | None]:
+    return {
+        "speedup": found.speedup,
+        "step_ms": found.step_ms,
+        "baseline_step_ms": found.baseline_ms,
+        "batch_size": found.size,
+        "loader_ms": experiment.measurements.loader_ms(experiment.target.profile),
+        "estimate_error": found.error,
+        "noise": found.noise,
+    }
 
 
 def _by_measurement_alone(experiment: Experiment) -> Verdict:
@@ -155,15 +171,7 @@ def _judged(
         outcome="passed",
         reason=f"{found}{without_estimates(experiment.target.profile)}",
         evidence="measured" if found.rounds else "estimated",
-        metrics={
-            "speedup": found.speedup,
-            "step_ms": found.step_ms,
-            "baseline_step_ms": found.baseline_ms,
-            "batch_size": found.size,
-            "loader_ms": experiment.measurements.loader_ms(experiment.target.profile),
-            "estimate_error": found.error,
-            "noise": found.noise,
-        },
+        metrics=_metrics(experiment, found),
         findings=tuple(findings),
         series={"rounds_ms": found.rounds} if found.rounds else {},
     )

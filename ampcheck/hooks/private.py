@@ -17,6 +17,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.optim.lr_scheduler import ChainedScheduler, SequentialLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from ampcheck.errors import InputError
@@ -220,7 +221,10 @@ def loader_batch_size(iterator: Any) -> int | None:
 
 def inner_schedulers(scheduler: Any) -> list[Any]:
     """Returns the schedulers that a SequentialLR or a ChainedScheduler steps."""
-    return list(getattr(scheduler, "_schedulers", ()))
+    if not isinstance(scheduler, SequentialLR | ChainedScheduler):
+        return []
+    _require(scheduler, "_schedulers")
+    return list(scheduler._schedulers)
 
 
 # Autocast and the scaler

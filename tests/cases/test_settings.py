@@ -22,7 +22,8 @@ def ignored(ignore, module="encoder.ff", profile="rtx3090", mode="fp16", code=CO
 
 
 def test_every_setting_has_a_reader_and_an_ini_option():
-    assert {f.name for f in fields(Settings)} - {"given"} == set(SETTING_NAMES) == set(INI_HELP)
+    internal = {"given", "is_at_full_size"}
+    assert {f.name for f in fields(Settings)} - internal == set(SETTING_NAMES) == set(INI_HELP)
 
 
 def test_a_value_equal_to_the_default_still_counts_as_set():

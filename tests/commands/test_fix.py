@@ -72,7 +72,7 @@ def test_the_set_has_the_margin_and_no_spare(tmp_path, capsys):
     write_model(tmp_path, TRAINED)
     assert fix() == 0
     assert written().MODULES == ["0.wide", "1.wide"]
-    assert "times as long as without the fix at batch 256" in capsys.readouterr().out
+    assert "as long as without the fix at batch 256" in capsys.readouterr().out
     assert fix("--margin", "1.5") == 0
     assert written().MODULES == ["0.wide"]
 

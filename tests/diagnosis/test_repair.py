@@ -27,7 +27,7 @@ LOUD = """
 def test_the_tried_fix_keeps_the_fewest_modules_and_works_when_applied(tmp_path):
     cause = examine(write_model(tmp_path, LOUD), checks=["runs"])["runs"].findings[0]
     assert (cause.module, cause.op, cause.tried) == ("1", "mul", True)
-    assert "tried: the check then passes, and a step takes an estimated" in cause.fix
+    assert "tried: the check then passes, and a step takes" in cause.fix
     assert 'ampcheck.keep_fp32(model, "1", "5")' in cause.fix
     applied = """
     import ampcheck

@@ -132,7 +132,7 @@ def test_16_bit_weights_are_named_as_the_baseline(check):
 
 
 def test_an_estimates_error_is_its_own(check):
-    recorded, other = (check("speed", LARGE, name, batch_size=2**16) for name in ("h200", "l4"))
+    recorded, other = (check("speed", LARGE, name, batch_size=2**12) for name in ("h200", "l4"))
     assert recorded.metrics["estimate_error"] < other.metrics["estimate_error"]
     assert f"±{recorded.metrics['estimate_error']:.0%}" in recorded.reason
 

@@ -133,7 +133,8 @@ def test_on_a_default_gpu_only_the_users_own_limit_fails(tmp_path):
     for settings, outcome, severity in ({}, "passed", "warning"), (limits, "failed", "error"):
         report = ampcheck.check(path, modes="fp16", checks=CHECKS, batch_size=2**21, **settings)
         verdicts = {name: by_test(report)[f"{name}[t4-fp16]"] for name in CHECKS}
-        assert outcomes(verdicts) == [outcome] * 3
+        assert outcomes(verdicts) == [outcome, "skipped", outcome]
+        assert "does not fit" in verdicts["speed"].reason
         assert verdicts["memory"].findings[0].severity == severity
         assert verdicts["tensor_cores"].findings[0].severity == severity
 

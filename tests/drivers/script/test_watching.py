@@ -27,10 +27,11 @@ def train_step(model, batch, optimizer, scaler):
 """
 
 
-def test_a_script_and_a_module_get_the_same_seven_outcomes(project, tmp_path):
+def test_a_script_and_a_module_get_the_same_outcomes(project, tmp_path):
     project.write("train()")
     script = project.examine(CHECKS, batch_size=4096)
-    module = examine(write_model(tmp_path, AS_A_MODULE), checks=CHECKS, steps=6, batch_size=4096)
+    sizes = {"steps": 6, "batch_size": 4096, "total_steps": 20}
+    module = examine(write_model(tmp_path, AS_A_MODULE), checks=CHECKS, **sizes)
     assert [v.outcome for v in script.values()] == [v.outcome for v in module.values()]
     assert script["scaler"].outcome == "passed"
     for check, metric in ("memory", "peak_mib"), ("speed", "step_ms"), ("tensor_cores", "gflop"):
