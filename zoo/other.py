@@ -7,7 +7,7 @@ from serving import own_loss, served
 from ampcheck import Case
 
 hf.logging.set_verbosity_error()
-AMPCHECK = {"steps": 16}
+AMPCHECK = {"steps": 16, "batch_size": 80, "total_steps": 50_000}
 SMALL = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 SMALL |= {"num_attention_heads": 4}
 WAVES = SMALL | {"conv_dim": (32, 32), "conv_stride": (5, 4), "conv_kernel": (10, 8)}

@@ -11,7 +11,7 @@ from ampcheck import Case
 
 hf.logging.set_verbosity_error()
 hf.logging.disable_progress_bar()
-AMPCHECK = {"steps": 5}
+AMPCHECK = {"steps": 5, "batch_size": 40, "total_steps": 50_000}
 SENTENCES = [
     "The bridge reopened a week early, and the buses went back to their old route.",
     "Nobody had told the cook, so dinner for forty arrived in an empty hall.",

@@ -7,7 +7,7 @@ from serving import own_loss, served
 from ampcheck import Case
 
 hf.logging.set_verbosity_error()
-AMPCHECK = {"steps": 16}
+AMPCHECK = {"steps": 16, "batch_size": 80, "total_steps": 50_000}
 WORDS, LENGTH = 128, 16
 SMALL = {
     "vocab_size": WORDS,

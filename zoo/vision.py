@@ -11,7 +11,7 @@ from torchvision.ops import MultiScaleRoIAlign
 
 from ampcheck import Case
 
-AMPCHECK = {"steps": 12}
+AMPCHECK = {"steps": 12, "batch_size": 80, "total_steps": 50_000}
 CLASSES = 8
 
 
