@@ -21,6 +21,13 @@ class CannotCheck(InputError, NotTheCasesFault):
     """No check can look at this script. The first one says why, and the others are skipped."""
 
 
+class RunByAnEngine(Exception):
+    """A step's time and memory are those of a library that the cost model does not know."""
+
+    def __init__(self, engine: str) -> None:
+        super().__init__(f"ampcheck has no time or memory figures for a step that {engine} runs.")
+
+
 class OverBudget(Exception):
     """A run has used up the processor seconds of the `budget` setting."""
 

@@ -70,7 +70,10 @@ def _covered(experiment: Experiment) -> dict[str, str]:
         f"If the real run is larger, some faults show only there. Give its {' and '.join(missing)} "
         f"with {' and '.join(missing.values())}."
     )
-    return {"first_steps": first} | ({"hint": hint} if missing else {})
+    covered = {"first_steps": first}
+    if run.stand_ins:
+        covered["stand_ins"] = listed(sorted(run.stand_ins))
+    return covered | ({"hint": hint} if missing else {})
 
 
 def _not_checked(

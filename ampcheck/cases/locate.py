@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-from ampcheck.cases.launchers import Launch, read_launch
+from ampcheck.cases.launchers import launcher_of, read_launch
 from ampcheck.cases.source import ScriptSource
 from ampcheck.errors import InputError, nearest
 
@@ -59,18 +60,30 @@ def mentions_a_model(path: Path) -> bool:
         return True  # Loading the file will tell the user why it cannot be read.
 
 
-def locate_script(command: str, folder: Path) -> ScriptSource:
-    """Finds the script of a command such as "train.py --lr 3e-4" or "-m package.train".
+def locate_script(command: str | list[str], folder: Path) -> ScriptSource:
+    """Finds the script of a command such as "train.py --lr 3e-4", "-m package.train" or "litgpt".
 
-    Variables may stand before it, and then "python", "torchrun" or "accelerate launch".
+    Variables may stand before it, and then "python" or a launcher.
     """
-    words = split_command(command)
-    launch = _launch_of(words)
-    source = _script(launch.script, command, folder)
-    if not launch.variables and launch.ranks is None:
+    words = split_command(command) if isinstance(command, str) else command
+    variables, rest = _without_python(words)
+    launch = read_launch(rest)
+    variables |= launch.variables
+    source = _script(launch.script, command if isinstance(command, str) else "", folder)
+    if not (variables or source.stub) and len(launch.script) == len(rest):
         return source
-    variables = tuple(launch.variables.items())
-    return replace(source, command=tuple(words), variables=variables, ranks=launch.ranks)
+    return replace(
+        source,
+        command=tuple(words),
+        variables=tuple(variables.items()),
+        ranks=launch.ranks,
+        rank_option=launch.rank_option,
+    )
+
+
+def starts_ranks(words: list[str]) -> bool:
+    """Whether this is the command of a launcher."""
+    return launcher_of(_without_python(words)[1]) is not None
 
 
 def script_of_id(path: Path, case_name: str | None, folder: Path) -> ScriptSource:
@@ -83,15 +96,15 @@ def script_of_id(path: Path, case_name: str | None, folder: Path) -> ScriptSourc
     return ScriptSource(path=path, arguments=tuple(words))
 
 
-def _launch_of(words: list[str]) -> Launch:
+def _without_python(words: list[str]) -> tuple[dict[str, str], list[str]]:
+    """Returns the variables that a command sets, and its words after the interpreter."""
     variables = {}
     while words and (assignment := re.fullmatch(r"([A-Z_][A-Z0-9_]*)=(.*)", words[0])):
         variables[assignment[1]], words = assignment[2], words[1:]
     variables.pop("CUDA_VISIBLE_DEVICES", None)  # The profile chooses the GPUs.
     if words and re.fullmatch(r"python[\d.]*(\.exe)?", Path(words[0]).name):
         words = words[2:] if words[1:2] == ["-u"] else words[1:]
-    launch = read_launch(words) or Launch(words, {})
-    return launch._replace(variables=variables | launch.variables)
+    return variables, words
 
 
 def _script(words: list[str], command: str, folder: Path) -> ScriptSource:
@@ -100,14 +113,40 @@ def _script(words: list[str], command: str, folder: Path) -> ScriptSource:
     if words[0] == "-m":
         return _module_script(words[1], tuple(words[2:]), folder)
     path = folder / os.path.expanduser(words[0])
+    if os.path.isfile(path) and path.suffix != ".py" and (source := _console_script(path)):
+        return replace(source, arguments=tuple(words[1:]))
     if os.path.isfile(path):
         typed = os.path.expanduser(words[0])
         return ScriptSource(
             path=Path(os.path.abspath(path)), arguments=tuple(words[1:]), typed_path=typed
         )
+    if (stub := shutil.which(words[0])) and (source := _console_script(Path(stub))):
+        return replace(source, arguments=tuple(words[1:]))
     if os.path.isfile(folder / command):  # A path with spaces, quoted only for the shell.
         return ScriptSource(path=Path(os.path.abspath(folder / command)))
     raise _missing("script", words[0], folder)
+
+
+def _console_script(stub: Path) -> ScriptSource | None:
+    """Returns the module whose function an installed command calls, if the command is of that kind.
+
+    Installers write `from package.module import main`, and then `sys.exit(main())`.
+    """
+    text = stub.read_bytes().decode(errors="replace")
+    found = re.search(
+        r"^from ([\w.]+) import (\w+)$.*sys\.exit\(\2[\w.]*\(\)\)\s*\Z", text, re.M | re.S
+    )
+    if not found or (path := _importable(found[1], [])) is None:
+        return None
+    path = path / "__init__.py" if path.is_dir() else path
+    return ScriptSource(path=path, stub=stub.absolute(), package=_installed_package(path))
+
+
+def _installed_package(path: Path) -> Path | None:
+    packages = (
+        p for p in (path, *path.parents) if re.fullmatch("(site|dist)-packages", p.parent.name)
+    )
+    return next(packages, None)
 
 
 def split_command(command: str) -> list[str]:
@@ -126,7 +165,9 @@ def _module_script(module: str, arguments: tuple[str, ...], folder: Path) -> Scr
         path /= "__main__.py"
         if not path.is_file():
             raise InputError(f"{module} is a package with no __main__.py. Name one of its modules.")
-    return ScriptSource(path=path, arguments=arguments, module=module)
+    return ScriptSource(
+        path=path, arguments=arguments, module=module, package=_installed_package(path)
+    )
 
 
 def _importable(name: str, folders: Sequence[Path]) -> Path | None:

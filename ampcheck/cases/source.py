@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from ampcheck.cases.case import Case
+from ampcheck.cases.launchers import AS_A_RANK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +48,12 @@ class ScriptSource:
     """The environment variables that this command sets."""
     ranks: int | None = None
     """How many processes its launcher starts."""
+    rank_option: str | None = None
+    """The option by which its launcher tells it its local rank."""
+    stub: Path | None = None
+    """The console script to execute, which calls a function in `path`."""
+    package: Path | None = None
+    """The installed package that it belongs to, whose lines are then the user's own."""
     typed_path: str | None = field(default=None, compare=False)
     """The path as the user spelled it, which Python puts in `sys.argv`."""
     functions: ClassVar[frozenset[str]] = frozenset()
@@ -61,13 +68,13 @@ class ScriptSource:
         return replace(self, arguments=(*self.arguments, *more), command=command)
 
     def as_if_from_torchrun(self) -> Self:
-        variables = {"TORCHELASTIC_RUN_ID": "none"} | dict(self.variables)
+        variables = AS_A_RANK | dict(self.variables)
         return replace(self, variables=tuple(variables.items()))
 
     @property
     def is_from_torchrun(self) -> bool:
         """torchrun sets the variables of a rank even if there is only one."""
-        return "TORCHELASTIC_RUN_ID" in dict(self.variables)
+        return AS_A_RANK.keys() <= dict(self.variables).keys()
 
     @property
     def name(self) -> str:

@@ -10,7 +10,7 @@ import torch
 
 from ampcheck.checks._endings import WRITTEN_FOR_BF16, WRITTEN_FOR_CUDA, Blocked
 from ampcheck.drivers.base import Executor
-from ampcheck.errors import CannotCheck
+from ampcheck.errors import CannotCheck, RunByAnEngine
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
@@ -120,7 +120,7 @@ def _written_for_another_mode(experiment: Experiment) -> Verdict | None:
 def _verdict_on(failure: StepFailed, experiment: Experiment) -> Verdict | None:
     """Returns the verdict if the failure is a limit of the device or of ampcheck, or else None."""
     profile = experiment.target.profile
-    if isinstance(failure, NoEstimate):
+    if isinstance(failure, NoEstimate) or isinstance(failure.error, RunByAnEngine):
         return Verdict(outcome="skipped", reason=str(failure.error))
     if profile.real and not profile.is_cpu and isinstance(failure.error, torch.OutOfMemoryError):
         message = f"The GPU ran out of memory{at_batch(experiment)}."

@@ -15,6 +15,7 @@ from ampcheck.checks._excerpts import (
 from ampcheck.checks._judging import Judgement, verdict
 from ampcheck.checks.parity import resumed_parity
 from ampcheck.checks.runs import resumed_failures
+from ampcheck.integrations import deepspeed
 from ampcheck.judge.state import state_rows
 from ampcheck.judge.table import Measure, Row
 from ampcheck.numerics.excerpt import Excerpt
@@ -42,6 +43,8 @@ def without_long_run(experiment: Experiment) -> str | None:
         return "`whole_script` is off."
     elif settings.network:
         return "With `network` set, a run ends with its compared steps."
+    if deepspeed.NAME in experiment.mixed.engines:
+        return "ampcheck cannot skip the steps of DeepSpeed's engine."
     alone = _on_one_rank(experiment)
     if alone is not experiment and alone.mixed.is_broken and not experiment.mixed.is_broken:
         return f"Late steps are checked on one rank, where it fails: {how_it_ended(alone.mixed)}"
@@ -54,7 +57,8 @@ def without_long_run(experiment: Experiment) -> str | None:
 
 def _on_one_rank(experiment: Experiment) -> Experiment:
     """Several ranks would have to agree on every step to skip, or else wait for each other."""
-    if experiment.settings.ranks == 1:
+    # A script's first run may show that it starts ranks itself.
+    if len(experiment.mixed.ranks) == 1 and experiment.settings.ranks == 1:
         return experiment
     return replace(experiment, runner=experiment.runner.on_one_rank)
 

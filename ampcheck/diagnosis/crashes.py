@@ -61,10 +61,16 @@ _KNOWN = [
         "those updates.",
     ),
     (
-        r"only supported on CUDA devices with compute capability",
+        r"only supported on CUDA devices with compute capability|Ampere GPUs or newer",
         "step-raises",
         "This GPU is too old for the op. Check a newer profile, such as h100, or leave the op out "
         "on this GPU.",
+    ),
+    (
+        r"FlashAttention only support fp16 and bf16",
+        "dtype-mismatch",
+        "flash_attn ignores autocast, and a norm or a rotary table in FP32 leaves its inputs in "
+        "FP32. Cast the queries, keys and values to one 16-bit dtype, as with q.to(v.dtype).",
     ),
     (
         r"unsupported ScalarType BFloat16",

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from ampcheck.cases.settings import Settings
-from ampcheck.cases.source import CaseSource
+from ampcheck.cases.source import CaseSource, ModuleSource
 from ampcheck.drivers.base import Executor, OnStep
+from ampcheck.drivers.lacking import lacking_library
 from ampcheck.drivers.loop import Loop
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, Mode
@@ -17,6 +19,7 @@ from ampcheck.hooks.patching import Patches
 from ampcheck.performance.probe import Figure, Probe
 from ampcheck.performance.tracing import StepFailed, Traced, Tracer, step_failures
 from ampcheck.performance.workload import Stepper, Workload
+from ampcheck.run.loading import STAND_INS
 from ampcheck.run.plan import Fp32Region, Plan
 from ampcheck.run.precision import precision
 from ampcheck.run.record import Run
@@ -42,7 +45,15 @@ class Module(Executor):
         """The open device and each mode's model, inside `keeping_models`."""
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
-        return self._loop.run(profile, plan, on_step, weights)
+        run = self._loop.run(profile, plan, on_step, weights)
+        if profile.real or not isinstance(self.source, ModuleSource):
+            return run
+        provided = STAND_INS[self.source.path]
+        in_fp32 = partial(self._loop.run, profile, Plan(mode=FP32, steps=1), on_step, None)
+        if not (library := lacking_library(run, provided, in_fp32)):
+            return run
+        provided.append(library)
+        return self.run(profile, plan, on_step, weights)
 
     def trace(self, profile: Profile, mode: Mode, in_fp32: tuple[Fp32Region, ...] = ()) -> Traced:
         if in_fp32 not in self._tracers:

@@ -73,6 +73,8 @@ class Runner:
         if isinstance(source, ScriptSource):
             source = source.as_if_from_torchrun()
         runner = Runner(source, settings, self.executor.progress)
+        if isinstance(self.executor, Script) and isinstance(runner.executor, Script):
+            runner.executor.trials.need_the_same_as(self.executor.trials)
         self._held.callback(runner.close)
         return runner
 

@@ -33,6 +33,7 @@ class HookOrder(Enum):
     """Runs inside the watcher's hook, so the watcher sees a new scaler after the mode changed it.
     """
     DEVICE = auto()
+    CAPTURE = auto()
 
 
 class Event:
@@ -57,6 +58,10 @@ class Event:
     def include(self, patches: Patches, subclass: type) -> None:
         """Also patches a subclass that overrides the method without calling the inherited one."""
         patches.wrap(subclass, self._name, self._call)
+
+    def call_in_place_of_it(self, function: Around, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function that does this one's work, so that the subscribers see it as such."""
+        return self._call(function, *args, **kwargs)
 
     def _unsubscribe(self, subscriber: tuple[HookOrder, Around]) -> None:
         self._subscribers.remove(subscriber)

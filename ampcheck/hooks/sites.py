@@ -22,6 +22,7 @@ _MODULE_CALL = getattr(*private.MODULE_CALL).__code__
 _TYPED = ("<stdin>", "<python-input", "<ipython-input")
 """The file names that Python and IPython give to code typed at their prompts."""
 _RUNNERS = {"_pytest", "pluggy", "pytest", "xdist", "execnet", "hypothesis", "pytest_benchmark"}
+_users_packages: set[Path] = set()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,9 +69,17 @@ def _owner(filename: str) -> Literal["user", "library", "machinery", "runner"]:
         return "user"
     if filename.startswith("<") or any(path.is_relative_to(folder) for folder in _OURS):
         return "machinery"
+    if any(map(path.is_relative_to, _users_packages)):
+        return "user"
     if "site-packages" in path.parts or "dist-packages" in path.parts:
         return "runner" if _RUNNERS & set(path.parts) else "library"
     return "machinery" if path.is_relative_to(_STANDARD_LIBRARY) else "user"
+
+
+def count_as_users(package: Path) -> None:
+    """Makes an installed package the user's own code, because they have asked to check it."""
+    _users_packages.add(package)
+    _owner.cache_clear()
 
 
 def is_users(filename: str) -> bool:

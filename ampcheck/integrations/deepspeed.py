@@ -1,13 +1,18 @@
-"""Reads the state of DeepSpeed's engine, without importing DeepSpeed and with no collective."""
+"""Reads and sets the state of DeepSpeed's engine, with no collective."""
 
+from importlib import import_module
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+NAME = "DeepSpeed"
 ENGINE_MODULE = "deepspeed.runtime.engine"
 UPDATE = "_take_model_step"
 """The engine's method that updates the weights, or skips the update. `step` calls it only once the
 gradients of all micro-batches have been added up."""
+CHECK_CONFIG = "_do_sanity_check"
+"""The engine's method that is the first to read its configuration."""
 
 
 class LossScaler(NamedTuple):
@@ -36,3 +41,64 @@ def gradient_norm(engine: Any) -> Tensor | float | None:
     """Returns the unscaled norm over all ranks, once the update under way has computed it."""
     norm = vars(engine.optimizer).get("_global_grad_norm")
     return norm if isinstance(norm, Tensor) or norm else None
+
+
+def is_engine(module: object) -> bool:
+    return any(kind.__module__ == ENGINE_MODULE for kind in type(module).__mro__)
+
+
+def use_fp32(engine: Any, keeps_its_scaler: bool) -> None:
+    """Changes the configuration of an engine that is being built, so that it trains in FP32."""
+    config = vars(engine)["_config"]
+    vars(engine)["was_written_for_fp16"] = config.float16_config.enabled
+    # Without ZeRO only the float16 optimizer can skip. Its tensors are widened like all others.
+    if not (keeps_its_scaler and config.float16_config.enabled and not config.zero_enabled):
+        config.float16_config.enabled = False
+    config.bfloat16_config.enabled = False
+    config.grad_accum_dtype = config.communication_data_type = None
+
+
+class OwnScaler:
+    """An engine's loss scaler. ZeRO's and the plain float16 optimizers' differ in a few names."""
+
+    def __init__(self, engine: Any) -> None:
+        optimizer = engine.optimizer
+        self._scaler = getattr(optimizer, "loss_scale_config", None) or optimizer.loss_scaler
+        self._lowest_name = "min_scale" if hasattr(self._scaler, "min_scale") else "min_loss_scale"
+        self.is_dynamic: bool = engine.dynamic_loss_scale()
+        self.hysteresis: int = getattr(self._scaler, "delayed_shift", 1)
+        """The number of overflows after which the scale falls."""
+        self.lowest: float = getattr(self._scaler, self._lowest_name, None) or 0.0
+
+    @property
+    def scale(self) -> float:
+        return float(self._scaler.cur_scale)
+
+    def impose(self, scale: float) -> None:
+        if scale != self.scale and scale <= self.lowest:
+            self.lowest = 0.0  # The user's run would not be here, so it must not raise.
+            setattr(self._scaler, self._lowest_name, 0.0)
+        self._scaler.cur_scale = scale
+
+    def grow_after(self, updates: int) -> None:
+        # DeepSpeed does not count the first update.
+        self._scaler.scale_window = max(updates - 1, 1)
+
+
+def own_scaler(engine: Any, scales_in_fp32: bool) -> OwnScaler | None:
+    """Returns the scaler of an engine that is written for float16. An FP32 run may get one."""
+    if engine.fp16_enabled():
+        return OwnScaler(engine)
+    if not (
+        scales_in_fp32 and vars(engine).get("was_written_for_fp16") and engine.zero_optimization()
+    ):
+        return None
+    engine.optimizer.loss_scaler = import_module(
+        "deepspeed.runtime.fp16.loss_scaler"
+    ).CreateLossScaler(
+        torch.float16,
+        engine.loss_scale(),
+        engine.dynamic_loss_scale(),
+        engine.dynamic_loss_scale_args(),
+    )
+    return OwnScaler(engine)

@@ -20,11 +20,11 @@ from ampcheck.hooks.ops import HALF
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site, user_site
 from ampcheck.hooks.tags import Tag
+from ampcheck.integrations.trained import TRAINED_AS, as_trained
 
 INPUTS, BUFFERS, REDUCTION, ACCUMULATION = "inputs", "buffers", "reduction", "accumulation"
 """What a mixed-precision policy may round besides the weights. A plan can keep each in FP32."""
 
-_SHARD = Tag[Tensor]("shard")
 _PIECES = Tag[dict[str, Tensor]]("pieces")
 _DTYPES = ("param_dtype", "reduce_dtype", "buffer_dtype", "output_dtype")
 _INPUT_SWITCHES = ("cast_forward_inputs", "cast_root_forward_inputs")
@@ -83,20 +83,9 @@ def link_gathered_weights(patches: Patches) -> None:
 
     def gather(original: Any, weight: Any) -> None:
         original(weight)
-        _SHARD.set(weight.unsharded_param, weight.sharded_param)
+        TRAINED_AS.set(weight.unsharded_param, weight.sharded_param)
 
     patches.wrap(*private.fsdp_gathering(), gather)
-
-
-def as_trained(parameter: Tensor) -> Tensor:
-    """Returns the parameter that the optimizer updates: for a gathered weight, its shard."""
-    shard = _SHARD.get(parameter)
-    return parameter if shard is None else shard
-
-
-def parameters_of(module: nn.Module) -> list[Tensor]:
-    """Returns the module's parameters, with each gathered weight replaced by its shard."""
-    return [as_trained(parameter) for parameter in module.parameters()]
 
 
 def pieces_of(parameter: Tensor) -> dict[str, Tensor]:

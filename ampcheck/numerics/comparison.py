@@ -284,6 +284,7 @@ def _with_ops_of(eager: Run, compiled: Run) -> Run:
         dtypes=eager.dtypes,
         regions=eager.regions,
         engines=eager.engines,
+        stand_ins=eager.stand_ins,
         ranges=eager.ranges,
         totals=eager.totals,
         coverage=eager.coverage,

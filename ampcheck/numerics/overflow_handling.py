@@ -7,6 +7,7 @@ becomes NaN, and all ranks agree. diagnosis/overflows.py explains each violation
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum, auto
+from itertools import takewhile
 from math import isclose
 
 from ampcheck.run.record import Run, Update
@@ -90,12 +91,20 @@ def _wrong_scale_after(run: Run, index: int) -> Iterator[Mishandling]:
     if update.scaler is None or (following := next(later, None)) is None:
         return
     scaler, after = run.scalers[update.scaler], run.updates[following]
-    wanted = update.scale * scaler.backoff_factor
+    wanted = max(update.scale * scaler.backoff_factor, min(scaler.lowest, update.scale))
+    if after.scale == update.scale and _skips_at_this_scale(run, index) < scaler.hysteresis:
+        return
     if scaler.is_static or after.scaler is None or isclose(after.scale, wanted, rel_tol=1e-5):
         return
     fell_further = after.scale < wanted and _may_fall_further(run, index, following)
     if after.scaler != update.scaler or not fell_further:
         yield Mishandling(Breach.WRONG_SCALE_AFTER, update, after)
+
+
+def _skips_at_this_scale(run: Run, index: int) -> int:
+    """Returns how many updates have been skipped at this one's scale, up to and with it."""
+    alike = takewhile(lambda u: u.scale == run.updates[index].scale, run.updates[index::-1])
+    return sum(not update.taken for update in alike)
 
 
 def _may_fall_further(run: Run, first: int, last: int) -> bool:

@@ -18,7 +18,7 @@ from ampcheck.virtual.limits import (
     feature_that_stopped_a_child,
     feature_that_stopped_a_test,
 )
-from ampcheck.virtual.stand_ins import replace_function
+from ampcheck.virtual.signatures import replace_function
 
 _SKIPPED = "The virtual GPU cannot simulate"
 

@@ -4,7 +4,12 @@ from collections.abc import Iterator
 
 from ampcheck.report.result import Result, by_case, case_labels
 
-_LEADS = {"first_steps": "Compared", "full_size": "At full size", "long_run": "Later on"}
+_LEADS = {
+    "first_steps": "Compared",
+    "full_size": "At full size",
+    "long_run": "Later on",
+    "stand_ins": "Replaced by stand-ins",
+}
 
 
 def covered_lines(results: list[Result]) -> Iterator[str]:

@@ -59,5 +59,7 @@ class _WeightSwapper:
 class StaticScaler(GradScaler):
     """A GradScaler that skips updates that overflowed, but never changes its scale."""
 
+    is_static = True
+
     def update(self, new_scale: Any = None) -> None:
         super().update(self.get_scale())

@@ -5,6 +5,7 @@ import inspect
 import multiprocessing
 import pkgutil
 import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
@@ -23,7 +24,8 @@ from ampcheck.cases.source import CaseSource, LiveSource, ModuleSource
 from ampcheck.errors import InputError, nearest
 from ampcheck.hooks.isolation import isolated
 from ampcheck.hooks.sites import call_user, site_of_error
-from ampcheck.virtual.gpu import virtual_gpu
+from ampcheck.integrations.stand_ins.packages import library_named_in, provide
+from ampcheck.virtual.gpu import active_gpu, virtual_gpu
 
 _PREFIX = "_ampcheck_"
 _ARGUMENTS = {
@@ -37,6 +39,8 @@ _ARGUMENTS = {
     "save_state": ("model", "optimizer", "scaler"),
     "load_state": ("state", "model", "optimizer", "scaler"),
 }
+STAND_INS: dict[Path, list[str]] = defaultdict(list)
+"""For each file, the compiled libraries without which it has failed on a virtual GPU."""
 
 
 class NotAModelModule(InputError):
@@ -77,6 +81,23 @@ def _execute_anywhere(path: Path) -> ModuleType:
 
 
 def _execute(path: Path) -> ModuleType:
+    """Executes a file. On a virtual GPU, it provides the compiled libraries that it must import."""
+    if (gpu := active_gpu()) is None:
+        return _execute_once(path)
+    provide(gpu.patches, STAND_INS[path])
+    try:
+        return _execute_once(path)
+    except InputError as error:
+        is_of_an_import = isinstance(error.__cause__, ImportError)
+        if not (
+            is_of_an_import and (name := library_named_in([str(error.__cause__)], STAND_INS[path]))
+        ):
+            raise
+    STAND_INS[path].append(name)
+    return _execute(path)
+
+
+def _execute_once(path: Path) -> ModuleType:
     root, name = _import_name(path)
     try:
         if str(root) in sys.path:

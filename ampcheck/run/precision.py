@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.amp import GradScaler
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.hooks import events, private
 from ampcheck.hooks.events import HookOrder
+from ampcheck.hooks.imports import after_import
 from ampcheck.hooks.ops import HALF, dtype_name, in_backward
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.private import cpu_has_bf16
@@ -21,6 +23,7 @@ from ampcheck.hooks.switches import restoring_tf32, set_tf32
 from ampcheck.hooks.tags import Tag
 from ampcheck.hooks.widening import keep_everything_fp32
 from ampcheck.integrations.fsdp import Policies, Sharding
+from ampcheck.integrations.stand_ins import packages
 from ampcheck.integrations.torchao import use_float8_layers
 from ampcheck.run.record import Region
 from ampcheck.run.shown_dtypes import show_asked_dtypes
@@ -173,6 +176,15 @@ def _without_onednn(original: Any, *args: Any, **kwargs: Any) -> Any:
         private.set_onednn(before)
 
 
+def _refuse_deepspeed(patches: Patches, module: Any) -> None:
+    """On a CPU it would compile its own collectives, and is not what anyone's cluster runs."""
+
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise WrittenForCuda
+
+    patches.set(module.TorchBackend, "__init__", refuse)
+
+
 def apply_tf32(mode: Mode) -> None:
     """Overrides the user's TF32 settings in `fp32` and `tf32`. Other modes only set defaults."""
     if not mode.is_16_bit and mode != BASELINE:
@@ -212,6 +224,7 @@ def precision(
         events.AUTOCAST_LEFT.subscribe(patches, HookOrder.MODE, regions.exit)
         dtype = dtype_of(mode) if imposes_dtype else None
         Policies(dtype, regions.note_policy, without_casts, regions.sharding).install(patches)
+        packages.follow_mode(patches, mode.is_16_bit)
         if not mode.scales_loss:
             events.SCALER_MADE.subscribe(patches, HookOrder.MODE, _made_disabled)
             events.SCALER_SCALES.subscribe(patches, HookOrder.MODE, _with_unit_scale)
@@ -222,6 +235,8 @@ def precision(
                 show_asked_dtypes(patches, regions.written_dtype)
         if mode.float8_layers:
             use_float8_layers(patches, mode)
+        if device_type == "cpu":
+            after_import(patches, "deepspeed.comm.torch", partial(_refuse_deepspeed, patches))
         if device_type == "cpu" and mode.is_16_bit and not cpu_has_bf16():
             patches.wrap(*private.LSTM, _without_onednn)
         yield regions

@@ -129,6 +129,9 @@ class Scaler:
     backoff_factor: float
     growth_factor: float
     is_static: bool
+    hysteresis: int = 1
+    """The number of overflows after which the scale falls."""
+    lowest: float = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -331,6 +334,8 @@ class Run:
     regions: dict[Region, Site] = field(default_factory=dict)
     engines: dict[str, Site] = field(default_factory=dict)
     """The libraries that do their own scaling and casting, and where each was first used."""
+    stand_ins: set[str] = field(default_factory=set)
+    """The compiled libraries in whose place ampcheck's own code has computed."""
     ranges: list[Range] = field(default_factory=list)
     totals: dict[Site, Total] = field(default_factory=dict)
     sites: dict[SiteKind, Site] = field(default_factory=dict)

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from ampcheck.hooks.ops import plain_tensors
 from ampcheck.hooks.patching import unobserved
-from ampcheck.integrations.fsdp import as_trained, pieces_of, plain_name
+from ampcheck.integrations.fsdp import pieces_of, plain_name
+from ampcheck.integrations.trained import as_trained
 
 
 def parameters(model: nn.Module) -> dict[str, Tensor]:

@@ -12,9 +12,9 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import events, private
-from ampcheck.hooks.patching import Patches
 from ampcheck.integrations import huggingface, triton
-from ampcheck.virtual import autocast, compiled, fused, libraries, transfers
+from ampcheck.integrations.stand_ins import deepspeed_ops
+from ampcheck.virtual import autocast, compiled, fused, graphs, libraries, transfers
 from ampcheck.virtual.functions import Functions
 from ampcheck.virtual.kernels import Kernels
 from ampcheck.virtual.limits import untested_torch
@@ -69,7 +69,7 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
         ):
             yield
 
-    with Patches() as patches:
+    with gpu.patches as patches:
         # First, because it imports torch._dynamo, which keeps what it finds in torch.cuda.
         patches.enter_context(torch.compiler.set_stance("force_eager"))
         compiled.follow_compiled_calls(patches)
@@ -80,8 +80,10 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
         autocast.Autocast(gpu).install(patches)
         fused.install(gpu, patches)
         patches.kernels("CPU", {op: partial(product_with_out_dtype, op) for op in WITH_OUT_DTYPE})
+        graphs.install(patches)
         libraries.install(gpu, patches)
         huggingface.install(patches)
+        deepspeed_ops.install(patches, refuses_others=True)
         triton.install(gpu, patches)
         transfers.install(gpu, patches)
         events.BACKWARD.subscribe(patches, events.HookOrder.DEVICE, Functions(gpu).during_backward)

@@ -1,6 +1,7 @@
 """Keeps other libraries and TorchScript from calling the real CUDA runtime."""
 
 import inspect
+import os
 import sys
 from contextlib import AbstractContextManager
 from functools import partial
@@ -19,8 +20,8 @@ from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.placement import ALLOCATION, CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
 
-# DeepSpeed would run, but with master weights and a loss scale of its own that no check can see.
-_ENGINES = {"deepspeed.runtime.": "DeepSpeed", "transformer_engine.": "Transformer Engine"}
+# It would run, but with kernels and scales of its own that no check can see.
+_ENGINES = {"transformer_engine.": "Transformer Engine"}
 _DDP = nn.parallel.DistributedDataParallel.__module__
 _CUDA_VERSION = "13.0"
 """The version with which the H200 was recorded."""
@@ -38,6 +39,8 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
     # Trainer and Lightning prefer Apple's GPU to CUDA where they find both.
     patches.set(torch.backends.mps, "is_available", lambda: False)
     patches.set(torch.mps, "is_available", lambda: False)
+    if os.environ.get("DS_ACCELERATOR") == "cpu":  # It is how DeepSpeed installs without a GPU.
+        patches.callback(os.environ.update, DS_ACCELERATOR=os.environ.pop("DS_ACCELERATOR"))
     patches.wrap(nn.Module, "__init__", _refuse_engines)
     patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_the_cpu_alone)
     patches.wrap(*private.MAKE_FAKE, _refuse_fake_weights)

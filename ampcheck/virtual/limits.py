@@ -18,13 +18,13 @@ _NEEDS_A_DRIVER = {
     r"not linked with support for cuda|doesn't support events": "torch.Stream or torch.Event",
     r"nvidia-ml-py|NVML|nvidia-smi": "a reading from NVML, such as a GPU's temperature",
     r"'ProcessGroupNCCL'|doesn't have NCCL built in": "NCCL's own options",
-    r"(?i)gloo does not support|Cannot use \S+ with Gloo": "a collective that gloo lacks",
+    r"(?i)(?:gloo does not support|Cannot use(?= \S+ with Gloo)) ([\w.]*\w)": "the collective {}",
     r"without ATen_cuda library|not been compiled with cu": "a setting of CUDA's own libraries",
     r"__cuda_array_interface__|Storage device not recognized: cuda": "direct use of GPU memory",
     r"USE_HUB_KERNELS": "a CUDA kernel from the Hugging Face Hub",
     r"not available in CPU-only version of bitsandbytes": "a CUDA-only part of bitsandbytes",
     # Installing these would not help, and on a machine without CUDA is often impossible.
-    r"No module named 'deepspeed|DeepSpeed is not (?:available|installed)": "DeepSpeed",
+    r"No module named '(xformers|apex)": "the {} package",
     r"No module named 'flash_attn|FlashAttention\d has been toggled on": "the flash-attn package",
     r"No module named 'transformer_engine": "Transformer Engine",
 }
@@ -33,7 +33,6 @@ _SPAWN = "torch/multiprocessing/spawn"
 _PACKAGES = {
     "triton": "a Triton kernel",
     "cupy": "CuPy",
-    "deepspeed": "DeepSpeed",
     "transformer_engine": "Transformer Engine",
     "flash_attn": "the flash-attn package",
     _SPAWN: "a process that the case spawns itself (the `world_size` setting can start ranks)",

@@ -14,7 +14,7 @@ from ampcheck.hooks.patching import Patches
 from ampcheck.virtual import streams
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.memory import Memory
-from ampcheck.virtual.stand_ins import replace_function
+from ampcheck.virtual.signatures import replace_function
 from ampcheck.virtual.state import VirtualGpu
 
 _LEGACY_TYPES = "Bool Byte Char Short Int Long Half BFloat16 Float Double"
@@ -101,7 +101,6 @@ class Queries:
             ([torch.cuda], _legacy_types()),
             ([torch.cuda, torch.cuda.streams], {"Stream": streams.Stream, "Event": streams.Event}),
             ([torch.cuda], {"default_generators": (torch.default_generator,) * self.gpu.count}),
-            ([torch.cuda, torch.cuda.graphs], _graphs()),
             ([torch.autograd.profiler.emit_nvtx], {"__enter__": _nothing, "__exit__": _nothing}),
             ([torch.Tensor], {"record_stream": _nothing}),
             ([torch], {"Generator": streams.Generator}),
@@ -270,13 +269,3 @@ def _random() -> dict[str, Any]:
         "seed_all": lambda: None,
         "initial_seed": lambda: generator.initial_seed(),
     }
-
-
-def _graphs() -> dict[str, Any]:
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NotSimulated("CUDA graphs")
-
-    # Classes, because libraries name them in annotations such as `CUDAGraph | None`.
-    refused = {name: type(name, (), {"__init__": refuse}) for name in ("CUDAGraph", "graph")}
-    refused["make_graphed_callables"] = refused["graph"]
-    return refused

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import private
 from ampcheck.hooks.ops import Op, parts_of, plain_tensors, storage_of, wraps_tensors
+from ampcheck.hooks.patching import Patches
 from ampcheck.virtual.memory import Memory
 from ampcheck.virtual.placement import ALLOCATION, CPU, Allocation, Context, place_of
 
@@ -35,6 +36,8 @@ class VirtualGpu:
     def __init__(self, profile: Profile, count: int) -> None:
         self.profile = profile
         self.is_open = True
+        self.patches = Patches()
+        """What is undone when it is closed."""
         self.rounds = True
         """Whether CUDA's rounding is simulated. It is not while a step is traced without values."""
         self.may_meet_real_tensors = False

@@ -5,6 +5,7 @@ optimizers' grouping of tensors by device.
 """
 
 import gc
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
@@ -23,9 +24,10 @@ from ampcheck.hooks.isolation import derived_seed
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.virtual import streams
 from ampcheck.virtual.placement import ALLOCATION, CPU, device_at, place_of
-from ampcheck.virtual.stand_ins import replace_function
+from ampcheck.virtual.signatures import replace_function
 from ampcheck.virtual.state import VirtualGpu
 
+_REDUCTIONS = "all_reduce reduce_scatter_tensor reduce_scatter_single"
 _NCCL_VERSION = (2, 27, 7)
 """Code compares it with old releases, to ask whether NCCL has bfloat16, for example."""
 
@@ -57,6 +59,9 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
         patches.wrap(torch.distributed, "new_group", _group_over_gloo)
         # torch 2.9 asks for NCCL again in each mesh's group.
         patches.wrap(torch.distributed.device_mesh, "new_group", _group_over_gloo)
+        for name in _REDUCTIONS.split():
+            if hasattr(torch.distributed, name):
+                patches.wrap(torch.distributed, name, _sum_of_multiples)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
         patches.set(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
         patches.wrap(torch.distributed.DeviceMesh, "__init__", partial(_make_mesh, gpu))
@@ -251,6 +256,20 @@ def _stream_of_shard(tracker: Any, spec: Any, generator: Any = None) -> Iterator
 def _gloo_for_nccl(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:
     kwargs.pop("device_id", None)
     return original("gloo" if backend is None or "nccl" in backend else backend, *args, **kwargs)
+
+
+def _sum_of_multiples(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Computes NCCL's PREMUL_SUM, which gloo lacks, as a product and then a sum."""
+    kinds = torch.distributed.ReduceOp
+    if not any(isinstance(a, kinds) and a == kinds.PREMUL_SUM for a in (*args, *kwargs.values())):
+        return original(*args, **kwargs)
+    given = inspect.signature(original).bind(*args, **kwargs).arguments
+    _, factor = given["op"].__getstate__()
+    if "input" in given:
+        given["input"] = given["input"] * factor
+    else:
+        given["tensor"].mul_(factor)
+    return original(**given | {"op": kinds.SUM})
 
 
 def _group_over_gloo(original: Any, *args: Any, **kwargs: Any) -> Any:

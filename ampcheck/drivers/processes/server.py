@@ -29,6 +29,8 @@ from ampcheck.drivers.sandbox.outside import Openings
 from ampcheck.drivers.sandbox.seccomp import kill_own
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import private
+from ampcheck.hooks.patching import Patches
+from ampcheck.integrations.stand_ins.packages import provide
 from ampcheck.virtual.gpu import active_gpu, virtual_gpu
 
 
@@ -44,6 +46,8 @@ class Setup:
     folder: Path
     openings: Openings | None = None
     """What the script's sandbox leaves open, or None if there is to be no sandbox."""
+    stand_ins: tuple[str, ...] = ()
+    """The compiled libraries whose stand-ins the script needs."""
     only_job: Path | None = None
     """The folder of the one job that the server runs itself, as on systems without `fork`."""
     has_terminal: bool = False
@@ -61,6 +65,7 @@ def main() -> None:
     # This is the one place where a script's sandbox closes. Its imports are its first lines.
     sandbox = None if policy is None else inside.close(policy)
     sys.path[:] = setup.search_path
+    provide(Patches(), setup.stand_ins)
     if setup.only_job is not None and setup.has_terminal:
         _work_in_the_foreground(setup.only_job, sandbox)
         return

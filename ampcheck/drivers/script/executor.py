@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.base import Executor, OnStep
 from ampcheck.drivers.script.measuring import Measure, Measurement
 from ampcheck.drivers.script.trials import Trials, why_it_gave_up
-from ampcheck.errors import CannotCheck, InputError
+from ampcheck.errors import CannotCheck, InputError, RunByAnEngine
 from ampcheck.hardware.modes import FP32, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.integrations.torch_compile import can_compile
@@ -44,6 +45,7 @@ class Script(Executor):
         super().__init__(settings, folder, progress)
         self.can_go_on = not settings.network
         self.trials = Trials(source, settings, folder)
+        self.trials.on_new_settings = partial(setattr, self, "settings")
         self.refusals = self.trials.refusals
         self._traces = SharedTraces(self._trace, progress)
         self._can_resize, self._repeats_first_call = True, False
@@ -93,6 +95,8 @@ class Script(Executor):
     def _carry_out(self, profile: Profile, job: Measure) -> Measurement:
         result, outcome = self.trials.measure(job, None if job.probe.is_passive else job.mode)
         found = Measurement(crash=result) if isinstance(result, Crash) else result or Measurement()
+        if found.engine:
+            raise StepFailed(RunByAnEngine(found.engine))
         if found.crash is not None:
             if found.crash.is_out_of_memory and "can't allocate memory" in found.crash.message:
                 raise StepFailed(NotSimulated("a step that is too large for this machine's memory"))
@@ -114,7 +118,7 @@ class Script(Executor):
             crash = self.trials.run(profile, Plan(mode=FP32, steps=1), lambda step: None).crash
             if crash is not None and crash.written_for_cuda:
                 raise StepFailed(WrittenForCuda())
-        traced, self.data_size, _ = self._measure(profile, mode, TraceProbe())
+        traced, self.data_size, *_ = self._measure(profile, mode, TraceProbe())
         scalable, trace = self._scalable(profile, mode, traced.trace), traced.trace
         if self.size and self.size != self.data_size:
             if scalable is None:

@@ -18,26 +18,35 @@ from ampcheck.drivers.processes.worker import Worker
 from ampcheck.errors import InputError, ScriptExit
 from ampcheck.hooks.isolation import derived_seed
 from ampcheck.hooks.patching import Patches, unobserved
-from ampcheck.hooks.sites import call_user, site_of_error
+from ampcheck.hooks.sites import call_user, count_as_users, site_of_error
 from ampcheck.run.weights import local
 
 
 def search_path(source: ScriptSource) -> tuple[str, ...]:
-    return os.getcwd() if source.module else str(source.path.resolve().parent), *sys.path
+    first = os.getcwd() if source.module else str((source.stub or source.path).resolve().parent)
+    return (
+        first,
+        *filter(None, dict(source.variables).get("PYTHONPATH", "").split(os.pathsep)),
+        *sys.path,
+    )
 
 
 def run_script(source: ScriptSource) -> None:
     """Runs it as `__main__`. `sys.path` must have been set to its `search_path`."""
-    sys.argv = [str(source.path), *source.arguments]
+    path = source.stub or source.path
+    rank = [f"{source.rank_option}={os.environ['LOCAL_RANK']}"] if source.rank_option else []
+    sys.argv = [str(path), *rank, *source.arguments]
+    if source.package:
+        count_as_users(source.package)
     if source.module:
         call_user(runpy.run_module, source.module, None, "__main__", True)
         return
     # `runpy.run_path` would put the whole path in `sys.argv`.
-    if source.typed_path and os.path.abspath(source.typed_path) == str(source.path):
+    if source.typed_path and os.path.abspath(source.typed_path) == str(path):
         sys.argv[0] = source.typed_path
     main = sys.modules["__main__"] = ModuleType("__main__")
-    vars(main).update(__file__=str(source.path), __cached__=None)
-    code = compile(source.path.read_bytes(), str(source.path), "exec", dont_inherit=True)
+    vars(main).update(__file__=str(path), __cached__=None)
+    code = compile(path.read_bytes(), str(path), "exec", dont_inherit=True)
     call_user(exec, code, vars(main))
 
 
@@ -94,14 +103,18 @@ def seed_the_unseeded(seed: int, patches: Patches) -> None:
         patches.wrap(numpy.random, "default_rng", entropy.instead_of_none)
 
 
-def become_rank(worker: Worker, world_size: int, patches: Patches) -> None:
-    """Does what torchrun would, except that the ranks meet in a file and not at a port."""
+def set_rank(worker: Worker, world_size: int) -> None:
+    """Sets the variables that torchrun would."""
     rank, size = str(worker.rank), str(world_size)
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(GROUP_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
     os.environ.update(GROUP_WORLD_SIZE="1", ROLE_RANK=rank, ROLE_WORLD_SIZE=size)
     os.environ.update(ROLE_NAME="default", TORCHELASTIC_RUN_ID="ampcheck")
     os.environ.update(TORCHELASTIC_RESTART_COUNT="0", TORCHELASTIC_MAX_RESTARTS="0")
+
+
+def meet_in_a_file(worker: Worker, world_size: int, patches: Patches) -> None:
+    """Makes the script's process group that of ampcheck's ranks, which need no port."""
     torch.set_num_threads(max(1, torch.get_num_threads() // world_size))
 
     def meet(original: Any, backend: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,7 @@
 """Runs a script's steps for a probe, in the script's own process and without the watcher."""
 
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,7 +17,9 @@ from ampcheck.drivers.script.steps import Inputs, Steps
 from ampcheck.hardware.modes import Mode
 from ampcheck.hooks import events, private
 from ampcheck.hooks.events import HookOrder
+from ampcheck.hooks.imports import after_import
 from ampcheck.hooks.patching import Patches
+from ampcheck.integrations import deepspeed
 from ampcheck.integrations.torch_compile import allow_compiling
 from ampcheck.integrations.training_loops import is_last_update
 from ampcheck.performance.probe import Probe
@@ -34,6 +37,8 @@ class Measurement(NamedTuple):
     """The probe's figure, or None if the script crashed or ended too soon."""
     batch_size: int | None = None
     crash: Crash | None = None
+    engine: str | None = None
+    """The library that runs the steps, if that is why there is no figure."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,15 @@ class _Measuring:
             patches.enter_context(torch.compiler.set_stance("force_eager"))
         events.SCALER_MADE.subscribe(patches, HookOrder.WATCHER, _starting_at_one)
         patches.wrap(private.LoaderIterator, "__next__", self._load)
+        after_import(patches, deepspeed.ENGINE_MODULE, self._end_at_an_engine)
         self.confinement.install(patches)
         self.steps.install(patches)
+
+    def _end_at_an_engine(self, module: ModuleType) -> None:
+        ending = Measurement(engine=deepspeed.NAME)
+        self.patches.set(
+            module.DeepSpeedEngine, "__init__", lambda *a, **k: self.worker.finish(ending)
+        )
 
     def end(self, error: Exception | None) -> NoReturn:
         refusal = error and self.confinement.refusal_behind(error)

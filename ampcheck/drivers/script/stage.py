@@ -16,13 +16,15 @@ from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.processes.server import Setup
 from ampcheck.drivers.processes.worker import Worker
 from ampcheck.drivers.sandbox.outside import Openings
+from ampcheck.drivers.script.children import Children
 from ampcheck.drivers.script.confinement import Confinement
 from ampcheck.drivers.script.full_size import limit_memory
 from ampcheck.drivers.script.launch import (
-    become_rank,
+    meet_in_a_file,
     run_unattended,
     search_path,
     seed_the_unseeded,
+    set_rank,
 )
 from ampcheck.drivers.script.model import Modules
 from ampcheck.hardware.profile import Profile
@@ -48,6 +50,10 @@ class Stage:
     kind: ScriptKind = "unknown"
     may_end_early: bool = True
     """False once a run has shown that the script has at least the steps that are compared."""
+    starts_children: bool = False
+    """Whether a run has shown that the script leaves the training to processes that it starts."""
+    stand_ins: tuple[str, ...] = ()
+    """The compiled libraries without which a run has failed on a virtual GPU."""
     is_as_written: bool = False
     """Whether the script runs once, with its own seeds and warnings, for `ampcheck run`."""
 
@@ -57,7 +63,7 @@ class Stage:
 
     @property
     def has_ranks(self) -> bool:
-        return self.settings.ranks > 1 or self.source.is_from_torchrun
+        return self.settings.ranks > 1 or self.source.is_from_torchrun or self.starts_children
 
     @property
     def setup(self) -> Setup:
@@ -68,6 +74,7 @@ class Stage:
             profile=self.profile,
             gpus=self.gpus,
             folder=self.folder,
+            stand_ins=() if self.profile.real else self.stand_ins,
             openings=Openings(
                 writable=self.settings.writable,
                 network=self.settings.network,
@@ -91,8 +98,11 @@ class Stage:
                 patches.enter_context(isolated(self.settings.seed))
                 torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
                 seed_the_unseeded(self.settings.seed, patches)
-            if self.has_ranks:
-                become_rank(worker, self.settings.ranks, patches)
+            if self.has_ranks and not self.starts_children:
+                set_rank(worker, self.settings.ranks)
+                meet_in_a_file(worker, self.settings.ranks, patches)
+            if not self.is_as_written:
+                Children(worker, self.settings.ranks, self.starts_children).install(patches)
             yield device
 
     def confinement(self, worker: Worker, end: Callable[[Any], object]) -> Confinement:

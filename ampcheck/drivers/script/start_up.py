@@ -108,8 +108,8 @@ class SharedStartUps:
             if is_alike and each.widens == widens and each.process.server.serves(profile):
                 return each.process
         outcome, process = self._launcher.park(profile, _StartUp(stage, widens), timeout)
-        report: Report | None = outcome.result
-        if report is None or (report.crash and not (report.has_16_bits or widens)):
+        report = outcome.result
+        if not isinstance(report, Report) or (report.crash and not (report.has_16_bits or widens)):
             return outcome
         if process is None:
             self.close()

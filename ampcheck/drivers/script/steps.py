@@ -23,7 +23,9 @@ from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.ops import in_backward
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site
-from ampcheck.integrations.fsdp import is_sharded, parameters_of
+from ampcheck.integrations.deepspeed import is_engine
+from ampcheck.integrations.fsdp import is_sharded
+from ampcheck.integrations.trained import IS_MANAGED, parameters_of
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -124,7 +126,8 @@ class Steps:
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
+        alive = (optimizer for ref in self._optimizers if (optimizer := ref()) is not None)
+        return [optimizer for optimizer in alive if not IS_MANAGED.get(optimizer)]
 
     def _parameters_to_train(self, module: nn.Module) -> list[Tensor]:
         if optimizers := self.optimizers:
@@ -154,7 +157,7 @@ class Steps:
     ) -> Inputs:
         self._trained, self._first_call = trained, None
         self._modules.stop()
-        self._is_sharded = any(map(is_sharded, roots))
+        self._is_sharded = any(is_sharded(root) or is_engine(root) for root in roots)
         self._members = {id(member) for root in roots for member in root.modules()}
         self.has_begun, self._thread = True, threading.get_ident()
         return self.on_begin(model, inputs)

@@ -10,10 +10,12 @@ from typing import Any
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.base import OnStep
+from ampcheck.drivers.lacking import lacking_library
 from ampcheck.drivers.processes import group
 from ampcheck.drivers.processes.launcher import Launcher, Parked
 from ampcheck.drivers.processes.result import WorkerResult
 from ampcheck.drivers.sandbox.stale_reads import stale_read_message
+from ampcheck.drivers.script.children import WantsRanks
 from ampcheck.drivers.script.custom_training import untold_training
 from ampcheck.drivers.script.jobs import TrainingJob, Trial
 from ampcheck.drivers.script.late import LongJob
@@ -61,10 +63,12 @@ class Trials:
     def __init__(self, source: ScriptSource, settings: Settings, folder: Path) -> None:
         self.source, self.settings, self.folder = source, settings, folder
         self.refusals: list[Refusal] = []
+        self.on_new_settings: Callable[[Settings], None] = lambda settings: None
         self._patience = group.AdaptiveTimeout(settings.timeout)
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
         self._kind: ScriptKind = "unknown"
         self._is_warm = self._trusts_forks = self._has_all_steps = False
+        self.starts_children = False
         self._stuck: InputError | None = None
         self._failed_starts: dict[Profile, _FailsToStart] = {}
         self._latest_in_16_bits: Crash | None = None
@@ -74,12 +78,22 @@ class Trials:
         """Set once the script has hung or died after the compared steps."""
         self._in_fp32_too: dict[tuple[object, ...], bool] = {}
         """For each late crash, whether FP32 has it as well."""
-        self.launcher = Launcher(lambda profile: self._stage(profile).setup, dict(source.variables))
+        self.stand_ins: tuple[str, ...] = ()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        variables = dict(self.source.variables)
+        self.launcher = Launcher(lambda profile: self._stage(profile).setup, variables)
         self._start_ups = SharedStartUps(self.launcher)
 
     def continue_from(self, other: "Trials") -> None:
         """Takes over how the script's steps are found, and needs no warm-up run after that."""
         self._kind, self._is_warm = other._kind, other._is_warm
+        self.need_the_same_as(other)
+
+    def need_the_same_as(self, other: "Trials") -> None:
+        """Takes over what the script has turned out to need in order to run at all."""
+        self.starts_children, self.stand_ins = other.starts_children, other.stand_ins
 
     def stage(self, profile: Profile) -> Stage:
         """Returns the stage for a measurement, after a run has shown how steps are found."""
@@ -95,6 +109,8 @@ class Trials:
             folder=self.folder,
             kind=self._kind,
             may_end_early=not self._has_all_steps,
+            starts_children=self.starts_children,
+            stand_ins=self.stand_ins,
         )
 
     @property
@@ -129,14 +145,25 @@ class Trials:
         origin = self._start_ups.find(job.stage, shares_in, timeout) if shares_in else None
         if isinstance(origin, WorkerResult):
             outcomes = [origin]
-            if origin.is_done:
+            if origin.is_done and not isinstance(origin.result, WantsRanks):
                 facts = self.profile_facts_read | origin.result.profile_facts_read
                 self._failed_starts[profile] = _FailsToStart(origin.result.crash, origin, facts)
                 raise self._failed_starts[profile]
         else:
             outcomes = self.launcher.run(
-                profile, job, size, timeout, on_step, settles, origin, files
+                profile,
+                job,
+                size,
+                timeout,
+                on_step,
+                lambda result: isinstance(result, WantsRanks) or settles(result),
+                origin,
+                files,
             )
+        if wanted := next((o.result for o in outcomes if isinstance(o.result, WantsRanks)), None):
+            self._follow(wanted)
+            job = replace(job, stage=self._stage(profile))
+            return self.launch(job, None, on_step, settles, files)
         if isinstance(origin, Parked) and self._may_be_broken_by_the_fork(outcomes[0]):
             self._start_ups.close()
             return self.launch(job, None, on_step, settles)
@@ -150,6 +177,14 @@ class Trials:
             self._stuck = error if outcomes[0].silent_for and is_first else None
             raise error
         return outcomes
+
+    def _follow(self, wanted: WantsRanks) -> None:
+        """From now on, runs as many ranks as the script would start."""
+        self.starts_children = wanted.are_children
+        if not wanted.are_children:
+            self.source = self.source.as_if_from_torchrun()
+        self.settings = replace(self.settings, world_size=wanted.world_size)
+        self.on_new_settings(self.settings)
 
     def _may_be_broken_by_the_fork(self, outcome: WorkerResult) -> bool:
         """Whether a failure may be the fork's: native threads and downloads do not survive one."""
@@ -293,6 +328,25 @@ class Trials:
         plan: Plan,
         on_step: OnStep = lambda step: None,
         snapshot: Path | None = None,
+    ) -> tuple[Trial, WorkerResult]:
+        """Runs the plan, and runs it again with a stand-in for each library that it lacks."""
+        trial, outcome = self._try_once(profile, plan, on_step, snapshot)
+        if self._starts or profile.real:
+            return trial, outcome
+
+        def in_fp32() -> Run:
+            return self._try_once(profile, Plan(mode=FP32, steps=1), on_step, None)[0].run
+
+        if not (library := lacking_library(trial.run, self.stand_ins, in_fp32)):
+            return trial, outcome
+        self.stand_ins += (library,)
+        self._failed_starts.clear()
+        self.close()
+        self._start_afresh()
+        return self._try(profile, plan, on_step, snapshot)
+
+    def _try_once(
+        self, profile: Profile, plan: Plan, on_step: OnStep, snapshot: Path | None
     ) -> tuple[Trial, WorkerResult]:
         if self._kind == "infers":
             plan = replace(plan, infers=True, steps=plan.compared_steps, goes_on_after=None)

@@ -98,6 +98,8 @@ class OpRecorder(OpMode):
         state = self.state
         is_random = randomness.is_random(op)
         is_backward = in_backward()
+        if state.is_in_an_engine and state.has_begun and not is_backward:
+            return pass_on(op, args, kwargs)
         if compiled_region() is not None and SiteKind.COMPILE not in state.run.sites:
             state.run.sites[SiteKind.COMPILE] = state.compile_site or state.site()
         if is_random:

@@ -15,6 +15,7 @@ from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.ops import storage_of
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site, user_site, users_frames
+from ampcheck.integrations.trained import IS_MANAGED
 from ampcheck.run.coverage import Coverage, Line, unreached
 from ampcheck.run.watch.state import RunState
 
@@ -111,7 +112,9 @@ class Reach:
         stepped = {id(each) for known in state.optimizers for each in _parameters(known)}
         kept, self._kept = self._kept, []
         for optimizer, site in kept:
-            if stepped.isdisjoint(map(id, _parameters(optimizer))):
+            if not IS_MANAGED.get(optimizer) and stepped.isdisjoint(
+                map(id, _parameters(optimizer))
+            ):
                 self._coverage.idle_optimizers.append(site)
         if not state.shards:  # FSDP1 hides which module holds a weight.
             self._coverage.uncalled_modules = list(self._uncalled(model, trained))

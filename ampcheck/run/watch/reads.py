@@ -103,8 +103,8 @@ class Reads:
         """
         state = self._state
         has_started = state.has_begun or bool(state.run.regions)
-        is_updating = self._is_main_thread() and (state.update or state.is_unscaling)
-        return has_started and not (is_updating or in_backward())
+        is_updating = state.update or state.is_unscaling or state.is_in_an_engine
+        return has_started and not ((is_updating and self._is_main_thread()) or in_backward())
 
     def _is_main_thread(self) -> bool:
         return threading.get_ident() == self._main_thread

@@ -10,7 +10,6 @@ from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import Site, user_site
 from ampcheck.hooks.sketch import total
-from ampcheck.run.half_weights import StaticScaler
 from ampcheck.run.record import ScaleChange, Scaler, SiteKind
 from ampcheck.run.watch.state import RunState
 from ampcheck.run.watch.updates import Updates
@@ -76,7 +75,9 @@ class Scalers:
                     first_used=user_site(),
                     backoff_factor=scaler.get_backoff_factor(),
                     growth_factor=scaler.get_growth_factor(),
-                    is_static=isinstance(scaler, StaticScaler),
+                    is_static=getattr(scaler, "is_static", False),
+                    hysteresis=getattr(scaler, "hysteresis", 1),
+                    lowest=getattr(scaler, "lowest", 0.0),
                 )
             )
         return self._numbers[scaler]

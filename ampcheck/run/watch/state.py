@@ -56,6 +56,8 @@ class RunState:
     """Where `torch.compile` was last called. The function that it returned may never run."""
     has_lost_a_decay: bool = False
     is_unscaling: bool = False
+    is_in_an_engine: bool = False
+    """Whether DeepSpeed's own bookkeeping is running, whose values differ rightly from FP32's."""
     is_stepping: bool = False
     """Whether an optimizer's own arithmetic is running. A closure's passes do not count."""
 

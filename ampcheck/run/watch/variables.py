@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from ampcheck.hooks import private
 from ampcheck.hooks.ops import HALF
 from ampcheck.hooks.sites import is_users
+from ampcheck.integrations.trained import TRAINED_AS
 
 _MOST_ITEMS, _MOST_OBJECTS = 512, 20_000
 """Limits on the items searched per container and in total.
@@ -139,7 +140,7 @@ def _parts_of(value: Any) -> Any:
     package = str(kind.__module__).partition(".")[0]
     # Skip torch's own objects, which hold the loss scale, data sets and memory that FSDP has freed.
     is_machinery = package in ("torch", "ampcheck") and not issubclass(kind, nn.Module)
-    if is_machinery or issubclass(kind, type | ModuleType | Tensor):
+    if is_machinery or package == "deepspeed" or issubclass(kind, type | ModuleType | Tensor):
         return {}
     try:
         return object.__getattribute__(value, "__dict__")
@@ -168,6 +169,8 @@ def _enclosed_by(function: FunctionType) -> dict[str, Any]:
 def _can_be_observed(value: Any) -> bool:
     if type(value) not in (Tensor, nn.Parameter) or private.is_functorch_wrapper(value):
         return False
+    if TRAINED_AS.get(value) is not None:
+        return False  # It is only a rounded or gathered copy of a weight.
     is_dense = value.layout == torch.strided and not (value.is_nested or value.is_meta)
     is_float = value.dtype in (torch.float64, torch.float32, *HALF)
     return is_dense and is_float and value.numel() > 0 and value.untyped_storage().nbytes() > 0

@@ -23,6 +23,7 @@ from ampcheck.hooks.sites import Site, module_names, users_frames
 from ampcheck.hooks.sketch import checksum, norms, total
 from ampcheck.integrations import fsdp
 from ampcheck.integrations.fsdp import BUFFERS
+from ampcheck.integrations.stand_ins.usage import USAGE
 from ampcheck.run import weights
 from ampcheck.run.keep import keep_regions
 from ampcheck.run.observations import Key, Kind, named_tensors, observe, observe_number
@@ -34,6 +35,7 @@ from ampcheck.run.watch.caught_errors import CaughtErrors
 from ampcheck.run.watch.constants import Constants
 from ampcheck.run.watch.crash import crash_of
 from ampcheck.run.watch.draws import GivenDraws
+from ampcheck.run.watch.engines import Engines
 from ampcheck.run.watch.imposing import impose_mode
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.ops import OpRecorder
@@ -82,7 +84,7 @@ class Watcher:
         self._seed, self._folder, self._weights, self._inside = seed, folder, weights, inside
         self.run = Run(plan=plan)
         self.state = RunState(self.run, device, initial_scale=plan.initial_scale)
-        self._updates = Updates(self.state)
+        self._updates, self._engines = Updates(self.state), Engines(self.state)
         self._scalers = Scalers(self.state, self._updates)
         self._state_tensors, self._caught_errors = (
             StateTensors(self.state),
@@ -135,6 +137,8 @@ class Watcher:
         if not plan.really_compiles:
             patches.wrap(torch, "compile", self._compile)
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
+        self._engines.install(patches)
+        patches.set(USAGE, "libraries", self.run.stand_ins)
         if not plan.is_watched:
             return
         self._scalers.install(patches)
@@ -204,6 +208,9 @@ class Watcher:
         self.run.sharding.shards = {n for n, shard in state.shards.items() if not shard.is_whole}
         self.run.sharding.is_fsdp1 = any(fsdp.fsdp1_wrappers(model))
         state.tensors = weights.of(model)
+        # As with a shard, the gradient of a weight's copy is not set by autograd.
+        copies, whole = self._engines.copies, fsdp.Shard(is_whole=True, has_first_element=True)
+        state.shards |= {name: whole for name, each in state.tensors.items() if id(each) in copies}
         state.tensor_names = {id(tensor): name for name, tensor in state.tensors.items()}
         self._updates.injector.hook()
 
@@ -223,6 +230,7 @@ class Watcher:
             self._ops.deadline = process_time() + seconds
 
     def _watch_the_model(self, model: nn.Module, functions: Iterable[Any]) -> None:
+        self._engines.read_weights()
         self.follow(model)
         run, tensors = self.run, self.state.tensors
         if self._weights is not None:
@@ -230,6 +238,8 @@ class Watcher:
             weights.load(tensors, weights.path_of_rank(self._weights, rank))
         buffers = tensors.keys() - weights.parameters(model).keys()
         interventions.prepare(model, self.state, self._seed, buffers)
+        if self._weights or run.plan.perturbation:
+            self._engines.write_weights()
         # A script may already be inside autocast, with cached casts of the weights from before they
         # were changed. But if cached casts have no gradient, that is the script's own fault, and
         # clearing the cache would hide it.
@@ -248,7 +258,8 @@ class Watcher:
         self.reads.end_step()
         with unobserved():
             trained = [tensor for name, tensor in tensors.items() if name not in buffers]
-            self.state.weight_storages = {id(storage_of(tensor)) for tensor in trained}
+            stored = *trained, *model.parameters()
+            self.state.weight_storages = {id(storage_of(tensor)) for tensor in stored}
             if self.state.device.type == "cpu" or not trained or any(map(is_on_gpu, trained)):
                 self.state.note(SiteKind.ON_THE_DEVICE)
         self._save_snapshot()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.hooks.ops import op_name, overloads
+from ampcheck.hooks.ops import op_name, overloads, tensors_in
 from ampcheck.hooks.private import torch_release
 from ampcheck.virtual.rules.scalars import C_NAMES
 from ampcheck.virtual.rules.table import Call, rule
@@ -13,6 +13,18 @@ from ampcheck.virtual.rules.table import Call, rule
 _NO_16_BIT_KERNEL = overloads("igamma.default igammac.default histc.default")
 if torch_release() < (2, 14):
     _NO_16_BIT_KERNEL |= overloads("angle.default")
+_INTEGERS = {
+    torch.uint8: "Byte",
+    torch.int8: "Char",
+    torch.int16: "Short",
+    torch.int32: "Int",
+    torch.int64: "Long",
+}
+_KERNELS = (
+    dict.fromkeys(["bmm", "baddbmm"], "baddbmm_cuda")
+    | dict.fromkeys(["mv", "addmv"], "addmv_impl_cuda")
+    | dict.fromkeys(["dot", "vdot"], "dot")
+)
 
 
 @rule(_NO_16_BIT_KERNEL)
@@ -33,7 +45,17 @@ def _refuse(call: Call, *args: Any, **kwargs: Any) -> None:
     )
 
 
-@rule("histc.default", dtypes=(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
+@rule("mm addmm addbmm mv addmv bmm baddbmm dot vdot", dtypes=tuple(_INTEGERS))
+def _refuse_integers(call: Call, *args: Any, **kwargs: Any) -> None:
+    """cuBLAS multiplies no integers, apart from those of `torch._int_mm`."""
+    tensors = tensors_in(args)
+    if any(tensor.is_floating_point() or not tensor.numel() for tensor in tensors):
+        return NotImplemented  # type: ignore[no-any-return]
+    kernel = _KERNELS.get(op_name(call.op), "addmm_cuda")
+    raise NotImplementedError(f"\"{kernel}\" not implemented for '{_INTEGERS[call.dtype]}'")
+
+
+@rule("histc.default", dtypes=tuple(_INTEGERS))
 def _count_integers(call: Call, values: Tensor, *args: Any) -> Tensor:
     """Computes `histc` of integers, which only CUDA can."""
     return call.op(values.double(), *args).to(call.dtype)
