@@ -108,7 +108,7 @@ class Examination:
         if reason := _why_not(check, experiment, None if emulation else lacking):
             return _skipped(check, experiment, reason)
         _require_gpus(profile, experiment.settings.gpus)
-        if mode.float8_layers:
+        if mode.layer_format == "fp8":
             require_torchao()
         verdict = self._verdict_with_prerequisite(check, experiment, selected)
         tells_coverage = check.name == "runs" or (check.needs and "runs" not in selected)

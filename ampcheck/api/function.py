@@ -87,7 +87,7 @@ def _targets(profiles: Any, modes: Any) -> dict[Profile, list[Target]]:
     found: dict[Profile, list[Target]] = {}
     reasons = []
     for target in layers.targets(layers.settings({})):
-        if target.mode.master_weights or target.mode.float8_layers:
+        if target.mode.master_weights or target.mode.layer_format:
             raise InputError(f"{target.mode.name} is a way to train. Use ampcheck.check for it.")
         if reason := unsupported(target.profile, target.mode):
             reasons.append(reason)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-from ampcheck.checks._costing import cost_verdicts
+from ampcheck.checks._costing import cost_verdicts, without_costs
 from ampcheck.checks._endings import without_training
 from ampcheck.checks.full_size import full_size, without_full_size
 from ampcheck.checks.gradients import gradients
@@ -56,8 +56,13 @@ REGISTRY = {
         Check("outputs", outputs, needs="runs", why_not=without_outputs),
         Check("full_size", full_size, needs="runs", why_not=without_full_size),
         Check("long_run", long_run, needs="runs", why_not=without_long_run),
-        Check("memory", partial(cost_verdicts, memory), is_numeric=False),
-        Check("speed", partial(cost_verdicts, speed), is_numeric=False),
-        Check("tensor_cores", partial(cost_verdicts, tensor_cores), is_numeric=False),
+        Check("memory", partial(cost_verdicts, memory), why_not=without_costs, is_numeric=False),
+        Check("speed", partial(cost_verdicts, speed), why_not=without_costs, is_numeric=False),
+        Check(
+            "tensor_cores",
+            partial(cost_verdicts, tensor_cores),
+            why_not=without_costs,
+            is_numeric=False,
+        ),
     )
 }

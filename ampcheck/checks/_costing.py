@@ -72,6 +72,14 @@ def at_batch(experiment: Experiment) -> str:
     return f" at batch {size:,}" if size else ""
 
 
+def without_costs(experiment: Experiment) -> str | None:
+    """Returns the reason to skip the checks of time and memory."""
+    mode = experiment.target.mode
+    if mode.scales_blocks:
+        return f"No Blackwell card was recorded, so there is no estimate for {mode.name}."
+    return None
+
+
 def cost_verdicts(
     judge: Callable[[Experiment], Verdict], experiment: Experiment
 ) -> Iterator[Verdict]:

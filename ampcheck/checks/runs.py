@@ -89,8 +89,12 @@ def _of_a_run_that_worked(judgement: Judgement, mixed: Run) -> Iterator[Verdict]
     if mode.autocast and ((has_work and mode.dtype not in mixed.dtypes) or is_lost_in_thread):
         reason = f"The model did not run in {mode.dtype}."
         yield failure(experiment, reason, lambda: explain_unused_precision(mixed, profile.device))
-    if mode.float8_layers and SiteKind.CAST_TO_FLOAT8 not in mixed.sites:
-        yield failure(experiment, "No layer ran in FP8.", lambda: explain_unused_float8(mixed))
+    if mode.layer_format and SiteKind.CAST_TO_FLOAT8 not in mixed.sites:
+        yield failure(
+            experiment,
+            f"No layer ran in {mode.layer_format.upper()}.",
+            lambda: explain_unused_float8(mixed),
+        )
     if breaking := _breaking_input(experiment):
         yield breaking
     if again := resumed(experiment):

@@ -14,7 +14,7 @@ _MODEL = "\n\n# Its model, and a digest of that model's modules: "
 
 def supports_fix_file(mode: Mode) -> bool:
     """Whether `ampcheck fix` works in this mode: plain autocast, or a model that is cast whole."""
-    return mode.is_16_bit and not (mode.master_weights or mode.float8_layers)
+    return mode.is_16_bit and not (mode.master_weights or mode.layer_format)
 
 
 def fix_text(

@@ -4,6 +4,7 @@ import re
 
 from ampcheck.diagnosis.locate import finding
 from ampcheck.hardware.profile import Profile
+from ampcheck.hooks.block_scales import MX_BLOCK
 from ampcheck.integrations.torchao import ALIGNMENT
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.verdict import Finding, Severity
@@ -78,12 +79,14 @@ def explain_unused_gpu(run: Run) -> Finding:
 
 
 def explain_unused_float8(run: Run) -> Finding:
-    """Returns the finding for a model that has no layer which the mode fp8 can convert."""
+    """Returns the finding for a model that has no layer which the mode can convert."""
+    name = run.plan.mode.name
+    multiple = MX_BLOCK if name == "mxfp8" else ALIGNMENT
     message = (
-        "The mode fp8 converts only nn.Linear layers that run under autocast and whose "
-        f"in_features and out_features are multiples of {ALIGNMENT}. This model has no such layer."
+        f"The mode {name} converts only nn.Linear layers that run under autocast and whose "
+        f"in_features and out_features are multiples of {multiple}. This model has no such layer."
     )
-    fix = f"Pad the sizes of its large Linear layers to multiples of {ALIGNMENT}, or stay in bf16."
+    fix = f"Pad the sizes of its large Linear layers to multiples of {multiple}, or stay in bf16."
     return finding(run, "autocast-unused", run.sites.get(SiteKind.MODEL_MADE), message, fix)
 
 

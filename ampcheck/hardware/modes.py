@@ -52,8 +52,8 @@ class Mode:
     master_weights: bool = False
     tf32_matmul: bool = False
     tf32_convolution: bool = True
-    float8_layers: bool = False
-    """Whether Linear layers multiply in FP8. Everything else runs in `compute`."""
+    layer_format: Literal["fp8", "mxfp8", "nvfp4"] | None = None
+    """The narrow format in which Linear layers multiply. Everything else runs in `compute`."""
     float8_rounding: float = 0.0
     """The fraction of a cast to FP8's rounding error that an FP32 run keeps. A reference uses 0."""
 
@@ -76,6 +76,10 @@ class Mode:
     @property
     def autocast(self) -> bool:
         return self.is_16_bit and not self.casts_model
+
+    @property
+    def scales_blocks(self) -> bool:
+        return self.layer_format in ("mxfp8", "nvfp4")
 
     @property
     def scales_loss(self) -> bool:
@@ -107,7 +111,9 @@ MODES = {
         ),
         Mode(name="fp16_true", compute=FLOAT16, storage=FLOAT16),
         Mode(name="bf16_true", compute=BFLOAT16, storage=BFLOAT16),
-        Mode(name="fp8", compute=BFLOAT16, float8_layers=True),
+        Mode(name="fp8", compute=BFLOAT16, layer_format="fp8"),
+        Mode(name="mxfp8", compute=BFLOAT16, layer_format="mxfp8"),
+        Mode(name="nvfp4", compute=BFLOAT16, layer_format="nvfp4"),
     )
 }
 

@@ -10,16 +10,18 @@ _ROCM_WITH_TF32 = ("gfx94", "gfx95")
 def unsupported(profile: Profile, mode: Mode) -> str | None:
     """Returns the reason why the device cannot run this mode, or None if it can."""
     if profile.is_cpu:
-        if mode.dtype == "float16" or mode.float8_layers:
+        if mode.dtype == "float16" or mode.layer_format:
             return f"{mode.name} is a GPU mode: CPUs train in bf16."
         return "tf32 is a GPU mode: CPUs have no TF32." if mode.tf32_matmul else None
+    if profile.is_rocm and mode.scales_blocks:
+        return f"ampcheck has {mode.name} only for NVIDIA's GPUs."
     if profile.is_rocm:
-        is_new = mode.tf32_matmul or mode.float8_layers
+        is_new = mode.tf32_matmul or mode.layer_format
         if is_new and not profile.rocm_architecture.startswith(_ROCM_WITH_TF32):
             return f"{mode.name} needs an MI300 or later, and {profile.name} is not one."
         return None
-    if mode.float8_layers:
-        needed = (8, 9)
+    if mode.layer_format:
+        needed = (10, 0) if mode.scales_blocks else (8, 9)
     else:
         needed = (8, 0) if mode.dtype == "bfloat16" or mode.tf32_matmul else (0, 0)
     if profile.capability < needed:

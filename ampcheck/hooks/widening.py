@@ -51,10 +51,13 @@ class _Widening(OpMode):
             return _without_rounding_by_bits(op, args, kwargs)
         if op is aten.view.dtype and (args[0].dtype, args[1]) == (torch.float32, torch.int32):
             _BITS_OF.set(storage_of(args[0]), args[0].clone())
+        if op is aten.view.dtype and args[0].dtype == torch.float32 and args[1] in float8.FLOAT8:
+            return args[0].detach()  # It stands for a tensor that has this dtype already.
         if op in float8.PRODUCTS:
             return float8.wide_product(op, args, kwargs)
         if float8.saturated_format(op, args, kwargs):
-            return args[0] if mutates(op) else args[0].clone()
+            values = float8.unsaturated(op, args, kwargs, args[0])
+            return args[0].copy_(values) if mutates(op) else values
         if kwargs.get("dtype") in float8.FLOAT8 and not _will_get_a_storage(op, args):
             result = op(*args, **kwargs | {"dtype": torch.float32})
             _STANDS_FOR.set(storage_of(result), kwargs["dtype"])

@@ -1,16 +1,23 @@
 """Reads and sets the state of DeepSpeed's engine, with no collective."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ampcheck.hooks.imports import after_import
+from ampcheck.hooks.patching import Patches
 
 NAME = "DeepSpeed"
 ENGINE_MODULE = "deepspeed.runtime.engine"
 UPDATE = "_take_model_step"
 """The engine's method that updates the weights, or skips the update. `step` calls it only once the
 gradients of all micro-batches have been added up."""
+TAKE_OPTIMIZER = "_do_optimizer_sanity_check"
+"""The engine's method that sees the torch optimizer before it is wrapped, and perhaps stepped."""
+STAGING = "_needs_cpu_staging"
 CHECK_CONFIG = "_do_sanity_check"
 """The engine's method that is the first to read its configuration."""
 
@@ -102,3 +109,15 @@ def own_scaler(engine: Any, scales_in_fp32: bool) -> OwnScaler | None:
         engine.dynamic_loss_scale_args(),
     )
     return OwnScaler(engine)
+
+
+def treat_gloo_as_nccl(patches: Patches) -> None:
+    """Keeps DeepSpeed from copying a virtual GPU's tensors to the CPU for gloo, and back.
+
+    It copies a collective's input back too, which undoes ZeRO-3's reduce-scatter in place.
+    """
+
+    def patch(module: ModuleType) -> None:
+        patches.set(module, STAGING, lambda *args, **kwargs: False)
+
+    after_import(patches, "deepspeed.comm.torch", patch)

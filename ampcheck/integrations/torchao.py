@@ -1,4 +1,4 @@
-"""Implements the mode `fp8`: every eligible Linear layer computes like torchao's FP8 layer."""
+"""The mode `fp8`, whose Linear layers compute like torchao's, and the reference of MX and NVFP4."""
 
 from collections.abc import Callable
 from functools import cache
@@ -11,7 +11,10 @@ from torch import Tensor, nn
 from ampcheck.errors import InputError
 from ampcheck.hardware.modes import Mode
 from ampcheck.hooks import private
+from ampcheck.hooks.block_scales import LARGEST_FP4
+from ampcheck.hooks.imports import after_import
 from ampcheck.hooks.patching import Patches
+from ampcheck.hooks.widening import casts_as_written
 
 ALIGNMENT = 16
 """cuBLAS multiplies FP8 matrices only if their dimensions are multiples of this."""
@@ -77,3 +80,46 @@ def _converted_layer() -> nn.Module:
     layer = nn.Linear(ALIGNMENT, ALIGNMENT, device="meta")
     converted: nn.Module = convert_to_float8_training(layer, config=config)
     return converted
+
+
+def keep_block_formats_wide(patches: Patches) -> None:
+    """Lets torchao's MX and NVFP4 tensors be part of an FP32 run."""
+    package = "torchao.prototype.mx_formats"
+    after_import(
+        patches,
+        f"{package}.mx_tensor",
+        lambda module: patches.wrap(module.MXTensor, "__new__", _with_wide_elements),
+    )
+    after_import(
+        patches,
+        f"{package}.nvfp4_tensor",
+        lambda module: patches.wrap(module, "nvfp4_quantize", _with_exact_scales),
+    )
+
+
+def _with_wide_elements(
+    original: Any, kind: type, qdata: Tensor, scale: Tensor, elem_dtype: Any, *args: Any, **kw: Any
+) -> Any:
+    """An MXTensor asserts that its elements are FP8, and in an FP32 run they are not."""
+    if qdata.dtype != torch.float32:
+        return original(kind, qdata, scale, elem_dtype, *args, **kw)
+    with casts_as_written():
+        narrow = torch.empty_like(qdata, dtype=elem_dtype)
+    made = original(kind, narrow, scale, elem_dtype, *args, **kw)
+    made.qdata = qdata
+    return made
+
+
+def _with_exact_scales(
+    original: Any, data_hp: Tensor, block_size: int = 16, per_tensor_scale: Any = None
+) -> tuple[Tensor, Tensor]:
+    """Gives NVFP4's blocks FP32 scales, which no scale of the whole tensor can put out of range.
+
+    The values stay packed in FP4, since code handles them as bytes.
+    """
+    blocks = data_hp.float().reshape(len(data_hp), -1, block_size)
+    scales = blocks.abs().amax(-1) / LARGEST_FP4
+    unit = blocks / scales.clamp(min=torch.finfo().tiny)[..., None]
+    ones, packed = original(unit.reshape(data_hp.shape), block_size)
+    scales = scales if per_tensor_scale is None else scales / per_tensor_scale
+    return scales.reshape(ones.shape), packed

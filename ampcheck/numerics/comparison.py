@@ -228,7 +228,7 @@ class Comparison:
             # match that.
             mode = replace(
                 plan.mode,
-                float8_layers=self.plan.mode.float8_layers,
+                layer_format=self.plan.mode.layer_format,
                 float8_rounding=FLOAT8_MULTIPLE / CONTROL_MULTIPLE,
             )
             plan = replace(plan, mode=mode)

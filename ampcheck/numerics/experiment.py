@@ -58,10 +58,11 @@ class Experiment:
     def evidence(self) -> Evidence:
         """Whether the results are "measured" or "simulated".
 
-        Reading this starts no run. Even on a real device, torch.compile may have been simulated.
+        Reading this starts no run. A real device may have simulated torch.compile or a format.
         """
         made = vars(self.comparison).get("attempts", [])
         is_simulated = any(SiteKind.COMPILE in run.sites for run in made[-1:])
+        is_simulated |= self.target.mode.scales_blocks
         return "measured" if self.target.profile.real and not is_simulated else "simulated"
 
     def run(self, plan: Plan, purpose: str, like: Run | None = None) -> Run:

@@ -24,7 +24,8 @@ from ampcheck.hooks.tags import Tag
 from ampcheck.hooks.widening import keep_everything_fp32
 from ampcheck.integrations.fsdp import Policies, Sharding
 from ampcheck.integrations.stand_ins import packages
-from ampcheck.integrations.torchao import use_float8_layers
+from ampcheck.integrations.torchao import keep_block_formats_wide, use_float8_layers
+from ampcheck.run.block_layers import use_block_scaled_layers
 from ampcheck.run.record import Region
 from ampcheck.run.shown_dtypes import show_asked_dtypes
 from ampcheck.virtual.autocast import cache_keeps_gradients
@@ -68,6 +69,8 @@ class Regions:
     main_dtype: torch.dtype | None = None
     """The dtype of the main thread's latest outermost region."""
     sharding: Sharding = field(default_factory=Sharding)
+    block_scaling: Site | None = None
+    """The first layer that the mode made multiply in a block-scaled format."""
     _as_written: list[torch.dtype | None] = field(default_factory=list)
     """The dtype that the code gave each open region of the main thread, or None if disabled."""
 
@@ -115,6 +118,9 @@ class Regions:
         if threading.get_ident() == self.main_thread and self._as_written:
             self._as_written.pop()
         return original(region, *exception)
+
+    def note_block_scaling(self) -> None:
+        self.block_scaling = self.block_scaling or user_site()
 
     def note_policy(self, dtype: torch.dtype) -> None:
         """Records an FSDP policy with a 16-bit `param_dtype` as a region around the whole model."""
@@ -231,9 +237,12 @@ def precision(
             patches.wrap(GradScaler, "state_dict", _usual_state)
         if widens and not mode.is_16_bit and mode != BASELINE:
             keep_everything_fp32(patches, mode.float8_rounding)
+            keep_block_formats_wide(patches)
             if shows_dtypes:
                 show_asked_dtypes(patches, regions.written_dtype)
-        if mode.float8_layers:
+        if mode.scales_blocks:
+            use_block_scaled_layers(patches, mode, regions.note_block_scaling)
+        elif mode.layer_format:
             use_float8_layers(patches, mode)
         if device_type == "cpu":
             after_import(patches, "deepspeed.comm.torch", partial(_refuse_deepspeed, patches))

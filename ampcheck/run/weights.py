@@ -31,8 +31,13 @@ def of(model: nn.Module) -> dict[str, Tensor]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """Returns the values that this process holds: a DTensor's local shard, or the tensor itself."""
-    return plain_tensors(tensor)[0] if hasattr(tensor, "placements") else tensor
+    """Returns the values that this process holds: the tensor itself, or what it only wraps.
+
+    A DTensor wraps its local shard, and torchao wraps a weight that it quantizes in each step.
+    """
+    parts = plain_tensors(tensor)
+    only_wraps = len(parts) == 1 and parts[0].dtype == tensor.dtype
+    return parts[0] if only_wraps or hasattr(tensor, "placements") else tensor
 
 
 def save(tensors: dict[str, Tensor], path: Path) -> Path:

@@ -12,7 +12,7 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks import events, private
-from ampcheck.integrations import huggingface, triton
+from ampcheck.integrations import deepspeed, huggingface, triton
 from ampcheck.integrations.stand_ins import deepspeed_ops
 from ampcheck.virtual import autocast, compiled, fused, graphs, libraries, transfers
 from ampcheck.virtual.functions import Functions
@@ -83,6 +83,7 @@ def _opening(profile: Profile, count: int) -> Iterator[VirtualGpu]:
         graphs.install(patches)
         libraries.install(gpu, patches)
         huggingface.install(patches)
+        deepspeed.treat_gloo_as_nccl(patches)
         deepspeed_ops.install(patches, refuses_others=True)
         triton.install(gpu, patches)
         transfers.install(gpu, patches)

@@ -58,7 +58,7 @@ class _Capture(OpMode):
         waits_for_the_gpu = op is aten._local_scalar_dense.default and place_of(args[0]) != CPU
         if waits_for_the_gpu and not self._updates_under_way:
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
-        if is_view(op):
+        if is_view(op) or op.namespace == "profiler":
             return pass_on(op, args, kwargs)
         with unobserved():
             for tensor in written(op, args, kwargs):
@@ -107,7 +107,7 @@ def _run_again(op: Op, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
     with torch.no_grad(), private.no_autocast():
         result = op(*args, **kwargs)
         for each in result if isinstance(result, tuple) else [result]:
-            if isinstance(each, torch.ScriptObject):  # The work of a collective.
+            if op.namespace == "c10d" and isinstance(each, torch.ScriptObject):
                 torch.distributed.Work.unbox(each).wait()
         for output, values in zip(outputs, outputs_of(result), strict=False):
             if output is not values:

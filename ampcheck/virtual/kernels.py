@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from ampcheck.hooks import private
+from ampcheck.hooks.float8 import PRODUCTS
 from ampcheck.hooks.ops import (
     PLAIN_VIEWS,
     Op,
     OpMode,
     aten,
+    by_name,
     in_backward,
     is_composite,
     makes_new_tensors,
@@ -24,6 +26,7 @@ from ampcheck.virtual.autocast import ENDS_IN_A_MATMUL
 from ampcheck.virtual.limits import NotSimulated, refuse_nested
 from ampcheck.virtual.memory import bytes_refused_by_host, bytes_requested
 from ampcheck.virtual.placement import CPU, check_mix, place_of
+from ampcheck.virtual.rules.float8 import has_block_scales
 from ampcheck.virtual.state import VirtualGpu
 
 _CPU_DEVICE = torch.device("cpu")
@@ -110,6 +113,8 @@ class Kernels(OpMode):
 
     def _compute(self, op: Op, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         if not self.gpu.rounds:
+            if op in PRODUCTS and has_block_scales(by_name(op, args, kwargs)):
+                raise NotSimulated("the time and memory of the MX and NVFP4 formats")
             return pass_on(op, args, kwargs)
         if op is _DROPOUT:
             return fused.native_dropout(*args, **kwargs)

@@ -33,7 +33,10 @@ from ampcheck.drivers.loop import Loop
         ("compute_loss = lambda model, batch: model(batch[0]).log().sum()", "In plain FP32 too"),
         ("compute_loss = lambda m, b: (m(b[0]) * 0).sqrt().sum()", "In plain FP32 too"),
         ("make_model = lambda: torch.empty(2**50)", "ran out of memory"),
-        ("compute_loss = lambda *_: torch.cuda.CUDAGraph()", "cannot simulate CUDA graphs"),
+        (
+            "compute_loss = lambda *_: torch.cuda.cudart().cudaMalloc",
+            "cannot simulate a call to the CUDA driver",
+        ),
         (
             "compute_loss = lambda m, b: m(torch.nested.as_nested_tensor([b[0]]))",
             "cannot simulate nested tensors",

@@ -38,11 +38,11 @@ class Classic(unittest.TestCase):
         self.assertEqual(torch.cuda.get_device_capability(self.ones.device), (7, 5))
 
     def test_graph(self):
-        torch.cuda.CUDAGraph()
+        torch.cuda.cudart().cudaMalloc
 
 @pytest.fixture
 def graph():
-    return torch.cuda.CUDAGraph()
+    return torch.cuda.cudart().cudaMalloc
 
 def test_graph_in_a_fixture(graph): ...
 
@@ -90,13 +90,13 @@ def test_a_fault_in_a_child_fails():
     torch.multiprocessing.spawn(wrong_device)
 
 def graph(rank):
-    torch.cuda.CUDAGraph()
+    torch.cuda.cudart().cudaMalloc
 
 def test_a_graph_in_a_spawned_child():
     torch.multiprocessing.spawn(graph)
 
 def test_a_graph_in_a_subprocess():
-    subprocess.run([sys.executable, "-c", "import torch; torch.cuda.CUDAGraph()"], check=True)
+    subprocess.run([sys.executable, "-c", "import torch; torch.cuda.cudart().a"], check=True)
 
 def test_torchrun(tmp_path):
     (tmp_path / "job.py").write_text(
@@ -113,7 +113,7 @@ def test_torchrun(tmp_path):
 def test_a_cuda_suite_runs_and_only_what_cannot_be_simulated_is_skipped(project):
     project.write("conftest.py", CONFTEST)
     project.write("test_it.py", SUITE)
-    project.write("test_import.py", "import torch\ntorch.cuda.CUDAGraph()\ndef test(): ...")
+    project.write("test_import.py", "import torch\ntorch.cuda.cudart().cudaMalloc\ndef test(): ...")
     project.write("pytest.ini", "[pytest]\nampcheck_gpus = 2")
     environment, is_available = dict(os.environ), torch.cuda.is_available
     run = project.run("--ampcheck-virtual-gpu", "t4", "-rsf")
@@ -121,8 +121,8 @@ def test_a_cuda_suite_runs_and_only_what_cannot_be_simulated_is_skipped(project)
     run.stdout.fnmatch_lines(
         [
             "ampcheck: The GPU was virtual (2 x Tesla T4)*",
-            "ampcheck: 4 tests were skipped for what it cannot simulate: CUDA graphs (3), *",
-            "SKIPPED*The virtual GPU cannot simulate CUDA graphs.",
+            "ampcheck: 4 tests were skipped for what it cannot*: a call to the CUDA driver (3), *",
+            "SKIPPED*The virtual GPU cannot simulate a call to the CUDA driver.",
             "FAILED*test_wrong_device*",
             "FAILED*test_own_device_check*",
             "FAILED*test_own_assertion*",
@@ -184,5 +184,5 @@ def test_spawned_ranks_and_torchrun_inherit_the_gpu_under_xdist(project):
     run = project.pytester.runpytest_subprocess(*options)
     run.assert_outcomes(passed=2, failed=1, skipped=2)
     run.stdout.fnmatch_lines(
-        ["*2 tests were skipped*CUDA graphs (2).", "FAILED*a_fault_in_a_child*"]
+        ["*2 tests were skipped*a call to the CUDA driver (2).", "FAILED*a_fault_in_a_child*"]
     )

@@ -24,7 +24,6 @@ def test_hub_kernels_and_apples_gpu_are_hidden_only_while_it_is_open(monkeypatch
 @pytest.mark.parametrize(
     ("module", "name"),
     [
-        ("deepspeed.runtime.engine", "DeepSpeed"),
         ("transformer_engine.pytorch", "Transformer Engine"),
     ],
 )

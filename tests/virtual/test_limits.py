@@ -18,7 +18,6 @@ def raised_in(filename):
     [
         ("/env/lib/site-packages/triton/runtime/jit.py", "a Triton kernel"),
         ("/env/lib/site-packages/torch/utils/cpp_extension.py", "a CUDA extension"),
-        ("/env/lib/site-packages/deepspeed/__init__.py", "DeepSpeed"),
         ("/env/lib/site-packages/transformer_engine/common/__init__.py", "Transformer Engine"),
         ("/env/lib/site-packages/tritonclient/http.py", None),
         ("/home/me/triton/model.py", None),

@@ -54,9 +54,12 @@ def is_lost_peer(crash: Crash | None) -> bool:
 def settles(run: Run) -> bool:
     """Whether this rank's failure decides the run.
 
-    A lost connection does not, since it only follows from what happened to another rank.
+    A lost connection does not, since it only follows from what happened to another rank. Neither
+    do weights that are not finite, which another rank's gradients may have caused.
     """
-    return run.is_broken and not is_lost_peer(run.crash)
+    if run.crash is not None:
+        return not is_lost_peer(run.crash)
+    return run.not_finite is not None and run.not_finite.what not in run.weights
 
 
 class AdaptiveTimeout:
@@ -79,8 +82,8 @@ class AdaptiveTimeout:
 def joined(plan: Plan, outcomes: list[WorkerResult]) -> Run:
     """Returns rank 0's run with the others in it, or the run of the rank that failed first."""
     runs = {rank: each.result for rank, each in enumerate(outcomes) if each.is_done}
-    for rank, run in runs.items():
-        if settles(run):
+    for rank, run in sorted(runs.items(), key=lambda each: not settles(each[1])):
+        if run.is_broken and not is_lost_peer(run.crash):
             return _of_rank(rank, run)
     for rank, outcome in enumerate(outcomes):
         if outcome.status is not None:

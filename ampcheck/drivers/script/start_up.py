@@ -99,7 +99,7 @@ class SharedStartUps:
         If the script crashed, hung or died before any mode could matter, that result comes back.
         """
         profile = stage.profile
-        is_plain = not (mode.float8_layers or mode.float8_rounding)
+        is_plain = not (mode.layer_format or mode.float8_rounding)
         if not (self._is_possible and is_plain) or profile.real or stage.has_ranks:
             return None
         widens = self.has_16_bits and not mode.is_16_bit and mode != BASELINE

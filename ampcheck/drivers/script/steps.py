@@ -193,7 +193,7 @@ class Steps:
         return result
 
     def note_update(self, optimizer: Optimizer, *arguments: Any) -> None:
-        if not self._in_scaler:
+        if not (self._in_scaler or IS_MANAGED.get(optimizer)):
             self._note_attempt(optimizer)
 
     def _note_attempt(self, optimizer: Any) -> None:

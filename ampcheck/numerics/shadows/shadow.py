@@ -257,7 +257,7 @@ class Shadows(Inspector):
             # Round the shadow the same way, so that only a value outside FP8's range is an error.
             return [value_of(call.args[0]).float() + float8.rounding_error(call.args[0], dtype)]
         if call.float8_format:
-            return [value_of(call.args[0]).clone()]
+            return [float8.unsaturated(call.op, call.args, call.kwargs, value_of(call.args[0]))]
         kwargs = {
             k: torch.float32 if k == "dtype" and v in HALF else v for k, v in call.kwargs.items()
         }

@@ -45,6 +45,7 @@ class Engines:
 
     def _patch(self, patches: Patches, module: ModuleType) -> None:
         patches.wrap(module.DeepSpeedEngine, "__init__", self._create)
+        patches.wrap(module.DeepSpeedEngine, deepspeed.TAKE_OPTIMIZER, _take_optimizer)
         if not self._state.plan.mode.is_16_bit:
             patches.wrap(module.DeepSpeedEngine, deepspeed.CHECK_CONFIG, self._configure_for_fp32)
         # ZeRO-3 gathers and frees weights in the middle of each pass.
@@ -64,7 +65,6 @@ class Engines:
         with _in_the_engine(state):
             original(engine, *args, **kwargs)
             if engine.basic_optimizer is not None:
-                IS_MANAGED.set(engine.basic_optimizer, True)
                 self._adopted.append(_Adopted(engine, state))
 
     @property
@@ -81,6 +81,11 @@ class Engines:
         """Call it after changing the copies."""
         for each in self._adopted:
             each.write_weights()
+
+
+def _take_optimizer(original: Any, engine: Any, optimizer: Any) -> Any:
+    IS_MANAGED.set(optimizer, True)
+    return original(engine, optimizer)
 
 
 @contextmanager

@@ -133,7 +133,7 @@ class Watcher:
 
     def _install(self) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
-        regions = self._inside or impose_mode(plan, state.device, patches)
+        regions = self._regions = self._inside or impose_mode(plan, state.device, patches)
         if not plan.really_compiles:
             patches.wrap(torch, "compile", self._compile)
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
@@ -400,6 +400,8 @@ class Watcher:
 
     def _next_step(self) -> None:
         state = self.state
+        if site := self._regions.block_scaling:
+            self.run.sites.setdefault(SiteKind.CAST_TO_FLOAT8, site)
         self.reads.end_step()
         self._ops.end_step()
         self.run.steps = state.step = state.step + 1

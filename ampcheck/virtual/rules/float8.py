@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.hooks.float8 import BLOCK, unscaled
-from ampcheck.hooks.ops import HALF, by_name
+from ampcheck.hooks import block_scales
+from ampcheck.hooks.float8 import BLOCK, unscaled, wide_product
+from ampcheck.hooks.ops import HALF, by_name, tensors_in
 from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.rules.table import Call, rule
 
@@ -37,8 +38,12 @@ def _scaled_mm(call: Call, left: Tensor, right: Tensor, *args: Any, **kwargs: An
             "torch._scaled_mm is only supported on CUDA devices with compute capability "
             ">= 9.0 or 8.9, or ROCm MI300+"
         )
-    left_scale, right_scale = _scales(given)
     bias, dtype = given.get("bias"), given.get("out_dtype") or left.dtype
+    if has_block_scales(given):
+        _check_block_scales(left, right, given, capability)
+        _check_bias(bias, dtype)
+        return wide_product(call.op, (left, right, *args), kwargs).to(dtype)
+    left_scale, right_scale = _scales(given)
     _check_factors(left, right)
     _check_bias(bias, dtype)
     kinds = _scaling(left, left_scale), _scaling(right.T, right_scale.t())
@@ -68,14 +73,42 @@ def _scales(given: dict[str, Any]) -> list[Tensor]:
     scales = [given["scale_a"], given["scale_b"]]
     if "recipe_a" in given:
         if not {*given["recipe_a"], *given["recipe_b"]} <= {_BY_TENSOR, _BY_ROW}:
-            raise NotSimulated("scaled_mm with block scales")
+            raise NotSimulated("scaled_mm with blocks of 128")
         scales = [each[0] for each in scales]
-    if any(scale.element_size() == 1 for scale in scales):
-        raise NotSimulated("the MX and NVFP4 formats")
     return scales
 
 
-def _check_factors(left: Tensor, right: Tensor) -> None:
+def has_block_scales(given: dict[str, Any]) -> bool:
+    """Whether the arguments of a scaled matmul are in an MX format or in NVFP4."""
+    return any(each.element_size() == 1 for each in tensors_in([given["scale_a"]]))
+
+
+def _check_block_scales(
+    left: Tensor, right: Tensor, given: dict[str, Any], capability: tuple[int, int]
+) -> None:
+    if capability < (10, 0):
+        raise RuntimeError(
+            "The MX and NVFP4 formats are only supported on CUDA devices with compute capability "
+            ">= 10.0"
+        )
+    _check_factors(left, right, (*_FORMATS, block_scales.FP4))
+    if left.dtype == block_scales.FP4 and given.get("use_fast_accum"):
+        raise RuntimeError("`use_fast_accum` is not supported with the `Float4_e2m1fn_x2` dtype.")
+    for rows, name in (left, "scale_a"), (right.T, "scale_b"):
+        scales = tensors_in([given[name]])[0]
+        depth = rows.shape[1] * (2 if rows.dtype == block_scales.FP4 else 1)
+        size = block_scales.block_size_of(rows, scales) or block_scales.MX_BLOCK
+        wanted = block_scales.count_scales(len(rows), math.ceil(depth / size))
+        if scales.numel() != wanted or scales.element_size() != 1 or not scales.is_contiguous():
+            raise RuntimeError(
+                f"Invalid scaling configuration: with blocks of {size}, {name} must be contiguous "
+                f"and swizzled, with {wanted} elements of one byte. Got {list(scales.shape)}."
+            )
+
+
+def _check_factors(
+    left: Tensor, right: Tensor, formats: tuple[torch.dtype, ...] = _FORMATS
+) -> None:
     if left.dim() != 2 or right.dim() != 2 or left.shape[1] != right.shape[0]:
         raise RuntimeError(f"mat1 and mat2 cannot be multiplied ({left.shape} and {right.shape})")
     if left.shape[1] % 16:
@@ -85,7 +118,7 @@ def _check_factors(left: Tensor, right: Tensor) -> None:
         )
     if right.shape[1] % 16:
         raise RuntimeError("mat2 shape ({}x{}) must be divisible by 16".format(*right.shape))
-    if left.dtype not in _FORMATS or right.dtype not in _FORMATS:
+    if left.dtype not in formats or right.dtype not in formats:
         raise RuntimeError(f"Expected Float8 matrices, got {left.dtype} and {right.dtype}")
     if left.dtype == right.dtype == torch.float8_e5m2:
         raise ValueError("Multiplication of two Float8_e5m2 matrices is not supported")

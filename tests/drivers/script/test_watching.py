@@ -183,9 +183,11 @@ def test_a_script_that_ends_soon_is_judged_on_what_there_was(project):
 
 
 def test_what_cannot_be_simulated_is_named(project):
-    project.write("graph = torch.cuda.CUDAGraph()")
+    project.write("graph = torch.cuda.cudart().cudaMalloc")
     verdict = project.verdict()
-    assert verdict.outcome == "error" and "cannot simulate CUDA graphs" in verdict.reason
+    assert (
+        verdict.outcome == "error" and "cannot simulate a call to the CUDA driver" in verdict.reason
+    )
 
 
 def test_modes_that_cast_the_model_are_skipped(project):

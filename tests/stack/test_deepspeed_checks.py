@@ -1,0 +1,107 @@
+"""The checks on scripts that DeepSpeed's engine trains, on two virtual GPUs."""
+
+import importlib.util
+import json
+
+import pytest
+from checking import NUMERIC, assert_quiet
+from scripting import DATA, Project
+
+from ampcheck.cases.locate import locate_script
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed"),
+]
+ENGINE = """
+    import json
+    import deepspeed
+
+    model = nn.Sequential(nn.Linear(16, 33), nn.GELU(), nn.Linear(33, 4))
+    model[0].bias.requires_grad = False
+    trained = [each for each in model.parameters() if each.requires_grad]
+    config = json.loads('{config}')
+    engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=config)
+    dtype = torch.float16 if "fp16" in config else torch.bfloat16
+    torch.manual_seed(engine.global_rank)
+    for inputs, labels in [*loader] * 9:
+        logits = engine(inputs.to(engine.device, dtype))
+        loss = F.cross_entropy(logits.float(), labels.to(engine.device))
+        engine.backward(loss)
+        {between}
+        engine.step()
+"""
+
+
+@pytest.fixture(scope="module")
+def shared_project(tmp_path_factory):
+    folders = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("s")
+    project = Project(*folders, imports="import deepspeed")
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def project(shared_project, monkeypatch):
+    return shared_project.enter(monkeypatch)
+
+
+def write(project, mode, stage, between="", optimizer="AdamW", rate=1e-3, **zero):
+    config = {
+        "train_micro_batch_size_per_gpu": 32,
+        "gradient_accumulation_steps": 2,
+        mode: {"enabled": True},
+        "optimizer": {"type": optimizer, "params": {"lr": rate}},
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 2000, **zero},
+    }
+    project.write(ENGINE.format(config=json.dumps(config), between=between), DATA)
+
+
+def test_every_stage_trains_alike_in_fp32(project):
+    curves = []
+    for stage in range(4):
+        write(project, "bf16", stage, optimizer="SGD", rate=1.0)
+        verdict = project.verdict("parity", mode="bf16", world_size=2, steps=3)
+        curves.append(verdict.series["reference_loss"])
+    assert curves[1:] == [pytest.approx(curves[0], rel=1e-5)] * 3
+
+
+@pytest.mark.parametrize("mode", ["fp16", "bf16"])
+@pytest.mark.parametrize("stage", [0, 1, 2, 3])
+def test_a_healthy_job_passes_and_is_compared(project, stage, mode):
+    write(project, mode, stage)
+    verdicts = project.examine(NUMERIC, mode, world_size=2, steps=4)
+    assert_quiet(verdicts)
+    assert 0 < verdicts["gradients"].metrics["gradient_error"] < 0.02
+    assert [f.message for each in verdicts.values() for f in each.findings] == []
+    assert verdicts["scaler"].outcome == ("passed" if mode == "fp16" else "skipped")
+    assert verdicts["runs"].series["covered"]["stand_ins"] == "DeepSpeed's fused_adam"
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "Lion"])
+def test_an_offloaded_optimizer(project, optimizer):
+    write(project, "bf16", 2, optimizer=optimizer, offload_optimizer={"device": "cpu"})
+    assert_quiet(project.examine(NUMERIC, "bf16", world_size=2, steps=3))
+
+
+def test_clipping_scaled_gradients_depends_on_deepspeeds_scale(project):
+    write(project, "fp16", 0, "nn.utils.clip_grad_norm_(trained, 1.0)  # fault")
+    verdict = project.verdict("scaler", world_size=2, steps=4)
+    assert verdict.outcome == "failed" and "depends on the loss scale" in verdict.reason
+
+
+def test_time_and_memory_are_skipped_with_the_reason(project):
+    write(project, "bf16", 2)
+    for verdict in project.examine(["memory", "speed"], "bf16", world_size=2).values():
+        assert verdict.outcome == "skipped" and "DeepSpeed" in verdict.reason
+
+
+def test_its_launcher(tmp_path):
+    (tmp_path / "train.py").touch()
+    source = locate_script("deepspeed --include localhost:2,3,5 train.py --lr 1", tmp_path)
+    assert (source.ranks, source.rank_option, source.arguments) == (
+        3,
+        "--local_rank",
+        ("--lr", "1"),
+    )
