@@ -20,7 +20,7 @@ def is_partitioned(parameter: Tensor) -> bool:
 
 
 def _is_in_zero(parameter: Tensor) -> bool:
-    return hasattr(parameter, "_z3_optimizer") or hasattr(parameter, "_hp_mapping")
+    return not vars(parameter).keys().isdisjoint(["_z3_optimizer", "_hp_mapping"])
 
 
 def _gathered(parameter: Tensor, writes: bool) -> Any:

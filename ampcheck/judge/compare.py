@@ -99,8 +99,10 @@ def _judged(row: Row, evidence: _Evidence) -> Row:
     floor = _floor(row, evidence.runs)
     of_controls = [CONTROL_MULTIPLE * errors.get(row.key, 0.0) for errors in evidence.controls]
     row = replace(row, limit=floor if row.is_final else max([floor, *of_controls]))
+    if convicted := _convicted(row, evidence):
+        return convicted
     if row.error <= floor:
-        return _convicted(row, evidence) or row
+        return row
     if row.is_final:
         return replace(row, status=Status.DIFFERS)
     if why_not := _why_arbitrary(row, evidence):
@@ -116,8 +118,7 @@ def _judged(row: Row, evidence: _Evidence) -> Row:
     )
     if not (row.error <= row.limit or is_luck):
         return replace(row, status=Status.DIFFERS)
-    status = Status.INCONCLUSIVE if is_too_wide else Status.OK
-    return _convicted(row, evidence) or replace(row, status=status)
+    return replace(row, status=Status.INCONCLUSIVE if is_too_wide else Status.OK)
 
 
 def _tolerance(row: Row, runs: Runs) -> float | None:
@@ -180,6 +181,9 @@ def _convicted(row: Row, evidence: _Evidence) -> Row | None:
         return None
     left = _error_in(evidence.errors_of(trial), row)
     if not left <= CURED * row.error:
+        return None
+    # Those lines may only have made a near tie go FP32's way, as in one example's dropped path.
+    if evidence.with_choices and _error_in(evidence.with_choices, row) <= CURED * row.error:
         return None
     given = evidence.runs.mixed.plan.lines_in_fp32
     lines = tuple(line for line in trial.plan.lines_in_fp32 if line not in given)

@@ -103,7 +103,7 @@ class Question:
             for row in table
             if row.test is Test.ERROR and not (row.is_final or row.why_not or row.is_near_tie)
         ]
-        return replace(runs, trials=self.trials.search(allowed))
+        return self._with_choices(replace(runs, trials=self.trials.search(allowed)))
 
     @property
     def trials(self) -> Trials:

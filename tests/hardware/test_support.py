@@ -16,10 +16,12 @@ from ampcheck.hardware.support import unsupported
         ("t4", {"tf32", "bf16", "bf16_true", "fp8"}),
         ("a100", {"fp8"}),
         ("l4", set()),
+        ("b200", set()),
     ],
 )
 def test_the_modes_that_a_device_lacks(profile, lacking):
     reasons = {name: unsupported(find_profile(profile), mode) for name, mode in MODES.items()}
+    lacking = lacking if profile == "b200" else lacking | {"mxfp8", "nvfp4"}
     assert {name for name, reason in reasons.items() if reason} == lacking
     assert all(name in reasons[name] for name in lacking)
 

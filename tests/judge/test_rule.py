@@ -82,6 +82,12 @@ def test_a_trial_convicts_an_error_that_the_controls_allow():
         assert (row.status, "model.py:7" in row.reason) == (status, status is Status.DIFFERS)
 
 
+def test_a_trial_does_not_convict_what_near_ties_explain_too():
+    runs = {"controls": (off_by(0.1),), "trials": {loss_row(0.3).key: off_by(0.01)}}
+    for left, status in (0.01, Status.OK), (0.29, Status.DIFFERS):
+        assert loss_row(0.3, with_choices=(off_by(left), run()), **runs).status is status
+
+
 def test_the_first_loss_has_a_tighter_limit_than_a_curve_that_drifts():
     runs = Runs(mixed=run((1.2, 1.0)), reference=run(), controls=(off_by(0.1),))
     (fault,) = judge(compare(runs, loss_rows)).faults
