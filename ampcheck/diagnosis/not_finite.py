@@ -32,6 +32,10 @@ def explain_not_finite(experiment: Experiment, run: Run) -> Finding:
     blame = blame or analysis.first_not_finite or next(iter(analysis.overflows), None)
     if blame := blame or analysis_with_set_up(experiment, run, step).loss:
         return explain_blame(experiment.target.profile, run, blame)
+    if run.plan.infers:
+        message = "No single op in that call disagrees with FP32."
+        fix = "Run parts of the model in float32 with ampcheck.keep_fp32 to narrow down the cause."
+        return attention_mask(run) or finding(run, "not-finite", None, message, fix)
     return attention_mask(run) or finding(
         run,
         "not-finite",

@@ -36,6 +36,9 @@ class OpMode(private.EagerDispatchMode):
         with private.no_function_modes():
             if not isinstance(func, private.OpOverload):
                 return self.run_higher_order(func, args, kwargs or {})
+            if func in _MAY_CAST:
+                with self:
+                    return func.decompose(*args, **(kwargs or {}))
             return self.run(func, args, kwargs or {})
 
     def run_higher_order(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -229,6 +232,9 @@ _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", 
 
 
 UNINITIALISED = overloads("empty empty_like empty_strided new_empty new_empty_strided resize_ set_")
+_MAY_CAST = overloads("to type_as")
+"""Under `inference_mode` these reach a mode whole, and pass for views. They are split, so that
+every mode sees a cast as `_to_copy`."""
 PLAIN_VIEWS = overloads(
     "t.default transpose.int permute.default detach.default view.default _unsafe_view.default "
     "expand.default unsqueeze.default slice.Tensor select.int"

@@ -132,6 +132,9 @@ class Shadows(Inspector):
         if worst and worst.cause and (self.analysis.loss is None or worst.error == inf):
             self.analysis.loss = worst.cause
 
+    def before_update(self) -> None:
+        self.after_backward()
+
     def after_backward(self) -> None:
         with unobserved():
             for name, tensor in self.state.tensors.items():

@@ -56,6 +56,9 @@ class Inspector(OpMode):
     def after_backward(self) -> None:
         """Called when that `backward` has returned."""
 
+    def before_update(self) -> None:
+        """Called when an optimizer has its gradients, which the code may have made by hand."""
+
     def after_read(self, site: Site, tensor: Tensor) -> None:
         """Called with each value that leaves torch."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -53,6 +53,8 @@ class Updates:
         self._checksums: dict[str, int] = {}
         self._before_decay: dict[str, Tensor] = {}
         self.injector = OverflowInjector(state)
+        self.on_gradients: Callable[[], None] = lambda: None
+        """Called when an optimizer is about to use its gradients."""
 
     def install(self, patches: Patches) -> None:
         patches.enter_context(register_optimizer_step_pre_hook(self._before_step))
@@ -162,6 +164,7 @@ class Updates:
         update = self.state.update or self.begin(optimizer)
         self._was_called = self.state.is_stepping = True
         gradients = self._gradients(optimizer)
+        self.on_gradients()
         fused_scale = getattr(optimizer, "grad_scale", None)  # A fused optimizer unscales itself.
         scale = 1.0 if fused_scale is None else total(fused_scale)
         sizes = [size / scale for size in norms(gradients.values())]

@@ -91,7 +91,7 @@ class Watcher:
             CaughtErrors(self.state),
         )
         self.reads, self.reach = Reads(self.state), Reach(self.state)
-        self.reads.on_read = self._show_read
+        self.reads.on_read, self._updates.on_gradients = self._show_read, self._show_gradients
         # A script that runs as written has no reference to compare its reads with.
         self._compared_reads = self.reads if plan.has_reference else None
         self._constants = Constants(self.state, self._show_to_inspector)
@@ -176,6 +176,10 @@ class Watcher:
     def _is_update_inspected(self, tensors: list[Tensor]) -> bool:
         inspector = self._inspector
         return bool(inspector and inspector.is_active and inspector.wants_update(tensors))
+
+    def _show_gradients(self) -> None:
+        if self._inspector and self._inspector.is_active:
+            self._inspector.before_update()
 
     def _show_read(self, site: Site, tensor: Tensor) -> None:
         self._constants.note_read(tensor)

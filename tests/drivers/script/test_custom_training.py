@@ -131,3 +131,26 @@ def test_what_cannot_be_checked_is_one_error(project):
     verdicts = project.examine(["runs", "parity", "gradients", "memory", "speed"], mode="bf16")
     assert [each.outcome for each in verdicts.values()] == ["error", *["skipped"] * 4]
     assert "cannot tell what it trains" in verdicts["runs"].reason
+
+
+def test_gradients_that_are_summed_by_hand_in_16_bits_get_their_line(project):
+    project.write(
+        """
+        model = nn.Linear(16, 4).cuda().bfloat16()
+        masters = [each.detach().float().requires_grad_() for each in model.parameters()]
+        optimizer = torch.optim.SGD(masters, 0.1)
+        for inputs, labels in loader:
+            model.zero_grad()
+            F.cross_entropy(model(inputs.cuda().bfloat16()).float(), labels.cuda()).backward()
+            for master, weight in zip(masters, model.parameters()):
+                total = torch.full_like(weight, 30)
+                total += weight.grad  # fault
+                master.grad = total.float() - 30
+            optimizer.step()
+            for master, weight in zip(masters, model.parameters()):
+                weight.data.copy_(master)
+        """,
+        DATA,
+    )
+    verdict = project.verdict("gradients", mode="bf16", steps=3)
+    assert (verdict.outcome, verdict.findings[0].line) == ("failed", project.marked_line())

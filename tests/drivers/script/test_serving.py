@@ -69,3 +69,21 @@ def test_a_script_that_keeps_16_bits_for_gpus_is_skipped_on_the_cpu(project, on_
     project.write(serving, DATA)
     results = project.examine(["runs", "outputs"], profile="cpu", mode="bf16")
     assert {result.outcome for result in results.values()} == {outcome}
+
+
+def test_a_cast_that_overflows_under_inference_mode_gets_its_line(project):
+    project.write(
+        """
+        class Filter(nn.Linear):
+            def forward(self, x):
+                return super().forward(x * 1e6).float().tanh() * 0 + 1  # fault
+
+        model = Filter(16, 4).cuda()
+        for inputs, _ in loader:
+            with torch.inference_mode(), torch.autocast("cuda"):
+                model(inputs.cuda())
+        """,
+        DATA,
+    )
+    cause = project.verdict().findings[0]
+    assert (cause.code, cause.line) == ("forward-overflow", project.marked_line())
