@@ -19,6 +19,7 @@ from ampcheck.hooks.ops import (
     aten,
     is_view,
     makes_new_tensors,
+    mapped,
     outputs_of,
     pass_on,
     storage_of,
@@ -68,7 +69,9 @@ class _Capture(OpMode):
         outputs = outputs_of(result) if makes_new_tensors(op) else []
         self._storages |= {id(storage): storage for storage in map(storage_of, outputs)}
         if not self._updates_under_way:
-            self.actions.append(partial(_run_again, op, args, kwargs, outputs))
+            with unobserved():  # A graph knows addresses, and nothing of autograd.
+                fixed = mapped(lambda tensor: tensor.data, (args, kwargs, outputs))
+            self.actions.append(partial(_run_again, op, *fixed))
         return result
 
     def _undo(self) -> None:
@@ -111,7 +114,7 @@ def _run_again(op: Op, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
                 torch.distributed.Work.unbox(each).wait()
         for output, values in zip(outputs, outputs_of(result), strict=False):
             if output is not values:
-                output.detach().copy_(values)
+                output.copy_(values)
 
 
 def _run_all(actions: list[Action], *ignored: Any, **also_ignored: Any) -> None:

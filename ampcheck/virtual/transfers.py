@@ -62,6 +62,7 @@ def install(gpu: VirtualGpu, patches: Patches) -> None:
         for name in _REDUCTIONS.split():
             if hasattr(torch.distributed, name):
                 patches.wrap(torch.distributed, name, _sum_of_multiples)
+        patches.wrap(torch.distributed.Work, "get_future", _future_of)
         patches.set(torch.distributed, "is_nccl_available", lambda: True)
         patches.set(torch.cuda.nccl, "version", lambda: _NCCL_VERSION)
         patches.wrap(torch.distributed.DeviceMesh, "__init__", partial(_make_mesh, gpu))
@@ -270,6 +271,19 @@ def _sum_of_multiples(original: Any, *args: Any, **kwargs: Any) -> Any:
     else:
         given["tensor"].mul_(factor)
     return original(**given | {"op": kinds.SUM})
+
+
+def _future_of(original: Any, work: Any) -> Any:
+    """gloo's reduce-scatter has no future. It copies its result only when it is waited for."""
+    try:
+        return original(work)
+    except RuntimeError as error:
+        if "getFuture not implemented" not in str(error):
+            raise
+    work.wait()
+    done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+    done.set_result([])
+    return done
 
 
 def _group_over_gloo(original: Any, *args: Any, **kwargs: Any) -> Any:

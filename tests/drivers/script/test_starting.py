@@ -109,7 +109,7 @@ def test_the_old_launcher_passes_the_local_rank(project):
     assert_found_on_the_second_rank(command, project.source.path)
 
 
-def test_fsdp_with_its_own_divisor_sums_the_gradients(project):
+def test_reductions_that_nccl_has_and_gloo_lacks(project):
     project.write(
         """
         from torch.distributed.fsdp import fully_shard
@@ -124,6 +124,9 @@ def test_fsdp_with_its_own_divisor_sums_the_gradients(project):
             with torch.autocast("cuda"):
                 model(inputs.cuda()).sum().backward()
             assert (model.bias.grad.to_local() == 2 * len(inputs) / 8).all()
+            part, whole = torch.zeros(1).cuda(), torch.ones(2).cuda()
+            torch.distributed.reduce_scatter_tensor(part, whole, async_op=True).get_future().wait()
+            assert part == 2
             optimizer.step()
         """,
         DATA,
