@@ -76,6 +76,7 @@ def detector(name, make_model):
         make_data=scenes,
         compute_loss=compute_loss,
         compute_outputs=detections,
+        AMPCHECK={"batch_size": 20},
     )
 
 

@@ -38,13 +38,16 @@ def how_it_ended(run: Run) -> str:
 
 
 def excerpt_failures(
-    judgement: Judgement, training: Run | None = None, state: Measure | None = None
+    judgement: Judgement,
+    training: Run | None = None,
+    state: Measure | None = None,
+    small: Run | None = None,
 ) -> Iterator[Verdict]:
     """Yields the faults of the passes in an excerpt, of which FP32 has made all.
 
     `training` is the reference of the first steps, if the excerpt comes after them. It shows how
     large the loss and the gradients are while the model still learns. `state` measures the state
-    after the steps, if that is to be compared.
+    after the steps, if that is to be compared. `small` is that reference at another size.
     """
     excerpt = judgement.experiment
     comparison, mixed = excerpt.comparison, excerpt.mixed
@@ -64,7 +67,7 @@ def excerpt_failures(
         losses = Question(excerpt, comparison, LossRows(training), is_arbitrary=may_cancel)
         yield from judgement.failures(losses)
         if mixed.first_update and comparison.reference.first_update:
-            measure = GradientRows(comparison.reference, earlier=training)
+            measure = GradientRows(comparison.reference, earlier=training, small=small)
             steps = first_update_step(mixed) + 1
             yield from judgement.failures(Question(excerpt, comparison, measure, steps))
     if state is not None and mixed.steps == comparison.reference.steps:

@@ -49,7 +49,7 @@ def full_size(experiment: Experiment) -> Iterator[Verdict]:
         yield verdict(experiment, "skipped", message, note)
         return
     judgement, lead = Judgement(excerpt), f"At {size}"
-    yield from led_by(lead, excerpt_failures(judgement))
+    yield from led_by(lead, excerpt_failures(judgement, small=experiment.comparison.reference))
     if mixed.is_broken:
         return
     if excerpt.trains and "compute_outputs" in excerpt.runner.functions:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from statistics import median
 
 from ampcheck.hardware.modes import MODES
@@ -35,6 +36,8 @@ class GradientRows:
     """The reference for all the steps, which shows what each parameter's gradient is worth."""
     earlier: Run | None = None
     """For late steps, the reference of the first ones, in which the model still learnt."""
+    small: Run | None = None
+    """For one step at the production size, the reference of the several steps at the small one."""
 
     def __call__(self, run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
         expected, mode = reference.first_gradients, mixed.plan.mode
@@ -83,8 +86,18 @@ class GradientRows:
 
     def _dormant(self, name: str) -> float:
         """Returns the norm below which a gradient is negligible, as behind a tiny layer scale."""
-        weight = (self.earlier.state if self.earlier else {}).get(name) or self.training.state[name]
-        return float(IDLE_SHARE * (weight.peak_gradient or 0.0) * weight.size**0.5)
+        longer = self.earlier or self.small or self.training
+        weight = longer.state.get(name) or self.training.state[name]
+        peak = (weight.peak_gradient or 0.0) * self._shrinking
+        return float(IDLE_SHARE * peak * weight.size**0.5)
+
+    @cached_property
+    def _shrinking(self) -> float:
+        """How much smaller all gradients are than at the small size, as a mean of more terms is."""
+        if self.small is None:
+            return 1.0
+        full, small = self.training.first_gradients, self.small.first_gradients
+        return min(relative(joint_norm(full, full), joint_norm(small, small)), 1.0)
 
     def _sizes(self, expected: Sketches, names: list[str]) -> dict[str, float]:
         """Returns the norm by which each parameter's error is divided to make it relative."""

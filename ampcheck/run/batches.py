@@ -241,10 +241,35 @@ def batch_size_of(batch: Any, loader_size: int | None = None) -> int | None:
     shapes = [tensor.shape for tensor in tensors_of(batch) if tensor.dim()]
     if not shapes:
         return None
+    if examples := listed_examples(batch):
+        return len(examples)
     if loader_size and all(s[0] == loader_size or s.count(loader_size) == 1 for s in shapes):
         return loader_size
     leading = {shape[0] for shape in shapes}
     return leading.pop() or None if len(leading) == 1 else None
+
+
+def listed_examples(batch: Any) -> list[tuple[Any, ...]]:
+    """Returns the examples of a batch that is made of lists, or [] for a batch of any other kind.
+
+    A detector's is `([image, ...], [{"boxes": ...}, ...])`, since its examples cannot be stacked.
+    """
+    if type(batch) is tuple and list(map(type, batch)) == [tuple, dict]:
+        batch = *batch[0], *batch[1].values()  # These are the arguments of a call.
+    columns = list(batch.values()) if isinstance(batch, Mapping) else batch
+    if not isinstance(columns, list | tuple) or not all(type(c) in (list, tuple) for c in columns):
+        return []
+    has_records = any(isinstance(item, Mapping) for column in columns for item in column)
+    is_ragged = len({len(tensor) for tensor in tensors_of(batch) if tensor.dim()}) > 1
+    is_listed = len(set(map(len, columns))) == 1 and (has_records or is_ragged)
+    return list(zip(*columns, strict=True)) if is_listed else []
+
+
+def with_examples(batch: Any, examples: list[tuple[Any, ...]], size: int) -> Any:
+    """Returns a batch of lists like this one, with `size` copies of these examples in turn."""
+    chosen = [map_batch(Tensor.clone, examples[n % len(examples)]) for n in range(size)]
+    columns = [list(column) for column in zip(*chosen, strict=True)]
+    return dict(zip(batch, columns, strict=True)) if isinstance(batch, Mapping) else tuple(columns)
 
 
 def unclear_batch_message(batch: Any) -> str:
@@ -268,7 +293,10 @@ def resized(batch: Any, size: int, new_size: int) -> Any:
             tensor.requires_grad
         )
 
-    return batch if new_size == size else map_batch(resize, batch)
+    if new_size == size:
+        return batch
+    examples = listed_examples(batch)
+    return with_examples(batch, examples, new_size) if examples else map_batch(resize, batch)
 
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:

@@ -12,7 +12,15 @@ from ampcheck.cases.case import Case
 from ampcheck.errors import InputError
 from ampcheck.hooks import private
 from ampcheck.hooks.patching import unobserved
-from ampcheck.run.batches import batch_size_of, drawn_anew, map_batch, memory_format_of, tensors_of
+from ampcheck.run.batches import (
+    batch_size_of,
+    drawn_anew,
+    listed_examples,
+    map_batch,
+    memory_format_of,
+    tensors_of,
+    with_examples,
+)
 
 Shape = tuple[int, ...]
 _FEW_VALUES = 16
@@ -20,8 +28,13 @@ _FEW_VALUES = 16
 
 
 def first_shape(batch: Any) -> Shape:
-    """Returns the shape of the batch's first tensor that has one, or () if there is none."""
-    return next((tuple(tensor.shape) for tensor in tensors_of(batch) if tensor.dim()), ())
+    """Returns the shape of the batch's first tensor that has one, or () if there is none.
+
+    In a batch of lists, the number of examples comes before it.
+    """
+    shape = next((tuple(tensor.shape) for tensor in tensors_of(batch) if tensor.dim()), ())
+    examples = listed_examples(batch)
+    return (len(examples), *shape) if examples and shape else shape
 
 
 def grown(batch: Any, others: Iterator[Any], shape: Shape, loader_size: int | None = None) -> Any:
@@ -32,6 +45,12 @@ def grown(batch: Any, others: Iterator[Any], shape: Shape, loader_size: int | No
 
         grown({"ids": ones(4, 48), "mask": ones(4, 48)}, iter(loader), (16, 4096))
     """
+    if examples := listed_examples(batch):
+        if shape[1:] != first_shape(batch)[1 : len(shape)]:
+            raise InputError("A batch of lists can only get more examples. Give its `batch_size`.")
+        for other in islice(others, ceil(shape[0] / len(examples)) - 1):
+            examples += listed_examples(other)
+        return with_examples(batch, examples, shape[0])
     growth = _Growth(batch, shape, loader_size)
     pieces = growth.size * prod(growth.tiles)
     batches = [batch, *islice(others, ceil(pieces / growth.old_size) - 1)]

@@ -143,3 +143,20 @@ def test_a_step_that_does_not_fit_names_its_largest_tensors_and_gives_no_speed_u
     assert memory.findings[0].line in marked_lines(path) and "512 ranks" in memory.reason
     assert speed.outcome == "skipped" and "does not fit" in speed.reason
     assert "No fault found" not in str(ampcheck.check(path, batch_size=2**17, **options))
+
+
+def test_a_gradient_behind_a_tiny_layer_scale_is_no_fault_at_a_larger_batch(tmp_path):
+    changes = """
+    class Block(nn.Linear):
+        def __init__(self):
+            super().__init__(16, 16)
+            self.scale = nn.Parameter(torch.full((16,), 1e-8))
+
+        def forward(self, x):
+            return x + self.scale * super().forward(x)
+
+    def make_model():
+        return nn.Sequential(Block(), nn.Linear(16, 4))
+    """
+    verdicts = examine(write_model(tmp_path, changes), checks=["full_size"], batch_size=512)
+    assert verdicts["full_size"].outcome == "passed", verdicts["full_size"].reason

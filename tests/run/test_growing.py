@@ -49,3 +49,14 @@ def test_a_time_major_batch_grows_on_its_loaders_axis():
 def test_a_shape_with_too_many_axes_is_refused():
     with pytest.raises(InputError, match=r"\(2, 4\) cannot be brought to \(2, 4, 8\)"):
         grown(torch.ones(2, 4), iter(()), (2, 4, 8))
+
+
+def test_a_batch_of_lists_gets_more_examples():
+    def scenes(first):
+        numbers = first, first + 1
+        return [torch.full((3, 4, n), n) for n in numbers], [{"n": torch.ones(n)} for n in numbers]
+
+    images, targets = grown(scenes(1), iter([scenes(3)]), (5,))
+    assert (
+        [image.shape[-1] for image in images] == [len(t["n"]) for t in targets] == [1, 2, 3, 4, 1]
+    )
