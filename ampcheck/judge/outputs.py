@@ -1,6 +1,9 @@
 """Measures the errors of a model's outputs in inference, example by example."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from math import inf
 from statistics import fmean, median
 from typing import NamedTuple
@@ -8,7 +11,7 @@ from typing import NamedTuple
 from ampcheck.hooks.sketch import norm
 from ampcheck.judge import floors
 from ampcheck.judge.table import Row, Subject, Test
-from ampcheck.run.observations import Key, Kind, Observation, example_errors
+from ampcheck.run.observations import FEW, Key, Kind, Observation, example_errors
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.text import percent
 
@@ -28,19 +31,36 @@ class BatchError(NamedTuple):
 def output_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
     """Yields each output's error in its worst example, and then its lost variation."""
     steps = steps_with_the_same_tokens(run, reference)
+    errors: list[Row] = []
     spreads: list[Row] = []
     for subject in output_subjects(reference):
         if batches := _batches(run, reference, subject, steps):
-            yield _worst_example(subject, batches, mixed)
+            errors.append(_worst_example(subject, batches, mixed))
             spreads.append(_lost_variation(subject, batches, mixed))
         else:
             why_not = "it has another shape in FP32, or follows from other tokens"
             yield Row(kind=Kind.OUTPUT, subject=subject, why_not=why_not, is_detail=True)
+    yield from errors if run is mixed else _over_all_examples(errors, mixed)
     yield from spreads
     if steps < min(run.steps, reference.steps):
         subject = Subject(f"the outputs from call {steps} on")
         why_not = "the script gave its model other tokens than in FP32"
         yield Row(kind=Kind.OUTPUT, subject=subject, why_not=why_not, is_detail=True)
+
+
+def _over_all_examples(rows: list[Row], mixed: Run) -> Iterator[Row]:
+    """Gives outputs that are a list with one entry for each example the worst entry's error.
+
+    A control then sets their limit as it does for the rows of one tensor. Which of a detector's
+    images has a box on the edge is chance.
+    """
+    alike: dict[object, list[Row]] = defaultdict(list)
+    for row in rows:
+        alike[re.sub(r"\[\d+\]", "", row.subject.name, count=1), row.subject.rank].append(row)
+    for entries in alike.values():
+        is_by_example = len(entries) >= FEW and (len(entries),) == mixed.batch_shape[:1]
+        worst = max(row.error for row in entries)
+        yield from (replace(row, error=worst) if is_by_example else row for row in entries)
 
 
 def steps_with_the_same_tokens(run: Run, reference: Run) -> int:

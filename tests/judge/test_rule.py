@@ -12,6 +12,7 @@ from ampcheck.judge import table
 from ampcheck.judge.compare import CONTROL_MULTIPLE, compare, judge
 from ampcheck.judge.failures import ending_rows
 from ampcheck.judge.losses import loss_rows
+from ampcheck.judge.outputs import output_rows
 from ampcheck.judge.reads import read_rows
 from ampcheck.judge.table import Runs, Status
 from ampcheck.run.observations import Key, Kind, observe_number
@@ -133,3 +134,15 @@ def test_a_nan_loss_is_a_row_that_only_a_broken_reference_sets_aside():
     assert (row.test, row.status) == (table.Test.NON_FINITE, Status.DIFFERS)
     assert row.reason == "The loss is NaN at step 1 (FP32 gives 1)."
     assert compare(Runs(mixed=nan, reference=nan), ending_rows)[0].status is Status.NOT_COMPARED
+
+
+@pytest.mark.parametrize("batch, status", [(16, Status.OK), (4, Status.DIFFERS)])
+def test_one_output_for_each_example_has_one_limit(batch, status):
+    def wrong_in(example):
+        values = {f"output[{n}]": observe_number(1.2 if n == example else 1.0) for n in range(16)}
+        observed = {Key(Kind.OUTPUT, name, 0): value for name, value in values.items()}
+        return replace(run([1.0]), observed=observed, batch_shape=(batch,))
+
+    runs = Runs(mixed=wrong_in(3), reference=wrong_in(None), controls=(wrong_in(9),))
+    rows = [row for row in compare(runs, output_rows) if row.error]
+    assert [(row.subject.name, row.status) for row in rows] == [("output[3]", status)]

@@ -36,7 +36,7 @@ ENGINE = """
 @pytest.fixture(scope="module")
 def shared_project(tmp_path_factory):
     folders = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("s")
-    project = Project(*folders, imports="import deepspeed")
+    project = Project(*folders, imports="import deepspeed, accelerate, lightning")
     yield project
     project.close()
 
@@ -105,3 +105,49 @@ def test_its_launcher(tmp_path):
         "--local_rank",
         ("--lr", "1"),
     )
+
+
+UNDER_ACCELERATE = """
+    from accelerate import Accelerator, DeepSpeedPlugin
+
+    accelerator = Accelerator(mixed_precision="bf16", deepspeed_plugin=DeepSpeedPlugin(zero_stage=2))
+    zero = accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"]
+    zero["reduce_bucket_size"] = 2000
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4))
+    model, optimizer, loader = accelerator.prepare(
+        model, torch.optim.AdamW(model.parameters()), loader
+    )
+    for epoch in range(9):
+        for inputs, labels in loader:
+            accelerator.backward(F.cross_entropy(model(inputs.bfloat16()).float(), labels))
+            optimizer.step()
+            optimizer.zero_grad()
+"""
+UNDER_LIGHTNING = """
+    import lightning
+
+    class Classifier(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4))
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.layers(batch[0]).float(), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.AdamW(self.parameters())
+
+    strategy = lightning.pytorch.strategies.DeepSpeedStrategy(stage=2, reduce_bucket_size=2000)
+    options = {"devices": 2, "precision": "bf16-true", "max_epochs": 9, "logger": False}
+    lightning.Trainer(strategy=strategy, **options).fit(Classifier(), loader)
+"""
+
+
+@pytest.mark.parametrize("script", [UNDER_ACCELERATE, UNDER_LIGHTNING], ids=["accel", "lightning"])
+def test_under_a_framework(project, script):
+    """Lightning starts its second rank itself."""
+    project.write(script, DATA)
+    ranks = {"gpus": 2} if script is UNDER_LIGHTNING else {"world_size": 2}
+    verdicts = project.examine(NUMERIC, "bf16", steps=3, **ranks)
+    assert_quiet(verdicts)
+    assert verdicts["gradients"].metrics["gradient_error"] > 0
