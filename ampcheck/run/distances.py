@@ -69,7 +69,8 @@ def starts_alike(run: Run, reference: Run) -> bool:
     start, expected = (
         {n: each.start[n].nan_to_num(0, 0, 0) for n in names} for each in (run, reference)
     )
-    return joint_error(start, expected, names) < (0.01 if run.half_tensors else 1e-4)
+    is_rounded = run.half_tensors or run.engines  # DeepSpeed makes its masters from 16 bits.
+    return joint_error(start, expected, names) < (0.01 if is_rounded else 1e-4)
 
 
 def is_same_fingerprint(one: Sequence[float], other: Sequence[float]) -> bool:

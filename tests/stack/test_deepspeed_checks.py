@@ -110,9 +110,9 @@ def test_its_launcher(tmp_path):
 UNDER_ACCELERATE = """
     from accelerate import Accelerator, DeepSpeedPlugin
 
-    accelerator = Accelerator(mixed_precision="bf16", deepspeed_plugin=DeepSpeedPlugin(zero_stage=2))
-    zero = accelerator.state.deepspeed_plugin.deepspeed_config["zero_optimization"]
-    zero["reduce_bucket_size"] = 2000
+    plugin = DeepSpeedPlugin(zero_stage=2)
+    plugin.deepspeed_config["zero_optimization"]["reduce_bucket_size"] = 2000
+    accelerator = Accelerator(mixed_precision="bf16", deepspeed_plugin=plugin)
     model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4))
     model, optimizer, loader = accelerator.prepare(
         model, torch.optim.AdamW(model.parameters()), loader
