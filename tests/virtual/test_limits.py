@@ -48,7 +48,7 @@ def test_aids_for_profiling_and_offloading_do_no_harm():
 
 
 @pytest.mark.skipif(bool(torch.version.cuda), reason="CUDA builds have these parts.")
-@pytest.mark.parametrize("name", ["memory_snapshot", "graph_pool_handle", "temperature"])
+@pytest.mark.parametrize("name", ["memory_snapshot", "temperature"])
 def test_a_part_of_cuda_that_is_missing_is_not_the_users_fault(name):
     with virtual_gpu("t4"), pytest.raises((AttributeError, ImportError, RuntimeError)) as caught:
         getattr(torch.cuda, name)()

@@ -1,5 +1,6 @@
 """A trial changes none of the user's files, and leaves no process behind."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -26,6 +27,7 @@ Path("notes", f"{os.getppid()}.server").touch()
 
 @pytest.fixture
 def files(project):
+    shutil.rmtree(project.path / "out", ignore_errors=True)  # Other tests share this folder.
     for name, text in FILES.items():
         (project.path / name).parent.mkdir(parents=True, exist_ok=True)
         (project.path / name).write_text(text)
@@ -102,7 +104,7 @@ def test_writes_that_bypass_python_are_refused(project, files):
         ("step(next(iter(loader)))", "ended after 1 update,"),
         ("input('Overwrite? ')", "waits for input at train.py:"),
         ("raise KeyError('path')", "fails in plain FP32 too"),
-        ("model[0].weight.sum().backward(); optimizer.step()", "cannot tell its model"),
+        ("model[0].weight.sum().backward(); optimizer.step()", "cannot tell the script's model"),
     ],
 )
 def test_a_script_that_does_not_train_is_an_error(project, ending, told):

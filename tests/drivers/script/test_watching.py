@@ -28,7 +28,7 @@ def train_step(model, batch, optimizer, scaler):
 
 
 def test_a_script_and_a_module_get_the_same_outcomes(project, tmp_path):
-    project.write("train()")
+    project.write("train(3)")
     script = project.examine(CHECKS, batch_size=4096)
     sizes = {"steps": 6, "batch_size": 4096, "total_steps": 20}
     module = examine(write_model(tmp_path, AS_A_MODULE), checks=CHECKS, **sizes)
