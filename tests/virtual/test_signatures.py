@@ -85,7 +85,9 @@ def test_a_function_takes_torchs_arguments_and_no_others(module, name):
         virtual = results_of_every_form(getattr(module, name), signature)
         with pytest.raises(TypeError):
             getattr(module, name)(no_such_argument=1)
-    if torch.cuda.is_available() and module is not torch.cuda.nvtx:  # Nsight gives its ids.
+    # Nsight gives nvtx its ids, and a real capture needs a real function.
+    is_comparable = module is not torch.cuda.nvtx and name != "make_graphed_callables"
+    if torch.cuda.is_available() and is_comparable:
         assert kinds(virtual) == kinds(results_of_every_form(getattr(module, name), signature))
 
 
