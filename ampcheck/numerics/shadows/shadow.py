@@ -157,7 +157,7 @@ class Shadows(Inspector):
     def _with_shadow(self, call: ShadowedCall) -> Any:
         op, args, kwargs = call.op, call.args, call.kwargs
         targets = written(op, args, kwargs) if mutates(op) else []
-        is_updating = self.state.update or self.state.is_unscaling
+        is_updating = self.state.update or self.state.is_unscaling or self._is_bookkeeping(args)
         if is_updating or op in UNINITIALISED or (is_random(op) and targets):
             for tensor in targets:
                 self._store.forget(tensor)
@@ -185,6 +185,11 @@ class Shadows(Inspector):
                 elif not output.is_floating_point() and not in_backward():
                     self._choices.compare(call, output, values)
         return result
+
+    def _is_bookkeeping(self, args: tuple[Any, ...]) -> bool:
+        """Whether DeepSpeed is moving weights or gradients about, and not scaling the loss."""
+        is_outside_the_passes = self.state.is_in_an_engine and not in_backward()
+        return is_outside_the_passes and not any(each.requires_grad for each in tensors_in(args))
 
     def _uses_tf32(self, call: ShadowedCall) -> bool:
         """Whether the op rounds its FP32 factors. Only the mode `tf32` has that for its subject."""
