@@ -20,6 +20,7 @@ from ampcheck.hooks.sites import Site, module_names, user_site
 from ampcheck.hooks.switches import tf32_switches
 from ampcheck.performance.cost.capture import Capture, capture, hollow_out_meta, state_of
 from ampcheck.performance.cost.hollow import HollowTensors
+from ampcheck.performance.cost.memory import live_peak
 from ampcheck.performance.cost.ranks import Layers, layers_of
 from ampcheck.performance.cost.recorder import Recorder
 from ampcheck.performance.cost.scaling import ScalableTrace
@@ -163,6 +164,10 @@ class TraceProbe(Probe[Traced]):
         )
 
 
+_WORTH_COLLECTING = 64 * 2**20
+"""The bytes of a step above which its garbage is collected at once."""
+
+
 class SharedTraces:
     """Caches traces, so that all the GPUs that would run the same ops share one."""
 
@@ -183,11 +188,15 @@ class SharedTraces:
             self._progress(f"tracing {mode.name}")
             try:
                 made.append(self._make(profile, mode))
-                return made[-1]
             except StepFailed as failure:
                 self._failed[mode, profile] = failure
-            finally:
-                gc.collect()  # Optimizers and hooks form cycles that would keep the model alive.
+                gc.collect()
+            else:
+                # Optimizers and hooks form cycles that keep the model alive. A full collection
+                # takes longer than a small model's whole trace.
+                if live_peak(made[-1].trace) > _WORTH_COLLECTING:
+                    gc.collect()
+                return made[-1]
         raise self._failed[mode, profile]
 
 
