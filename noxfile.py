@@ -126,7 +126,7 @@ def fastai(session: nox.Session) -> None:
 @nox.session
 def stack(session: nox.Session) -> None:
     """Check code that uses TRL, LoRA, bitsandbytes, Triton, FSDP, DeepSpeed and trackers."""
-    libraries = ["trl", "peft", "datasets", "bitsandbytes", "triton", "keras", "deepspeed"]
+    libraries = ["trl", "peft", "datasets", "bitsandbytes", "triton", "keras", "deepspeed==0.20.4"]
     trackers = ["mlflow-skinny", "sqlalchemy", "alembic", "wandb", "comet_ml"]
     session.install(TORCH, "-e", ".[test]", *libraries, *trackers)
     # The tests would skip without them.

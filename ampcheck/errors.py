@@ -10,6 +10,10 @@ class InputError(Exception):
     """The user's input is invalid. The message is complete, so it is shown without a traceback."""
 
 
+class NotRepeatable(InputError):
+    """Two runs of a script get different data, so they cannot be compared."""
+
+
 class NotTheCasesFault(Exception):
     """No verdict can be given, and the user's code is not the reason.
 

@@ -17,7 +17,13 @@ from ampcheck.checks._endings import Blocked
 from ampcheck.checks._judging import WarningsFailed, tried_if_possible
 from ampcheck.diagnosis.unused_precision import explain_emulation
 from ampcheck.drivers.runner import Runner
-from ampcheck.errors import InputError, NotTheCasesFault, full_temporary_folder, own_fault
+from ampcheck.errors import (
+    InputError,
+    NotRepeatable,
+    NotTheCasesFault,
+    full_temporary_folder,
+    own_fault,
+)
 from ampcheck.hardware.modes import MODES
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.support import unsupported
@@ -80,11 +86,27 @@ class Examination:
         try:
             # The caller may be the user's own file, whose lines must not be blamed for the case.
             verdict = call_user(self._verdict, REGISTRY[name], experiment, selected)
+        except NotRepeatable as error:
+            again = self._verdict_from_new_runs(name, target, selected)
+            if again is None or again.outcome == "error":
+                return _without_a_verdict(experiment, error)
+            return again
         except Exception as error:
             return _without_a_verdict(experiment, error)
         if verdict.outcome == "skipped":  # Leave the traceback to the test that actually failed.
             verdict = replace(verdict, reason=first_line(verdict.reason))
         return with_unchecked_limits(name, experiment.settings, target, verdict)
+
+    def _verdict_from_new_runs(
+        self, name: str, target: Target, selected: Container[str]
+    ) -> Verdict | None:
+        """Starts again, if the executor has a way to give every run the same data."""
+        if not self._runner.executor.try_to_repeat():
+            return None
+        self._runner.forget_runs()
+        self._experiments.clear()
+        self._judged.clear()
+        return self.verdict(name, target, selected)
 
     @cached_property
     def _measurements_at_full_size(self) -> Measurements:

@@ -15,7 +15,6 @@ from ampcheck.checks._excerpts import (
 from ampcheck.checks._judging import Judgement, verdict
 from ampcheck.checks.parity import resumed_parity
 from ampcheck.checks.runs import resumed_failures
-from ampcheck.integrations import deepspeed
 from ampcheck.judge.state import state_rows
 from ampcheck.judge.table import Measure, Row
 from ampcheck.numerics.excerpt import Excerpt
@@ -43,22 +42,22 @@ def without_long_run(experiment: Experiment) -> str | None:
         return "`whole_script` is off."
     elif settings.network:
         return "With `network` set, a run ends with its compared steps."
-    if deepspeed.NAME in experiment.mixed.engines:
-        return "ampcheck cannot skip the steps of DeepSpeed's engine."
+    if experiment.mixed.is_updated_by_hand:
+        return "ampcheck cannot skip the steps of a script that updates without an optimizer."
     alone = _on_one_rank(experiment)
     if alone is not experiment and alone.mixed.is_broken and not experiment.mixed.is_broken:
         return f"Late steps are checked on one rank, where it fails: {how_it_ended(alone.mixed)}"
     if alone.mixed.sharding.shards or alone.mixed.sharding.policy or alone.mixed.sharding.is_fsdp1:
         return "ampcheck cannot skip the steps of a model that the code wraps in FSDP."
-    if experiment.mixed.is_updated_by_hand:
-        return "ampcheck cannot skip the steps of a script that updates without an optimizer."
     return None
 
 
 def _on_one_rank(experiment: Experiment) -> Experiment:
-    """Several ranks would have to agree on every step to skip, or else wait for each other."""
-    # A script's first run may show that it starts ranks itself.
-    if len(experiment.mixed.ranks) == 1 and experiment.settings.ranks == 1:
+    """Several ranks would have to agree on every step to skip, or else wait for each other.
+
+    Call it after the first run, which may show that a script starts ranks itself.
+    """
+    if experiment.settings.ranks == 1:
         return experiment
     return replace(experiment, runner=experiment.runner.on_one_rank)
 

@@ -34,7 +34,6 @@ from ampcheck.diagnosis.unused_precision import (
     explain_unused_gpu,
     explain_unused_precision,
 )
-from ampcheck.integrations import deepspeed
 from ampcheck.judge.failures import unusual_events
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.resuming import changed_dtypes, resumed
@@ -222,8 +221,6 @@ def _notes(run: Run) -> list[Finding]:
     if run.half_batch_norms and not run.plan.infers:
         notes.append(batch_norm_in_half(run))
     for engine, where in run.engines.items():
-        if engine == deepspeed.NAME:
-            continue
         message = (
             f"{engine} does its own loss scaling and casting, which ampcheck can neither control "
             "nor compare with FP32."

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from ampcheck.diagnosis.crashes import known_cause
 from ampcheck.diagnosis.headroom import headroom_warnings
@@ -14,6 +14,7 @@ from ampcheck.diagnosis.not_finite import explain_low_scale
 from ampcheck.diagnosis.overflows import overflow_warnings
 from ampcheck.diagnosis.unused_precision import explain_emulation, explain_unused_precision
 from ampcheck.diagnosis.wording import explain_origin
+from ampcheck.drivers.lacking import lacking_library
 from ampcheck.drivers.processes.worker import Worker
 from ampcheck.drivers.sandbox.redirection import stale_read
 from ampcheck.drivers.sandbox.stale_reads import stale_read_message
@@ -37,13 +38,21 @@ from ampcheck.verdict import Finding
 _FIND_THE_CAUSE = "Run `pytest --ampcheck-script`, which finds the op and the line."
 
 
+class Account(NamedTuple):
+    status: int
+    lines: list[str]
+    """The summary to print."""
+    lacks: str | None
+    """The compiled library for want of which the script failed, if that has a stand-in."""
+
+
 @dataclass(frozen=True)
 class AccountedRun:
-    """The job that runs a script as written. Its result is the exit status and the summary."""
+    """The job that runs a script as written."""
 
     stage: Stage
 
-    def __call__(self, worker: Worker) -> tuple[int, list[str]]:
+    def __call__(self, worker: Worker) -> Account:
         settings = self.stage.settings
         steps = settings.steps if settings.is_set("steps") else None
         timeout = settings.timeout if steps or settings.is_set("timeout") else None
@@ -72,17 +81,14 @@ class AccountedRun:
             tally = script.run()
         return self._summary(worker, tally, at_start)
 
-    def _summary(
-        self, worker: Worker, tally: Tally, at_start: list[Finding]
-    ) -> tuple[int, list[str]]:
-        """Returns the exit status, and the lines to print."""
+    def _summary(self, worker: Worker, tally: Tally, at_start: list[Finding]) -> Account:
         profile, source = self.stage.profile, self.stage.source
         facts, findings = account(tally, profile)
         # Faults come before warnings and advice.
         findings = sorted([*at_start, *findings], key=lambda each: each.severity != "error")
         if worker.sandbox and (stale := stale_read()):
             facts["error"], tally.status = stale_read_message(stale), tally.status or 1
-        return tally.status, [
+        lines = [
             f"ampcheck: on a virtual {profile.name}, {source.path.name} {tally.ending}.",
             *(line_of(label, text) for label, text in facts.items()),
             *(
@@ -90,6 +96,7 @@ class AccountedRun:
                 or [line_of("findings", "none")]
             ),
         ]
+        return Account(tally.status, lines, lacking_library(tally.run, self.stage.stand_ins))
 
 
 def line_of(label: str, text: str) -> str:
@@ -114,6 +121,8 @@ def account(tally: Tally, profile: Profile) -> tuple[dict[str, str], list[Findin
         facts["error"] = own_fault(run.crash.headline, run.crash.traceback)
     if tally.stopped_by is not None:
         facts["error"] = f"{tally.stopped_by} {tally.stopped_by.remedy}"
+    if run.stand_ins:
+        facts["stand-ins"] = listed(sorted(run.stand_ins), 8)
     if not tally.steps:
         return facts | {"updates": "none: no optimizer stepped"}, findings
     facts |= _numerics(tally)

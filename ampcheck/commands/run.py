@@ -77,10 +77,18 @@ def run(options: argparse.Namespace) -> int:
     stage = Stage(
         source=source, settings=settings, profile=profile, folder=scratch, is_as_written=True
     )
-    setup = replace(stage.setup, openings=None) if options.unprotected else stage.setup
-    outcome = run_in_the_foreground(setup, dict(source.variables), AccountedRun(stage))
+    # A second start must not repeat anything that reaches outside the sandbox.
+    may_restart = not (options.unprotected or settings.network or settings.writable or gaps())
+    while True:
+        setup = replace(stage.setup, openings=None) if options.unprotected else stage.setup
+        outcome = run_in_the_foreground(setup, dict(source.variables), AccountedRun(stage))
+        if not (may_restart and outcome.is_done and (library := outcome.result.lacks)):
+            break
+        print(f"ampcheck: starting again, with a stand-in for {library}.", file=sys.stderr)
+        shutil.rmtree(outcome.folder.parent)
+        stage = replace(stage, stand_ins=(*stage.stand_ins, library))
     if outcome.is_done:
-        status, lines = outcome.result
+        status, lines, _ = outcome.result
     else:
         assert outcome.status is not None
         status = outcome.status if outcome.status >= 0 else _KILLED - outcome.status

@@ -14,10 +14,14 @@ from ampcheck.diagnosis.wording import direct_step
 from ampcheck.hooks.sites import Site
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.invariance import HIGH_SCALE, Dependence
-from ampcheck.run.record import Run
+from ampcheck.run.record import Run, SiteKind
 from ampcheck.verdict import Finding
 
 _UNSCALE_LAST = "Call scaler.unscale_(optimizer) after the last backward of the update"
+_LET_THE_ENGINE_SCALE = (
+    "Call engine.backward(loss). If you do, set zero_optimization.stage to 1: without ZeRO, some "
+    "releases do not scale a float16 loss (https://github.com/deepspeedai/DeepSpeed/pull/8393)."
+)
 # Each of these is a finding code, a message and a fix.
 _UNSCALED_LOSS = (
     "unscaled-loss",
@@ -114,6 +118,8 @@ def explain_scale_dependence(experiment: Experiment, dependence: Dependence) -> 
     # After the first wrong update the weights differ, so later events cannot be compared.
     events = [each for each in events if each.event.update <= dependence.update]
     for event, (code, message, fix) in _faults(events):
+        if code == "unscaled-loss" and SiteKind.ENGINE_MADE in run.sites:
+            fix = _LET_THE_ENGINE_SCALE
         return finding(run, code, event.site, message, fix, event.op)
     update = run.updates[dependence.update]
     if update.scaler is None:

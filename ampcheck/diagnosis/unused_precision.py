@@ -4,8 +4,6 @@ import re
 
 from ampcheck.diagnosis.locate import finding
 from ampcheck.hardware.profile import Profile
-from ampcheck.hooks.block_scales import MX_BLOCK
-from ampcheck.integrations.torchao import ALIGNMENT
 from ampcheck.run.record import Run, SiteKind
 from ampcheck.verdict import Finding, Severity
 
@@ -80,8 +78,7 @@ def explain_unused_gpu(run: Run) -> Finding:
 
 def explain_unused_float8(run: Run) -> Finding:
     """Returns the finding for a model that has no layer which the mode can convert."""
-    name = run.plan.mode.name
-    multiple = MX_BLOCK if name == "mxfp8" else ALIGNMENT
+    name, multiple = run.plan.mode.name, run.plan.mode.layer_multiple
     message = (
         f"The mode {name} converts only nn.Linear layers that run under autocast and whose "
         f"in_features and out_features are multiples of {multiple}. This model has no such layer."

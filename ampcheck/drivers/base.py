@@ -66,6 +66,10 @@ class Executor(ABC):
     def continue_from(self, other: Self) -> None:  # noqa: B027  (A module has learnt nothing.)
         """Takes over what an executor of the same code has learnt, which saves a run."""
 
+    def try_to_repeat(self) -> bool:
+        """Does what it can to give all further runs the same data. Returns False if nothing."""
+        return False
+
     def prepare(self, profile: Profile) -> None:  # noqa: B027  (A module has nothing to start.)
         """Starts any process that runs on this profile will need, without waiting for it."""
 

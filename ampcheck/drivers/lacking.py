@@ -6,8 +6,10 @@ from ampcheck.integrations.stand_ins.packages import library_named_in
 from ampcheck.run.record import Run
 
 
-def lacking_library(run: Run, provided: Iterable[str], in_fp32: Callable[[], Run]) -> str | None:
-    """Returns that library. `in_fp32` makes an FP32 run of one step.
+def lacking_library(
+    run: Run, provided: Iterable[str], in_fp32: Callable[[], Run] | None = None
+) -> str | None:
+    """Returns that library. `in_fp32` makes an FP32 run of one step, where that is possible.
 
     A fallback that fails only in 16 bits is a fault of the code, which a stand-in would hide.
     """
@@ -17,4 +19,6 @@ def lacking_library(run: Run, provided: Iterable[str], in_fp32: Callable[[], Run
     last_lines = crash.traceback.splitlines()[-3:]
     library = library_named_in([crash.message, crash.unsimulated or "", *last_lines], provided)
     is_in_any_mode = crash.unsimulated or not run.plan.mode.is_16_bit or "Import" in crash.kind
-    return library if library and (is_in_any_mode or crash.is_like(in_fp32().crash)) else None
+    if library and (is_in_any_mode or (in_fp32 and crash.is_like(in_fp32().crash))):
+        return library
+    return None

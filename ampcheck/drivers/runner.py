@@ -144,6 +144,9 @@ class Runner:
             gc.collect()  # Optimizers and hooks form cycles, which would outlive the next build.
         return run
 
+    def forget_runs(self) -> None:
+        self._made.clear()
+
     def close(self) -> None:
         self._made.clear()
         self._held.close()

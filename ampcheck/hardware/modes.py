@@ -82,6 +82,11 @@ class Mode:
         return self.layer_format in ("mxfp8", "nvfp4")
 
     @property
+    def layer_multiple(self) -> int:
+        """What a layer's sizes must be multiples of: a block, or cuBLAS's alignment for FP8."""
+        return 32 if self.layer_format == "mxfp8" else 16
+
+    @property
     def scales_loss(self) -> bool:
         return self.scaling == "loss"
 

@@ -2,7 +2,7 @@
 
 from importlib import import_module
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from ampcheck.hooks.patching import Patches
 
 NAME = "DeepSpeed"
 ENGINE_MODULE = "deepspeed.runtime.engine"
+COLLECTIVES_MODULE = "deepspeed.comm.torch"
 UPDATE = "_take_model_step"
 """The engine's method that updates the weights, or skips the update. `step` calls it only once the
 gradients of all micro-batches have been added up."""
@@ -20,23 +21,6 @@ TAKE_OPTIMIZER = "_do_optimizer_sanity_check"
 STAGING = "_needs_cpu_staging"
 CHECK_CONFIG = "_do_sanity_check"
 """The engine's method that is the first to read its configuration."""
-
-
-class LossScaler(NamedTuple):
-    scale: float
-    lowest: float
-    """The scale at which another overflow makes DeepSpeed raise, or 0 for a static scale."""
-
-
-def loss_scaler(engine: Any) -> LossScaler | None:
-    """Returns the present state of the engine's scaler, which only float16 has."""
-    if not engine.fp16_enabled():
-        return None
-    lowest = (engine.dynamic_loss_scale_args() or {}).get("min_scale", 1.0)
-    optimizer = engine.optimizer
-    # Without ZeRO, the optimizer keeps its scale in a configuration object.
-    scale = getattr(optimizer, "loss_scale_config", optimizer).cur_scale
-    return LossScaler(float(scale), float(lowest) if engine.dynamic_loss_scale() else 0.0)
 
 
 def has_skipped(engine: Any) -> bool:
@@ -48,6 +32,15 @@ def gradient_norm(engine: Any) -> Tensor | float | None:
     """Returns the unscaled norm over all ranks, once the update under way has computed it."""
     norm = vars(engine.optimizer).get("_global_grad_norm")
     return norm if isinstance(norm, Tensor) or norm else None
+
+
+def leave_out_update(engine: Any, patches: Patches) -> None:
+    """Until `patches` is closed, the engine's update changes no weight and finds no overflow."""
+    patches.set(engine, "gradient_clipping", lambda: 0.0)
+    patches.set(engine, "zero_grad", lambda: None)
+    for name in "step", "zero_grad":
+        patches.set(engine.optimizer, name, lambda *args, **kwargs: None)
+    patches.set(engine.optimizer, "overflow", False)
 
 
 def is_engine(module: object) -> bool:
@@ -75,7 +68,9 @@ class OwnScaler:
         self.is_dynamic: bool = engine.dynamic_loss_scale()
         self.hysteresis: int = getattr(self._scaler, "delayed_shift", 1)
         """The number of overflows after which the scale falls."""
-        self.lowest: float = getattr(self._scaler, self._lowest_name, None) or 0.0
+        lowest = getattr(self._scaler, self._lowest_name, None) if self.is_dynamic else None
+        self.lowest: float = lowest or 0.0
+        """The scale at which another overflow makes DeepSpeed raise, or 0 for a static scale."""
 
     @property
     def scale(self) -> float:
@@ -92,7 +87,7 @@ class OwnScaler:
         self._scaler.scale_window = max(updates - 1, 1)
 
 
-def own_scaler(engine: Any, scales_in_fp32: bool) -> OwnScaler | None:
+def own_scaler(engine: Any, scales_in_fp32: bool = False) -> OwnScaler | None:
     """Returns the scaler of an engine that is written for float16. An FP32 run may get one."""
     if engine.fp16_enabled():
         return OwnScaler(engine)
@@ -120,4 +115,4 @@ def treat_gloo_as_nccl(patches: Patches) -> None:
     def patch(module: ModuleType) -> None:
         patches.set(module, STAGING, lambda *args, **kwargs: False)
 
-    after_import(patches, "deepspeed.comm.torch", patch)
+    after_import(patches, COLLECTIVES_MODULE, patch)

@@ -16,8 +16,13 @@ from ampcheck.hooks.imports import after_import
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.widening import casts_as_written
 
-ALIGNMENT = 16
-"""cuBLAS multiplies FP8 matrices only if their dimensions are multiples of this."""
+
+def is_converted(layer: nn.Linear, input: Tensor, needs_autocast: bool, multiple: int) -> bool:
+    """Whether this call of a layer multiplies in the mode's narrow format."""
+    weight = layer.weight
+    is_kept_in_fp32 = needs_autocast and not torch.is_autocast_enabled(input.device.type)
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
+    return is_plain and not is_kept_in_fp32 and not any(n % multiple for n in weight.shape)
 
 
 def use_float8_layers(patches: Patches, mode: Mode) -> None:
@@ -25,7 +30,8 @@ def use_float8_layers(patches: Patches, mode: Mode) -> None:
 
     It patches the class rather than a model, because a script can build its model anywhere.
     """
-    patches.set(nn.Linear, "forward", _float8_forward(nn.Linear.forward, mode.autocast))
+    forward = _float8_forward(nn.Linear.forward, mode.autocast, mode.layer_multiple)
+    patches.set(nn.Linear, "forward", forward)
 
 
 class _Weights:
@@ -39,23 +45,22 @@ class _Weights:
 
 
 @cache
-def _float8_forward(original: Callable[..., Any], needs_autocast: bool) -> Callable[..., Any]:
+def _float8_forward(
+    original: Callable[..., Any], needs_autocast: bool, multiple: int
+) -> Callable[..., Any]:
     """Returns the replacement for `nn.Linear.forward`.
 
     It is cached, because Dynamo would recompile for each new function and configuration.
     """
-    converted = _converted_layer()
+    converted = _converted_layer(multiple)
     forward_in_float8 = type(converted).forward
     settings = {name: value for name, value in vars(converted).items() if name[0] != "_"}
     stand_in = type("Float8Layer", (_Weights,), settings)
 
     def forward(layer: nn.Linear, input: Tensor) -> Any:
-        weight = layer.weight
-        is_kept_in_fp32 = needs_autocast and not torch.is_autocast_enabled(input.device.type)
-        is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
-        if is_kept_in_fp32 or not is_plain or any(n % ALIGNMENT for n in weight.shape):
+        if not is_converted(layer, input, needs_autocast, multiple):
             return original(layer, input)
-        return forward_in_float8(stand_in(weight, layer.bias), input)
+        return forward_in_float8(stand_in(layer.weight, layer.bias), input)
 
     # Dynamo skips ampcheck's code, so without this it would break the graph at every layer.
     return private.compiler_parts().always_traced(forward)
@@ -66,7 +71,7 @@ def require_torchao() -> None:
         raise InputError("The mode fp8 needs torchao: pip install 'ampcheck[fp8]'.")
 
 
-def _converted_layer() -> nn.Module:
+def _converted_layer(size: int) -> nn.Module:
     """Returns an FP8 layer with torchao's default recipe, which is one dynamic scale per tensor."""
     try:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
@@ -77,7 +82,7 @@ def _converted_layer() -> nn.Module:
 
     # Padding allows any batch size.
     config = Float8LinearConfig(pad_inner_dim=True)
-    layer = nn.Linear(ALIGNMENT, ALIGNMENT, device="meta")
+    layer = nn.Linear(size, size, device="meta")
     converted: nn.Module = convert_to_float8_training(layer, config=config)
     return converted
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from ampcheck.drivers.runner import Runner
-from ampcheck.errors import InputError
+from ampcheck.errors import InputError, NotRepeatable
 from ampcheck.hardware.modes import FP32, MODES, SCALED_FP32
 from ampcheck.hardware.profile import Profile
 from ampcheck.integrations.torch_compile import can_compile
@@ -135,7 +135,7 @@ class Comparison:
             # A script may rightly feed its model its own outputs, but then it does so every time.
             again = self._run_in_fp32(replace(reference.plan, repeat=1, snapshot_after=None))
             if (step := first_other_batch(again, reference)) is not None:
-                raise InputError(
+                raise NotRepeatable(
                     f"From step {step} on, the script gives its model other batches in each run, "
                     "so runs cannot be compared. Seed its data loading. If its own workers deliver "
                     "their batches in the order in which they finish, use one worker or none."

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from wrapt import register_post_import_hook
 
+from ampcheck.cases.launchers import AS_A_RANK
 from ampcheck.hooks import private
 from ampcheck.hooks.patching import Patches
 from ampcheck.integrations import huggingface
@@ -25,7 +26,7 @@ def pretend_to_be_rank_0(job: Job, patches: Patches) -> None:
     """The script sees as many ranks as the job had. Their collectives do nothing."""
     size = str(job.world_size)
     os.environ.update(RANK="0", LOCAL_RANK="0", GROUP_RANK="0", WORLD_SIZE=size)
-    os.environ.update(LOCAL_WORLD_SIZE=str(job.local_world_size), TORCHELASTIC_RUN_ID="ampcheck")
+    os.environ.update(AS_A_RANK, LOCAL_WORLD_SIZE=str(job.local_world_size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")  # Nothing listens or connects.
 
     def start_group(original: Any, *args: Any, **kwargs: Any) -> None:

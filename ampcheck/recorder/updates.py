@@ -86,13 +86,14 @@ class Updates:
             self.on_loss(loss)
 
     def _enter_engine(self, engine: Any, *args: Any, **kwargs: Any) -> None:
-        scaler = deepspeed.loss_scaler(engine)
+        scaler = deepspeed.own_scaler(engine)
+        scale = scaler.scale if scaler else None  # The update may change it.
 
         def attempt() -> Attempt:
             norm = deepspeed.gradient_norm(engine)
             return Attempt(
                 optimizer=engine.basic_optimizer,
-                scale=scaler and scaler.scale,
+                scale=scale,
                 lowest_scale=scaler.lowest if scaler else 0.0,
                 overflows=[float(deepspeed.has_skipped(engine))]
                 if scaler or deepspeed.has_skipped(engine)

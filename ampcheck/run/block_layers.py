@@ -15,26 +15,21 @@ from ampcheck.hardware.modes import Mode
 from ampcheck.hooks import block_scales, private
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.switches import without_tf32
+from ampcheck.integrations.torchao import is_converted
 
-_FORMATS = {
-    "mxfp8": (block_scales.as_mxfp8, block_scales.MX_BLOCK),
-    "nvfp4": (block_scales.as_nvfp4, block_scales.NV_BLOCK),
-}
+_FORMATS = {"mxfp8": block_scales.as_mxfp8, "nvfp4": block_scales.as_nvfp4}
 Rounding = Callable[[Tensor], Tensor]
 
 
 def use_block_scaled_layers(patches: Patches, mode: Mode, on_use: Callable[[], None]) -> None:
     """Changes every Linear layer whose sizes are multiples of the format's block."""
     assert mode.layer_format is not None
-    rounding, block = _FORMATS[mode.layer_format]
+    rounding = _FORMATS[mode.layer_format]
     rounded = partial(_rounded, rounding, 1.0 if mode.is_16_bit else mode.float8_rounding)
 
     def forward(original: Any, layer: nn.Linear, input: Tensor) -> Any:
         weight, device = layer.weight, input.device.type
-        is_kept_in_fp32 = mode.autocast and not torch.is_autocast_enabled(device)
-        is_plain = type(weight) in (Tensor, nn.Parameter) and weight.is_floating_point()
-        fits = input.numel() > 0 and not any(n % block for n in weight.shape)
-        if is_kept_in_fp32 or not (is_plain and fits):
+        if not (input.numel() and is_converted(layer, input, mode.autocast, mode.layer_multiple)):
             return original(layer, input)
         on_use()
         dtype = torch.get_autocast_dtype(device) if mode.autocast else weight.dtype

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from ampcheck.hooks.sketch import Sketches, norm
 from ampcheck.run.observations import Kind
-from ampcheck.run.record import Run
+from ampcheck.run.record import Run, SiteKind
 
 WHOLE = "the whole model"
 NOISE_SHARE = 1e-3
@@ -69,7 +69,7 @@ def starts_alike(run: Run, reference: Run) -> bool:
     start, expected = (
         {n: each.start[n].nan_to_num(0, 0, 0) for n in names} for each in (run, reference)
     )
-    is_rounded = run.half_tensors or run.engines  # DeepSpeed makes its masters from 16 bits.
+    is_rounded = run.half_tensors or SiteKind.ENGINE_MADE in run.sites
     return joint_error(start, expected, names) < (0.01 if is_rounded else 1e-4)
 
 

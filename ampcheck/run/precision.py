@@ -22,6 +22,7 @@ from ampcheck.hooks.sites import Site, user_site
 from ampcheck.hooks.switches import restoring_tf32, set_tf32
 from ampcheck.hooks.tags import Tag
 from ampcheck.hooks.widening import keep_everything_fp32
+from ampcheck.integrations.deepspeed import COLLECTIVES_MODULE
 from ampcheck.integrations.fsdp import Policies, Sharding
 from ampcheck.integrations.stand_ins import packages
 from ampcheck.integrations.torchao import keep_block_formats_wide, use_float8_layers
@@ -245,7 +246,7 @@ def precision(
         elif mode.layer_format:
             use_float8_layers(patches, mode)
         if device_type == "cpu":
-            after_import(patches, "deepspeed.comm.torch", partial(_refuse_deepspeed, patches))
+            after_import(patches, COLLECTIVES_MODULE, partial(_refuse_deepspeed, patches))
         if device_type == "cpu" and mode.is_16_bit and not cpu_has_bf16():
             patches.wrap(*private.LSTM, _without_onednn)
         yield regions

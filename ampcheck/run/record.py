@@ -35,6 +35,8 @@ class SiteKind(Enum):
     MODEL_MADE = auto()
     OPTIMIZER_MADE = auto()
     DISABLED_SCALER_MADE = auto()
+    ENGINE_MADE = auto()
+    """DeepSpeed took over the model. It makes its master weights from the 16-bit ones."""
     CAST_TO_16_BITS = auto()
     CAST_TO_FLOAT8 = auto()
     WIDE_PRODUCT = auto()

@@ -20,8 +20,6 @@ from ampcheck.virtual.limits import NotSimulated
 from ampcheck.virtual.placement import ALLOCATION, CPU, place_of
 from ampcheck.virtual.state import VirtualGpu
 
-# It would run, but with kernels and scales of its own that no check can see.
-_ENGINES = {"transformer_engine.": "Transformer Engine"}
 _DDP = nn.parallel.DistributedDataParallel.__module__
 _CUDA_VERSION = "13.0"
 """The version with which the H200 was recorded."""
@@ -53,8 +51,9 @@ def engine_of(module: nn.Module) -> str | None:
 
     Importing such a library is harmless. Only building one of its modules shows that it is in use.
     """
-    origin = type(module).__module__
-    return next((name for prefix, name in _ENGINES.items() if origin.startswith(prefix)), None)
+    # It would run, but with kernels and scales of its own that no check can see.
+    is_from_it = type(module).__module__.startswith("transformer_engine.")
+    return "Transformer Engine" if is_from_it else None
 
 
 def _refuse_engines(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:

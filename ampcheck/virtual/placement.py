@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ampcheck.hooks import private
 from ampcheck.hooks.ops import Op, mutates, overloads, storage_of
 from ampcheck.hooks.tags import Tag
 from ampcheck.virtual.memory import Memory
@@ -71,6 +72,11 @@ def place_of(tensor: Tensor) -> int:
         return int(allocation.place)
     device = storage.device
     return CPU if device == _CPU_DEVICE or device.type != "cuda" else int(device.index)
+
+
+def is_on_gpu(tensor: Tensor) -> bool:
+    with private.no_function_modes():
+        return tensor.is_cuda or place_of(tensor) != CPU
 
 
 def device_at(place: int) -> torch.device:

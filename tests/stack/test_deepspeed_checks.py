@@ -26,7 +26,10 @@ ENGINE = """
     torch.manual_seed(engine.global_rank)
     for inputs, labels in [*loader] * 9:
         logits = engine(inputs.to(engine.device, dtype))
-        loss = F.cross_entropy(logits.float(), labels.to(engine.device))
+        wide = logits.float()
+        if engine.fp16_enabled() and not engine.zero_optimization():  # It forgets to scale.
+            wide.register_hook(lambda gradient: gradient * engine.optimizer.loss_scale)
+        loss = F.cross_entropy(wide, labels.to(engine.device))
         engine.backward(loss)
         {between}
         engine.step()
@@ -83,6 +86,39 @@ def test_a_healthy_job_passes_and_is_compared(project, stage, mode):
 def test_an_offloaded_optimizer(project, optimizer):
     write(project, "bf16", 2, optimizer=optimizer, offload_optimizer={"device": "cpu"})
     assert_quiet(project.examine(NUMERIC, "bf16", world_size=2, steps=3))
+
+
+def test_without_zero_the_engine_itself_forgets_to_scale(project):
+    write(project, "fp16", 0)
+    path = project.source.path
+    path.write_text(path.read_text().replace(" * engine.optimizer.loss_scale", ""))
+    cause = project.verdict("gradients", world_size=2, steps=3).findings[0]
+    assert cause.code == "unscaled-loss" and "zero_optimization.stage" in cause.fix
+
+
+def test_lamb(project):
+    write(project, "fp16", 0, optimizer="Lamb", rate=1e-2)
+    verdicts = project.examine(["runs", "parity"], world_size=2, steps=4)
+    assert_quiet(verdicts)
+    assert verdicts["runs"].series["covered"]["stand_ins"] == "DeepSpeed's fused_lamb"
+
+
+@pytest.mark.parametrize(("mode", "stage"), [("fp16", 0), ("bf16", 2), ("fp16", 3)])
+def test_late_steps_of_a_healthy_job_are_compared(project, mode, stage):
+    write(project, mode, stage)
+    verdict = project.verdict("long_run", mode=mode, world_size=2, steps=4, budget=1)
+    assert_quiet({"long_run": verdict})
+    assert verdict.metrics["steps"] == 36
+    assert "were compared from step" in verdict.series["covered"]["long_run"]
+
+
+def test_a_late_overflow_is_reached_by_skipping(project):
+    write(project, "fp16", 2)
+    text = project.source.path.read_text().replace("* 9:", "* 80:")
+    late = "if engine.global_steps >= 300: logits = logits * 1e6 / 1e6  # fault\n    wide = "
+    project.source.path.write_text(text.replace("wide = ", late))
+    verdict = project.verdict("long_run", world_size=2, steps=4, budget=3)
+    assert verdict.outcome == "failed" and verdict.findings[0].line == project.marked_line()
 
 
 def test_clipping_scaled_gradients_depends_on_deepspeeds_scale(project):

@@ -8,6 +8,7 @@ from itertools import pairwise
 import pytest
 import torch
 from checking import assert_fault, assert_quiet, examine, write_model
+from scripting import LOOP, account
 from torch import nn
 
 from ampcheck import virtual_gpu
@@ -206,3 +207,9 @@ def test_transformers_flash_attention_on_padded_text(tmp_path):
     verdicts = examine(write_model(tmp_path, changes), "bf16", checks=checks, steps=4)
     assert_quiet(verdicts)
     assert verdicts["runs"].series["covered"]["stand_ins"] == "flash_attn"
+
+
+def test_ampcheck_run_starts_again_with_a_stand_in(tmp_path):
+    script = LOOP.replace("torch.optim.AdamW", "FusedAdam") + "train(epochs=1)"
+    summary = account(tmp_path, f"from apex.optimizers import FusedAdam\n{script}")
+    assert "stand-ins  apex" in summary and "updates    8," in summary

@@ -53,6 +53,12 @@ class Script(Executor):
     def continue_from(self, other: Self) -> None:
         self.trials.continue_from(other.trials)
 
+    def try_to_repeat(self) -> bool:
+        if self.trials.sees_one_core:
+            return False
+        self.trials.limit_to_one_core()
+        return True
+
     def prepare(self, profile: Profile) -> None:
         self.trials.launcher.prepare(profile)
 

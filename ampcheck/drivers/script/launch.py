@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ampcheck.cases.launchers import AS_A_RANK
 from ampcheck.cases.source import ScriptSource
 from ampcheck.drivers.processes.group import meeting_place
 from ampcheck.drivers.processes.worker import Worker
@@ -103,13 +104,20 @@ def seed_the_unseeded(seed: int, patches: Patches) -> None:
         patches.wrap(numpy.random, "default_rng", entropy.instead_of_none)
 
 
+def show_one_core(patches: Patches) -> None:
+    for name in "cpu_count", "process_cpu_count":
+        patches.set(os, name, lambda: 1)
+    if hasattr(os, "sched_getaffinity"):
+        patches.wrap(os, "sched_getaffinity", lambda original, pid: {min(original(pid))})
+
+
 def set_rank(worker: Worker, world_size: int) -> None:
     """Sets the variables that torchrun would."""
     rank, size = str(worker.rank), str(world_size)
     os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
     os.environ.update(GROUP_RANK="0", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
     os.environ.update(GROUP_WORLD_SIZE="1", ROLE_RANK=rank, ROLE_WORLD_SIZE=size)
-    os.environ.update(ROLE_NAME="default", TORCHELASTIC_RUN_ID="ampcheck")
+    os.environ.update(AS_A_RANK, ROLE_NAME="default")
     os.environ.update(TORCHELASTIC_RESTART_COUNT="0", TORCHELASTIC_MAX_RESTARTS="0")
 
 

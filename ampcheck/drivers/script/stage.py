@@ -25,6 +25,7 @@ from ampcheck.drivers.script.launch import (
     search_path,
     seed_the_unseeded,
     set_rank,
+    show_one_core,
 )
 from ampcheck.drivers.script.model import Modules
 from ampcheck.hardware.profile import Profile
@@ -54,6 +55,8 @@ class Stage:
     """Whether a run has shown that the script leaves the training to processes that it starts."""
     stand_ins: tuple[str, ...] = ()
     """The compiled libraries without which a run has failed on a virtual GPU."""
+    sees_one_core: bool = False
+    """Whether runs have got different batches, as from workers that race each other."""
     is_as_written: bool = False
     """Whether the script runs once, with its own seeds and warnings, for `ampcheck run`."""
 
@@ -98,6 +101,8 @@ class Stage:
                 patches.enter_context(isolated(self.settings.seed))
                 torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
                 seed_the_unseeded(self.settings.seed, patches)
+            if self.sees_one_core:
+                show_one_core(patches)
             if self.has_ranks and not self.starts_children:
                 set_rank(worker, self.settings.ranks)
                 meet_in_a_file(worker, self.settings.ranks, patches)

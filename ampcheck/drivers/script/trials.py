@@ -21,7 +21,7 @@ from ampcheck.drivers.script.jobs import TrainingJob, Trial
 from ampcheck.drivers.script.late import LongJob
 from ampcheck.drivers.script.stage import ScriptJob, ScriptKind, Stage
 from ampcheck.drivers.script.start_up import SharedStartUps
-from ampcheck.errors import CannotCheck, InputError
+from ampcheck.errors import CannotCheck, InputError, NotRepeatable
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import FP32, MODES, Mode
 from ampcheck.hardware.profile import Profile
@@ -68,7 +68,7 @@ class Trials:
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
         self._kind: ScriptKind = "unknown"
         self._is_warm = self._trusts_forks = self._has_all_steps = False
-        self.starts_children = False
+        self.starts_children = self.sees_one_core = False
         self._stuck: InputError | None = None
         self._failed_starts: dict[Profile, _FailsToStart] = {}
         self._latest_in_16_bits: Crash | None = None
@@ -94,12 +94,21 @@ class Trials:
     def need_the_same_as(self, other: "Trials") -> None:
         """Takes over what the script has turned out to need in order to run at all."""
         self.starts_children, self.stand_ins = other.starts_children, other.stand_ins
+        self.sees_one_core = other.sees_one_core
+
+    def limit_to_one_core(self) -> None:
+        """From now on, a script that starts a worker for each core starts only one."""
+        self.sees_one_core = True
+        self._starts.clear()
+        self.close()
+        self._start_afresh()
 
     def stage(self, profile: Profile) -> Stage:
         """Returns the stage for a measurement, after a run has shown how steps are found."""
         if self._kind == "unknown" and self.settings.ranks == 1:
             self._try(profile, Plan(mode=FP32, steps=1))
-        return self._stage(profile)
+        stage = self._stage(profile)
+        return replace(stage, sees_one_core=False) if profile.real else stage  # It may be timed.
 
     def _stage(self, profile: Profile) -> Stage:
         return Stage(
@@ -111,6 +120,7 @@ class Trials:
             may_end_early=not self._has_all_steps,
             starts_children=self.starts_children,
             stand_ins=self.stand_ins,
+            sees_one_core=self.sees_one_core,
         )
 
     @property
@@ -475,7 +485,7 @@ class Trials:
         for profile, plan, fingerprint in self._starts[:1]:
             again, _ = self._try(profile, replace(plan, steps=1, weights=None))
             if not is_same_fingerprint(fingerprint, again.fingerprint):
-                raise InputError(
+                raise NotRepeatable(
                     "Two runs of the script start from different weights or data, so they cannot "
                     "be compared. If it takes a seed from the clock or the operating system, give "
                     "it a fixed seed. If its own workers deliver their batches in the order in "

@@ -9,7 +9,8 @@ from torch.nn import functional as F
 
 from ampcheck.hooks import private
 from ampcheck.integrations.stand_ins.updates import adam_update
-from ampcheck.integrations.stand_ins.usage import USAGE, is_on_a_gpu
+from ampcheck.integrations.stand_ins.usage import USAGE
+from ampcheck.virtual.placement import is_on_gpu
 
 
 class FusedAdam(torch.optim.Optimizer):
@@ -78,7 +79,7 @@ def _normalise(
 ) -> Tensor:
     """Under autocast apex casts to the autocast dtype, where torch's norms give FP32."""
     USAGE.libraries.add("apex")
-    if not is_on_a_gpu(x):
+    if not is_on_gpu(x):
         return function(x, shape, *weights, eps)
     if torch.is_autocast_enabled("cuda"):
         dtype = torch.get_autocast_dtype("cuda")

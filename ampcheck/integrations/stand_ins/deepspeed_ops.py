@@ -1,4 +1,4 @@
-"""Stand-ins for the extensions that DeepSpeed would compile for its Adam, Lion and Adagrad.
+"""Stand-ins for the extensions that DeepSpeed would compile for its optimizers.
 
 DeepSpeed's own Python classes stay. Each class here takes the place of what a builder loads.
 """
@@ -81,7 +81,28 @@ class _CpuAdagrad(_Extension):
         weight.sub_(lr * gradient / (squares.sqrt() + eps))
 
 
+class _Lamb(_Extension):
+    def lamb(self, weight: Tensor, copy: Tensor, *arguments: Any) -> Tensor:
+        """Returns the trust ratio. `copy` is the 16-bit weight, or empty."""
+        average, squares, gradient, lr, beta1, beta2, most, least, eps, scale, *rest = arguments
+        step, is_eps_outside, corrects_bias, weight_decay = rest
+        gradient = gradient.float() / scale
+        average.lerp_(gradient, 1 - beta1)
+        squares.lerp_(gradient.square(), 1 - beta2)
+        root = squares.sqrt() + eps if is_eps_outside else (squares + eps).sqrt()
+        change = (average / root).add(weight, alpha=weight_decay)
+        size, of_change = weight.norm(), change.norm()
+        trust: Tensor = (size / of_change).clamp(least, most).where(size * of_change != 0, 1.0)
+        if corrects_bias:
+            lr *= (1 - beta2**step) ** 0.5 / (1 - beta1**step)
+        weight.sub_(lr * trust * change)
+        if copy.numel():
+            copy.data.copy_(weight)
+        return trust
+
+
 _EXTENSIONS = {
+    "fused_lamb": _Lamb,
     "fused_adam": _FusedAdam,
     "cpu_adam": _CpuAdam,
     "fused_lion": _Lion,

@@ -14,8 +14,9 @@ from torch.nn import functional as F
 
 from ampcheck.hooks.ops import HALF
 from ampcheck.integrations.stand_ins.attention import attend
-from ampcheck.integrations.stand_ins.usage import USAGE, is_before_ampere, is_on_a_gpu
+from ampcheck.integrations.stand_ins.usage import USAGE, is_before_ampere
 from ampcheck.virtual.limits import NotSimulated
+from ampcheck.virtual.placement import is_on_gpu
 
 Window = tuple[int, int]
 _LARGEST_HEAD = 256
@@ -23,7 +24,7 @@ _LARGEST_HEAD = 256
 
 def _check(q: Tensor, k: Tensor, v: Tensor) -> None:
     USAGE.libraries.add("flash_attn")
-    if not all(map(is_on_a_gpu, (q, k, v))):
+    if not all(map(is_on_gpu, (q, k, v))):
         raise RuntimeError("q must be on CUDA")
     if q.shape[-1] > _LARGEST_HEAD:
         raise RuntimeError("FlashAttention forward only supports head dimension at most 256")

@@ -3,10 +3,6 @@
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
-
-from ampcheck.hooks import private
-from ampcheck.virtual.placement import CPU, place_of
 
 
 @dataclass
@@ -18,11 +14,6 @@ class Usage:
 
 
 USAGE = Usage()
-
-
-def is_on_a_gpu(tensor: Tensor) -> bool:
-    with private.no_function_modes():
-        return tensor.is_cuda or place_of(tensor) != CPU
 
 
 def is_before_ampere() -> bool:

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from ampcheck.integrations.stand_ins.attention import attend
-from ampcheck.integrations.stand_ins.usage import USAGE, is_before_ampere, is_on_a_gpu
+from ampcheck.integrations.stand_ins.usage import USAGE, is_before_ampere
+from ampcheck.virtual.placement import is_on_gpu
 
 
 class LowerTriangularMask:
@@ -66,7 +67,7 @@ def memory_efficient_attention(
 
 def _check(query: Tensor, key: Tensor, value: Tensor, bias: object) -> None:
     USAGE.libraries.add("xformers")
-    if not is_on_a_gpu(query):
+    if not is_on_gpu(query):
         raise NotImplementedError("The inputs of memory_efficient_attention must be on CUDA.")
     if not USAGE.is_strict:
         return

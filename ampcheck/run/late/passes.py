@@ -20,8 +20,10 @@ from ampcheck.run.precision import apply_tf32
 from ampcheck.run.record import Run
 from ampcheck.run.watch import plain_updates
 from ampcheck.run.watch.crash import crash_of, is_ours
+from ampcheck.run.watch.engines import Engines
 from ampcheck.run.watch.imposing import impose_mode
 from ampcheck.run.watch.randomness import SameDraws
+from ampcheck.run.watch.state import RunState
 from ampcheck.virtual.gpu import active_gpu
 
 
@@ -52,11 +54,15 @@ class LongPass:
         self._roots: list[Any] = []
         self._seedings = 0
         self._draws = SameDraws()
+        self._engines = Engines(RunState(self.run, device))
+        self._engines.is_skipping = lambda: self.skipper.is_on
 
     def install(self, patches: Patches) -> None:
         self._regions = impose_mode(self.plan, self._device, patches)
         plain_updates.install(patches, lambda tensors: self._is_inspected())
         self.skipper.install(patches)
+        self._engines.state.patches = patches
+        self._engines.install(patches)
         patches.enter_context(self._draws)
         events.SCALER_MADE.subscribe(patches, HookOrder.WATCHER, self._create_scaler)
 
@@ -75,6 +81,7 @@ class LongPass:
     def begin(self, model: nn.Module, roots: Iterable[Any] = ()) -> None:
         """Call it before the first step. `roots` are searched for the user's state."""
         self.skipper.model = keep_regions(model, self.plan.in_fp32)
+        self._engines.read_weights()
         self._roots = list(roots)
         self._reseed()
 

@@ -19,6 +19,7 @@ from ampcheck.hooks.events import HookOrder
 from ampcheck.hooks.ops import in_backward
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import user_site
+from ampcheck.integrations.trained import IS_MANAGED
 from ampcheck.run.batches import map_batch, tensors_of
 from ampcheck.run.weights import local
 
@@ -40,7 +41,7 @@ class Skipper:
 
     def __init__(self) -> None:
         self.is_on = False
-        self.optimizers: list[Optimizer] = []
+        self._made: list[Optimizer] = []
         self.active: list[Optimizer] = []
         """The optimizers that have been asked to update."""
         self.scalers: list[GradScaler] = []
@@ -77,6 +78,11 @@ class Skipper:
         patches.wrap(nn.utils, "clip_grad_norm_", self._clip)
         for name in _LOSSES:
             patches.wrap(nn.functional, name, self._loss)
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        """The code's optimizers. One inside an engine has another that stands for it."""
+        return [optimizer for optimizer in self._made if not IS_MANAGED.get(optimizer)]
 
     def turn(self, on: bool) -> None:
         """Call it between two steps."""
@@ -177,7 +183,7 @@ class Skipper:
     def _create_optimizer(self, original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         """Replaces the instance's `step` now, since a scheduler keeps the method that it finds."""
         original(optimizer, *args, **kwargs)
-        self.optimizers.append(optimizer)
+        self._made.append(optimizer)
 
         @wraps(type(optimizer).step)
         def step(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
@@ -186,6 +192,8 @@ class Skipper:
         optimizer.step = MethodType(step, optimizer)
 
     def _update(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if IS_MANAGED.get(optimizer):
+            return type(optimizer).step(optimizer, *args, **kwargs)
         closure = kwargs.get("closure") or (args[0] if args else None)
         # Lightning's whole pass is in the closure, so only that shows which step this is.
         if callable(closure):

@@ -11,7 +11,7 @@ from ampcheck.hooks.ops import HALF
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sketch import checksums
 from ampcheck.run import weights
-from ampcheck.run.watch.reads import is_on_gpu
+from ampcheck.virtual.placement import is_on_gpu
 
 
 def frozen_checksums(model: nn.Module) -> dict[str, int]:

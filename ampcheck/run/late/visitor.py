@@ -19,7 +19,7 @@ from ampcheck.run.plan import Plan, Window
 from ampcheck.run.record import Run
 from ampcheck.run.watch.inputs import observe_inputs
 from ampcheck.run.watch.masters import forget_copies_of_masters
-from ampcheck.run.watch.watcher import Watcher
+from ampcheck.run.watch.watcher import LongerRun, Watcher
 
 
 class Visitor(LongPass):
@@ -62,10 +62,12 @@ class Visitor(LongPass):
         self._window, self._calls, model = window, 0, self.skipper.model
         if window.state is not None:
             load_state(model, self.optimizers, window.state, widens=not self.plan.mode.is_16_bit)
+            self._engines.write_weights()
         if self._late.only not in (None, index):
             return
         plan = replace(self.plan, late=replace(self._late, only=index))
-        self.watcher = Watcher(plan, self._seed, self._device, self._folder, inside=self._regions)
+        inside = LongerRun(self._regions, self._engines)
+        self.watcher = Watcher(plan, self._seed, self._device, self._folder, inside=inside)
         if plan.mode.is_16_bit:
             self.watcher.state.initial_scale = plan.initial_scale or window.scale
         self.run.windows[index] = self.watcher.run

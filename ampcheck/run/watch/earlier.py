@@ -5,6 +5,7 @@ labels, two runs with different ones have not had the same batch.
 """
 
 from collections.abc import Iterable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -30,6 +31,11 @@ class Earlier:
     def __init__(self, state: RunState) -> None:
         self._state = state
 
+    @cached_property
+    def _loaded(self) -> set[int]:
+        """The ids of the storages of the weights and buffers, which every run has loaded alike."""
+        return {id(storage_of(tensor)) for tensor in self._state.tensors.values()}
+
     def is_behind(self, tensor: Tensor) -> bool:
         return self._labels_of(tensor) is not None
 
@@ -52,8 +58,8 @@ class Earlier:
         owner, labels = _LABELS.get(storage) or (None, None)
         if owner is not self:
             labels = 0
-            if any(storage is storage_of(buffer) for buffer in self._state.tensors.values()):
-                labels = None  # Every run has loaded the same.
+            if id(storage) in self._loaded:
+                labels = None
             elif choices.has_plain_values(tensor) and not tensor.is_floating_point():
                 labels = checksum(tensor)
             _LABELS.set(storage, (self, labels))

@@ -9,7 +9,6 @@ of those copies whose `step` is the engine's update, and a scaler that has the e
 So steps are found, recorded and disturbed as in any other script, by code that knows no DeepSpeed.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,48 +23,56 @@ from torch.amp import GradScaler
 from ampcheck.errors import CannotCheck
 from ampcheck.hooks.imports import after_import
 from ampcheck.hooks.patching import Patches
-from ampcheck.hooks.sketch import norms
 from ampcheck.integrations import deepspeed
 from ampcheck.integrations.deepspeed_weights import WholeWeights, is_partitioned
 from ampcheck.integrations.stand_ins import deepspeed_ops
 from ampcheck.integrations.trained import IS_MANAGED, TRAINED_AS
+from ampcheck.run.record import SiteKind
+from ampcheck.run.watch.interventions import inject_before_reduction
 from ampcheck.run.watch.state import RunState
+from ampcheck.virtual.gpu import active_gpu
 
 
 class Engines:
     """Adopts each engine that the code makes."""
 
     def __init__(self, state: RunState) -> None:
-        self._state = state
+        self.state = state
+        self.is_skipping: Callable[[], bool] = lambda: False
+        """Whether a long run leaves out the arithmetic of the present step."""
         self._adopted: list[_Adopted] = []
 
     def install(self, patches: Patches) -> None:
-        deepspeed_ops.install(patches, refuses_others=False)
+        if not active_gpu():  # A virtual one has them already.
+            deepspeed_ops.install(patches, refuses_others=False)
         after_import(patches, deepspeed.ENGINE_MODULE, partial(self._patch, patches))
 
     def _patch(self, patches: Patches, module: ModuleType) -> None:
         patches.wrap(module.DeepSpeedEngine, "__init__", self._create)
         patches.wrap(module.DeepSpeedEngine, deepspeed.TAKE_OPTIMIZER, _take_optimizer)
-        if not self._state.plan.mode.is_16_bit:
+        if not self.state.plan.mode.is_16_bit:
             patches.wrap(module.DeepSpeedEngine, deepspeed.CHECK_CONFIG, self._configure_for_fp32)
         # ZeRO-3 gathers and frees weights in the middle of each pass.
         offload = import_module("deepspeed.runtime.zero.parameter_offload").DeepSpeedZeRoOffload
         for name in "pre_sub_module_forward_function", "post_sub_module_forward_function":
-            patches.wrap(offload, name, partial(_call_in_the_engine, self._state))
+            patches.wrap(offload, name, self.call_inside)
 
     def _configure_for_fp32(self, original: Any, engine: Any) -> None:
         original(engine)
-        deepspeed.use_fp32(engine, keeps_its_scaler=self._state.plan.mode.scales_loss)
+        deepspeed.use_fp32(engine, keeps_its_scaler=self.state.plan.mode.scales_loss)
 
     def _create(self, original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
-        state = self._state
         if type(engine).__name__ != "DeepSpeedEngine":
             raise CannotCheck(f"ampcheck cannot follow DeepSpeed's {type(engine).__name__}.")
-        state.run.engines.setdefault(deepspeed.NAME, state.site())
-        with _in_the_engine(state):
+        self.state.note(SiteKind.ENGINE_MADE)
+        with _in_the_engine(self.state):
             original(engine, *args, **kwargs)
             if engine.basic_optimizer is not None:
-                self._adopted.append(_Adopted(engine, state))
+                self._adopted.append(_Adopted(engine, self))
+
+    def call_inside(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        with _in_the_engine(self.state):
+            return original(*args, **kwargs)
 
     @property
     def copies(self) -> set[int]:
@@ -95,11 +102,6 @@ def _in_the_engine(state: RunState) -> Iterator[None]:
         yield
     finally:
         state.is_in_an_engine = before
-
-
-def _call_in_the_engine(state: RunState, original: Any, *args: Any, **kwargs: Any) -> Any:
-    with _in_the_engine(state):
-        return original(*args, **kwargs)
 
 
 class EngineScaler(GradScaler):
@@ -144,8 +146,9 @@ class _WholeOptimizer(torch.optim.Optimizer):
 class _Adopted:
     """One engine, with the copies, the optimizer and the scaler that stand for it."""
 
-    def __init__(self, engine: Any, state: RunState) -> None:
-        self._engine, self._state, self._weights = engine, state, WholeWeights(engine)
+    def __init__(self, engine: Any, engines: Engines) -> None:
+        self._engine, self._engines, self._weights = engine, engines, WholeWeights(engine)
+        state = engines.state
         self.copies: dict[Tensor, Tensor] = {}
         for parameter in engine.module.parameters():
             if parameter.requires_grad or is_partitioned(parameter):
@@ -153,7 +156,7 @@ class _Adopted:
                 self.copies[parameter] = copy
                 TRAINED_AS.set(parameter, copy)
                 if parameter.requires_grad and (state.plan.overflows or state.plan.forced_skips):
-                    parameter.register_hook(partial(self._with_overflow, copy))
+                    parameter.register_hook(partial(inject_before_reduction, state, copy))
         self._trained = {p: copy for p, copy in self.copies.items() if copy.requires_grad}
         self._optimizer = _WholeOptimizer(list(self._trained.values()), engine)
         self._own = deepspeed.own_scaler(engine, scales_in_fp32=state.plan.mode.scales_loss)
@@ -161,8 +164,12 @@ class _Adopted:
         patches = state.patches
         patches.wrap(engine, "backward", self._backward)
         patches.wrap(engine, "scale", self._scale)
-        patches.wrap(engine, "step", partial(_call_in_the_engine, state))
+        patches.wrap(engine, "step", engines.call_inside)
         patches.wrap(engine, deepspeed.UPDATE, self._update)
+
+    @property
+    def _state(self) -> RunState:
+        return self._engines.state
 
     def read_weights(self) -> None:
         with _in_the_engine(self._state):
@@ -186,6 +193,9 @@ class _Adopted:
         self._show_loss(
             loss, 1 / self._engine.gradient_accumulation_steps() if scale_wrt_gas else 1
         )
+        if self._engines.is_skipping():
+            loss.backward()  # type: ignore[no-untyped-call]  # It only marks the step.
+            return loss
         with _in_the_engine(self._state):
             return original(loss, retain_graph=retain_graph, scale_wrt_gas=scale_wrt_gas)
 
@@ -194,23 +204,9 @@ class _Adopted:
         with _in_the_engine(self._state):
             return original(loss)
 
-    def _with_overflow(self, copy: Tensor, gradient: Tensor) -> Tensor | None:
-        """Injects the plan's overflow before the engine reduces the gradient."""
-        state = self._state
-        place = state.step, state.tensor_names.get(id(copy))
-        values = [
-            overflow.value
-            for overflow in state.plan.overflows
-            if (overflow.step, overflow.parameter) == place and overflow.rank in (None, state.rank)
-        ]
-        values += ["inf" for step, *_ in state.plan.forced_skips if step == state.step]
-        if not values:
-            return None
-        gradient = gradient.clone()
-        gradient[(0,) * gradient.dim()] = float(values[0])
-        return gradient
-
     def _update(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        if self._engines.is_skipping():
+            return self._skip_update(partial(original, *args, **kwargs))
         optimizer, scaler, has_updated = self._optimizer, self._scaler, False
 
         def update() -> None:
@@ -230,12 +226,18 @@ class _Adopted:
         for copy in self._trained.values():
             copy.grad = None
 
+    def _skip_update(self, take_step: Callable[[], None]) -> None:
+        """Advances the engine's counters and its schedule, and leaves the weights as they are."""
+        self._optimizer.show_rates()
+        self._optimizer.step()
+        with Patches() as patches:
+            deepspeed.leave_out_update(self._engine, patches)
+            take_step()
+
     def _show_gradients(self) -> None:
         state = self._state
         applied = (self._own.scale if self._own else 1.0) * state.plan.extra_loss_scale
         for parameter, copy in self._trained.items():
             if (gradient := self._weights.gradient(parameter)) is not None:
                 copy.grad = gradient.to(copy.device).mul_(self._scaler.get_scale() / applied)
-        sizes = norms(copy.grad for copy in self._trained.values() if copy.grad is not None)
-        if not math.isfinite(sum(sizes)) and state.step not in state.run.overflowed_steps[-1:]:
-            state.run.overflowed_steps.append(state.step)
+        state.note_overflow([copy.grad for copy in self._trained.values() if copy.grad is not None])

@@ -106,6 +106,25 @@ class OverflowInjector:
                 self._overflowed.remove(name)
 
 
+def inject_before_reduction(state: RunState, weight: Tensor, gradient: Tensor) -> Tensor | None:
+    """A gradient hook for an engine, which reduces and checks gradients as soon as they arrive.
+
+    `weight` is the tensor by which the run knows the parameter.
+    """
+    place = state.step, state.tensor_names.get(id(weight))
+    values = [
+        overflow.value
+        for overflow in state.plan.overflows
+        if (overflow.step, overflow.parameter) == place and overflow.rank in (None, state.rank)
+    ]
+    values += ["inf" for step, *_ in state.plan.forced_skips if step == state.step]
+    if not values:
+        return None
+    gradient = gradient.clone()
+    gradient[(0,) * gradient.dim()] = float(values[0])
+    return gradient
+
+
 def prepare(model: nn.Module, state: RunState, seed: int, buffers: set[str]) -> None:
     """Changes the model as the plan asks, before its first step."""
     plan = state.plan

@@ -35,11 +35,12 @@ from ampcheck.run.watch import lineage, randomness
 from ampcheck.run.watch.choices import MAY_CHOOSE, is_choice
 from ampcheck.run.watch.constants import Constants
 from ampcheck.run.watch.crash import FailedOp, crash_of, is_ours
-from ampcheck.run.watch.reads import Reads, is_on_gpu
+from ampcheck.run.watch.reads import Reads
 from ampcheck.run.watch.state import RunState
 from ampcheck.run.watch.totals import MAY_TOTAL, note_total
 from ampcheck.virtual.arithmetic import CONVOLUTIONS, MATMULS
 from ampcheck.virtual.compiled import compiled_region, unrounded
+from ampcheck.virtual.placement import is_on_gpu
 
 _PRODUCTS = MATMULS | CONVOLUTIONS
 _LOWERED = _PRODUCTS | overloads(

@@ -44,7 +44,7 @@ from ampcheck.run.observations import (
 )
 from ampcheck.run.watch import lineage
 from ampcheck.run.watch.state import RunState
-from ampcheck.virtual.placement import CPU, place_of
+from ampcheck.virtual.placement import is_on_gpu
 
 _REDUCED = Tag[bool]("reduced")
 _ROUNDED = Tag[bool]("rounded")
@@ -271,7 +271,3 @@ def _is_from_data(tensor: Tensor) -> bool:
     is_one_of_many = isinstance(storage, UntypedStorage) and storage.nbytes() > tensor.itemsize
     is_reduced = bool(_REDUCED.get(storage))
     return is_reduced or is_one_of_many or tensor.numel() > 1 or tensor.requires_grad
-
-
-def is_on_gpu(tensor: Tensor) -> bool:
-    return tensor.is_cuda or place_of(tensor) != CPU

@@ -1,5 +1,6 @@
 """The mutable state that the watcher's parts share during a run."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any, Literal
@@ -10,6 +11,7 @@ from torch import Tensor
 from ampcheck.hooks.ops import Op, dtype_name, op_name
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import Site, user_site
+from ampcheck.hooks.sketch import norms
 from ampcheck.integrations.fsdp import Shard, pieces_of
 from ampcheck.run.plan import BEFORE_TRAINING, Plan
 from ampcheck.run.record import Event, Run, SiteKind, StateTensor, Update
@@ -88,6 +90,12 @@ class RunState:
         this_step = takewhile(lambda each: each.step == event.step, reversed(self.run.events))
         if not any((each.what, each.site) == (event.what, event.site) for each in this_step):
             self.run.events.append(event)
+
+    def note_overflow(self, gradients: list[Tensor]) -> None:
+        """Records this step as one that overflowed, if one of these gradients is not finite."""
+        known = self.run.overflowed_steps
+        if self.step not in known[-1:] and not math.isfinite(sum(norms(gradients))):
+            known.append(self.step)
 
     def note_infinity(self, kind: Literal["overflow", "guard"], op: Op, site: Site) -> None:
         if self.step not in self.run.overflowed_steps[-1:]:

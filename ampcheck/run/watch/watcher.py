@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
 from time import process_time
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import torch
@@ -40,7 +40,7 @@ from ampcheck.run.watch.imposing import impose_mode
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.ops import OpRecorder
 from ampcheck.run.watch.reach import Reach
-from ampcheck.run.watch.reads import Reads, is_on_gpu
+from ampcheck.run.watch.reads import Reads
 from ampcheck.run.watch.scalers import Scalers
 from ampcheck.run.watch.state import RunState
 from ampcheck.run.watch.state_tensors import StateTensors
@@ -49,11 +49,19 @@ from ampcheck.virtual.attention import EMPTY_ROWS, MISREAD_MASK
 from ampcheck.virtual.autocast import cache_keeps_gradients
 from ampcheck.virtual.gpu import active_gpu
 from ampcheck.virtual.libraries import engine_of
+from ampcheck.virtual.placement import is_on_gpu
 
 _NOTICES = {
     EMPTY_ROWS: SiteKind.EMPTY_ATTENTION_ROWS,
     MISREAD_MASK: SiteKind.MISREAD_ATTENTION_MASK,
 }
+
+
+class LongerRun(NamedTuple):
+    """What a run that goes through a whole training loop has set up, for a watcher inside it."""
+
+    regions: Regions
+    engines: Engines
 
 
 class Watcher:
@@ -75,7 +83,7 @@ class Watcher:
         device: torch.device,
         folder: Path,
         weights: Path | None = None,
-        inside: Regions | None = None,
+        inside: LongerRun | None = None,
     ) -> None:
         """The plan's snapshot is saved in `folder`. `weights` is a snapshot to start from.
 
@@ -84,7 +92,8 @@ class Watcher:
         self._seed, self._folder, self._weights, self._inside = seed, folder, weights, inside
         self.run = Run(plan=plan)
         self.state = RunState(self.run, device, initial_scale=plan.initial_scale)
-        self._updates, self._engines = Updates(self.state), Engines(self.state)
+        self._updates = Updates(self.state)
+        self._engines = inside.engines if inside else Engines(self.state)
         self._scalers = Scalers(self.state, self._updates)
         self._state_tensors, self._caught_errors = (
             StateTensors(self.state),
@@ -133,11 +142,15 @@ class Watcher:
 
     def _install(self) -> None:
         state, plan, patches = self.state, self.state.plan, self.state.patches
-        regions = self._regions = self._inside or impose_mode(plan, state.device, patches)
+        if self._inside is None:
+            regions = self._regions = impose_mode(plan, state.device, patches)
+            self._engines.install(patches)
+        else:
+            regions = self._regions = self._inside.regions
+            patches.set(self._engines, "state", state)
         if not plan.really_compiles:
             patches.wrap(torch, "compile", self._compile)
         self.run.regions, self.run.sharding = regions.seen, regions.sharding
-        self._engines.install(patches)
         patches.set(USAGE, "libraries", self.run.stand_ins)
         if not plan.is_watched:
             return
@@ -300,7 +313,7 @@ class Watcher:
         self.run.passes["backward", state.step] += 1
         self._update_pieces()
         self._updates.injector.forget_what_was_cleared()
-        if self._follows_an_overflow() and self._has_overflowed():
+        if self._follows_an_overflow() and not math.isfinite(sum(norms(self._gradients()))):
             state.note(SiteKind.BACKWARD_ONTO_OVERFLOW)
         tensors = [root for root in roots if isinstance(root, Tensor)]
         self._roots += [total(root) for root in tensors if root.numel() == 1]
@@ -316,7 +329,9 @@ class Watcher:
         self._updates.injector.inject_in_shards()
         if inspector:
             inspector.after_backward()
-        self._note_overflow()
+        # Later, the step's own code may have cleared the gradients or made them finite. The update
+        # cannot tell either, since a forced skip looks like an overflow there.
+        state.note_overflow(self._gradients())
         return result
 
     def _update_pieces(self) -> None:
@@ -324,28 +339,16 @@ class Watcher:
         if self.run.sharding.is_fsdp1:
             weights.parameters(self._model)
 
-    def _note_overflow(self) -> None:
-        """Records this step if its gradients overflowed.
-
-        This must happen right after backward, before the step's own code can clear the gradients or
-        make them finite. The update cannot tell either, since a forced skip looks like an overflow
-        there.
-        """
-        step, known = self.state.step, self.run.overflowed_steps
-        if step not in known[-1:] and self._has_overflowed():
-            known.append(step)
-
     def _follows_an_overflow(self) -> bool:
         """Whether this is the first backward pass since a step that overflowed."""
         is_first = self.run.passes["backward", self.state.step] == 1
         skipped = (not update.taken for update in self.state.latest_updates.values())
         return is_first and (any(skipped) or self.state.step - 1 in self.run.overflowed_steps[-1:])
 
-    def _has_overflowed(self) -> bool:
+    def _gradients(self) -> list[Tensor]:
         with unobserved():
             tensors = self.state.tensors.values()
-            gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
-        return not math.isfinite(sum(norms(gradients)))
+            return [t.grad for t in tensors if t.is_leaf and t.grad is not None]
 
     def end_inference(self, outputs: Any, inputs: Any = None) -> None:
         """Ends a step that only computed these outputs. Only a script passes `inputs`."""

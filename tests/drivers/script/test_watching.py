@@ -297,3 +297,23 @@ def test_cycles_are_collected_in_a_script_as_in_any_program(project):
     """)
     run = project.run(steps=3)
     assert (run.crash, run.steps) == (None, 3)
+
+
+def test_workers_that_race_are_reduced_to_one(project):
+    project.write(
+        """
+        import multiprocessing, time
+
+        def produce(queue):
+            for batch in loader:
+                # Stands for the order in which several workers finish.
+                shift = time.time_ns() // 1000 % 997 if os.cpu_count() > 1 else 0
+                queue.put([(batch[0] + torch.randn(997, 16)[shift]).numpy(), batch[1].numpy()])
+
+        queue = multiprocessing.Queue()
+        multiprocessing.get_context("fork").Process(target=produce, args=(queue,)).start()
+        for _ in range(8):
+            step([torch.from_numpy(each) for each in queue.get()])
+        """
+    )
+    assert project.verdict("parity").outcome == "passed"
