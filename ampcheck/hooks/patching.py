@@ -86,9 +86,11 @@ def _erase_entry(owner: Any, name: str) -> None:
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Disables torch modes, autocast, autograd and vmap, for ampcheck's own tensor arithmetic."""
+    """Disables torch modes, autocast, autograd, vmap and tracing, for ampcheck's own arithmetic."""
     # Pop the modes rather than disable Python dispatch, because a DTensor crashes without it.
     modes = [private.pop_dispatch_mode() for _ in range(private.count_dispatch_modes())]
+    if tracer := private.jit_tracer():
+        private.set_jit_tracer(None)
     try:
         with private.no_function_modes(), private.no_autocast(), torch.no_grad():
             if private.in_torch_func():
@@ -97,5 +99,7 @@ def unobserved() -> Iterator[None]:
             else:
                 yield
     finally:
+        if tracer:
+            private.set_jit_tracer(tracer)
         for mode in reversed(modes):
             private.push_dispatch_mode(mode)

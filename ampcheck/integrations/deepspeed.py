@@ -47,14 +47,14 @@ def is_engine(module: object) -> bool:
     return any(kind.__module__ == ENGINE_MODULE for kind in type(module).__mro__)
 
 
-def use_fp32(engine: Any, keeps_its_scaler: bool) -> None:
+def use_fp32(engine: Any) -> None:
     """Changes the configuration of an engine that is being built, so that it trains in FP32."""
     config = vars(engine)["_config"]
     vars(engine)["was_written_for_fp16"] = config.float16_config.enabled
-    # Without ZeRO only the float16 optimizer can skip. Its tensors are widened like all others.
-    if not (keeps_its_scaler and config.float16_config.enabled and not config.zero_enabled):
-        config.float16_config.enabled = False
-    config.bfloat16_config.enabled = False
+    # Without ZeRO, only the 16-bit optimizers can skip, and they count their steps from another
+    # start. So they stay, and their tensors are widened like all others.
+    if config.zero_enabled:
+        config.float16_config.enabled = config.bfloat16_config.enabled = False
     config.grad_accum_dtype = config.communication_data_type = None
 
 

@@ -23,12 +23,12 @@ ENGINE = """
     config = json.loads('{config}')
     engine, *_ = deepspeed.initialize(model=model, model_parameters=trained, config=config)
     dtype = torch.float16 if "fp16" in config else torch.bfloat16
+    forgets = engine.fp16_enabled() and not engine.zero_optimization()  # To scale the loss.
     torch.manual_seed(engine.global_rank)
     for inputs, labels in [*loader] * 9:
         logits = engine(inputs.to(engine.device, dtype))
         wide = logits.float()
-        if engine.fp16_enabled() and not engine.zero_optimization():  # It forgets to scale.
-            wide.register_hook(lambda gradient: gradient * engine.optimizer.loss_scale)
+        wide.register_hook(lambda grad: grad * (engine.optimizer.loss_scale if forgets else 1))
         loss = F.cross_entropy(wide, labels.to(engine.device))
         engine.backward(loss)
         {between}
@@ -91,7 +91,7 @@ def test_an_offloaded_optimizer(project, optimizer):
 def test_without_zero_the_engine_itself_forgets_to_scale(project):
     write(project, "fp16", 0)
     path = project.source.path
-    path.write_text(path.read_text().replace(" * engine.optimizer.loss_scale", ""))
+    path.write_text(path.read_text().replace("if forgets", "if False"))
     cause = project.verdict("gradients", world_size=2, steps=3).findings[0]
     assert cause.code == "unscaled-loss" and "zero_optimization.stage" in cause.fix
 

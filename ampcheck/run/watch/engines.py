@@ -51,15 +51,11 @@ class Engines:
         patches.wrap(module.DeepSpeedEngine, "__init__", self._create)
         patches.wrap(module.DeepSpeedEngine, deepspeed.TAKE_OPTIMIZER, _take_optimizer)
         if not self.state.plan.mode.is_16_bit:
-            patches.wrap(module.DeepSpeedEngine, deepspeed.CHECK_CONFIG, self._configure_for_fp32)
+            patches.wrap(module.DeepSpeedEngine, deepspeed.CHECK_CONFIG, _configure_for_fp32)
         # ZeRO-3 gathers and frees weights in the middle of each pass.
         offload = import_module("deepspeed.runtime.zero.parameter_offload").DeepSpeedZeRoOffload
         for name in "pre_sub_module_forward_function", "post_sub_module_forward_function":
             patches.wrap(offload, name, self.call_inside)
-
-    def _configure_for_fp32(self, original: Any, engine: Any) -> None:
-        original(engine)
-        deepspeed.use_fp32(engine, keeps_its_scaler=self.state.plan.mode.scales_loss)
 
     def _create(self, original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
         if type(engine).__name__ != "DeepSpeedEngine":
@@ -88,6 +84,11 @@ class Engines:
         """Call it after changing the copies."""
         for each in self._adopted:
             each.write_weights()
+
+
+def _configure_for_fp32(original: Any, engine: Any) -> None:
+    original(engine)
+    deepspeed.use_fp32(engine)
 
 
 def _take_optimizer(original: Any, engine: Any, optimizer: Any) -> Any:
@@ -184,7 +185,7 @@ class _Adopted:
     def _show_loss(self, loss: Tensor, share: float) -> None:
         with _in_the_engine(self._state):
             self._scaler.scale(loss.detach().float() * share)
-            if self._own is not None and self._scaler.is_enabled():
+            if self._own is not None:
                 self._own.impose(self._scaler.get_scale())
 
     def _backward(

@@ -317,3 +317,15 @@ def test_workers_that_race_are_reduced_to_one(project):
         """
     )
     assert project.verdict("parity").outcome == "passed"
+
+
+def test_a_model_that_is_traced_between_two_steps(project):
+    project.write(
+        """
+        for number, batch in enumerate(loader):
+            step(batch)
+            if number == 0:
+                torch.jit.trace(model, batch[0].cuda(), check_trace=False)
+        """
+    )
+    assert project.verdict("parity").outcome == "passed"
