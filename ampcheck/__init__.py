@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ampcheck.api.call import check
     from ampcheck.api.function import assert_matches_fp32
+    from ampcheck.api.two_functions import assert_equivalent
     from ampcheck.cases.case import Case
     from ampcheck.errors import InputError
     from ampcheck.recorder.recorder import IncidentError, record
@@ -18,6 +19,7 @@ __all__ = [
     "IncidentError",
     "InputError",
     "Report",
+    "assert_equivalent",
     "assert_matches_fp32",
     "check",
     "keep_fp32",
@@ -33,6 +35,7 @@ _HOMES = {
     "IncidentError": "recorder.recorder",
     "InputError": "errors",
     "Report": "report.summary",
+    "assert_equivalent": "api.two_functions",
     "assert_matches_fp32": "api.function",
     "check": "api.call",
     "keep_fp32": "run.keep",

@@ -16,6 +16,7 @@ CHECKS = (
     "outputs",
     "full_size",
     "long_run",
+    "equivalence",
     "memory",
     "speed",
     "tensor_cores",
@@ -37,6 +38,7 @@ class Code(NamedTuple):
 _RUNS = ("runs",)
 _COMPARED = ("parity", "gradients", "outputs")
 _SCALER = ("scaler",)
+_AGAINST = ("equivalence",)
 COST_CHECKS = ("memory", "speed", "tensor_cores")
 
 CODES = {
@@ -79,6 +81,10 @@ CODES = {
     "inconclusive": Code(_COMPARED, "The model is too sensitive for a comparison.", "warning"),
     "attention-mask": Code(_COMPARED, "An attention mask gives other results in 16 bits."),
     "fp8-scale": Code(_COMPARED, "A value does not fit FP8 at its scale."),
+    "not-equivalent": Code(
+        _AGAINST, "A value differs from that of the other revision or function."
+    ),
+    "weights-matched": Code(_AGAINST, "Weights were renamed, or start from other values.", "info"),
     "no-scaler": Code(_SCALER, "The step trains in float16 without loss scaling."),
     "direct-step": Code(_SCALER, "The optimizer steps without the scaler."),
     "unscaled-loss": Code(_SCALER, "A loss reaches backward without being scaled."),

@@ -16,7 +16,7 @@ def significant(value: float) -> str:
 
 def percent(share: float) -> str:
     """Formats a fraction as a percentage, as in 25% or 0.39%."""
-    return f"{share:.0%}" if share >= 0.1 else f"{share * 100:.2g}%"
+    return f"{Decimal(f'{share * 100:.2g}'):f}%" if share < 0.1 else f"{share:.0%}"
 
 
 def shape_text(shape: tuple[int, ...]) -> str:

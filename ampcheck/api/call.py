@@ -18,6 +18,7 @@ from ampcheck.cases.case import Case
 from ampcheck.cases.ids import TestId, name_id
 from ampcheck.cases.layers import Layers
 from ampcheck.cases.requests import module_requests, script_request
+from ampcheck.cases.revision import find_revision
 from ampcheck.cases.settings import SETTING_NAMES, read_layer
 from ampcheck.cases.source import LiveSource
 from ampcheck.drivers.sandbox.kernel import gaps
@@ -119,6 +120,9 @@ def _entries_of_files(path: Any, script: str | None, layers: Layers, root: Path)
         requests = list(module_requests(os.fspath(path), [root]))
     else:
         raise InputError(f"ampcheck.check takes a model, a Case or a path, not {path!r:.80}.")
+    if against := layers.settings({}).against:
+        for request in requests:
+            find_revision(against, request.path)  # Refuses an unknown one.
     return [entry for entries in collect(requests, layers, root).values() for entry in entries]
 
 

@@ -8,8 +8,9 @@ from typing import Any
 from ampcheck.cases.ids import TestId, file_id, name_id
 from ampcheck.cases.layers import Layers
 from ampcheck.cases.requests import Request, no_models_in
+from ampcheck.cases.revision import find_revision
 from ampcheck.cases.settings import Settings, read_layer
-from ampcheck.cases.source import ScriptSource, Source
+from ampcheck.cases.source import LiveSource, ScriptSource, Source
 from ampcheck.cases.values import one_of
 from ampcheck.errors import InputError, unknown
 from ampcheck.findings import CHECKS, LOAD
@@ -119,6 +120,13 @@ def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
         if "full_size_args" in own:
             raise InputError(f"full_size_args is for scripts. Give {case_id} a batch_shape.")
         settings = replace(settings, full_size_args=())  # They are meant for a script beside it.
+    if settings.against and isinstance(found.source, LiveSource):
+        raise InputError(
+            "`against` needs a case in a file, which can be loaded from another revision. For two "
+            "models that you hold, use ampcheck.assert_equivalent."
+        )
+    if settings.against:
+        find_revision(settings.against, found.source.path)  # Refuses an unknown one.
     usual = layers.targets(settings)
     by_default = _default_checks(found.source, settings)
     wanted: dict[str, tuple[Target, set[str]]] = {}
@@ -133,13 +141,16 @@ def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
 def _default_checks(source: Source, settings: Settings) -> tuple[str, ...]:
     """Returns the checks that the user has chosen, or else all that can apply to the case."""
     if "checks" in settings.given:
-        return settings.checks
+        # A case's own list of checks was written without the option, and must not disarm it.
+        wanted = (*settings.checks, *["equivalence"] * bool(settings.against))
+        return tuple(check for check in CHECKS if check in wanted)
     is_script = isinstance(source, ScriptSource)
     applies = {
         # Only a run shows whether a script trains.
         "outputs": is_script or "compute_outputs" in source.functions,
         "full_size": settings.has_production_size,
         "long_run": settings.whole_script if is_script else settings.total_steps is not None,
+        "equivalence": settings.against is not None,
     }
     return tuple(check for check in settings.checks if applies.get(check, True))
 

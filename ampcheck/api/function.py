@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ from ampcheck.run.precision import dtype_of
 from ampcheck.run.record import Run
 from ampcheck.verdict import Verdict
 
+Notes = dict[str, None]
+"""The warnings to give, in order and each once."""
 DEFAULT_MODES = ("fp16", "bf16", "fp16_true", "bf16_true")
 _NOTHING_IN_16_BITS = (
     "Nothing was checked: no op of the function ran in 16 bits on the GPU. Pass its inputs as "
@@ -57,33 +60,45 @@ def assert_matches_fp32(
     function fails in FP32 too or returns no numbers, it raises `ampcheck.InputError`.
     """
     __tracebackhide__ = True
+    call = call_of("assert_matches_fp32", function, args, kwargs, gradients)
+    targets = targets_of("assert_matches_fp32", profiles, modes)
+    assert_no_failure(partial(_first_failure, call, targets), [call])
+
+
+def call_of(caller: str, function: Any, args: Any, kwargs: Any, gradients: bool) -> Call:
+    """Validates what the user has passed to the assertion that is named `caller`."""
     if not callable(function):
-        raise InputError(f"assert_matches_fp32 needs a function or a module, not {function!r:.80}.")
+        raise InputError(f"{caller} needs a function or a module, not {function!r:.80}.")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise InputError(f"kwargs must be a dict of keyword arguments, not {kwargs!r:.80}.")
-    targets = _targets(profiles, modes)
-    call = replace(describe_call(function, args, dict(kwargs or {})), has_gradients=gradients)
-    notes: dict[str, None] = {}
+    return replace(describe_call(function, args, dict(kwargs or {})), has_gradients=gradients)
+
+
+def assert_no_failure(first_failure: Callable[[Notes], str | None], calls: list[Call]) -> None:
+    """Raises the failure's message, or else warns of what went unchecked."""
+    __tracebackhide__ = True
+    notes: Notes = {}
     try:
         with as_at_top_level(), isolated(0):
             # `call_user` keeps the test's own lines from being blamed for an op of torch's.
-            failure = call_user(_first_failure, call, targets, notes)
+            failure = call_user(first_failure, notes)
     except InputError as error:
         raise error.with_traceback(None) from error.__cause__  # Our own frames explain nothing.
     finally:
-        call.rewind()
+        for call in calls:
+            call.rewind()
     if failure:
         raise AssertionError(failure)
     for note in notes:
-        warnings.warn(note, stacklevel=2)
+        warnings.warn(note, stacklevel=3)
 
 
-def _targets(profiles: Any, modes: Any) -> dict[Profile, list[Target]]:
+def targets_of(caller: str, profiles: Any, modes: Any) -> dict[Profile, list[Target]]:
     """The targets that their devices support, by profile."""
     if profiles is None:
         profiles = "detected" if detect_gpu() else "a100"
     given = {"profiles": profiles, "modes": DEFAULT_MODES if modes is None else modes}
-    layers = Layers(command_line=read_layer(given, "the call of assert_matches_fp32", Path.cwd()))
+    layers = Layers(command_line=read_layer(given, f"the call of {caller}", Path.cwd()))
     found: dict[Profile, list[Target]] = {}
     reasons = []
     for target in layers.targets(layers.settings({})):
@@ -98,25 +113,23 @@ def _targets(profiles: Any, modes: Any) -> dict[Profile, list[Target]]:
     return found
 
 
-def _first_failure(
-    call: Call, targets: dict[Profile, list[Target]], notes: dict[str, None]
-) -> str | None:
+def _first_failure(call: Call, targets: dict[Profile, list[Target]], notes: Notes) -> str | None:
     """Returns the message for the first target that fails. Adds to `notes` what went unchecked."""
     is_ever_in_16_bits = False
     for profile, own in targets.items():
         with OpenDevice(profile) as device:
             runners: dict[torch.dtype, CallRunner] = {}
             for target in own:
-                dtype = dtype_of(target.mode) if target.mode.casts_model else torch.float32
+                dtype = dtype_of_inputs(target)
                 if dtype not in runners:
                     rounded = call.with_inputs_rounded_to(dtype)
-                    runners[dtype] = _runner_for(rounded, profile, device, notes)
+                    runners[dtype] = runner_for(rounded, profile, device, notes)
                 experiment = CallExperiment.of(runners[dtype], target)
                 verdict = judge_call(experiment)
                 if verdict.outcome == "failed":
-                    return _message(target, tried_if_possible(experiment, judge_call, verdict))
+                    return message_of(target, tried_if_possible(experiment, judge_call, verdict))
                 if verdict.outcome == "error":
-                    raise InputError(_message(target, verdict))
+                    raise InputError(message_of(target, verdict))
                 if any(finding.code == "inconclusive" for finding in verdict.findings):
                     notes[_inconclusive(target)] = None
                 has_16_bits = bool(experiment.mixed.dtypes or experiment.mixed.half_tensors)
@@ -126,9 +139,11 @@ def _first_failure(
     return None
 
 
-def _runner_for(
-    call: Call, profile: Profile, device: OpenDevice, notes: dict[str, None]
-) -> CallRunner:
+def dtype_of_inputs(target: Target) -> torch.dtype:
+    return dtype_of(target.mode) if target.mode.casts_model else torch.float32
+
+
+def runner_for(call: Call, profile: Profile, device: OpenDevice, notes: Notes) -> CallRunner:
     """Leaves out the gradients that do not exist in FP32 either, such as that of class weights.
 
     An input that the user has marked with `requires_grad` is never left out.
@@ -168,8 +183,8 @@ def _inconclusive(target: Target) -> str:
     )
 
 
-def _message(target: Target, verdict: Verdict) -> str:
-    problem = "does not match FP32" if verdict.outcome == "failed" else "cannot be checked"
+def message_of(target: Target, verdict: Verdict, fault: str = "does not match FP32") -> str:
+    problem = fault if verdict.outcome == "failed" else "cannot be checked"
     where = f"in {target.mode.name} on {target.profile.name} ({verdict.evidence})"
     reason = verdict.reason
     blocks = [f"The function {problem} {where}.\n{reason[:1].upper()}{reason[1:]}"]

@@ -158,7 +158,7 @@ def split_command(command: str) -> list[str]:
 
 
 def _module_script(module: str, arguments: tuple[str, ...], folder: Path) -> ScriptSource:
-    path = _importable(module, [folder])
+    path = _importable(module, [folder]) or _providing_package(module, folder)
     if path is None:
         raise _missing("script", module, folder)
     if path.is_dir():
@@ -168,6 +168,14 @@ def _module_script(module: str, arguments: tuple[str, ...], folder: Path) -> Scr
     return ScriptSource(
         path=path, arguments=arguments, module=module, package=_installed_package(path)
     )
+
+
+def _providing_package(module: str, folder: Path) -> Path | None:
+    """Returns the `__init__.py` of the module's package, if that finds its modules elsewhere."""
+    package = _importable(module.rpartition(".")[0], [folder])
+    if package is None or not (file := package / "__init__.py").is_file():
+        return None
+    return file if re.search(rb"\b(meta_path|__path__)\b", file.read_bytes()) else None
 
 
 def _importable(name: str, folders: Sequence[Path]) -> Path | None:

@@ -60,10 +60,14 @@ class Settings:
     """Whether a script goes on past the compared steps, and is resumed from its checkpoint."""
     require_coverage: bool = False
     """Whether code that no compared run reached is a failure."""
+    against: str | None = None
+    """The git revision with which `equivalence` compares the case."""
     given: frozenset[str] = frozenset()
     """The names of the settings that the user gave, even if the value equals the default."""
     is_at_full_size: bool = False
     """Whether the compared steps themselves have the production size. Only `full_size` sets it."""
+    files: Path | None = None
+    """Files that the case sees in place of the user's, in a sandbox. Only `equivalence` sets it."""
 
     @property
     def production_shape(self) -> tuple[int, ...] | None:
@@ -128,6 +132,7 @@ _READERS: dict[str, values.Reader] = {
     "network": values.switch,
     "whole_script": values.switch,
     "require_coverage": values.switch,
+    "against": values.revision,
 }
 SETTING_NAMES = tuple(_READERS)
 

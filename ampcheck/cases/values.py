@@ -69,6 +69,12 @@ def between(low: float, high: float = math.inf) -> Reader:
     return read
 
 
+def revision(value: Any) -> str:
+    if not (isinstance(value, str) and trimmed(value)):
+        raise WrongValue("the name of a git revision, such as main")
+    return trimmed(value)
+
+
 def positive(value: Any) -> float:
     if not 0 < number(value) < math.inf:
         raise WrongValue("a number above 0")

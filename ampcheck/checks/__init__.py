@@ -10,6 +10,7 @@ from functools import partial
 
 from ampcheck.checks._costing import cost_verdicts, without_costs
 from ampcheck.checks._endings import without_training
+from ampcheck.checks.equivalence import equivalence, without_equivalence
 from ampcheck.checks.full_size import full_size, without_full_size
 from ampcheck.checks.gradients import gradients
 from ampcheck.checks.long_run import long_run, without_long_run
@@ -44,6 +45,8 @@ class Check:
 
     The others check time and memory, which are only estimated on a virtual GPU.
     """
+    has_fixes: bool = True
+    """For a numeric check, whether keeping a part of the code in FP32 may remove its faults."""
 
 
 REGISTRY = {
@@ -56,6 +59,9 @@ REGISTRY = {
         Check("outputs", outputs, needs="runs", why_not=without_outputs),
         Check("full_size", full_size, needs="runs", why_not=without_full_size),
         Check("long_run", long_run, needs="runs", why_not=without_long_run),
+        Check(
+            "equivalence", equivalence, needs="runs", why_not=without_equivalence, has_fixes=False
+        ),
         Check("memory", partial(cost_verdicts, memory), why_not=without_costs, is_numeric=False),
         Check("speed", partial(cost_verdicts, speed), why_not=without_costs, is_numeric=False),
         Check(

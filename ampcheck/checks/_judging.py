@@ -12,11 +12,12 @@ from ampcheck.diagnosis.doubts import inconclusive, near_ties, not_compared, not
 from ampcheck.diagnosis.repair import tried_fix
 from ampcheck.errors import own_fault
 from ampcheck.judge.compare import Ruling, judge
-from ampcheck.judge.table import Row, Status, Subject, Test
+from ampcheck.judge.table import Row, Status, Subject, Test, largest_errors
 from ampcheck.numerics.excerpt import Excerpt
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.question import Difference, Question
 from ampcheck.run.observations import Kind
+from ampcheck.run.record import Run
 from ampcheck.verdict import Finding, Outcome, Verdict
 
 _RESULTS = (Kind.LOSS, Kind.GRADIENT, Kind.OUTPUT)
@@ -86,7 +87,8 @@ class Judgement:
     metrics: dict[str, float | None] = field(default_factory=dict)
     series: dict[str, Any] = field(default_factory=dict)
     warnings: list[Finding] = field(default_factory=list)
-    _rulings: list[tuple[Question, Ruling]] = field(default_factory=list)
+    _rulings: list[tuple[Run, Ruling]] = field(default_factory=list)
+    _near_ties: list[Finding] = field(default_factory=list)
     _left_out: list[Row] = field(default_factory=list)
     has_accepted_a_cause: bool = False
     """Whether the user has accepted a fault from which other differences may follow."""
@@ -99,10 +101,13 @@ class Judgement:
         from it: the later differences that have no cause of their own.
         """
         ruling = judge(question.table)
-        self._rulings.append((question, ruling))
+        self.add(question.runs.mixed, ruling)
+        self.metrics = largest_errors(question.table) | self.metrics
+        if ruling.near_ties:
+            self._near_ties += near_ties(question.runs)
         for row in ruling.faults:
             diagnose = partial(explain, Difference(question, row))
-            failed = failure(self.experiment, row.reason, diagnose, **self._data)
+            failed = failure(self.experiment, row.reason, diagnose, **self.data)
             if self.has_accepted_a_cause and failed.findings[0].code == "differs-from-fp32":
                 message = f"{row.reason} The fault that you accepted may be the cause."
                 self.warnings.append(
@@ -111,6 +116,10 @@ class Judgement:
             else:
                 yield failed
                 self.has_accepted_a_cause |= self._has_consequences(row)
+
+    def add(self, run: Run, ruling: Ruling) -> None:
+        """Keeps the ruling on a run, so that a pass tells what it could not compare."""
+        self._rulings.append((run, ruling))
 
     def _has_consequences(self, row: Row) -> bool:
         # A stall spoils what is logged from it. That excuses nothing in the first steps, where it
@@ -128,22 +137,22 @@ class Judgement:
         for warning in (*self.warnings, *self._doubts(), *warnings):
             by_place.setdefault((warning.code, warning.line, warning.module), warning)
         return verdict(
-            self.experiment, "passed", "", *by_place.values(), *self._notes(), **self._data
+            self.experiment, "passed", "", *by_place.values(), *self._notes(), **self.data
         )
 
     @property
-    def _data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, Any]:
+        """The keywords of a verdict that hold the figures."""
         return {"metrics": self.metrics, "series": self.series}
 
     def _doubts(self) -> Iterator[Finding]:
         mode, run = self.experiment.target.mode, self.experiment.mixed
         if mode.is_16_bit and not run.dtypes and not run.is_call:
             yield nothing_in_16_bits(run)
-        for question, ruling in self._rulings:
-            if ruling.near_ties:
-                yield from near_ties(question.runs)
+        yield from self._near_ties
+        for judged, ruling in self._rulings:
             for row in filter(_is_worth_a_warning, ruling.not_compared):
-                yield inconclusive(question.runs.mixed, row)
+                yield inconclusive(judged, row)
 
     def _notes(self) -> Iterable[Finding]:
         by_reason: dict[str, list[Row]] = defaultdict(list)

@@ -57,7 +57,8 @@ def full_size(experiment: Experiment) -> Iterator[Verdict]:
     warnings = [replace(each, message=f"{lead}: {each.message}") for each in warnings_of(judgement)]
     covered = f"one {'update' if excerpt.trains else 'call'} at {size}"
     findings = *warnings, *_if_cut(experiment, excerpt)
-    yield verdict(experiment, "passed", "", *findings, series={"covered": {"full_size": covered}})
+    series = {"covered": {"full_size": covered}}
+    yield verdict(experiment, "passed", "", *findings, metrics=judgement.metrics, series=series)
 
 
 def _with_its_largest_input(first: Excerpt) -> Excerpt:

@@ -79,6 +79,7 @@ def long_run(experiment: Experiment) -> Iterator[Verdict]:
         return
     itinerary = Itinerary(experiment)
     compared, has_accepted = [], False
+    errors: dict[str, float | None] = {}
     for place in itinerary.places:
         excerpt = itinerary.excerpt(place)
         lead = _lead(place, excerpt)
@@ -91,6 +92,9 @@ def long_run(experiment: Experiment) -> Iterator[Verdict]:
         if excerpt.mixed.is_broken:
             return
         compared.append(place)
+        for name, error in judgement.metrics.items():
+            if name.endswith("_error"):
+                errors[name] = max(error or 0.0, errors.get(name) or 0.0)
         has_accepted = judgement.has_accepted_a_cause
         findings += [
             replace(each, message=f"{lead}: {each.message}")
@@ -105,13 +109,14 @@ def long_run(experiment: Experiment) -> Iterator[Verdict]:
         if not again.mixed.is_broken:
             yield from resumed_parity(again, saving.mixed)
     findings += _what_is_left(itinerary)
+    steps = {"steps": _reached(itinerary.survey), "trained_steps": itinerary.survey.trained}
     by_place = {(each.code, each.line, each.line or each.message): each for each in findings}
     yield verdict(
         experiment,
         "passed",
         "",
         *by_place.values(),
-        metrics={"steps": _reached(itinerary.survey), "trained_steps": itinerary.survey.trained},
+        metrics=errors | steps,
         series={"covered": {"long_run": _covered(experiment, itinerary, compared)}},
     )
 

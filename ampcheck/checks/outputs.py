@@ -48,7 +48,7 @@ def outputs(experiment: Experiment) -> Iterator[Verdict]:
 def output_failures(judgement: Judgement) -> Iterator[Verdict]:
     """Yields the faults in what a served model, or one call of a function, returns."""
     experiment, comparison = judgement.experiment, judgement.experiment.inference
-    _require_comparable(experiment)
+    require_comparable(experiment)
     question = Question(experiment, comparison, output_rows)
     errors = [row.error for row in question.table if row.test is Test.ERROR]
     judgement.metrics |= {
@@ -58,7 +58,7 @@ def output_failures(judgement: Judgement) -> Iterator[Verdict]:
     yield from judgement.failures(question)
 
 
-def _require_comparable(experiment: Experiment) -> None:
+def require_comparable(experiment: Experiment) -> None:
     """Raises `InputError` if the outputs hold no numbers, or differ between two FP32 runs."""
     mixed, reference = experiment.inference.mixed, experiment.inference.reference
     if len({key.step for key in reference.of_kind(Kind.OUTPUT)}) < max(reference.steps, 1):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 from math import isclose
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ampcheck.checks._endings import broken, uncured_failures, without_training
 from ampcheck.checks._judging import failure, verdict
@@ -86,7 +86,7 @@ def scaler(experiment: Experiment) -> Iterator[Verdict]:
         yield broken(experiment, clean)
         return
     mixed = experiment.mixed
-    data = {
+    data: dict[str, Any] = {
         "metrics": {
             "skipped_steps": len({update.step for update in mixed.skipped}),
             "warm_up_skips": sum(len(run.skipped) for run in experiment.comparison.attempts[:-1]),
@@ -94,6 +94,8 @@ def scaler(experiment: Experiment) -> Iterator[Verdict]:
         },
         "series": {"scale": scales_of(mixed), "skipped": sorted({u.step for u in mixed.skipped})},
     }
+    if clean.uses_scaler and not (unscaled := scaled_run(experiment, 1.0)).is_broken:
+        data["metrics"]["scale_error"] = max(weight_errors(clean, unscaled).values())
     doubts: list[Finding] = []
     for fault in _faults(experiment, clean):
         if fault.is_certain:

@@ -70,7 +70,7 @@ def run(options: argparse.Namespace) -> int:
         print(f"ampcheck: {warning}", file=sys.stderr, flush=True)
     from ampcheck.commands.account import AccountedRun, line_of  # These import torch.
     from ampcheck.drivers.processes.foreground import run_in_the_foreground
-    from ampcheck.drivers.sandbox.inside import FILES
+    from ampcheck.drivers.sandbox.overlay import FILES
     from ampcheck.drivers.script.stage import Stage
 
     scratch = Path(tempfile.mkdtemp(prefix="ampcheck-run-", dir=SCRATCH_PARENT))

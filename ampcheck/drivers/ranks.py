@@ -1,4 +1,4 @@
-"""Trains a model module under DDP or FSDP2, with a process for each rank."""
+"""Trains a model module in other processes: under DDP or FSDP2, or from another revision."""
 
 import sys
 from collections.abc import Callable
@@ -18,11 +18,16 @@ from ampcheck.drivers.processes import group
 from ampcheck.drivers.processes.launcher import Launcher
 from ampcheck.drivers.processes.server import Setup
 from ampcheck.drivers.processes.worker import Worker
+from ampcheck.drivers.sandbox.outside import Openings
+from ampcheck.drivers.sandbox.redirection import stale_read
+from ampcheck.drivers.sandbox.stale_reads import stale_read_message
 from ampcheck.drivers.strategies import replicated, sharded
 from ampcheck.hardware.profile import Profile
+from ampcheck.hooks.sites import Site
 from ampcheck.integrations.fsdp import is_sharded
+from ampcheck.run.loading import STAND_INS
 from ampcheck.run.plan import Plan
-from ampcheck.run.record import Run
+from ampcheck.run.record import Crash, Run
 from ampcheck.run.trainer import Trainer
 from ampcheck.run.watch.watcher import Watcher
 
@@ -45,12 +50,16 @@ class Ranks(Module):
         self._patience = group.AdaptiveTimeout(settings.timeout)
 
     def _setup(self, profile: Profile) -> Setup:
+        is_one_each = profile.real and self.settings.ranks > 1
+        openings = Openings(writable=self.settings.writable, network=self.settings.network)
         return Setup(
             file=self.source.path,
             search_path=(str(self.source.path.parent), *sys.path),
             profile=profile,
-            gpus=self.settings.ranks if profile.real else self.settings.gpus,
+            gpus=self.settings.ranks if is_one_each else self.settings.gpus,
             folder=self.folder,
+            files=self.settings.files,
+            openings=openings if self.settings.files else None,
         )
 
     def prepare(self, profile: Profile) -> None:
@@ -58,11 +67,14 @@ class Ranks(Module):
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         size, timeout = self.settings.ranks, self._patience.timeout
-        group.require_ranks(profile, size)
-        job = _Job(self.source, self.settings, self.folder, profile, plan, weights)
+        if size > 1:
+            group.require_ranks(profile, size)
+        stand_ins = tuple(STAND_INS[self.source.path])
+        job = _Job(self.source, self.settings, self.folder, profile, plan, weights, stand_ins)
         outcomes = self._launcher.run(profile, job, size, timeout, on_step, group.settles)
         self._patience.learn(outcomes)
         run = group.joined(plan, outcomes)
+        run.coverage.refusals = outcomes[0].refusals
         run.profile_facts_read |= self._launcher.profile_facts_read
         return run
 
@@ -78,19 +90,32 @@ class _Job:
     profile: Profile
     plan: Plan
     weights: Path | None
+    stand_ins: tuple[str, ...]
 
     def __call__(self, worker: Worker) -> Run:
-        torch.set_num_threads(max(1, torch.get_num_threads() // self.settings.ranks))
-        profile = replace(self.profile, device_index=worker.rank if self.profile.real else 0)
-        return _Rank(self, worker).run(profile, self.plan, worker.progress, self.weights)
+        if worker.sandbox is not None:
+            worker.sandbox.begin_run(worker.folder.parent)
+        STAND_INS[self.source.path] = list(self.stand_ins)
+        loop, profile = _InWorker(self, worker), replace(self.profile, device_index=0)
+        if self.settings.ranks > 1:
+            torch.set_num_threads(max(1, torch.get_num_threads() // self.settings.ranks))
+            loop = _Rank(self, worker)
+            profile = replace(profile, device_index=worker.rank if profile.real else 0)
+        run = loop.run(profile, self.plan, worker.progress, self.weights)
+        if worker.sandbox is not None and (path := stale_read()):
+            message = stale_read_message(path, self.settings.against)
+            run.crash = Crash(step=None, kind="", message=message, site=Site(), is_bad_input=True)
+        return run
 
 
-class _Rank(Loop):
+class _InWorker(Loop):
     def __init__(self, job: _Job, worker: Worker) -> None:
         super().__init__(job.source, job.settings, worker.folder)
         self.folder = job.folder  # A snapshot outlives the worker, and its batches do not.
         self.worker = worker
 
+
+class _Rank(_InWorker):
     def wrap(self, model: nn.Module) -> nn.Module:
         self._plain = model
         if is_sharded(model):

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import LiveSource, ScriptSource, Source
@@ -21,7 +22,7 @@ from ampcheck.hardware.modes import FP32
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks.sites import Site
 from ampcheck.run.growing import Shape
-from ampcheck.run.plan import LateSteps, Plan
+from ampcheck.run.plan import GivenWeights, LateSteps, Plan, Recorded
 from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.virtual.state import behave_alike
 
@@ -51,6 +52,8 @@ class Runner:
         self._made: dict[Plan, dict[Profile, Run]] = {}
         self._in_any_dtype: list[Crash] = []
         self._at_full_size: dict[Shape | None, Runner] = {}
+        self.revisions: Any = None
+        """The case's runners at two revisions, once `revisions_of` has made them."""
 
     def at_full_size(self, shape: Shape | None) -> "Runner":
         """Returns the runner of the same case with its `full_size_args`, and batches of `shape`."""
@@ -69,14 +72,22 @@ class Runner:
     @cached_property
     def on_one_rank(self) -> "Runner":
         """The runner of the same case with a `world_size` of 1."""
-        source, settings = self.source, replace(self.executor.settings, world_size=1)
+        source = self.source
         if isinstance(source, ScriptSource):
             source = source.as_if_from_torchrun()
-        runner = Runner(source, settings, self.executor.progress)
+        return self.with_settings(replace(self.executor.settings, world_size=1), source)
+
+    def with_settings(self, settings: Settings, source: Source | None = None) -> "Runner":
+        """Returns another runner of the case, which is closed together with this one."""
+        runner = Runner(source or self.source, settings, self.executor.progress)
         if isinstance(self.executor, Script) and isinstance(runner.executor, Script):
             runner.executor.trials.need_the_same_as(self.executor.trials)
         self._held.callback(runner.close)
         return runner
+
+    def given(self, weights: GivenWeights, draws: tuple[Recorded, ...]) -> "Runner":
+        """Returns a runner whose every run has another revision's weights and random numbers."""
+        return _GivenRunner(self, weights, draws)
 
     def at(self, late: LateSteps, mixed: Run, reference: Run) -> "Runner":
         """Returns a runner that carries out every plan in one window of late steps.
@@ -146,10 +157,21 @@ class Runner:
 
     def forget_runs(self) -> None:
         self._made.clear()
+        self.revisions = None
 
     def close(self) -> None:
         self._made.clear()
         self._held.close()
+
+
+class _GivenRunner(Runner):
+    def __init__(self, runner: Runner, weights: GivenWeights, draws: tuple[Recorded, ...]) -> None:
+        vars(self).update(vars(runner))
+        self._made, self._weights, self._draws = {}, weights, draws
+
+    def _make(self, profile: Profile, plan: Plan, purpose: str) -> Run:
+        given = replace(plan, given_weights=self._weights, draws=plan.draws or self._draws)
+        return super()._make(profile, given, purpose)
 
 
 class _WindowRunner(Runner):
@@ -197,7 +219,7 @@ def _executor(
 ) -> Executor:
     if isinstance(source, ScriptSource):
         return Script(source, settings, folder, progress)
-    if settings.world_size == 1:
+    if settings.world_size == 1 and settings.files is None:
         return Module(source, settings, folder, progress)
     if isinstance(source, LiveSource):
         raise InputError(

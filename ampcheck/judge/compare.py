@@ -73,6 +73,7 @@ class _Evidence:
     def __init__(self, runs: Runs, measure: Measure) -> None:
         self.runs, self._measure = runs, measure
         self.controls = [self.errors_of(control) for control in runs.controls]
+        self.controls += [self.errors_of(control, runs.mixed) for control in runs.own_controls]
         self.retries = [self.errors_of(retry) for retry in runs.retries if not retry.is_broken]
         self.repeat, self.coarse = self.errors_of(runs.repeat), self.errors_of(runs.coarse)
         self.saturated = self.errors_of(runs.saturated)

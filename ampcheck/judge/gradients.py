@@ -68,7 +68,7 @@ class GradientRows:
 
         def error_row(name: str, error: float, floor: float) -> Row:
             whose = "" if name == WHOLE and mixed.is_call else f" of {name}"
-            seen = f"{lead}gradient{whose} differs from FP32's by {percent(error)}"
+            seen = f"{lead}gradient{whose} differs from {reference.title}'s by {percent(error)}"
             return replace(blank, subject=Subject(name), error=error, floor=floor, seen=seen)
 
         apart = differences(run.first_gradients, expected, names)

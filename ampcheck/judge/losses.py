@@ -33,14 +33,16 @@ class LossRows:
             for name, steps in ((CURVE, len(drifts)), (FIRST, 1)) if drifts else ():
                 step = max(range(steps), key=drifts.__getitem__)
                 loss, wanted = number(own.losses[step]), number(expected.losses[step])
+                if loss == wanted:
+                    loss, wanted = f"{own.losses[step]:.7g}", f"{expected.losses[step]:.7g}"
                 yield Row(
                     kind=Kind.LOSS,
                     subject=Subject(name, rank=rank),
                     error=drifts[step],
                     floor=floors.aggregate_rtol(mixed.plan.mode),
                     step=step,
-                    seen=f"At step {step}, the loss is {loss} against FP32's {wanted}. It is off "
-                    f"by {percent(drifts[step])}",
+                    seen=f"At step {step}, the loss is {loss} against {reference.title}'s "
+                    f"{wanted}. It is off by {percent(drifts[step])}",
                     is_at_equal_weights=name == FIRST,
                     is_detail=name == FIRST,
                 )

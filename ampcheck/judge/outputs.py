@@ -35,7 +35,7 @@ def output_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
     spreads: list[Row] = []
     for subject in output_subjects(reference):
         if batches := _batches(run, reference, subject, steps):
-            errors.append(_worst_example(subject, batches, mixed))
+            errors.append(_worst_example(subject, batches, mixed, reference.title))
             spreads.append(_lost_variation(subject, batches, mixed))
         else:
             why_not = "it has another shape in FP32, or follows from other tokens"
@@ -105,7 +105,7 @@ def _batch_errors(batches: Batches) -> Iterator[BatchError]:
             yield BatchError(float(error), step, int(errors.argmax()))
 
 
-def _worst_example(subject: Subject, batches: Batches, mixed: Run) -> Row:
+def _worst_example(subject: Subject, batches: Batches, mixed: Run, title: str) -> Row:
     errors = list(_batch_errors(batches))
     worst, mode = max(errors), mixed.plan.mode
     place = f"example {worst.example}" + ("" if mixed.is_call else f" of batch {worst.step}")
@@ -115,11 +115,15 @@ def _worst_example(subject: Subject, batches: Batches, mixed: Run) -> Row:
         # A run with the same choices can tell whether even one changed label was a near tie. That
         # is not possible for a choice that is made outside torch.
         floor = 0.0 if SiteKind.CHOICE in mixed.sites else floors.aggregate_rtol(mode)
-        seen = f"{percent(error)} of {subject} differs from FP32's, for instance in {place}"
+        seen = f"{percent(error)} of {subject} differs from {title}'s, for instance in {place}"
     elif error == inf:
-        seen = f"In {place}, {subject} is infinite or NaN, but finite in FP32"
+        seen = f"In {place}, {subject} is infinite or NaN, but finite in {title}"
+    elif (own := batches[worst.step][0]) is None:
+        seen = f"{subject} is missing, although {title} has it"
+    elif own.shape != (wanted := batches[worst.step][1].shape):
+        seen = f"{subject} has the shape {list(own.shape)}, and {title}'s has {list(wanted)}"
     else:
-        seen = f"In {place}, {subject} differs from FP32's by {percent(error)}"
+        seen = f"In {place}, {subject} differs from {title}'s by {percent(error)}"
     is_infinite = error == inf
     return Row(
         kind=Kind.OUTPUT,

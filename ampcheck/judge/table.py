@@ -6,10 +6,18 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ampcheck.hooks.sites import Site
+from ampcheck.run.distances import WHOLE
 from ampcheck.run.observations import Kind
 from ampcheck.run.plan import BEFORE_TRAINING
 from ampcheck.run.record import Run
 from ampcheck.text import percent
+
+_METRICS = {
+    Kind.LOSS: "loss_error",
+    Kind.GRADIENT: "gradient_error",
+    Kind.STATE: "update_error",
+    Kind.OUTPUT: "output_error",
+}
 
 
 class Subject(NamedTuple):
@@ -147,6 +155,8 @@ class Runs:
     """What the mixed run should match, which is usually the same steps in FP32."""
     controls: tuple[Run, ...] = ()
     """FP32 runs from weights that are off by the mode's epsilon. They set the limits."""
+    own_controls: tuple[Run, ...] = ()
+    """If `mixed` is other code in FP32, its own controls. Their distance from it counts too."""
     with_choices: tuple[Run, Run] | None = None
     """The mixed run again, and a reference that was given its choices at near ties."""
     repeat: Run | None = None
@@ -162,6 +172,19 @@ class Runs:
     loss_tolerance: float | None = None
     gradient_tolerance: float | None = None
     """The user's own limits, which replace the floors and the controls."""
+
+
+def largest_errors(table: Table) -> dict[str, float]:
+    """Returns the metrics of a table, such as `loss_error`: the largest error of each kind.
+
+    Where one row covers the whole model, that row's error is given.
+    """
+    found = {}
+    for kind, name in _METRICS.items():
+        rows = [r for r in table if r.kind is kind and r.test is Test.ERROR and not r.why_not]
+        if rows := [row for row in rows if row.subject.name == WHOLE] or rows:
+            found[name] = max(row.error for row in rows)
+    return found
 
 
 def when(step: int | None) -> str:

@@ -32,6 +32,8 @@ class Question:
     is_arbitrary: bool = False
     """Whether the values may be anything that the code logs or keeps, such as a time, or a small
     difference of two outputs."""
+    is_calibrated: bool = True
+    """False if the measure's floors are the limits. No control or setting then changes them."""
 
     def __post_init__(self) -> None:
         measure = self.measure
@@ -45,16 +47,17 @@ class Question:
     def runs(self) -> Runs:
         """Makes the runs. It is the only part of judging that executes anything."""
         comparison, settings = self.comparison, self.experiment.settings
-        runs = Runs(
-            mixed=comparison.mixed,
-            reference=comparison.reference,
-            loss_tolerance=settings.loss_tolerance,
-            gradient_tolerance=settings.gradient_tolerance,
-        )
+        runs = Runs(mixed=comparison.mixed, reference=comparison.reference)
+        if self.is_calibrated:
+            runs = replace(
+                runs,
+                loss_tolerance=settings.loss_tolerance,
+                gradient_tolerance=settings.gradient_tolerance,
+            )
         if comparison.mixed.plan.infers:  # A changed label is worth a word, even if it is allowed.
             runs = self._with_choices(runs)
         controls = comparison.controls(self.steps, rounds_outputs=self.is_arbitrary)
-        while self._differs(runs) and (control := next(controls, None)):
+        while self.is_calibrated and self._differs(runs) and (control := next(controls, None)):
             runs = replace(runs, controls=(*runs.controls, control))
         runs = self._with_choices(runs)
         if self.is_arbitrary and self._is_in_doubt(runs):
@@ -67,7 +70,7 @@ class Question:
         retries = comparison.retries(self.steps)
         while self._may_be_luck(runs) and (retry := next(retries, None)):
             runs = replace(runs, retries=(*runs.retries, retry))
-        return self._with_trials(runs)
+        return self._with_trials(runs) if self.is_calibrated else runs
 
     def _doubts(self, runs: Runs) -> list[Row]:
         """Returns the rows that a further run could excuse, or make conclusive."""

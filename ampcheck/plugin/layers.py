@@ -21,6 +21,7 @@ _FLAGS = {
     "profiles": "--ampcheck-profile",
     "modes": "--ampcheck-mode",
     "steps": "--ampcheck-steps",
+    "against": "--ampcheck-against",
     "seed": "--ampcheck-seed",
     "full_size_args": "--ampcheck-full-size-args",
 }

@@ -18,7 +18,7 @@ _OPTIONS = (
         "--ampcheck-mode",
         "NAMES",
         "Precision modes, comma-separated or repeated: fp32, tf32, fp16, bf16, fp16_master, "
-        "fp16_true, bf16_true or fp8. Default: fp16,bf16.",
+        "fp16_true, bf16_true, fp8, mxfp8 or nvfp4. Default: fp16,bf16.",
     ),
     ("--ampcheck-steps", "N", "How many steps to compare with FP32. Default: 30."),
     (
@@ -26,6 +26,7 @@ _OPTIONS = (
         "ARGS",
         'Arguments that give a script its production size, as in ="--batch 64".',
     ),
+    ("--ampcheck-against", "REVISION", "Also compare with the code at this git revision."),
     ("--ampcheck-seed", "N", "The seed. Default: 0."),
     ("--ampcheck-json", "PATH", "Write a JSON report."),
     ("--ampcheck-html", "PATH", "Write a self-contained HTML report."),
@@ -62,10 +63,11 @@ INI_HELP = {
     "network": "Let a script send to the network until its compared steps end, and stop it there",
     "whole_script": "Let a script go on to its validation and checkpoint, and resume it",
     "require_coverage": "Fail if no compared run reached some of the tensor code",
+    "against": "A git revision whose code must compute the same",
 }
 
 # Without a module to check these would do nothing, and a gate would pass having checked nothing.
-_NEED_A_CASE = ("--ampcheck-json", "--ampcheck-html", "--ampcheck-baseline")
+_NEED_A_CASE = ("--ampcheck-json", "--ampcheck-html", "--ampcheck-baseline", "--ampcheck-against")
 
 
 def add_options(parser: pytest.Parser) -> None:

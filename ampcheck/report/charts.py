@@ -47,6 +47,8 @@ class Plot:
     y_ticks: list[tuple[float, str]]
     line: str
     reference: str = ""
+    against: str = ""
+    """The revision whose curve `reference` is, unless that is FP32's."""
     band: str = ""
     marks: list[tuple[float, int]] = field(default_factory=list)
     """The steps to highlight, each as its position and its number."""
@@ -97,6 +99,7 @@ def loss_plot(series: Mapping[str, Any]) -> Plot | None:
         y_ticks=y.ticks(),
         line=_path(loss, x, y),
         reference=_path(reference, x, y),
+        against=series.get("against", ""),
         band=" ".join(f"{x(step)},{y(value)}" for step, value in outline),
         marks=[(x(step), step) for step, value in enumerate(loss) if value is None],
     )

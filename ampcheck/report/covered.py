@@ -8,6 +8,7 @@ _LEADS = {
     "first_steps": "Compared",
     "full_size": "At full size",
     "long_run": "Later on",
+    "equivalence": "Also compared with",
     "stand_ins": "Replaced by stand-ins",
 }
 

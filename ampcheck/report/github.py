@@ -7,6 +7,7 @@ from pathlib import Path
 from ampcheck.report.causes import Cause, find_causes
 from ampcheck.report.covered import covered_lines
 from ampcheck.report.matrix import ESTIMATE_MARK, Matrix, matrix_of
+from ampcheck.report.overview import Overview, overview_of
 from ampcheck.report.places import place, relative
 from ampcheck.report.result import Result, by_case, case_labels
 from ampcheck.report.text import first_line, printable
@@ -15,6 +16,10 @@ MAX_ANNOTATIONS = 10
 """GitHub shows this many errors and this many warnings for a step, and silently drops the rest."""
 MAX_SUMMARY_BYTES = 900_000
 """GitHub drops a step's summary that is over 1 MiB."""
+_CHART_STYLE = (
+    '%%{init: {"xyChart": {"height": 240}, '
+    '"themeVariables": {"xyChart": {"plotColorPalette": "#8b949e, #1f63c6"}}}}%%'
+)
 
 
 def annotations(results: list[Result], root: Path, workspace: Path) -> Iterator[str]:
@@ -42,21 +47,47 @@ def _annotation(level: str, cause: Cause, root: Path, workspace: Path) -> str:
 
 
 def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:
-    """Returns the job summary as Markdown: the causes first, and then each case's table."""
+    """Returns the job summary as Markdown: a table of all cases, the causes, and then each case."""
     blocks = ["## ampcheck", *(f"**{_markdown(notice)}**" for notice in notices)]
+    blocks.append("\n".join(_overview(overview_of(results))))
     blocks += map(_markdown, covered_lines(results))
     labels = case_labels(results)
     for cause in find_causes(results):
         if cause.kind != "note":
             blocks.append(_bullet(cause, root, labels[cause.first.case_id]))
     for case, own in by_case(results).items():
-        blocks += [f"### {_markdown(case)}", "\n".join(_table(matrix_of(own)))]
+        blocks += [f"### {_markdown(case)}", "\n".join(_table(matrix_of(own))), _curves(own)]
     blocks.append(_markdown(f"{ESTIMATE_MARK} marks an estimate from the cost model."))
     text = "\n\n".join(filter(None, blocks)) + "\n"
     if len(text.encode()) > MAX_SUMMARY_BYTES:
         kept = text.encode()[:MAX_SUMMARY_BYTES].rpartition(b"\n")[0].decode()
         return f"{kept}\n\nThe rest is left out because of GitHub's size limit. See the log.\n"
     return text
+
+
+def _overview(overview: Overview) -> Iterator[str]:
+    if not overview.rows:
+        return
+    yield _table_line(["model", *overview.checks])
+    yield "|" + "---|" * (1 + len(overview.checks))
+    for label, cells in overview.rows.items():
+        texts = [cells[check].text if check in cells else "" for check in overview.checks]
+        yield _table_line([label, *texts])
+
+
+def _curves(results: list[Result]) -> str:
+    """Returns a Mermaid chart of the loss at two revisions, if the case was compared with one."""
+    for series in (result.verdict.series for result in results):
+        curves = series.get("reference_loss", []), series.get("loss", [])
+        if "against" in series and all(curve and None not in curve for curve in curves):
+            lines = [f"  line [{', '.join(f'{v:.6f}' for v in curve)}]" for curve in curves]
+            axes = f'  x-axis "step" 0 --> {max(len(curves[1]) - 1, 1)}', '  y-axis "loss"'
+            legend = (
+                f"The loss in FP32 is grey at {series['against']}, and blue in the working tree."
+            )
+            chart = ["```mermaid", _CHART_STYLE, "xychart-beta", *axes, *lines, "```"]
+            return "\n".join([_markdown(legend), "", *chart])
+    return ""
 
 
 def _table(matrix: Matrix) -> Iterator[str]:

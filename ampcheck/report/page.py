@@ -14,6 +14,7 @@ from ampcheck.report.causes import find_causes
 from ampcheck.report.covered import covered_lines
 from ampcheck.report.json_report import versions
 from ampcheck.report.matrix import Cell, matrix_of, size_text
+from ampcheck.report.overview import overview_of
 from ampcheck.report.result import Result, by_case, case_labels, plain
 
 
@@ -62,6 +63,7 @@ def render_page(
     environment = templates(root)
     page = environment.get_template(template).render(
         cases=[_case(name, own) for name, own in by_case(results).items()],
+        overview=overview_of(results),
         causes=find_causes(results),
         labels=case_labels(results),
         counts=Counter(result.verdict.outcome for result in results),

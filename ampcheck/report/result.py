@@ -116,9 +116,13 @@ def by_case(results: list[Result]) -> dict[str, list[Result]]:
 
 
 def unchecked_cases(results: list[Result]) -> list[str]:
-    """Returns a message for each case whose selected checks were all skipped."""
+    """Returns a message for each case whose selected checks were all skipped.
+
+    A case that is new since the other revision has rightly nothing to be compared with.
+    """
     return [
         f"Nothing was checked in {case}: all its checks were skipped, so the run fails."
         for case, own in by_case(results).items()
         if all(result.verdict.outcome == "skipped" for result in own)
+        and not any(result.verdict.series.get("is_new") for result in own)
     ]

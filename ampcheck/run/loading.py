@@ -68,7 +68,10 @@ def load_case(source: CaseSource) -> Case:
     """
     if isinstance(source, LiveSource):
         return source.case
-    return _cases_in(_execute(source.path), source.path)[source.case_name]
+    cases = _cases_in(_execute(source.path), source.path)
+    if source.case_name not in cases:
+        raise NotAModelModule(f"{source.path.name} does not define the case {source.name}.")
+    return cases[source.case_name]
 
 
 def _execute_anywhere(path: Path) -> ModuleType:

@@ -22,6 +22,19 @@ class Recorded:
     values: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
+class DrawsForAnotherRevision(Recorded):
+    """Random numbers that are known by their op and their count alone, since lines move."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenWeights:
+    """Weights that another revision's run has saved."""
+
+    path: Path
+    names: tuple[tuple[str, str], ...]
+    """The name of each tensor to load, and its name in the file."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
     """A request to pass every op to an `Inspector`, from `first_step` on."""
@@ -193,6 +206,7 @@ class Plan:
     """Whether a control also rounds each layer's output, by the same relative amount."""
     weights: "Plan | None" = None
     """Another plan, whose run's snapshot supplies the initial weights."""
+    given_weights: GivenWeights | None = None
     snapshot_after: int | None = None
     in_fp32: tuple[Fp32Region, ...] = ()
     extreme: Extreme | None = None

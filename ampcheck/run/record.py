@@ -24,6 +24,8 @@ from ampcheck.run.survey import Survey
 DEVICE_MISMATCH = (
     r"same device|can't convert cuda|1D CPU int64 tensor|is on cpu|Input type \(torch\.\w+\)"
 )
+WRONG_ARGUMENTS = 2
+"""The exit status of argparse and click, on any device."""
 
 
 class SiteKind(Enum):
@@ -265,6 +267,7 @@ class StateTensor:
     """A "moment" is optimizer state. "other" is held in the user's own variables, like an EMA."""
     size: int
     dtype: str
+    shape: tuple[int, ...] = ()
     key: str = ""
     weight: str = ""
     """For a moment, its key in the optimizer's state, such as "exp_avg", and its weight's name."""
@@ -301,6 +304,8 @@ class Run:
     """
 
     plan: Plan
+    title: str = "FP32"
+    """What a message calls this run when it is the reference."""
     steps: int = 0
     """The number of completed steps."""
     observed: dict[Key, Observation] = field(default_factory=dict)

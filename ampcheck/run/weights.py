@@ -55,5 +55,5 @@ def load(tensors: dict[str, Tensor], path: Path) -> None:
     """Copies a snapshot into the tensors that have the same name and shape."""
     with unobserved():
         for name, saved in torch.load(path, map_location="cpu", mmap=True).items():
-            if name in tensors and local(tensors[name]).shape == saved.shape:
-                local(tensors[name]).copy_(saved)
+            if name in tensors and local(tensors[name]).squeeze().shape == saved.squeeze().shape:
+                local(tensors[name]).copy_(saved.reshape(local(tensors[name]).shape))

@@ -17,6 +17,8 @@ jobs:
       MODEL: my_model # A dotted name, a file or a folder.
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 2 # A pull request is checked out as a merge, whose first parent is its base.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
@@ -29,11 +31,14 @@ jobs:
       - name: Check
         # To gate on regressions too, commit one run's report.json as ampcheck-baseline.json.
         run: |
-          baseline=()
+          options=()
           if [ -f ampcheck-baseline.json ]; then
-            baseline=(--ampcheck-baseline=ampcheck-baseline.json)
+            options+=(--ampcheck-baseline=ampcheck-baseline.json)
           fi
-          python -m pytest --ampcheck="$MODEL" --ampcheck-profile=t4,a100 "${baseline[@]}" \
+          if [ "$GITHUB_EVENT_NAME" = pull_request ]; then
+            options+=(--ampcheck-against=HEAD^1)
+          fi
+          python -m pytest --ampcheck="$MODEL" --ampcheck-profile=t4,a100 "${options[@]}" \
             --ampcheck-json=reports/report.json --ampcheck-html=reports/report.html \
             --junitxml=reports/junit.xml
       - uses: actions/upload-artifact@v4

@@ -2,8 +2,9 @@
 # Your noxfile.py needs one line: from ampcheck.nox import gpu
 name: Mixed precision on a GPU
 
-# Not on pull_request: a fork's code would run on your own machine.
 on:
+  # Only in a private repository: a fork's code would run on your own machine.
+  # pull_request:
   push:
     branches: [main]
   workflow_dispatch:
@@ -22,6 +23,8 @@ jobs:
       MODEL: my_model # A dotted name, a file or a folder.
     steps:
       - uses: actions/checkout@v5
+        with:
+          fetch-depth: 2 # A pull request is checked out as a merge, whose first parent is its base.
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
@@ -33,7 +36,11 @@ jobs:
           echo "$RUNNER_TEMP/venv/bin" >> "$GITHUB_PATH"
       - name: Check
         run: |
-          nox -s gpu -- "$MODEL" \
+          options=()
+          if [ "$GITHUB_EVENT_NAME" = pull_request ]; then
+            options+=(--ampcheck-against=HEAD^1)
+          fi
+          nox -s gpu -- "$MODEL" "${options[@]}" \
             --ampcheck-json=reports/report.json --ampcheck-html=reports/report.html \
             --junitxml=reports/junit.xml
       - uses: actions/upload-artifact@v4

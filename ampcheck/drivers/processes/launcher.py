@@ -23,6 +23,7 @@ from ampcheck.drivers.processes.result import WorkerResult
 from ampcheck.drivers.processes.server import Setup
 from ampcheck.drivers.processes.worker import COMMANDS, JOB, OUTPUT, STACK_SIGNAL, Job
 from ampcheck.drivers.sandbox.outside import Sandbox
+from ampcheck.drivers.sandbox.overlay import copy_changes
 from ampcheck.hardware.profile import Profile
 from ampcheck.virtual.state import behave_alike
 
@@ -49,6 +50,8 @@ def start_server(
         uses_gpu = setup.profile.real and not setup.profile.is_cpu
         sandbox = Sandbox(setup.folder, setup.openings, variables, uses_gpu)
         variables = sandbox.environment
+        if setup.files is not None:
+            copy_changes(setup.files, Path(sandbox.policy.folder))
     file = setup.folder / f"server{next(_numbers)}"
     file.write_bytes(pickle.dumps((setup, sandbox and sandbox.policy)))
     command = [sys.executable, "-P", "-u", "-c", _ENTRY, str(file)]

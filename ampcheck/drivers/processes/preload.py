@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from ampcheck.cases.revision import is_installed
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import user_site
 
@@ -58,12 +59,8 @@ class LateImports:
         return [
             name
             for name, spec in specs
-            if spec and spec.name == name and _is_installed(Path(spec.origin or ""))
+            if spec and spec.name == name and is_installed(Path(spec.origin or ""))
         ]
-
-
-def _is_installed(path: Path) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
 def _library_imports(file: Path, seen: set[Path]) -> Iterator[str | None]:
@@ -102,7 +99,7 @@ def _imports_of(
             folder = file.parents[min(level, len(file.parents)) - 1]
         elif (place := _place_of(parts[0])) is None:
             continue
-        elif _is_installed(place):
+        elif is_installed(place):
             yield text
             continue
         else:

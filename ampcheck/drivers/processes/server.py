@@ -46,6 +46,8 @@ class Setup:
     folder: Path
     openings: Openings | None = None
     """What the script's sandbox leaves open, or None if there is to be no sandbox."""
+    files: Path | None = None
+    """A folder from `prepare_changes`, whose files every run sees in place of the user's."""
     stand_ins: tuple[str, ...] = ()
     """The compiled libraries whose stand-ins the script needs."""
     only_job: Path | None = None
@@ -70,6 +72,8 @@ def main() -> None:
         _work_in_the_foreground(setup.only_job, sandbox)
         return
     if setup.only_job is not None:
+        if sandbox is not None:
+            sandbox.pass_files_on(setup.only_job.parent)
         threading.Thread(target=_end_with_parent, args=(commands,), daemon=True).start()
         send(events, int(setup.only_job.name), "pid", os.getpid())
         work(setup.only_job, events, sandbox)

@@ -10,7 +10,6 @@ import json
 import multiprocessing.spawn
 import os
 import re
-import shutil
 import signal
 import sys
 import tempfile
@@ -26,7 +25,7 @@ from ampcheck.drivers.sandbox.audit import Audit
 from ampcheck.drivers.sandbox.caches import COMPILER_VARIABLES
 from ampcheck.drivers.sandbox.entry_points import redirect_entry_points
 from ampcheck.drivers.sandbox.network import Network
-from ampcheck.drivers.sandbox.overlay import Overlay
+from ampcheck.drivers.sandbox.overlay import FILES, Overlay, copy_changes
 from ampcheck.drivers.sandbox.policy import Policy
 from ampcheck.drivers.sandbox.redirection import current_overlay, real_files, use_overlay
 from ampcheck.drivers.sandbox.refusing import Refuser
@@ -36,8 +35,6 @@ from ampcheck.hooks.sites import site_of_error
 from ampcheck.integrations.trackers import trackers_off
 from ampcheck.run.refusals import Refusal, causes_of
 
-FILES = "files"
-"""The folder, inside a run's, that holds the script's versions of the files that it has changed."""
 _POOLS = r"(multiprocess(ing)?|(joblib\.externals\.)?loky\.backend)"
 _CANNOT_FIND = re.compile(r"no such file|(cannot|can't|could not|unable to|failed to) open", re.I)
 
@@ -82,9 +79,7 @@ class ClosedSandbox:
     def pass_files_on(self, folder: Path) -> None:
         """Starts a run's files as a copy of this process's, which libraries made at import."""
         with real_files():
-            own = current_overlay().root
-            if os.path.exists(own) and not (folder / FILES).exists():
-                shutil.copytree(own, folder / FILES, symlinks=True)
+            copy_changes(Path(current_overlay().root).parent, folder)
 
     def keep_refusals(self) -> None:
         """Keeps the refusals so far for each run that will be forked from this process."""

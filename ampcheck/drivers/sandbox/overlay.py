@@ -4,13 +4,16 @@ import errno
 import filecmp
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from ampcheck.drivers.sandbox.policy import SHARED_MEMORY, Policy, is_inside
 from ampcheck.drivers.sandbox.stale_reads import StaleReads
 
+FILES = "files"
+"""The folder, inside a run's, that holds the script's versions of the files that it has changed."""
 _MOST_LINKS = 40
 """As many as Linux follows in one path."""
 
@@ -133,8 +136,7 @@ class Overlay:
         return path if native == real and os.path.isdir(parent or os.curdir) else real
 
     def copy_of(self, real: str) -> str:
-        drive, rest = os.path.splitdrive(real)
-        return os.path.join(self.root, drive.rstrip(":").lstrip("\\"), rest.lstrip(os.sep))
+        return _copy_in(self.root, real)
 
     def _is_removed(self, real: str) -> bool:
         while self._removed and real not in self._removed:
@@ -231,6 +233,38 @@ class Overlay:
     def _copy_up(self, real: str, copy: str) -> None:
         if not os.path.lexists(copy) and not self._is_removed(real):
             shutil.copy2(real, copy)
+
+
+def prepare_changes(folder: Path, changes: Iterable[tuple[Path, Path | None]]) -> None:
+    """Makes a folder with which a run starts as if it had already replaced or removed some files.
+
+    Each change is the user's path, and the file to show there or None.
+    """
+    root, removed = str(folder / FILES), []
+    for path, replacement in changes:
+        if replacement is None or path.is_dir():
+            removed.append(path)
+        if path.suffix == ".py":  # Python trusts bytecode by its source's size and second.
+            removed.append(Path(cache_from_source(str(path))))
+        if replacement is not None:
+            os.makedirs(os.path.dirname(copy := _copy_in(root, str(path))), exist_ok=True)
+            shutil.copy(replacement, copy, follow_symlinks=False)
+    if removed:
+        os.makedirs(root, exist_ok=True)
+        Path(f"{root}.removed").write_bytes(b"".join(os.fsencode(p) + b"\0" for p in removed))
+
+
+def copy_changes(source: Path, target: Path) -> None:
+    """Starts the run whose folder is `target` with the changes of that in `source`."""
+    if (source / FILES).exists() and not (target / FILES).exists():
+        shutil.copytree(source / FILES, target / FILES, symlinks=True, dirs_exist_ok=True)
+        with suppress(FileNotFoundError):
+            shutil.copy(source / f"{FILES}.removed", target)
+
+
+def _copy_in(root: str, real: str) -> str:
+    drive, rest = os.path.splitdrive(real)
+    return os.path.join(root, drive.rstrip(":").lstrip("\\"), rest.lstrip(os.sep))
 
 
 def _is_special(path: str) -> bool:

@@ -40,7 +40,14 @@ class StaleReads:
         return [self._paths[watch] for watch in opened]
 
 
-def stale_read_message(path: str) -> str:
+def stale_read_message(path: str, against: str | None = None) -> str:
+    """`against` names the revision, if the run's files were those of another one."""
+    if against is not None:
+        return (
+            f"{path} differs at {against}, and native code or another process opened the working "
+            "tree's version while that revision ran. ampcheck can give a revision's files only to "
+            "Python and a few libraries. Read it with Python's open()."
+        )
     return (
         f"The script changed {path}, and native code or a subprocess then opened that file. It "
         "got your old version, because ampcheck redirects only what Python and a few libraries "

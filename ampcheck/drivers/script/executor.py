@@ -54,9 +54,9 @@ class Script(Executor):
         self.trials.continue_from(other.trials)
 
     def try_to_repeat(self) -> bool:
-        if self.trials.sees_one_core:
+        if self.trials.is_made_repeatable:
             return False
-        self.trials.limit_to_one_core()
+        self.trials.make_repeatable()
         return True
 
     def prepare(self, profile: Profile) -> None:

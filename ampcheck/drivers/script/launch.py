@@ -19,7 +19,7 @@ from ampcheck.drivers.processes.worker import Worker
 from ampcheck.errors import InputError, ScriptExit
 from ampcheck.hooks.isolation import derived_seed
 from ampcheck.hooks.patching import Patches, unobserved
-from ampcheck.hooks.sites import call_user, count_as_users, site_of_error
+from ampcheck.hooks.sites import call_user, count_as_users, is_users, site_of_error
 from ampcheck.run.weights import local
 
 
@@ -104,7 +104,23 @@ def seed_the_unseeded(seed: int, patches: Patches) -> None:
         patches.wrap(numpy.random, "default_rng", entropy.instead_of_none)
 
 
-def show_one_core(patches: Patches) -> None:
+def remove_races_and_entropy(seed: int, patches: Patches) -> None:
+    """Shows a single core, for a single worker, and seeds the user's own `uuid4` and `urandom`.
+
+    It is a last resort. The script may need more cores, or a name that no earlier run had.
+    """
+    numbers = count()
+
+    def urandom(original: Any, size: int) -> Any:
+        caller = sys._getframe(2)
+        if caller.f_globals.get("__name__") == "uuid":
+            caller = sys._getframe(3)
+        if not is_users(caller.f_code.co_filename):
+            return original(size)
+        worker = torch.utils.data.get_worker_info()
+        return random.Random(f"{seed} {worker and worker.id} {next(numbers)}").randbytes(size)
+
+    patches.wrap(os, "urandom", urandom)
     for name in "cpu_count", "process_cpu_count":
         patches.set(os, name, lambda: 1)
     if hasattr(os, "sched_getaffinity"):

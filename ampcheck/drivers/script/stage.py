@@ -21,15 +21,15 @@ from ampcheck.drivers.script.confinement import Confinement
 from ampcheck.drivers.script.full_size import limit_memory
 from ampcheck.drivers.script.launch import (
     meet_in_a_file,
+    remove_races_and_entropy,
     run_unattended,
     search_path,
     seed_the_unseeded,
     set_rank,
-    show_one_core,
 )
 from ampcheck.drivers.script.model import Modules
 from ampcheck.hardware.profile import Profile
-from ampcheck.hooks.isolation import isolated
+from ampcheck.hooks.isolation import derived_seed, isolated
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import Site
 from ampcheck.run.record import SiteKind
@@ -55,7 +55,7 @@ class Stage:
     """Whether a run has shown that the script leaves the training to processes that it starts."""
     stand_ins: tuple[str, ...] = ()
     """The compiled libraries without which a run has failed on a virtual GPU."""
-    sees_one_core: bool = False
+    is_made_repeatable: bool = False
     """Whether runs have got different batches, as from workers that race each other."""
     is_as_written: bool = False
     """Whether the script runs once, with its own seeds and warnings, for `ampcheck run`."""
@@ -77,6 +77,7 @@ class Stage:
             profile=self.profile,
             gpus=self.gpus,
             folder=self.folder,
+            files=self.settings.files,
             stand_ins=() if self.profile.real else self.stand_ins,
             openings=Openings(
                 writable=self.settings.writable,
@@ -101,8 +102,10 @@ class Stage:
                 patches.enter_context(isolated(self.settings.seed))
                 torch.cuda.manual_seed_all(self.settings.seed)  # torch applies it when CUDA starts.
                 seed_the_unseeded(self.settings.seed, patches)
-            if self.sees_one_core:
-                show_one_core(patches)
+            if self.is_made_repeatable:
+                remove_races_and_entropy(
+                    derived_seed(self.settings.seed, "rank", worker.rank), patches
+                )
             if self.has_ranks and not self.starts_children:
                 set_rank(worker, self.settings.ranks)
                 meet_in_a_file(worker, self.settings.ranks, patches)

@@ -28,7 +28,7 @@ from ampcheck.hardware.profile import Profile
 from ampcheck.run.coverage import Coverage, CutOff
 from ampcheck.run.distances import is_same_fingerprint
 from ampcheck.run.plan import BEFORE_TRAINING, Plan
-from ampcheck.run.record import Crash, Run, SiteKind
+from ampcheck.run.record import WRONG_ARGUMENTS, Crash, Run, SiteKind
 from ampcheck.run.refusals import Refusal
 from ampcheck.run.survey import Survey
 from ampcheck.virtual.state import behave_alike
@@ -38,8 +38,6 @@ FEWEST_STEPS = 3
 _LAUNCHER_VARIABLE = (
     r"(?:KeyError: '|environment variable )((?:LOCAL_)?(?:RANK|WORLD_SIZE)|MASTER_\w+)"
 )
-_WRONG_ARGUMENTS = 2
-"""The exit status of argparse and click, on any device."""
 
 
 class _Unfinished(InputError):
@@ -68,7 +66,7 @@ class Trials:
         self._starts: list[tuple[Profile, Plan, tuple[float, ...]]] = []
         self._kind: ScriptKind = "unknown"
         self._is_warm = self._trusts_forks = self._has_all_steps = False
-        self.starts_children = self.sees_one_core = False
+        self.starts_children = self.is_made_repeatable = False
         self._stuck: InputError | None = None
         self._failed_starts: dict[Profile, _FailsToStart] = {}
         self._latest_in_16_bits: Crash | None = None
@@ -94,11 +92,11 @@ class Trials:
     def need_the_same_as(self, other: "Trials") -> None:
         """Takes over what the script has turned out to need in order to run at all."""
         self.starts_children, self.stand_ins = other.starts_children, other.stand_ins
-        self.sees_one_core = other.sees_one_core
+        self.is_made_repeatable = other.is_made_repeatable
 
-    def limit_to_one_core(self) -> None:
-        """From now on, a script that starts a worker for each core starts only one."""
-        self.sees_one_core = True
+    def make_repeatable(self) -> None:
+        """From now on, runs get the help of `remove_races_and_entropy`."""
+        self.is_made_repeatable = True
         self._starts.clear()
         self.close()
         self._start_afresh()
@@ -108,7 +106,9 @@ class Trials:
         if self._kind == "unknown" and self.settings.ranks == 1:
             self._try(profile, Plan(mode=FP32, steps=1))
         stage = self._stage(profile)
-        return replace(stage, sees_one_core=False) if profile.real else stage  # It may be timed.
+        return (
+            replace(stage, is_made_repeatable=False) if profile.real else stage
+        )  # It may be timed.
 
     def _stage(self, profile: Profile) -> Stage:
         return Stage(
@@ -120,7 +120,7 @@ class Trials:
             may_end_early=not self._has_all_steps,
             starts_children=self.starts_children,
             stand_ins=self.stand_ins,
-            sees_one_core=self.sees_one_core,
+            is_made_repeatable=self.is_made_repeatable,
         )
 
     @property
@@ -211,7 +211,7 @@ class Trials:
         for other, failure in self._failed_starts.items():
             are_virtual = not (profile.real or other.real)
             is_alike = are_virtual and behave_alike(other, profile, failure.profile_facts_read)
-            if is_alike or other == profile or failure.crash.exit_code == _WRONG_ARGUMENTS:
+            if is_alike or other == profile or failure.crash.exit_code == WRONG_ARGUMENTS:
                 return failure
         return None
 
@@ -241,7 +241,7 @@ class Trials:
             site = run.crash.site if run.crash else outcome.site
             crash = Crash(step=None, kind="", message=message, site=site, written_for_cuda=True)
             return replace(run, crash=crash)
-        if problem := _why_unusable(trial, outcome):
+        if problem := _why_unusable(trial, outcome, self.settings):
             raise self._unusable.setdefault((profile, plan), CannotCheck(problem))
         if not self._has_known_start(trial):
             self._require_repeatable()
@@ -393,7 +393,7 @@ class Trials:
             and (not is_of_a_dtype or crash.is_like(self._latest_in_16_bits))
         )
         self._has_failed_unwatched |= bool(crash) and not plan.is_watched
-        is_in_any_mode = is_in_fp32 or (crash and crash.exit_code == _WRONG_ARGUMENTS)
+        is_in_any_mode = is_in_fp32 or (crash and crash.exit_code == WRONG_ARGUMENTS)
         if crash and crash.step is None and is_in_any_mode and not self._starts:
             facts = self.profile_facts_read | trial.run.profile_facts_read
             self._failed_starts[profile] = _FailsToStart(crash, outcomes[0], facts)
@@ -532,10 +532,12 @@ def _why_unfinished(outcome: WorkerResult) -> str:
     )
 
 
-def _why_unusable(trial: Trial, outcome: WorkerResult) -> str | None:
+def _why_unusable(trial: Trial, outcome: WorkerResult, settings: Settings) -> str | None:
     run, steps = trial.run, trial.run.steps
     if trial.stale_read:
-        return stale_read_message(trial.stale_read)
+        return stale_read_message(trial.stale_read, settings.against if settings.files else None)
+    if run.crash is not None and settings.files and not run.crash.is_bad_input:
+        return None  # That another revision fails is a result.
     if run.crash is not None:
         return why_it_gave_up(run.crash, outcome)
     if not run.plan.is_watched:

@@ -7,6 +7,7 @@ the generator is saved before each draw, and restored for the same draw on the s
 
 from collections import Counter
 from collections.abc import Hashable
+from math import prod
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from ampcheck.hooks.ops import Op, OpMode, op_name, pass_on
 from ampcheck.hooks.patching import unobserved
-from ampcheck.run.plan import Recorded
+from ampcheck.run.plan import DrawsForAnotherRevision, Recorded
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.randomness import is_random
 from ampcheck.run.watch.state import RunState
@@ -25,17 +26,25 @@ _MOST_SAVED = 1024
 
 
 class _Draws:
-    """Gives each draw of the set-up a key, which is the same in every run."""
+    """Gives each draw of the set-up a key, which is the same in every run.
 
-    def __init__(self, state: RunState) -> None:
+    For another revision, the draws of the steps get one too: added logging may draw numbers.
+    """
+
+    def __init__(self, state: RunState, recorded: Recorded) -> None:
         self._state = state
+        self._is_for_other_code = isinstance(recorded, DrawsForAnotherRevision)
         self._counts: Counter[Hashable] = Counter()
 
     def key(self, op: Op, args: tuple[Any, ...]) -> Hashable | None:
-        if self._state.has_begun or not is_random(op):
+        if not is_random(op) or (self._state.has_begun and not self._is_for_other_code):
             return None
-        sizes = [value.shape if isinstance(value, Tensor) else value for value in args]
-        draw = self._state.site(), op_name(op), repr(sizes)
+        draw: Hashable
+        if self._is_for_other_code:
+            draw = self._state.step_or_before, op_name(op), _count_of(args)
+        else:
+            sizes = [value.shape if isinstance(value, Tensor) else value for value in args]
+            draw = self._state.site(), op_name(op), repr(sizes)
         self._counts[draw] += 1
         return (draw, self._counts[draw]) if self._counts[draw] <= _MOST_SAVED else None
 
@@ -48,12 +57,21 @@ class _Draws:
         return [torch.default_generator, torch.cuda.default_generators[device.index or 0]]
 
 
+def _count_of(args: tuple[Any, ...]) -> int:
+    """Returns how many numbers an op draws, or for `randperm` how many it shuffles."""
+    for value in args:
+        if isinstance(value, Tensor | list | tuple):
+            return value.numel() if isinstance(value, Tensor) else prod(value)
+    return int(args[0]) if args else 0
+
+
 class RecordDraws(Inspector):
     """The inspector that saves the states."""
 
-    def __init__(self, state: RunState) -> None:
+    def __init__(self, state: RunState, recorded: Recorded | None = None) -> None:
         super().__init__(state)
-        self._draws, self._recorded = _Draws(state), Recorded()
+        self._recorded = recorded or Recorded()
+        self._draws = _Draws(state, self._recorded)
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if key := self._draws.key(op, args):
@@ -71,7 +89,7 @@ class GivenDraws(OpMode):
 
     def __init__(self, state: RunState) -> None:
         super().__init__()
-        self._state, self._draws = state, _Draws(state)
+        self._state, self._draws = state, _Draws(state, state.plan.draws[0])
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if key := self._draws.key(op, args):

@@ -81,6 +81,7 @@ class StateTensors:
         size, dtype = weights.local(tensor).numel(), dtype_name(tensor.dtype)
         stored = self._state.run.state[name] = StateTensor(role=role, size=size, dtype=dtype)
         with unobserved():
+            stored.shape = tuple(tensor.shape)
             stored.is_trained = tensor.is_leaf and tensor.requires_grad
         if role == "moment":
             stored.key, _, stored.weight = name.partition(" of ")

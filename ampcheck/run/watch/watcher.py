@@ -250,17 +250,21 @@ class Watcher:
         self._engines.read_weights()
         self.follow(model)
         run, tensors = self.run, self.state.tensors
+        rank = self.state.rank if run.sharding.shards else 0
+        if given := run.plan.given_weights:
+            wanted = {saved: tensors[name] for name, saved in given.names if name in tensors}
+            weights.load(wanted, weights.path_of_rank(given.path, rank))
         if self._weights is not None:
-            rank = self.state.rank if run.sharding.shards else 0
             weights.load(tensors, weights.path_of_rank(self._weights, rank))
         buffers = tensors.keys() - weights.parameters(model).keys()
         interventions.prepare(model, self.state, self._seed, buffers)
-        if self._weights or run.plan.perturbation:
+        has_changed_weights = self._weights or given or run.plan.perturbation
+        if has_changed_weights:
             self._engines.write_weights()
         # A script may already be inside autocast, with cached casts of the weights from before they
         # were changed. But if cached casts have no gradient, that is the script's own fault, and
         # clearing the cache would hide it.
-        if (self._weights or run.plan.perturbation) and cache_keeps_gradients():
+        if has_changed_weights and cache_keeps_gradients():
             torch.clear_autocast_cache()
         self._state_tensors.roots = [model, *users_frames(), *functions]
         self.reach.begin()

@@ -104,3 +104,15 @@ def test_init_writes_a_module_that_passes_and_replaces_nothing(tmp_path, capsys)
     assert_quiet(examine(path, checks=["runs"], steps=3))
     assert main(["init", str(path)]) == 2
     assert "--force" in capsys.readouterr().err and path.read_text() == own_step
+
+
+def test_a_module_that_its_package_finds_elsewhere(tmp_path):
+    from ampcheck import InputError
+    from ampcheck.cases.locate import locate_script
+
+    (tmp_path / "tools").mkdir()
+    (tmp_path / "tools/__init__.py").touch()
+    with pytest.raises(InputError, match="Cannot find"):
+        locate_script("-m tools.train", tmp_path)
+    (tmp_path / "tools/__init__.py").write_text("__path__.append('scripts')")
+    assert locate_script("-m tools.train", tmp_path).module == "tools.train"

@@ -329,3 +329,14 @@ def test_a_model_that_is_traced_between_two_steps(project):
         """
     )
     assert project.verdict("parity").outcome == "passed"
+
+
+def test_seeds_from_uuid4(project):
+    project.write(
+        """
+        import uuid
+        torch.manual_seed(uuid.uuid4().int % 2**32)
+        train()
+        """
+    )
+    assert project.verdict("parity").outcome == "passed"

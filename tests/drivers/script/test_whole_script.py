@@ -142,3 +142,34 @@ def test_ranks_validate_together_and_resume_from_rank_0s_checkpoint(project):
     verdicts = project.examine(["runs", "parity"], world_size=2)
     assert verdicts["runs"].metrics["steps"] == 7
     assert verdicts["parity"].findings[0].code == "resume-differs"
+
+
+ENDLESS = """
+class Repeating:
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def __iter__(self):
+        while True:
+            yield from self.sampler
+
+
+class Endless(torch.utils.data.DataLoader):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        object.__setattr__(self, "batch_sampler", Repeating(self.batch_sampler))
+        self.iterator = super().__iter__()
+
+    def __len__(self):
+        return len(self.batch_sampler.sampler)
+
+    def __iter__(self):
+        for _ in range(len(self)):
+            yield next(self.iterator)
+"""
+
+
+def test_the_epoch_of_an_endless_loader_is_cut_short_too(project):
+    epochs = EPOCHS.replace("torch.utils.data.DataLoader", "Endless")
+    project.write(ENDLESS + epochs.replace("VALIDATION", "(scores * 1e6).sum().item()  # fault"))
+    assert project.verdict().findings[0].line == project.marked_line()
