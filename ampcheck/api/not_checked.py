@@ -58,7 +58,8 @@ def _covered(experiment: Experiment) -> dict[str, str]:
     first = f"the first {run.steps:,} {unit}s" if run.steps != 1 else f"the first {unit}"
     if run.batch_shape:
         first += f", on a batch of {shape_text(run.batch_shape)}"
-    if rates := [max(update.learning_rates) for update in run.updates if update.learning_rates]:
+    rates = [max(update.learning_rates) for update in run.updates if update.learning_rates]
+    if rates and not run.is_updated_by_hand:
         first += f", {at_rates(rates)}"
     is_script = isinstance(experiment.runner.source, ScriptSource)
     missing = {}

@@ -59,9 +59,7 @@ REGISTRY = {
         Check("outputs", outputs, needs="runs", why_not=without_outputs),
         Check("full_size", full_size, needs="runs", why_not=without_full_size),
         Check("long_run", long_run, needs="runs", why_not=without_long_run),
-        Check(
-            "equivalence", equivalence, needs="runs", why_not=without_equivalence, has_fixes=False
-        ),
+        Check("equivalence", equivalence, why_not=without_equivalence, has_fixes=False),
         Check("memory", partial(cost_verdicts, memory), why_not=without_costs, is_numeric=False),
         Check("speed", partial(cost_verdicts, speed), why_not=without_costs, is_numeric=False),
         Check(

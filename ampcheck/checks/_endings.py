@@ -1,5 +1,6 @@
 """The verdicts on a run that raises or is not finite, which any check can meet."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -31,6 +32,7 @@ from ampcheck.verdict import Verdict
 
 WRITTEN_FOR_CUDA = "The step is written for CUDA."
 WRITTEN_FOR_BF16 = "The step asks for bfloat16 and uses no enabled scaler."
+_ASKS_FOR_GPUS = re.compile("You requested gpu|invalid device ordinal").search
 
 
 class Blocked(Exception):
@@ -151,6 +153,10 @@ def broken_in_fp32(experiment: Experiment, reference: Run) -> Verdict:
         )
     moment = "" if reference.is_call else f", {moment_of(crash)}"
     reason = f"{lead}{moment}{op}{place}: {crash.headline}"
+    if not (reference.is_call or experiment.target.profile.real) and _ASKS_FOR_GPUS(crash.message):
+        reason += (
+            f"\nThe setting `gpus` is {experiment.settings.gpus}. Raise it for more virtual GPUs."
+        )
     # The user's own check for NaN may have raised it, so look for where a NaN came from.
     causes = (
         [] if crash.step is None or crash.op else explain_origins(experiment, reference, crash.step)

@@ -9,6 +9,7 @@ from ampcheck.checks._endings import broken, broken_in_fp32
 from ampcheck.checks._excerpts import how_it_ended
 from ampcheck.checks._judging import Judgement, failure, verdict
 from ampcheck.checks._versions import questions_in_the_mode, ruling_on, table_in_fp32
+from ampcheck.checks.runs import written_for_something_else
 from ampcheck.diagnosis.causes import explain
 from ampcheck.diagnosis.locate import finding
 from ampcheck.diagnosis.revisions import Diff
@@ -35,11 +36,14 @@ def without_equivalence(experiment: Experiment) -> str | None:
         return "No revision is given to compare with. Pass --ampcheck-against."
     if experiment.executor.is_on_meta():
         return "The model is built on the meta device, so it has no values to compare."
-    return None
+    return written_for_something_else(experiment)
 
 
 def equivalence(experiment: Experiment) -> Iterator[Verdict]:
-    """Compares the two revisions in FP32, and then their errors in the mode."""
+    """Compares the two revisions in FP32, and then their errors in the mode.
+
+    It does not wait for `runs`: code with no autocast, or with an old overflow, can still change.
+    """
     name, path = experiment.settings.against, experiment.runner.source.path
     assert name is not None
     if (revision := find_revision(name, path)).lacks(path):
@@ -49,10 +53,10 @@ def equivalence(experiment: Experiment) -> Iterator[Verdict]:
     if ending := _without_two_runs(both):
         yield ending
         return
-    judgement = Judgement(experiment, series=_series(both))
     if unmatched := both.unmatched_weights():
-        yield _with_other_weights(judgement, both, *unmatched)
+        yield _with_other_weights(both, *unmatched)
         return
+    judgement = Judgement(experiment, series=_series(both))
     for plan in both.plans():
         yield from _failures_in_fp32(judgement, both, plan)
     if experiment.target.mode.name != "fp32":
@@ -95,19 +99,14 @@ def _series(both: TwoRevisions) -> dict[str, object]:
     return curves | {"covered": {"equivalence": told}}
 
 
-def _with_other_weights(
-    judgement: Judgement, both: TwoRevisions, new: list[str], old: list[str]
-) -> Verdict:
-    sides = ("the working tree", new), (both.name, old)
+def _with_other_weights(both: TwoRevisions, new: dict[str, str], old: dict[str, str]) -> Verdict:
+    sides = ("the working tree", [*new.values()]), (both.name, [*old.values()])
     only = " ".join(f"Only {side} has {listed(names, 6)}." for side, names in sides if names)
     reason = f"The weights cannot be matched with those at {both.name}, so nothing was compared."
-    message = f"Weights were added, removed, renamed or reshaped. {only}"
-    fix = (
-        "If they were only rearranged, copy the old layer's weights into the new one and compare "
-        "the two with ampcheck.assert_equivalent. Then accept this finding."
-    )
-    cause = finding(both.plain_runs[0], _CODE, None, message, fix)
-    return failure(judgement.experiment, reason, lambda: cause)
+    message = f"Weights were added, removed, tied, renamed or reshaped. {only}"
+    diff = Diff(both.unaligned, both.changes, replace(both.plan, steps=1))
+    diagnose = partial(diff.explain_weights, next(iter(new | old)), message)
+    return failure(both.experiment, reason, diagnose)
 
 
 def _failures_in_fp32(judgement: Judgement, both: TwoRevisions, plan: Plan) -> Iterator[Verdict]:
@@ -131,7 +130,8 @@ def _failures_in_fp32(judgement: Judgement, both: TwoRevisions, plan: Plan) -> I
             f"In FP32, the code computes something else than at {both.name}. {faults[0].reason}"
         )
         diagnose = partial(Diff(versions, both.changes, plan).explain, faults)
-        yield failure(judgement.experiment, reason, diagnose, **judgement.data)
+        failed = failure(judgement.experiment, reason, diagnose, **judgement.data)
+        yield replace(failed, findings=(*failed.findings, *_remarks(both)))
 
 
 def _failures_in_the_mode(judgement: Judgement, both: TwoRevisions) -> Iterator[Verdict]:

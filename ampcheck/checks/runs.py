@@ -35,7 +35,9 @@ from ampcheck.diagnosis.unused_precision import (
     explain_unused_precision,
 )
 from ampcheck.judge.failures import unusual_events
+from ampcheck.numerics.block_scaling import MatchScales
 from ampcheck.numerics.experiment import Experiment
+from ampcheck.numerics.inspecting import inspected
 from ampcheck.numerics.resuming import changed_dtypes, resumed
 from ampcheck.numerics.search import smallest_failing
 from ampcheck.run.distances import joint_norm
@@ -50,7 +52,7 @@ NEVER_ON_THE_GPU = "The model never ran on the GPU."
 def runs(experiment: Experiment) -> Iterator[Verdict]:
     """Runs the case in the mode, and yields its faults. The other numeric checks need this one."""
     mixed = experiment.mixed
-    if reason := _written_for_something_else(experiment):
+    if reason := written_for_something_else(experiment):
         yield verdict(experiment, "skipped", reason)
     elif mixed.is_broken:
         yield broken(experiment, mixed)
@@ -61,7 +63,7 @@ def runs(experiment: Experiment) -> Iterator[Verdict]:
         yield from [idle] if idle else _of_a_run_that_worked(judgement, mixed)
 
 
-def _written_for_something_else(experiment: Experiment) -> str | None:
+def written_for_something_else(experiment: Experiment) -> str | None:
     """Returns the reason to skip if the code is written for another device or dtype."""
     mixed, target = experiment.mixed, experiment.target
     if mixed.crash is not None and mixed.crash.written_for_cuda:
@@ -94,6 +96,8 @@ def _of_a_run_that_worked(judgement: Judgement, mixed: Run) -> Iterator[Verdict]
             f"No layer ran in {mode.layer_format.upper()}.",
             lambda: explain_unused_float8(mixed),
         )
+    if SiteKind.CAST_TO_FLOAT8 in mixed.sites and not mode.layer_format:
+        yield from _wrong_block_scales(experiment, mixed)
     if breaking := _breaking_input(experiment):
         yield breaking
     if again := resumed(experiment):
@@ -103,6 +107,21 @@ def _of_a_run_that_worked(judgement: Judgement, mixed: Run) -> Iterator[Verdict]
     except Exception as error:
         raise WarningsFailed(error) from error
     yield passed
+
+
+def _wrong_block_scales(experiment: Experiment, mixed: Run) -> Iterator[Verdict]:
+    if wrong := inspected(experiment, mixed, MatchScales, range(1)):
+        reason = (
+            f"In {percent(wrong.share)} of the blocks, {wrong.argument} is not the scale that the "
+            "block was divided by, so the product is wrong."
+        )
+        fix = (
+            "Pass each factor its own scales, and not their inverses. Swizzle them for cuBLAS, as "
+            "torchao's to_blocked does, and round them to their dtype before you divide."
+        )
+        yield failure(
+            experiment, reason, lambda: finding(mixed, "fp8-scale", wrong.site, reason, fix)
+        )
 
 
 def _passed(judgement: Judgement, mixed: Run) -> Verdict:

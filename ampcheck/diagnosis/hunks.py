@@ -1,6 +1,6 @@
 """Splits the changes between two revisions into hunks, and shows those that a run has used."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import Path
@@ -69,13 +69,16 @@ def _lines_of(path: Path | None) -> list[str] | None:
     return None if "\0" in text else text.split("\n")
 
 
-def shown(hunks: list[Hunk]) -> str:
-    """Formats the first hunks as a diff, and names the others."""
+def shown(hunks: list[Hunk], old_lines: Container[Line], new_lines: Container[Line]) -> str:
+    """Formats the first hunks as a diff, and names the others. The lines are those that ran."""
     lines = []
     for hunk in hunks[:_SHOWN_HUNKS]:
         lines.append(f"  {hunk.place}")
-        for sign, own in ("-", hunk.removed), ("+", hunk.added):
-            texts = [text[:_SHOWN_CHARACTERS] for text in own if text.strip()]
+        sides = ("-", hunk.removed, hunk.old, old_lines), ("+", hunk.added, hunk.new, new_lines)
+        for sign, own, places, ran in sides:
+            used = [text for text, place in zip(own, places, strict=True) if place in ran]
+            chosen = used if used and len(own) > _SHOWN_LINES else own
+            texts = [text[:_SHOWN_CHARACTERS] for text in chosen if text.strip()]
             lines += [f"    {sign} {text}" for text in texts[:_SHOWN_LINES]]
             if len(texts) > _SHOWN_LINES:
                 lines.append(f"    {sign} ({len(texts) - _SHOWN_LINES} more)")

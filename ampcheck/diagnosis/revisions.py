@@ -1,5 +1,6 @@
 """Explains why two revisions differ: the first module that does, and the diff that ran there."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,6 +24,11 @@ from ampcheck.text import listed, percent
 from ampcheck.verdict import Finding
 
 _UNDO = "If the change was not meant to alter the numbers, undo it in these lines."
+_IS_IDLE = re.compile(r"\s*($|#|(def|class|import|from|print|assert)\b)").match
+_REARRANGED = (
+    "If they were only rearranged, copy the old layer's weights into the new one and compare the "
+    "two with ampcheck.assert_equivalent. Then accept this finding."
+)
 
 
 @dataclass
@@ -55,6 +61,10 @@ class Diff:
         found = self._finding(cause.module or None, cause.message)
         return replace(cause, code=found.code, message=found.message)
 
+    def explain_weights(self, name: str, message: str) -> Finding:
+        """Returns the finding for weights that cannot be matched, of which `name` is one."""
+        return replace(self._finding(owner(owner(name)), message), fix=_REARRANGED)
+
     def _by_outputs(self) -> tuple[str | None, str] | None:
         # A refactor may change what passes between modules inside one whose output stays the same.
         wrong = (place for place in self._differing("output") if not self._is_made_up_for(place))
@@ -83,6 +93,8 @@ class Diff:
                 f"The first gradient that differs is that of the output of {self._told(first)}"
             )
             return caller.module if caller else None, f"The outputs agree. {message}."
+        if len(set(names)) > max(len(self._new_run.first_gradients) / 2, 2):
+            return None, "The backward pass agrees, so look at what clips or scales the gradients."
         name = next((each for each in names if each != WHOLE), WHOLE)
         message = f"The outputs agree, and the gradient of {name} differs."
         return owner(name) or None, message
@@ -111,25 +123,38 @@ class Diff:
 
     def _finding(self, module: str | None, message: str) -> Finding:
         """`module` is "" for the model's own code, and None for code outside the model."""
-        ran = {hunk: owners for hunk in self._hunks if (owners := self._owners_of(hunk))}
+        ran = {hunk: owners for hunk in self._ranked_hunks() if (owners := self._owners_of(hunk))}
         own = [hunk for hunk, owners in ran.items() if module in owners]
         own += [hunk for hunk in ran if hunk not in own and _is_inside(ran[hunk], module)]
         others = [hunk for hunk in ran if hunk not in own]
+        lines = self._old.lines, self._new.lines
         if own:
             where = "outside the model" if module is None else f"in {_named(module)}"
-            message += f"\nThese changed lines ran {where}:\n{shown(own)}"
+            message += f"\nThese changed lines ran {where}:\n{shown(own, *lines)}"
             if others:
                 message += f"\nOthers ran at {listed([hunk.place for hunk in others], 6)}."
         elif others:
             others.sort(key=lambda hunk: None not in ran[hunk])  # Constants and configuration.
-            message += f"\nThese changed lines ran:\n{shown(others)}"
+            message += f"\nThese changed lines ran:\n{shown(others, *lines)}"
         else:
             message += "\nNo changed line was seen to run. Look for a changed constant or data."
         site = Site(module=module)
         for hunk in (own or others)[:1]:
-            used = (line for file, line in hunk.new if (file, line) in self._new.lines)
+            seen = self._new.computing, self._new.lines
+            used = (line for each in seen for file, line in hunk.new if (file, line) in each)
             site = replace(site, file=hunk.file, line=next(used, hunk.new_lines.start))
         return finding(self._new_run, "not-equivalent", site, message, _UNDO)
+
+    def _ranked_hunks(self) -> list[Hunk]:
+        """Puts first the hunks that compute with tensors, and last those that only define."""
+
+        def rank(hunk: Hunk) -> tuple[bool, ...]:
+            computes = not self._new.computing.isdisjoint(hunk.new)
+            computed = not self._old.computing.isdisjoint(hunk.old)
+            ran = sum(line in self._new.lines for line in hunk.new)
+            return not computes, not computed, ran == 0, all(map(_IS_IDLE, hunk.added))
+
+        return sorted(self._hunks, key=rank)
 
     def _owners_of(self, hunk: Hunk) -> set[str | None]:
         """Returns the modules in which the hunk ran, in either revision."""

@@ -62,6 +62,8 @@ def explain_underflow(
             "No single loss scale keeps these gradients without overflowing the largest ones. "
             f"Keep {owner(name) or 'this part'} in float32, or train in bf16."
         )
+    elif SiteKind.ENGINE_MADE in run.sites:
+        fix = f"In DeepSpeed's fp16 section, set loss_scale to 0 (dynamic), or to {needed}."
     elif run.uses_scaler:
         fix = f"Start at that scale: GradScaler(init_scale={update.scale * boost:g})."
     else:

@@ -213,6 +213,11 @@ def storage_of(tensor: Tensor) -> Any:
         return tensor
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. Nothing may then wait for the device."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def in_backward() -> bool:
     return private.current_graph_task() != -1
 

@@ -43,6 +43,12 @@ def leave_out_update(engine: Any, patches: Patches) -> None:
     patches.set(engine.optimizer, "overflow", False)
 
 
+def has_a_grad_scaler(engine: Any) -> bool:
+    """Whether the engine scales with torch's scaler, as it does for `torch_autocast` in float16."""
+    with_zero = getattr(engine.optimizer, "torch_autocast_gradscaler", None)
+    return bool(with_zero or vars(engine).get("torch_autocast_z0_gradscaler"))
+
+
 def is_engine(module: object) -> bool:
     return any(kind.__module__ == ENGINE_MODULE for kind in type(module).__mro__)
 

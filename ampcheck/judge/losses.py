@@ -35,6 +35,8 @@ class LossRows:
                 loss, wanted = number(own.losses[step]), number(expected.losses[step])
                 if loss == wanted:
                     loss, wanted = f"{own.losses[step]:.7g}", f"{expected.losses[step]:.7g}"
+                is_of_itself = loss_sizes(expected)[step] < 2 * abs(expected.losses[step])
+                off = percent(drifts[step]) + ("" if is_of_itself else " of the mean loss")
                 yield Row(
                     kind=Kind.LOSS,
                     subject=Subject(name, rank=rank),
@@ -42,7 +44,7 @@ class LossRows:
                     floor=floors.aggregate_rtol(mixed.plan.mode),
                     step=step,
                     seen=f"At step {step}, the loss is {loss} against {reference.title}'s "
-                    f"{wanted}. It is off by {percent(drifts[step])}",
+                    f"{wanted}. It is off by {off}",
                     is_at_equal_weights=name == FIRST,
                     is_detail=name == FIRST,
                 )

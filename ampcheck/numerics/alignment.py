@@ -5,6 +5,7 @@ random, since the others are part of the code: a causal mask, or the rotary freq
 """
 
 import sys
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ampcheck.hooks.ops import Op, is_view, mutates, outputs_of, storage_of, ten
 from ampcheck.hooks.patching import unobserved
 from ampcheck.hooks.sketch import norm
 from ampcheck.hooks.tags import Tag
+from ampcheck.judge.compare import REPEATABLE
 from ampcheck.run.observations import Kind
 from ampcheck.run.plan import DrawsForAnotherRevision, Recorded
 from ampcheck.run.record import Run
@@ -86,17 +88,8 @@ def same_start(new: Run, old: Run, name: str, old_name: str) -> bool:
 def matched_names(new: Run, old: Run, by_values_first: bool = False) -> dict[str, str]:
     """Maps the old code's weights and buffers to the new code's, leaving out those with no match.
 
-    Tensors of the same shape match if they have the same name, or start with the same values, or
-    are the only ones of that shape that are left.
+    Only tensors of one shape can match. Each test pairs what the surer ones before it have left.
     """
-    matched: dict[str, str] = {}
-
-    def left(shape: tuple[int, ...]) -> tuple[list[str], list[str]]:
-        taken = set(matched.values())
-        return (
-            [n for n in _tensors(old) if n not in matched and _shape(old, n) == shape],
-            [n for n in _tensors(new) if n not in taken and _shape(new, n) == shape],
-        )
 
     def has_the_name(old_name: str, name: str) -> bool:
         return old_name == name
@@ -107,18 +100,40 @@ def matched_names(new: Run, old: Run, by_values_first: bool = False) -> dict[str
     def has_both(old_name: str, name: str) -> bool:
         return has_the_name(old_name, name) and has_the_values(old_name, name)
 
-    tests = [has_both, has_the_values] if by_values_first else []
+    def has_the_gradient(old_name: str, name: str) -> bool:
+        """All LayerNorms start alike, and a layer that was inserted shifts the names after it."""
+        own, other = new.first_gradients.get(name), old.first_gradients.get(old_name)
+        if own is None or other is None or not has_the_values(old_name, name):
+            return False
+        return norm(own - other) < REPEATABLE * norm(other)
+
+    first = [has_both, has_the_values] if by_values_first else []
+    matched: dict[str, str] = {}
     for shape in dict.fromkeys(_shape(old, name) for name in _tensors(old)):
-        for test in *tests, has_the_name, has_the_values:
-            old_names, names = left(shape)
-            for old_name in old_names:
-                if name := next((each for each in names if test(old_name, each)), None):
+        old_names, names = ([n for n in _tensors(r) if _shape(r, n) == shape] for r in (old, new))
+        for test in has_the_gradient, *first, has_the_name, has_the_values:
+            for old_name in list(old_names):
+                # Most tensors have kept their name, so that one is tried first.
+                candidates = sorted(names, key=lambda name: name != old_name)
+                if name := next((each for each in candidates if test(old_name, each)), None):
                     matched[old_name] = name
+                    old_names.remove(old_name)
                     names.remove(name)
-        old_names, names = left(shape)
-        are_alone = len(old_names) == len(names) == 1
-        if are_alone and old.state[old_names[0]].role == new.state[names[0]].role:
-            matched[old_names[0]] = names[0]
+        matched |= _by_their_ends(old_names, names)
+    return matched
+
+
+def _by_their_ends(old_names: list[str], names: list[str]) -> dict[str, str]:
+    """Pairs the names that alone have their last parts, as when a parent module was renamed."""
+    matched: dict[str, str] = {}
+    for length in range(max((name.count(".") for name in names), default=0) + 1, 0, -1):
+        ends: dict[tuple[str, ...], tuple[list[str], list[str]]] = defaultdict(lambda: ([], []))
+        for side, own in enumerate(
+            [set(old_names) - matched.keys(), {*names} - {*matched.values()}]
+        ):
+            for name in own:
+                ends[tuple(name.split(".")[-length:])][side].append(name)
+        matched |= {old[0]: new[0] for old, new in ends.values() if len(old) == len(new) == 1}
     return matched
 
 

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ampcheck.hooks import events, line_events, private
 from ampcheck.hooks.events import HookOrder
-from ampcheck.hooks.ops import in_backward
+from ampcheck.hooks.ops import Op, aten, in_backward, is_view, pass_on
 from ampcheck.hooks.patching import Patches, unobserved
+from ampcheck.hooks.sites import users_frames
 from ampcheck.hooks.sketch import WIDTH, sketch
 from ampcheck.run.batches import tensors_of
 from ampcheck.run.coverage import Line
@@ -25,6 +26,7 @@ from ampcheck.run.watch.state import RunState
 
 _MOST_CALLS = 8
 """How many calls of one module are recorded, as when it runs once for each token."""
+_READ = aten._local_scalar_dense.default
 _real_path = cache(lambda file: os.path.realpath(file))
 
 
@@ -49,6 +51,8 @@ class Layers:
     callers: dict[ModuleCall, ModuleCall | None] = field(default_factory=dict)
     lines: dict[Line, set[str | None]] = field(default_factory=dict)
     """For each of the given lines that ran, the modules whose methods it ran in, or None."""
+    computing: set[Line] = field(default_factory=set)
+    """Those that led to an op in the first step."""
     files: set[str] = field(default_factory=set)
     """Those of the given files that were opened."""
 
@@ -65,9 +69,16 @@ class TraceLayers(Inspector):
         """The modules are held, so that their ids stay theirs."""
 
     def install(self, patches: Patches) -> None:
+        super().install(patches)
         events.MODULE_CALLED.subscribe(patches, HookOrder.WATCHER, self._call)
         line_events.subscribe(patches, "line", self._note_line)
         sys.addaudithook(self._note_file)  # It cannot be removed, but the process ends soon.
+
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.state.step_or_before == 0 and not is_view(op) and op is not _READ:
+            lines = {(_real_path(f.f_code.co_filename), f.f_lineno) for f in users_frames()}
+            self._layers.computing |= lines & self.given.values["lines"]
+        return pass_on(op, args, kwargs)
 
     def wants_update(self, tensors: list[Tensor]) -> bool:
         return False

@@ -79,7 +79,7 @@ class TwoRevisions:
     def _names(self) -> dict[str, str]:
         return matched_names(*self.plain_runs)
 
-    def unmatched_weights(self) -> tuple[list[str], list[str]] | None:
+    def unmatched_weights(self) -> tuple[dict[str, str], dict[str, str]] | None:
         """Returns the weights in use that only the new code has, and those of the old code."""
         new, old = self.plain_runs
         only_new = _described(new, set(self._names.values()))
@@ -87,9 +87,18 @@ class TwoRevisions:
         return (only_new, only_old) if only_new or only_old else None
 
     @cached_property
+    def unaligned(self) -> Versions:
+        """Both revisions, each with its own weights and random numbers."""
+        return Versions(self.new, self._old, self._names, self.name)
+
+    @cached_property
     def versions(self) -> Versions:
-        old = self._old if self._start_alike() else replace(self._old, runner=self._aligned())
-        return Versions(self.new, old, self._names, self.name)
+        """Both revisions, from the same start."""
+        if self._start_alike():
+            return self.unaligned
+        return Versions(
+            self.new, replace(self._old, runner=self._aligned()), self._names, self.name
+        )
 
     def _start_alike(self) -> bool:
         """Whether the plain runs agree already. A script's start-up is then run only once."""
@@ -116,7 +125,10 @@ class TwoRevisions:
         return (new.inference, old.inference) if plan.infers else (new.comparison, old.comparison)
 
 
-def _described(run: Run, matched: set[str]) -> list[str]:
-    """A weight that gets no gradient needs no match: it is unused, or the results will differ."""
+def _described(run: Run, matched: set[str]) -> dict[str, str]:
+    """Describes each weight that has no match, by its name.
+
+    One that gets no gradient needs no match: it is unused, or else the results will differ.
+    """
     used = run.weights if run.plan.infers else run.peak_gradients
-    return [f"{name} {list(run.state[name].shape)}" for name in used if name not in matched]
+    return {name: f"{name} {list(run.state[name].shape)}" for name in used if name not in matched}

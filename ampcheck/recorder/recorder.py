@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ampcheck.errors import InputError, unknown
 from ampcheck.hooks import events
+from ampcheck.hooks.ops import is_capturing
 from ampcheck.hooks.patching import Patches, unobserved
 from ampcheck.hooks.sites import user_site
 from ampcheck.recorder import folder as folders
@@ -32,7 +33,7 @@ from ampcheck.recorder.ranges import Ranges, is_unchanged_by_modes
 from ampcheck.recorder.readings import are_finite, read_all, squared_norms
 from ampcheck.recorder.spikes import SpikeWatch
 from ampcheck.recorder.tape import Pass, Tape
-from ampcheck.recorder.taping import MOST_HELD_BYTES, Listener, Taper, is_capturing
+from ampcheck.recorder.taping import MOST_HELD_BYTES, Listener, Taper
 from ampcheck.recorder.updates import Attempt, Updates
 from ampcheck.verdict import Finding
 

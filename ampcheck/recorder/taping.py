@@ -21,7 +21,7 @@ from torch.amp import GradScaler
 
 from ampcheck.drivers.script.model import unwrapped
 from ampcheck.hooks import private
-from ampcheck.hooks.ops import in_backward, outputs_of
+from ampcheck.hooks.ops import in_backward, is_capturing, outputs_of
 from ampcheck.hooks.patching import Patches
 from ampcheck.hooks.sites import user_site
 from ampcheck.recorder.blocks import BlockWatch
@@ -407,11 +407,6 @@ class Taper(SwitchedMode):
         # A new tensor, since the job or a CUDA graph may overwrite its own before the update.
         value = loss.detach().float().mean()
         return Pass(tape=tape, slot=slot, scale_slot=scale_slot, loss=value, site=user_site())
-
-
-def is_capturing() -> bool:
-    """While a CUDA graph is being captured, nothing may wait for the device."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _is_traced() -> bool:

@@ -132,3 +132,38 @@ def test_torchaos_mx_tensors_have_a_reference(tmp_path):
     body = "            rounded = mx_tensor.MXTensor.to_mx(exact, torch.float8_e4m3fn).dequantize()"
     path = write_model(tmp_path, FAKE_QUANTIZED.format(size=1, body=body))
     assert_quiet(examine(path, "bf16", "b200", COMPARED, steps=4))
+
+
+SCALED_MM = """
+    from torchao.prototype.mx_formats import mx_tensor, nvfp4_tensor, utils
+
+    def quantized(values):
+        if {is_nvfp4}:
+            whole = values.abs().max() / 448 / 6
+            made = nvfp4_tensor.NVFP4Tensor.to_nvfp4(values, 16, whole)
+            data, scales = made.qdata.view(torch.float4_e2m1fn_x2), made.scale
+        else:
+            made = mx_tensor.MXTensor.to_mx(values, torch.float8_e4m3fn)
+            data, scales, whole = made.qdata, made.scale, 1.0
+        scales = scales.view(128, -1)
+        return data, utils.to_blocked(scales) if FIXED else scales.flatten(), whole
+
+    class Gram(nn.Module):
+        def forward(self, x):
+            rows = x.detach().float().repeat(8, 1)[:128] * torch.arange(1, 129).to(x)[:, None]
+            data, scales, whole = quantized(rows)
+            gram = torch._scaled_mm(data, data.T, scales, scales, out_dtype=x.dtype)  # fault
+            return x * (gram * whole**2).float().mean().clamp(0.5, 1)
+
+    def make_model():
+        return nn.Sequential(nn.Linear(16, 128), Gram(), nn.Linear(128, 4))
+"""
+
+
+@pytest.mark.parametrize("is_nvfp4", [False, True])
+def test_scales_that_are_not_swizzled_fail_at_the_matmul(tmp_path, is_nvfp4):
+    changes = SCALED_MM.format(is_nvfp4=is_nvfp4)
+    path = write_model(tmp_path, changes)
+    cause = examine(path, "bf16", "b200", ["runs"], steps=2)["runs"].findings[0]
+    assert cause.code == "fp8-scale" and cause.line in marked_lines(path)
+    assert_quiet(examine(write_model(tmp_path, changes, True), "bf16", "b200", ["runs"], steps=2))

@@ -216,6 +216,26 @@ def test_another_initialisation_is_a_warning(repository):
     ]
 
 
+NORMS = f"self.layers = nn.Sequential({'nn.LayerNorm(32), nn.Linear(32, 32), ' * 2})"
+
+
+@slow
+def test_an_inserted_layer_shifts_the_names_of_layers_that_start_alike(repository):
+    repository.edit("model.py", "self.mixer = Attention()", NORMS, "self.mixer", "self.layers")
+    repository.git("commit", "-qam", "Layers")
+    repository.edit("model.py", "nn.Sequential(", "nn.Sequential(nn.Identity(), nn.Identity(), ")
+    result = repository.check()
+    assert result.outcome == "passed", result.reason
+
+
+@slow
+def test_a_script_without_autocast_is_compared_too(empty):
+    script = LOOP.replace('torch.autocast("cuda")', "torch.enable_grad()") + "train(1)\n"
+    empty.commit({"train.py": script})
+    empty.edit("train.py", "nn.GELU()", "nn.ReLU()")
+    assert cause_of(empty.check(None, script="train.py")).module == "1"
+
+
 @slow
 def test_two_ranks(repository):
     repository.edit("src/blocks/layers.py", BY_HAND, FUSED)

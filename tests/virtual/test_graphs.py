@@ -65,3 +65,12 @@ def test_integers_have_no_matmul(shapes):
     assert (left @ right).max() == 2
     with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
         left.cuda() @ right.cuda()
+
+
+def test_integers_have_no_convolution_and_int_mm_needs_17_rows():
+    ones = torch.ones(24, 8, dtype=torch.int8, device="cuda")
+    assert torch._int_mm(ones, ones[:8]).max() == 8
+    with pytest.raises(RuntimeError, match="greater than 16"):
+        torch._int_mm(ones[:16], ones[:8])
+    with pytest.raises(RuntimeError, match="not implemented for 'Long'"):
+        torch.conv1d(ones[None].long(), ones[None].long())

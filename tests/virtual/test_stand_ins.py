@@ -109,6 +109,13 @@ def test_xformers_masks(gpu):
     blocks = xformers.BlockDiagonalMask.from_seqlens([2, 3])
     _, second = blocks.split(attention(q, k, v, blocks))
     assert_close(second, by_definition(q[:, 2:], k[:, 2:], v[:, 2:]))
+    blocks, _ = xformers.BlockDiagonalMask.from_tensor_list([q[:, :2], q[:, 2:]])
+    first, _ = blocks.split(attention(q, k, v, blocks.make_causal()))
+    assert_close(first, causal[:, :2])
+    with pytest.raises(NotSimulated, match=r"BlockDiagonalMask\.make_local_attention"):
+        blocks.make_local_attention(2)
+    with pytest.raises(NotImplementedError, match="multiple of 8"):
+        attention(q, k, v, q.new_zeros(1, 2, 5, 5))
 
 
 @pytest.mark.parametrize("is_adamw", [True, False])

@@ -16,9 +16,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.multiprocessing import ProcessContext
 
+from ampcheck.cases.launchers import AS_A_RANK
 from ampcheck.cases.locate import locate_script, split_command, starts_ranks
 from ampcheck.drivers.processes.worker import Worker
 from ampcheck.drivers.script.launch import meet_in_a_file, run_script, search_path, set_rank
+from ampcheck.hooks.imports import after_import
 from ampcheck.hooks.patching import Patches
 
 
@@ -47,6 +49,15 @@ class Children:
         for name in "execv", "execvp", "execve", "execvpe":
             patches.wrap(os, name, self._replace_process)
         patches.wrap(os, "system", self._run_in_a_shell)
+        after_import(
+            patches,
+            "torch.distributed.run",
+            lambda module: patches.wrap(module, "main", self._call_torchrun),
+        )
+
+    def _call_torchrun(self, original: Any, args: list[str] | None = None) -> Any:
+        self._run_if_it_trains(["torchrun", *(sys.argv[1:] if args is None else args)])
+        return original(args)
 
     def _become_a_child(self, count: int) -> None:
         if not self.are_expected:
@@ -107,7 +118,7 @@ def _ranks_of_a_copy(variables: Mapping[str, str]) -> int | None:
     """Returns the world size if these are the variables of a second rank, as Lightning starts."""
     is_second = variables.get("LOCAL_RANK") == "1" and os.environ.get("LOCAL_RANK", "0") == "0"
     size = variables.get("WORLD_SIZE", "")
-    is_first_report = "TORCHELASTIC_RUN_ID" not in os.environ
+    is_first_report = os.environ.keys().isdisjoint(AS_A_RANK)
     return int(size) if is_second and is_first_report and size.isdigit() else None
 
 

@@ -547,7 +547,10 @@ def _why_unusable(trial: Trial, outcome: WorkerResult, settings: Settings) -> st
     if (steps if run.plan.infers else not trial.has_ended) or run.not_finite is not None:
         return None
     if not run.updates:
-        return f"The script ended without updating any weight.{outcome.last_words}"
+        return (
+            "The script ended without updating any weight. If it trains in processes of its own, "
+            f"start those with mp.spawn or torchrun.{outcome.last_words}"
+        )
     needs_several = run.plan.restarts_after_skips and not run.plan.until_first_update
     if needs_several and steps < min(FEWEST_STEPS, run.plan.compared_steps):
         return (

@@ -56,6 +56,8 @@ def flash_attn_func(
     _check(q, k, v)
     if return_attn_probs:
         raise NotSimulated("flash_attn's return_attn_probs")
+    if alibi_slopes is not None and alibi_slopes.dtype != torch.float32:
+        raise RuntimeError("ALiBi slopes must have dtype fp32")
     queries, keys = q.shape[1], k.shape[1]
     left, right = window_size[0], 0 if causal else window_size[1]
     is_plain = left < 0 and alibi_slopes is None and not softcap

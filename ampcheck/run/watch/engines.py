@@ -63,6 +63,11 @@ class Engines:
         self.state.note(SiteKind.ENGINE_MADE)
         with _in_the_engine(self.state):
             original(engine, *args, **kwargs)
+            if self.state.plan.has_reference and deepspeed.has_a_grad_scaler(engine):
+                raise CannotCheck(
+                    "ampcheck cannot follow the GradScaler inside DeepSpeed's torch_autocast. "
+                    "Check the job with bfloat16 there, or with DeepSpeed's own fp16 section."
+                )
             if engine.basic_optimizer is not None:
                 self._adopted.append(_Adopted(engine, self))
 

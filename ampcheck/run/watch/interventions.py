@@ -18,6 +18,7 @@ from ampcheck.hooks.ops import (
     aten,
     current_node,
     in_backward,
+    is_capturing,
     is_pointwise,
     is_view,
     last_node_number,
@@ -76,6 +77,8 @@ class OverflowInjector:
         # After this step's update, a new gradient belongs to the next update.
         if not due or any(u.step == state.step and name in u.parameters for u in latest):
             return
+        if is_capturing():
+            return  # A replay runs no hook, so `inject_where_missed` has to do it.
         self._reached.add((name, state.step))
         # Whichever rank overflows, after the reduction only the element's owner holds it.
         if name in state.shards and not state.shards[name].has_first_element:

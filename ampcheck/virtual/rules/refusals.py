@@ -55,6 +55,23 @@ def _refuse_integers(call: Call, *args: Any, **kwargs: Any) -> None:
     raise NotImplementedError(f"\"{kernel}\" not implemented for '{_INTEGERS[call.dtype]}'")
 
 
+@rule("_int_mm", dtypes=None)
+def _refuse_small_integer_products(call: Call, left: Tensor, right: Tensor, **kwargs: Any) -> None:
+    if len(left) <= 16:
+        raise RuntimeError(f"self.size(0) needs to be greater than 16, but got {len(left)}")
+    for name, size in ("self", left.shape[1]), ("mat2", right.shape[1]):
+        if size == 0 or size % 8:
+            raise RuntimeError(
+                f"{name}.size(1) needs to be greater than 0 and a multiple of 8, but got {size}"
+            )
+    return NotImplemented  # type: ignore[no-any-return]
+
+
+@rule("convolution.default _convolution.default", dtypes=tuple(_INTEGERS))
+def _refuse_integer_convolutions(call: Call, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(f"\"convolution\" not implemented for '{_INTEGERS[call.dtype]}'")
+
+
 @rule("histc.default", dtypes=tuple(_INTEGERS))
 def _count_integers(call: Call, values: Tensor, *args: Any) -> Tensor:
     """Computes `histc` of integers, which only CUDA can."""

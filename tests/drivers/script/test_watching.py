@@ -340,3 +340,23 @@ def test_seeds_from_uuid4(project):
         """
     )
     assert project.verdict("parity").outcome == "passed"
+
+
+def test_an_overflow_is_injected_after_a_replay_and_not_in_the_capture(project):
+    project.write(
+        """
+        batch = [each.cuda() for each in next(iter(loader))]
+        for _ in range(3):
+            step(batch)
+        graph = torch.cuda.CUDAGraph()
+        optimizer.zero_grad()
+        with torch.cuda.graph(graph):
+            scaler.scale(forward(batch)).backward()
+        for _ in range(60):
+            graph.replay()
+            scaler.step(optimizer)
+            scaler.update()
+        """
+    )
+    verdict = project.verdict("scaler")
+    assert verdict.outcome == "passed", verdict.reason
