@@ -72,7 +72,9 @@ excluding_keys = _find("_C._ExcludeDispatchKeyGuard")
 no_function_modes = _find("_C.DisableTorchFunction")
 no_dispatch_modes = _find("_C._DisableTorchDispatch")
 jit_tracer = _find("_C._get_tracing_state")
-set_jit_tracer = _find("_C._set_tracing_state")
+_set_tracing_state = _find("_C._set_tracing_state")
+_setting_exclusion = _find("_C._SetExcludeDispatchKeyGuard")
+_TRACER = _find("_C._dispatch_key_parse")("Tracer")
 no_autocast = _find("_C._DisableAutocast")
 dispatch_modes_set_aside = _find("utils._python_dispatch:_disable_current_modes")
 push_dispatch_mode = _find("_C._push_on_torch_dispatch_stack")
@@ -211,6 +213,12 @@ def new_iterator(loader: DataLoader[Any]) -> Any:
 def end_workers(iterator: Any) -> None:
     if isinstance(iterator, _IteratorWithWorkers):
         iterator._shutdown_workers()
+
+
+def set_jit_tracer(tracer: Any) -> None:
+    # torch refuses this while the tracer's key is excluded, as it is inside an op.
+    with _setting_exclusion(_TRACER, False):
+        _set_tracing_state(tracer)
 
 
 def worker_pids(iterator: Any) -> list[int]:

@@ -157,3 +157,12 @@ def test_replays_of_a_cuda_graph_are_steps(project):
     assert len(set(verdicts["parity"].series["loss"])) == 6
     project.write(GRAPHED.format(3000, 3000), DATA)
     assert "failed" in {each.outcome for each in project.examine(checks, "bf16").values()}
+
+
+@pytest.mark.slow
+def test_torchrun_called_as_a_function(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rank.py").write_text(RANK + 'train(int(os.environ["RANK"]), 2)')
+    start = "from torch.distributed.run import main\nmain(['--nproc-per-node=2', 'rank.py'])"
+    (tmp_path / "start.py").write_text(start)
+    assert_found_on_the_second_rank("start.py", tmp_path / "rank.py")

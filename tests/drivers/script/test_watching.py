@@ -322,6 +322,7 @@ def test_workers_that_race_are_reduced_to_one(project):
 def test_a_model_that_is_traced_between_two_steps(project):
     project.write(
         """
+        model.register_forward_hook(lambda module, inputs, output: print(output.max().item()))
         for number, batch in enumerate(loader):
             step(batch)
             if number == 0:
