@@ -38,6 +38,8 @@ from ampcheck.text import listed
 from ampcheck.verdict import Verdict
 
 _TITLE = "the reference"
+_SCALED = replace(IN_FP32, extra_loss_scale=2.0)
+"""With a gradient of 1 for a loss, a backward pass that ignores it would be right."""
 
 
 def assert_equivalent(
@@ -120,7 +122,7 @@ def _fault_in_fp32(versions: Versions, call: Call, notes: Notes) -> Verdict | No
         how = how_it_ended(new) if new.is_broken else "a gradient is not finite"
         reason = f"It fails in FP32, and the reference does not: {how}."
     else:
-        ruling = ruling_on(table_in_fp32(versions, IN_FP32))
+        ruling = ruling_on(table_in_fp32(versions, _SCALED))
         if any(row.status is Status.INCONCLUSIVE for row in ruling.not_compared):
             notes["The check in FP32 is inconclusive: any rounding changes the result."] = None
         if lone := sorted(new.peak_gradients.keys() - set(versions.names.values())):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ampcheck.errors import InputError
 
-_SUBMODULE = b"160000"
+_FILE, _SUBMODULE = b"100644", b"160000"
 _OWN_PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -68,6 +68,11 @@ class Revision:
         for entry, name in zip(words[::2], words[1::2], strict=False):
             mode, _, blob, *_ = entry.removeprefix(b":").split()
             yield mode, blob, name
+        # git does not look at a file that is marked `assume-unchanged` or `skip-worktree`.
+        for entry in _git(self.root, "ls-files", "-v", "-z").split(b"\0"):
+            is_marked, name = entry[:1].islower() or entry[:1] == b"S", entry[2:]
+            if is_marked and name not in words and (self.root / os.fsdecode(name)).is_file():
+                yield _FILE, b"", name
 
     def _of_submodule(self, path: Path, commit: str) -> "Revision":
         if not (path / ".git").exists() or not _commit_of(commit, path):

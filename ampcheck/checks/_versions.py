@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ampcheck.judge.compare import Ruling, compare, judge
-from ampcheck.judge.equivalence import SameGradients, update_rows
+from ampcheck.judge.equivalence import SameGradients, mask_rows, update_rows
 from ampcheck.judge.gradients import GradientRows
 from ampcheck.judge.losses import loss_rows
 from ampcheck.judge.outputs import output_rows
@@ -20,7 +20,9 @@ from ampcheck.run.record import Run
 def table_in_fp32(versions: Versions, plan: Plan) -> Table:
     """Compares all that both versions compute in the FP32 run of `plan`."""
     old = versions.old_run(plan)
-    measures: list[Measure] = [output_rows] if old.plan.infers else [loss_rows, update_rows]
+    measures: list[Measure] = (
+        [output_rows, mask_rows] if old.plan.infers else [loss_rows, update_rows]
+    )
     measures.append(SameGradients(old))
 
     def measure(run: Run, reference: Run, mixed: Run) -> Table:

@@ -16,7 +16,6 @@ from ampcheck.diagnosis.revisions import Diff
 from ampcheck.errors import InputError
 from ampcheck.judge.compare import judge
 from ampcheck.judge.table import largest_errors
-from ampcheck.numerics.alignment import with_other_sizes
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.question import Difference
 from ampcheck.numerics.revisions import TwoRevisions
@@ -159,14 +158,14 @@ def _explain_accuracy(diff: Diff, difference: Difference) -> Finding:
 
 
 def _remarks(both: TwoRevisions) -> Iterator[Finding]:
-    (new, old), names = both.plain_runs, both.versions.names
+    new, names = both.plain_runs[0], both.versions.names
     if moved := [f"{a} as {b}" for a, b in names.items() if a != b and b in new.weights]:
         message = f"Weights were renamed since {both.name}. They were matched: {listed(moved)}."
         fix = "Checkpoints of that revision need their keys renamed."
         yield _remark(new, message, fix)
-    if resized := with_other_sizes(new, old, names):
+    if changed := both.initialised_otherwise():
         message = (
-            f"The initialisation of {listed(resized)} has changed since {both.name}. Both "
+            f"The initialisation of {listed(changed)} has changed since {both.name}. Both "
             "revisions were given the same weights, so its effect was not compared."
         )
         yield replace(_remark(new, message, "Undo that, if it is not meant."), severity="warning")

@@ -37,7 +37,9 @@ class Hunk:
 
     @property
     def place(self) -> str:
-        return f"{Path(self.file).name}:{self.new_lines.start}"
+        path = Path(self.file)
+        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        return f"{shown}:{self.new_lines.start}"
 
 
 def hunks_of(changes: Iterable[Change]) -> Iterator[Hunk]:

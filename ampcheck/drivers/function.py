@@ -263,7 +263,9 @@ class _Copies(TorchFunctionMode):
 
 def _backward(model: nn.Module, outputs: Any) -> list[nn.Parameter]:
     """Computes the gradients, and returns the parameters for which it asked."""
-    results = dict.fromkeys(tensor for _, tensor in named_tensors(outputs, enters_objects=True))
+    # By name, so that two functions get the same gradients for a dict in any order.
+    named = sorted(named_tensors(outputs, enters_objects=True), key=lambda pair: pair[0])
+    results = dict.fromkeys(tensor for _, tensor in named)
     roots = [tensor for tensor in results if tensor.requires_grad]
     leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not (roots and leaves):

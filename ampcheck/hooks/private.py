@@ -74,6 +74,7 @@ no_dispatch_modes = _find("_C._DisableTorchDispatch")
 jit_tracer = _find("_C._get_tracing_state")
 _set_tracing_state = _find("_C._set_tracing_state")
 _setting_exclusion = _find("_C._SetExcludeDispatchKeyGuard")
+_has_forward_gradients = _find("_C._is_fwd_grad_enabled")
 _TRACER = _find("_C._dispatch_key_parse")("Tracer")
 no_autocast = _find("_C._DisableAutocast")
 dispatch_modes_set_aside = _find("utils._python_dispatch:_disable_current_modes")
@@ -213,6 +214,11 @@ def new_iterator(loader: DataLoader[Any]) -> Any:
 def end_workers(iterator: Any) -> None:
     if isinstance(iterator, _IteratorWithWorkers):
         iterator._shutdown_workers()
+
+
+def in_custom_function() -> bool:
+    """Whether an `autograd.Function`'s forward is running, which turns off forward-mode AD too."""
+    return not (_has_forward_gradients() or torch.is_inference_mode_enabled())
 
 
 def set_jit_tracer(tracer: Any) -> None:

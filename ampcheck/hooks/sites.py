@@ -1,6 +1,7 @@
 """Finds the line of the user's code, and the module, in which something happens."""
 
 import inspect
+import linecache
 import sys
 import sysconfig
 import traceback
@@ -145,6 +146,23 @@ def users_frames() -> list[FrameType]:
         if is_users(frame.f_code.co_filename):
             frames.append(frame)
     return frames[::-1]
+
+
+def stack_as_text() -> tuple[str, ...]:
+    """Describes the running code, from the inside out, in a way that moving a line does not change.
+
+    A frame of the user's is the text of its line, and one of a library the name of its function.
+    """
+    found = []
+    for frame, line in _stack():
+        code = frame.f_code
+        if code is call_user.__code__:
+            break
+        if is_users(code.co_filename):
+            found.append(linecache.getline(code.co_filename, line).strip())
+        elif not is_machinery(code.co_filename):
+            found.append(code.co_qualname)
+    return tuple(found)
 
 
 def module_names(model: nn.Module) -> dict[int, str]:

@@ -8,7 +8,7 @@ from ampcheck.judge import floors
 from ampcheck.judge.gradients import GradientRows
 from ampcheck.judge.table import Measure, Row, RowKey, Subject, Test
 from ampcheck.run.distances import WHOLE, relative, true_movement, without_true_gradient
-from ampcheck.run.observations import Kind
+from ampcheck.run.observations import Kind, Observation
 from ampcheck.run.record import Run
 from ampcheck.text import percent
 
@@ -44,6 +44,27 @@ def _with_gradients(run: Run) -> set[str]:
     """A gradient of zeros counts as none, and so does one that is only rounding noise."""
     names = {name for name, peak in run.peak_gradients.items() if peak > 0}
     return names - without_true_gradient(run)
+
+
+def mask_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
+    """Compares how many of each output's values are infinite or masked, which count as zeros."""
+    for key, expected in reference.of_kind(Kind.OUTPUT).items():
+        seen = run.observed.get(key)
+        if seen and seen.shape == expected.shape and _masked(seen) != _masked(expected):
+            yield Row(
+                kind=Kind.OUTPUT,
+                subject=Subject(key.name),
+                test=Test.EVENT,
+                error=1.0,
+                floor=floors.HALF_LOST,
+                step=key.step or 0,
+                seen=f"{key.name} has {sum(_masked(seen)):,} infinite or masked values, and "
+                f"{reference.title}'s has {sum(_masked(expected)):,}",
+            )
+
+
+def _masked(seen: Observation) -> list[int]:
+    return list(map(max, seen.not_finite, seen.masked))
 
 
 def update_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:

@@ -1,14 +1,12 @@
-"""Gives another revision the weights and the random numbers that the working tree's code has.
-
-Trained weights are always given. A buffer or a frozen weight is given only if it was drawn at
-random, since the others are part of the code: a causal mask, or the rotary frequencies.
-"""
+"""Tells which tensors of two versions of a model correspond, and how their first values arose."""
 
 import sys
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import torch
 
 from ampcheck.hooks.ops import Op, is_view, mutates, outputs_of, storage_of, tensors_in
 from ampcheck.hooks.patching import unobserved
@@ -25,6 +23,7 @@ from ampcheck.run.watch.state import RunState
 
 _IS_RANDOM = Tag[bool]("is_random")
 _BY_TENSOR = (Kind.STATE, Kind.GRADIENT)
+_FEWEST_TO_CORRELATE = 4
 _OVERWRITES = ("aten::copy_", "aten::fill_", "aten::zero_")
 
 
@@ -146,16 +145,19 @@ def _shape(run: Run, name: str) -> tuple[int, ...]:
     return tuple(length for length in run.state[name].shape if length != 1)
 
 
-def with_other_sizes(new: Run, old: Run, names: dict[str, str]) -> list[str]:
-    """Returns the trained weights whose first values differ in size by more than chance."""
-    found = []
-    for old_name, name in names.items():
-        low, high = sorted([norm(new.start[name]), norm(old.start[old_name])])
-        # Six standard deviations of a norm, whose sketch has an error of its own.
-        chance = 6 / min(len(new.start[name]), new.sizes[name]) ** 0.5
-        if name in new.peak_gradients and high - low > chance * high:
-            found.append(name)
-    return found
+def are_independent(new: Run, old: Run, name: str, old_name: str) -> bool:
+    """Whether two random tensors come from other draws, and not from the same ones, rescaled."""
+    own, other = new.start[name], old.start[old_name]
+    if len(own) < _FEWEST_TO_CORRELATE:
+        return True
+    return not abs(float(torch.stack([own, other]).double().corrcoef()[0, 1])) > 1 - REPEATABLE
+
+
+def differ_in_size(new: Run, old: Run, name: str, old_name: str) -> bool:
+    """Whether the norms of two random tensors are further apart than chance explains."""
+    low, high = sorted([norm(new.start[name]), norm(old.start[old_name])])
+    # Six standard deviations of a norm, whose sketch has an error of its own.
+    return bool(high - low > 6 / len(new.start[name]) ** 0.5 * high)
 
 
 def renamed(run: Run, names: dict[str, str], title: str) -> Run:

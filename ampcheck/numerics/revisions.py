@@ -9,7 +9,14 @@ from ampcheck.drivers.runner import Runner
 from ampcheck.hardware.modes import FP32
 from ampcheck.judge.losses import loss_rows
 from ampcheck.judge.outputs import output_rows
-from ampcheck.numerics.alignment import ListImports, RecordStart, matched_names, same_start
+from ampcheck.numerics.alignment import (
+    ListImports,
+    RecordStart,
+    are_independent,
+    differ_in_size,
+    matched_names,
+    same_start,
+)
 from ampcheck.numerics.comparison import Comparison
 from ampcheck.numerics.excerpt import Excerpt
 from ampcheck.numerics.experiment import Experiment
@@ -96,9 +103,8 @@ class TwoRevisions:
         """Both revisions, from the same start."""
         if self._start_alike():
             return self.unaligned
-        return Versions(
-            self.new, replace(self._old, runner=self._aligned()), self._names, self.name
-        )
+        old = self._old_given([pair for pair in self._other_starts if self._is_given(*pair)])
+        return Versions(self.new, old, self._names, self.name)
 
     def _start_alike(self) -> bool:
         """Whether the plain runs agree already. A script's start-up is then run only once."""
@@ -108,16 +114,57 @@ class TwoRevisions:
         rows = (output_rows if self.plan.infers else loss_rows)(new, old, new)
         return all(row.error <= row.floor for row in rows)
 
-    def _aligned(self) -> Runner:
-        """Returns the old code's runner that is given the new code's weights and draws."""
+    @cached_property
+    def _recorded(self) -> Run:
+        """The new code's run that saves its first weights and all its draws."""
         inspection = RecordStart.from_step(BEFORE_TRAINING)
         plan = replace(self.plan, inspection=inspection, snapshot_after=0)
-        run = self.new.run(plan, "set-up again")
+        return self.new.run(plan, "set-up again")
+
+    def _old_given(self, names: list[tuple[str, str]]) -> Experiment:
+        """Returns the old code with the new code's draws, and these of its tensors."""
+        run = self._recorded
         assert run.snapshot is not None, "The set-up failed when it was run again."
-        given = {n for n in run.weights if run.state[n].is_trained} | run.inspection.random_tensors
-        names = tuple((own, name) for own, name in self._names.items() if name in given)
+        weights = GivenWeights(path=run.snapshot, names=tuple(names))
         draws = tuple(rank.inspection.draws for rank in run.ranks)
-        return self._runners.given(GivenWeights(path=run.snapshot, names=names), draws)
+        return replace(self._old, runner=self._runners.given(weights, draws))
+
+    @cached_property
+    def _drawn(self) -> Run:
+        """The old code's first step with the new code's draws, and none of its weights."""
+        plan = replace(self.plan, steps=1, inspection=RecordStart.from_step(BEFORE_TRAINING))
+        return self._old_given([]).run(plan, f"set-up at {self.name}")
+
+    @cached_property
+    def _other_starts(self) -> list[tuple[str, str]]:
+        """The old and the new name of each tensor that the same draws do not make the same."""
+        if self._start_alike():
+            return []
+        pairs = ((own, name) for own, name in self._names.items() if own in self._drawn.start)
+        return [(own, n) for own, n in pairs if not same_start(self._recorded, self._drawn, n, own)]
+
+    def _is_another_sample(self, old_name: str, name: str) -> bool:
+        new, old = self._recorded, self._drawn
+        is_random = name in new.inspection.random_tensors
+        was_random = old_name in old.inspection.random_tensors
+        return is_random and was_random and are_independent(new, old, name, old_name)
+
+    def _is_given(self, old_name: str, name: str) -> bool:
+        """What is not trained is part of the code, as a mask is, unless it differs by chance."""
+        is_trained = self._recorded.state[name].is_trained and not self.plan.infers
+        return is_trained or self._is_another_sample(old_name, name)
+
+    def initialised_otherwise(self) -> list[str]:
+        """Returns the tensors that the old code is given, and that differ by more than chance."""
+        return [
+            name
+            for own, name in self._other_starts
+            if self._is_given(own, name)
+            and (
+                not self._is_another_sample(own, name)
+                or differ_in_size(self._recorded, self._drawn, name, own)
+            )
+        ]
 
     def comparisons(self, plan: Plan) -> tuple[Comparison, Comparison]:
         """Returns each revision's comparison of the mode with FP32, in the steps of `plan`."""

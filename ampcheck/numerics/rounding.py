@@ -9,7 +9,9 @@ from ampcheck.hooks.ops import (
     Op,
     argument_names,
     is_view,
+    mapped,
     mutates,
+    op_name,
     outputs_of,
     overloads,
     pass_on,
@@ -21,6 +23,16 @@ from ampcheck.run.watch.choices import has_plain_values
 from ampcheck.run.watch.inspection import Inspector
 
 _LAST_BITS = 0b111
+_SUMS = {"sum", "mean", "var", "var_mean", "linalg_vector_norm", "cumsum", "dot", "vdot"} | {
+    "mv",
+    "addmv",
+    "mm",
+    "addmm",
+    "bmm",
+    "baddbmm",
+    "convolution",
+    "convolution_backward",
+}
 _ACTIVATIONS = overloads("tanh.default sigmoid.default _softmax.default _log_softmax.default")
 _FROM_THEIR_RESULT = overloads(
     "tanh_backward.default sigmoid_backward.default _softmax_backward_data.default "
@@ -51,6 +63,34 @@ class CoarseFp32(Inspector):
 
     def result(self) -> None:
         """The run's values are all that is wanted."""
+
+
+class ExactSums(Inspector):
+    """Computes every sum and product of matrices in float64, and rounds it once.
+
+    A long sum of like signs has an error that is the same from any nearby weights.
+    """
+
+    def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        dtypes = {tensor.dtype for tensor in tensors_in(args)}
+        if (
+            op_name(op) not in _SUMS
+            or dtypes != {torch.float32}
+            or any(map(_is_given, kwargs.values()))
+        ):
+            return pass_on(op, args, kwargs)
+        return mapped(Tensor.float, op(*mapped(Tensor.double, args), **kwargs))
+
+    def wants_update(self, tensors: list[Tensor]) -> bool:
+        return False
+
+    def result(self) -> None:
+        """The run's values are all that is wanted."""
+
+
+def _is_given(argument: Any) -> bool:
+    """Whether a keyword fixes the result's dtype, as `dtype` and `out` do."""
+    return isinstance(argument, torch.dtype | Tensor)
 
 
 class RoundedActivations(Inspector):

@@ -11,7 +11,7 @@ from ampcheck.numerics.alignment import renamed
 from ampcheck.numerics.comparison import CONTROLS, Comparison
 from ampcheck.numerics.experiment import Experiment
 from ampcheck.numerics.question import Question
-from ampcheck.numerics.rounding import CoarseFp32
+from ampcheck.numerics.rounding import CoarseFp32, ExactSums
 from ampcheck.run.plan import Plan
 from ampcheck.run.record import Run
 
@@ -50,10 +50,10 @@ class Versions:
         order of summation does. Either version may be the noisier one, so both have controls.
         """
         runs = Runs(mixed=self.new_run(plan), reference=self.old_run(plan))
-        for repeat in range(CONTROLS):
+        plans = [replace(plan, perturbation=FP32.epsilon, repeat=n) for n in range(CONTROLS)]
+        for control in *plans, replace(plan, inspection=ExactSums.from_step(0)):
             if not _differs(runs, measure):
                 return runs
-            control = replace(plan, perturbation=FP32.epsilon, repeat=repeat)
             own = (*runs.own_controls, self.new_run(control))
             controls = (*runs.controls, self.old_run(control))
             runs = replace(runs, controls=controls, own_controls=own, retries=own)

@@ -53,7 +53,7 @@ def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:
     blocks += map(_markdown, covered_lines(results))
     labels = case_labels(results)
     for cause in find_causes(results):
-        if cause.kind != "note":
+        if cause.kind != "note" or _is_an_accepted_change(cause):
             blocks.append(_bullet(cause, root, labels[cause.first.case_id]))
     for case, own in by_case(results).items():
         blocks += [f"### {_markdown(case)}", "\n".join(_table(matrix_of(own))), _curves(own)]
@@ -63,6 +63,11 @@ def job_summary(results: list[Result], root: Path, notices: list[str]) -> str:
         kept = text.encode()[:MAX_SUMMARY_BYTES].rpartition(b"\n")[0].decode()
         return f"{kept}\n\nThe rest is left out because of GitHub's size limit. See the log.\n"
     return text
+
+
+def _is_an_accepted_change(cause: Cause) -> bool:
+    """A reviewer must see that a pull request alters the numbers, although it passes."""
+    return cause.finding is not None and cause.finding.code == "not-equivalent"
 
 
 def _overview(overview: Overview) -> Iterator[str]:

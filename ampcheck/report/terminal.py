@@ -176,5 +176,6 @@ def _expected_failures(
 
 
 def _wrapped(text: str, width: int) -> Iterator[str]:
-    for line in textwrap.wrap(text, width - 5, break_long_words=False, break_on_hyphens=False):
-        yield f"    {printable(line)}"
+    wrapper = textwrap.TextWrapper(width - 5, break_long_words=False, break_on_hyphens=False)
+    for paragraph in text.split("\n"):
+        yield from (f"    {printable(line)}" for line in wrapper.wrap(paragraph))

@@ -29,6 +29,23 @@ def test_another_order_of_summation_passes():
     equivalent(chunked_loss, plain_loss, X, WEIGHT, LABELS)
 
 
+def test_a_long_sum_and_a_dict_in_another_order_pass():
+    long = torch.randn(2**21, generator=GENERATOR)
+    equivalent(torch.norm, lambda x: x.square().sum().sqrt(), long, modes="fp32")
+    equivalent(lambda x: {"a": x @ x.T, "b": x.sin()}, lambda x: {"b": x.sin(), "a": x @ x.T}, X)
+
+
+class IgnoresItsGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x.sum()
+
+    @staticmethod
+    def backward(context, gradient):
+        return torch.ones_like(context.saved_tensors[0])
+
+
 @pytest.mark.parametrize(
     ("function", "reference", "told"),
     [
@@ -37,6 +54,8 @@ def test_another_order_of_summation_passes():
         (lambda x: x * x.detach(), torch.square, "gradient"),
         (lambda x: x.square(), lambda x: x.square().detach(), "gets a gradient"),
         (lambda x: x.sum(0), lambda x: x.sum(0, keepdim=True), r"shape \[32\]"),
+        (lambda x: x.where(x > 0, 0), lambda x: x.where(x > 0, -torch.inf), "masked values"),
+        (IgnoresItsGradient.apply, torch.sum, "gradient"),
         (lambda x: x.view(7), torch.sin, "fails in FP32, and the reference does not"),
     ],
 )

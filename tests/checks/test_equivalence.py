@@ -71,6 +71,7 @@ def compute_loss(model, tokens):
 """
 BY_HAND = "(q @ k.mT / 32**0.5).masked_fill(future, -torch.inf).softmax(-1) @ v"
 FUSED = "F.scaled_dot_product_attention(q, k, v, is_causal=True)"
+CHECKPOINTED = "torch.utils.checkpoint.checkpoint(self.mixer, x, use_reentrant=False"
 slow = pytest.mark.slow
 
 
@@ -176,6 +177,14 @@ def test_a_changed_buffer_is_found_although_the_weights_are_given(repository):
         ("src/blocks/layers.py", ".triu(1)", ".triu(2)", "mixer", "first output"),
         ("src/blocks/layers.py", "mixed, 0.1", "mixed, 0.11", "mixer", "first output"),
         ("src/blocks/layers.py", "k.mT", "k.detach().mT", "mixer", "first gradient"),
+        ("src/blocks/layers.py", "randn(32)", "randn(32) * 0.9", "mixer", "first output"),
+        (
+            "model.py",
+            "self.mixer(x)",
+            f"{CHECKPOINTED}, preserve_rng_state=False)",
+            "mixer",
+            "gradient",
+        ),
         ("model.py", "flatten())", "flatten(), label_smoothing=0.01)", None, "code after it"),
         ("model.py", "weight_decay=0.1", "weight_decay=0.09", None, "the optimizer"),
     ],
@@ -283,6 +292,26 @@ def test_a_script_that_makes_its_model_before_its_data(empty):
 
 
 @slow
+def test_logging_that_draws_random_numbers_is_no_change(empty):
+    empty.commit({"train.py": f"{LOOP}train(2)\n"})
+    logging = "step(batch)\n            with torch.no_grad():\n                forward(batch)"
+    empty.edit(
+        "train.py", "  step(batch)", f"  {logging}", "train(2)", "next(iter(loader))\ntrain(2)"
+    )
+    result = empty.check(None, script="train.py", steps=12)
+    assert result.outcome == "passed", result.reason
+
+
+@slow
+def test_checkpointing_is_no_change_when_the_draws_are_given(repository):
+    repository.edit("model.py", "self.mixer(x)", f"{CHECKPOINTED})")
+    repository.git("commit", "-qam", "Checkpointing")
+    repository.edit("model.py", "    logits = ", "    torch.rand(3)\n    logits = ")
+    result = repository.check()
+    assert result.outcome == "passed", result.reason
+
+
+@slow
 def test_a_revision_that_fails_and_one_without_the_argument(empty):
     parse = "import argparse\nparser = argparse.ArgumentParser()\nparser.parse_args()\n"
     empty.commit({"train.py": f"{parse}{LOOP}1 / 0\n"})
@@ -335,6 +364,7 @@ def test_the_changes_of_every_kind(empty, tmp_path):
     empty.commit({"added": "new", "a b/é": "new"})
     (empty.path / "gone").unlink()
     (empty.path / "edited").write_text("new")
+    empty.git("update-index", "--skip-worktree", "edited", "kept")
     os.utime(empty.path / "touched", (0, 0))
     (tmp_path / "export").mkdir()
     changes = find_revision("HEAD~1", empty.path).export(tmp_path / "export")

@@ -97,15 +97,17 @@ class Steps:
         self._has_scaler = True
 
     def _forward(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.has_begun and torch.is_grad_enabled() and self._is_trained(module):
+        # Reentrant checkpointing makes its first pass without gradients.
+        is_training = torch.is_grad_enabled() or (module.training and private.in_custom_function())
+        if not self.has_begun and is_training and self._is_trained(module):
             if _has_lazy_layers(module):
                 _materialise(lambda: original(module, *args, **kwargs))
             args, kwargs = self._begin(self._parameters_to_train(module), module, (args, kwargs))
         elif not self.has_begun and self._first_call is None and self._is_trained(module):
             self._first_call = module, (args, kwargs)
         if id(module) in self._members and self._is_in_loop():
-            self._before_work(is_training=torch.is_grad_enabled())
-            if torch.is_grad_enabled() and not self._has_inputs:
+            self._before_work(is_training)
+            if is_training and not self._has_inputs:
                 self._has_inputs = True
                 self.on_inputs((args, kwargs))
         return original(module, *args, **kwargs)

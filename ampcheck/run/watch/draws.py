@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ampcheck.hooks.ops import Op, OpMode, op_name, pass_on
+from ampcheck.hooks.ops import Op, OpMode, in_backward, op_name, pass_on
 from ampcheck.hooks.patching import unobserved
+from ampcheck.hooks.sites import stack_as_text
 from ampcheck.run.plan import DrawsForAnotherRevision, Recorded
 from ampcheck.run.watch.inspection import Inspector
 from ampcheck.run.watch.randomness import is_random
@@ -28,7 +29,8 @@ _MOST_SAVED = 1024
 class _Draws:
     """Gives each draw of the set-up a key, which is the same in every run.
 
-    For another revision, the draws of the steps get one too: added logging may draw numbers.
+    For another revision, the draws of the steps get keys too, since added logging may draw numbers.
+    Its code may have been moved or rewritten, so each draw has several, with the most exact first.
     """
 
     def __init__(self, state: RunState, recorded: Recorded) -> None:
@@ -36,17 +38,24 @@ class _Draws:
         self._is_for_other_code = isinstance(recorded, DrawsForAnotherRevision)
         self._counts: Counter[Hashable] = Counter()
 
-    def key(self, op: Op, args: tuple[Any, ...]) -> Hashable | None:
-        if not is_random(op) or (self._state.has_begun and not self._is_for_other_code):
-            return None
-        draw: Hashable
+    def keys(self, op: Op, args: tuple[Any, ...]) -> list[Hashable]:
+        draws = self._descriptions(op, args) if is_random(op) and not in_backward() else []
+        self._counts.update(draws)
+        return [(draw, self._counts[draw]) for draw in draws if self._counts[draw] <= _MOST_SAVED]
+
+    def _descriptions(self, op: Op, args: tuple[Any, ...]) -> list[Hashable]:
         if self._is_for_other_code:
-            draw = self._state.step_or_before, op_name(op), _count_of(args)
-        else:
-            sizes = [value.shape if isinstance(value, Tensor) else value for value in args]
-            draw = self._state.site(), op_name(op), repr(sizes)
-        self._counts[draw] += 1
-        return (draw, self._counts[draw]) if self._counts[draw] <= _MOST_SAVED else None
+            step, stack, trains = (
+                self._state.step_or_before,
+                stack_as_text(),
+                torch.is_grad_enabled(),
+            )
+            places = [stack, (step, stack), (step, stack[:1], trains), (step, trains), step]
+            return [(op_name(op), _count_of(args), place) for place in places]
+        if self._state.has_begun:
+            return []
+        sizes = [value.shape if isinstance(value, Tensor) else value for value in args]
+        return [(self._state.site(), op_name(op), repr(sizes))]
 
     def generators(self, kwargs: dict[str, Any]) -> list[Any]:
         if (own := kwargs.get("generator")) is not None:
@@ -74,10 +83,10 @@ class RecordDraws(Inspector):
         self._draws = _Draws(state, self._recorded)
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if key := self._draws.key(op, args):
+        if keys := self._draws.keys(op, args):
             with unobserved():
                 states = [generator.get_state() for generator in self._draws.generators(kwargs)]
-            self._recorded.values[key] = states
+            self._recorded.values.update(dict.fromkeys(keys, states))
         return pass_on(op, args, kwargs)
 
     def result(self) -> Recorded:
@@ -90,11 +99,23 @@ class GivenDraws(OpMode):
     def __init__(self, state: RunState) -> None:
         super().__init__()
         self._state, self._draws = state, _Draws(state, state.plan.draws[0])
+        self._replaced: dict[tuple[int, ...], list[Tensor]] = {}
+        """The state that each draw was given, by a checksum of the one that it had."""
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if key := self._draws.key(op, args):
-            states = self._state.plan.draws[self._state.rank].values.get(key, ())
+        if is_random(op):
+            recorded = self._state.plan.draws[self._state.rank].values
+            known = (recorded[key] for key in self._draws.keys(op, args) if key in recorded)
             with unobserved():
-                for generator, saved in zip(self._draws.generators(kwargs), states, strict=False):
-                    generator.set_state(saved)
+                self._restore(self._draws.generators(kwargs), next(known, []))
         return pass_on(op, args, kwargs)
+
+    def _restore(self, generators: list[Any], states: list[Tensor]) -> None:
+        own = tuple(hash(bytes(generator.get_state().tolist())) for generator in generators)
+        if in_backward():
+            # Checkpointing rewinds the generator, and must then draw what the forward pass did.
+            states = self._replaced.get(own, [])
+        else:
+            self._replaced[own] = states
+        for generator, saved in zip(generators, states, strict=False):
+            generator.set_state(saved)

@@ -361,3 +361,19 @@ def test_an_overflow_is_injected_after_a_replay_and_not_in_the_capture(project):
     )
     verdict = project.verdict("scaler")
     assert verdict.outcome == "passed", verdict.reason
+
+
+def test_a_model_that_is_only_called_through_reentrant_checkpointing(project):
+    project.write(
+        """
+        from torch.utils.checkpoint import checkpoint
+
+        def forward(batch):
+            with torch.autocast("cuda"):
+                logits = checkpoint(model, batch[0].cuda().requires_grad_(), use_reentrant=True)
+                return F.cross_entropy(logits, batch[1].cuda())
+
+        train()
+        """
+    )
+    assert project.verdict("gradients").outcome == "passed"
