@@ -148,7 +148,7 @@ def users_frames() -> list[FrameType]:
     return frames[::-1]
 
 
-def stack_as_text() -> tuple[str, ...]:
+def stack_as_text(only_libraries: bool = False) -> tuple[str, ...]:
     """Describes the running code, from the inside out, in a way that moving a line does not change.
 
     A frame of the user's is the text of its line, and one of a library the name of its function.
@@ -158,10 +158,10 @@ def stack_as_text() -> tuple[str, ...]:
         code = frame.f_code
         if code is call_user.__code__:
             break
-        if is_users(code.co_filename):
-            found.append(linecache.getline(code.co_filename, line).strip())
-        elif not is_machinery(code.co_filename):
+        if _owner(code.co_filename) == "library":
             found.append(code.co_qualname)
+        elif is_users(code.co_filename) and not only_libraries:
+            found.append(linecache.getline(code.co_filename, line).strip())
     return tuple(found)
 
 

@@ -45,12 +45,12 @@ class _Draws:
 
     def _descriptions(self, op: Op, args: tuple[Any, ...]) -> list[Hashable]:
         if self._is_for_other_code:
-            step, stack, trains = (
-                self._state.step_or_before,
-                stack_as_text(),
-                torch.is_grad_enabled(),
-            )
-            places = [stack, (step, stack), (step, stack[:1], trains), (step, trains), step]
+            step, trains = self._state.step_or_before, torch.is_grad_enabled()
+            stack, libraries = stack_as_text(), stack_as_text(only_libraries=True)
+            places: list[Hashable] = [stack, (step, stack)]
+            if libraries:  # The line that calls a framework's `fit` may have been edited.
+                places.append(("in", libraries))
+            places += [(step, stack[:1], trains), (step, trains), step]
             return [(op_name(op), _count_of(args), place) for place in places]
         if self._state.has_begun:
             return []
