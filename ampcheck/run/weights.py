@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from ampcheck.hooks.ops import plain_tensors
+from ampcheck.hooks.ops import plain_tensors, storage_of
 from ampcheck.hooks.patching import unobserved
 from ampcheck.integrations.fsdp import pieces_of, plain_name
 from ampcheck.integrations.trained import as_trained
@@ -42,8 +42,15 @@ def local(tensor: Tensor) -> Tensor:
 
 def save(tensors: dict[str, Tensor], path: Path) -> Path:
     with unobserved():
-        torch.save({name: local(tensor).detach() for name, tensor in tensors.items()}, path)
+        own = {name: local(tensor).detach() for name, tensor in tensors.items()}
+        torch.save({name: tensor for name, tensor in own.items() if not _is_freed(tensor)}, path)
     return path
+
+
+def _is_freed(tensor: Tensor) -> bool:
+    """FSDP frees a gathered weight after its use, although an optimizer may still hold it."""
+    storage = storage_of(tensor)
+    return isinstance(storage, torch.UntypedStorage) and storage.nbytes() == 0
 
 
 def path_of_rank(path: Path, rank: int) -> Path:
@@ -55,5 +62,7 @@ def load(tensors: dict[str, Tensor], path: Path) -> None:
     """Copies a snapshot into the tensors that have the same name and shape."""
     with unobserved():
         for name, saved in torch.load(path, map_location="cpu", mmap=True).items():
-            if name in tensors and local(tensors[name]).squeeze().shape == saved.squeeze().shape:
-                local(tensors[name]).copy_(saved.reshape(local(tensors[name]).shape))
+            if name not in tensors or _is_freed(own := local(tensors[name])):
+                continue
+            if own.squeeze().shape == saved.squeeze().shape:
+                own.copy_(saved.reshape(own.shape))
