@@ -110,20 +110,22 @@ def _with_other_weights(both: TwoRevisions, new: dict[str, str], old: dict[str, 
 
 def _failures_in_fp32(judgement: Judgement, both: TwoRevisions, plan: Plan) -> Iterator[Verdict]:
     versions = both.versions
-    if broke := next(
-        (r for r in (versions.new_run(plan), versions.old_run(plan)) if r.is_broken), None
-    ):
-        if plan == both.plan:
-            raise InputError(
-                f"With the same weights and random numbers, the case fails at {both.name}: "
-                f"{how_it_ended(broke)}"
-            )
-        judgement.leave_out("the outputs", "one of the revisions does not compute them")
+    new, old = versions.new_run(plan), versions.old_run(plan)
+    if new.is_broken:
+        yield broken_in_fp32(both.new, new)
+        return
+    if old.is_broken and plan == both.plan:
+        raise InputError(
+            f"With the same weights and random numbers, the case fails at {both.name}: "
+            f"{how_it_ended(old)}"
+        )
+    if old.is_broken:
+        judgement.leave_out("the outputs", f"{both.name} does not compute them")
         return
     table = table_in_fp32(versions, plan)
     judgement.metrics |= largest_errors(table)
     ruling = ruling_on(table)
-    judgement.add(versions.new_run(plan), ruling)
+    judgement.add(new, ruling)
     if faults := ruling.faults:
         reason = (
             f"In FP32, the code computes something else than at {both.name}. {faults[0].reason}"

@@ -22,7 +22,7 @@ def ignored(ignore, module="encoder.ff", profile="rtx3090", mode="fp16", code=CO
 
 
 def test_every_setting_has_a_reader_and_an_ini_option():
-    internal = {"given", "is_at_full_size"}
+    internal = {"given", "is_at_full_size", "files"}
     assert {f.name for f in fields(Settings)} - internal == set(SETTING_NAMES) == set(INI_HELP)
 
 

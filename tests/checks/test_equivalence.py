@@ -246,6 +246,17 @@ def test_a_script_without_autocast_is_compared_too(empty):
 
 
 @slow
+def test_the_outputs_of_a_model_that_is_served_too(repository):
+    served = "\n\ndef compute_outputs(model, tokens):\n    return model(tokens).softmax(-1)\n"
+    repository.commit({"model.py": MODEL + served})
+    repository.edit("model.py", ".softmax(-1)", ".softmax(1)")
+    result = repository.check()
+    assert cause_of(result).line == 37 and "output differs" in result.reason
+    repository.edit("model.py", ".softmax(1)", ".softmax(5)")
+    assert repository.check().outcome == "error"
+
+
+@slow
 def test_two_ranks(repository):
     repository.edit("src/blocks/layers.py", BY_HAND, FUSED)
     repository.edit("model.py", "    return Model()", "    torch.rand(5)\n    return Model()")

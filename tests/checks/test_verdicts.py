@@ -186,7 +186,7 @@ def test_input_range_finds_an_input_that_breaks_only_amp(tmp_path):
 
 def test_tolerances_replace_the_calibrated_limits(tmp_path):
     verdicts = examine(write_model(tmp_path), "bf16", loss_tolerance=1e-7, gradient_tolerance=1e-5)
-    assert "1e-05% is allowed" in verdicts["parity"].reason
+    assert "0.00001% is allowed" in verdicts["parity"].reason
     assert "0.001% is allowed" in verdicts["gradients"].reason
 
 

@@ -35,7 +35,7 @@ def test_the_default_matrix_is_ordered_by_target_then_check(project):
         for profile in ("cpu", "gtx1080ti", "t4", "a100")
         for mode in ("fp16", "bf16")
         for check in CHECKS
-        if check not in ("outputs", "full_size", "long_run")  # They need more from the module.
+        if check not in ("outputs", "full_size", "long_run", "equivalence")  # They need more.
     ]
 
 

@@ -248,7 +248,8 @@ def test_a_script_that_stops_on_its_loss_is_followed_to_its_real_end(project):
             break
     """)
     verdict = project.verdict("long_run", mode="bf16", budget=10)
-    assert verdict.outcome == "passed" and verdict.metrics == {"steps": 150, "trained_steps": 150}
+    assert verdict.outcome == "passed"
+    assert verdict.metrics["steps"] == verdict.metrics["trained_steps"] == 150
 
 
 HEALTHY = {
