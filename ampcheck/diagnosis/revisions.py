@@ -225,4 +225,4 @@ def _is_inside(owners: set[str | None], module: str | None) -> bool:
 
 
 def _named(module: str) -> str:
-    return module or "the model"
+    return f"module `{module}`" if module.isdigit() else module or "the model"

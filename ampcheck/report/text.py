@@ -74,6 +74,8 @@ def _acceptance(finding: Finding, is_script: bool) -> str:
     advice = f"To accept it, add this setting to the model's file: {setting}"
     if is_script:
         advice = f"To accept it, add to pytest.ini: ampcheck_ignore = {finding.code}: your reason"
+    if finding.code == "not-equivalent":  # A rule in a file would hide every later change too.
+        advice = f'To accept it for one run, add: -o "ampcheck_ignore={finding.code}: your reason"'
     if finding.code.endswith("-regression"):  # Ignoring one would switch the comparison off.
         advice = ""
     return _lines(advice, f"More: ampcheck's {docs_page(finding)}")
