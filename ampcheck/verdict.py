@@ -65,14 +65,15 @@ class Verdict:
     """Data for charts.
 
     parity: `loss`, `reference_loss` and `allowed` (the band's half width), one value a step.
-    equivalence: `loss` and `reference_loss` in FP32, and `against`, the other revision's name. If
-    it is skipped because that revision lacks the case, `is_new`.
+    equivalence: `loss` and `reference_loss` in FP32, and `against`, the other revision's name.
     scaler: `scale`, one value a step, and `skipped`, the steps whose update was skipped.
     speed: `rounds_ms`, the step's time in each round, where it was measured.
     runs: `ranges`, a list of {module, op, smallest, largest}, and the dtype's `limits`
     as {smallest, largest}.
     A numeric check that passed: `covered`, the phrases of report/covered.py by their key.
     """
+    is_new_case: bool = False
+    """Whether the check was skipped because the other revision lacks the case."""
 
     @property
     def is_red(self) -> bool:

@@ -10,7 +10,7 @@ from ampcheck.findings import CHECKS
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "ampcheck"
-SHARED = {"errors", "verdict", "findings", "text", "interrupts", "__version__"}
+SHARED = {"errors", "verdict", "findings", "text", "interrupts", "installed", "__version__"}
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")

@@ -38,8 +38,7 @@ def judge(check: Check, experiment: Experiment) -> Judged:
         if verdict.outcome != "failed" or marked.outcome == "failed":
             return Judged(_joined(marked, accepted), experiment, verdict.outcome == "passed")
         accepted.append(marked)
-        may_be_fixed = check.is_numeric and check.has_fixes
-        if may_be_fixed and (beyond := _with_fault_in_fp32(verdict.findings[0], experiment)):
+        if check.has_fixes and (beyond := _with_fault_in_fp32(verdict.findings[0], experiment)):
             experiment, verdicts = beyond, iter(check.verdicts(beyond))
     return Judged(_joined(accepted[0], accepted), experiment, is_complete=False)
 

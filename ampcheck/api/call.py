@@ -11,14 +11,13 @@ from typing import Any
 from torch import nn
 
 from ampcheck.api.caller import as_at_top_level, loaders_with_own_workers, save_generators
-from ampcheck.api.collect import BrokenCase, Entry, Found, collect, requested
+from ampcheck.api.collect import BrokenCase, Entry, Found, collect, requested, require_revision
 from ampcheck.api.examination import Examination
 from ampcheck.api.live import LiveModel, gpu_of
 from ampcheck.cases.case import Case
 from ampcheck.cases.ids import TestId, name_id
 from ampcheck.cases.layers import Layers
 from ampcheck.cases.requests import module_requests, script_request
-from ampcheck.cases.revision import find_revision
 from ampcheck.cases.settings import SETTING_NAMES, read_layer
 from ampcheck.cases.source import LiveSource
 from ampcheck.drivers.sandbox.kernel import gaps
@@ -120,9 +119,7 @@ def _entries_of_files(path: Any, script: str | None, layers: Layers, root: Path)
         requests = list(module_requests(os.fspath(path), [root]))
     else:
         raise InputError(f"ampcheck.check takes a model, a Case or a path, not {path!r:.80}.")
-    if against := layers.settings({}).against:
-        for request in requests:
-            find_revision(against, request.path)  # Refuses an unknown one.
+    require_revision(requests, layers)
     return [entry for entries in collect(requests, layers, root).values() for entry in entries]
 
 

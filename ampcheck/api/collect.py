@@ -73,6 +73,13 @@ class Found:
     selections: list[TestId] = field(default_factory=list)
 
 
+def require_revision(requests: list[Request], layers: Layers) -> None:
+    """Raises `InputError` if the revision that all cases are to be compared with is unknown."""
+    if against := layers.settings({}).against:
+        for request in requests:
+            find_revision(against, request.path)
+
+
 def collect(requests: list[Request], layers: Layers, root: Path) -> dict[Path, list[Entry]]:
     """Returns the cases in each requested file. This imports model modules, but runs no script."""
     by_path: dict[Path, list[Request]] = {}
@@ -126,7 +133,7 @@ def requested(case_id: str, found: Found, layers: Layers) -> RequestedCase:
             "models that you hold, use ampcheck.assert_equivalent."
         )
     if settings.against:
-        find_revision(settings.against, found.source.path)  # Refuses an unknown one.
+        find_revision(settings.against, found.source.path)  # The case may name one of its own.
     usual = layers.targets(settings)
     by_default = _default_checks(found.source, settings)
     wanted: dict[str, tuple[Target, set[str]]] = {}

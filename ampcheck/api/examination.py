@@ -258,7 +258,7 @@ def _blocked(
 
 
 def _with_fix(check: Check, judged: Judged) -> Judged:
-    if judged.verdict.outcome != "failed" or not (check.is_numeric and check.has_fixes):
+    if judged.verdict.outcome != "failed" or not check.has_fixes:
         return judged
     verdict = tried_if_possible(judged.experiment, partial(_from_the_start, check), judged.verdict)
     return replace(judged, verdict=verdict)

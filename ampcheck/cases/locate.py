@@ -14,6 +14,7 @@ from pathlib import Path
 from ampcheck.cases.launchers import launcher_of, read_launch
 from ampcheck.cases.source import ScriptSource
 from ampcheck.errors import InputError, nearest
+from ampcheck.installed import inside_packages
 
 _MODEL_WORDS = re.compile(rb"\b(make_model|make_data|AMPCHECK)\b|\bCase\s*\(")
 _NOT_MODELS = re.compile(r"test_.*|.*_test|conftest|noxfile|setup|__main__")
@@ -143,10 +144,8 @@ def _console_script(stub: Path) -> ScriptSource | None:
 
 
 def _installed_package(path: Path) -> Path | None:
-    packages = (
-        p for p in (path, *path.parents) if re.fullmatch("(site|dist)-packages", p.parent.name)
-    )
-    return next(packages, None)
+    inside = inside_packages(path)
+    return Path(*path.parts[: -len(inside)], inside[0]) if inside else None
 
 
 def split_command(command: str) -> list[str]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ampcheck.errors import InputError
+from ampcheck.installed import is_installed
 
 _FILE, _SUBMODULE = b"100644", b"160000"
 _OWN_PACKAGE = Path(__file__).resolve().parents[1]
@@ -106,10 +107,6 @@ def find_revision(name: str, file: Path) -> Revision:
     raise InputError(f"The repository {root} has no revision {name!r}. {_how_to_get(name, root)}")
 
 
-def is_installed(path: Path) -> bool:
-    return not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-
-
 def _how_to_get(name: str, root: Path) -> str:
     if _commit_of(f"origin/{name}", root):
         return f"Did you mean 'origin/{name}'?"
@@ -131,8 +128,9 @@ def _commit_of(name: str, root: Path) -> str | None:
 
 def _is_unchanged(change: Change) -> bool:
     path, before = change
-    are_files = before is not None and before.is_file() and path.is_file()
-    return are_files and before is not None and filecmp.cmp(before, path, shallow=False)
+    if before is None or not (before.is_file() and path.is_file()):
+        return False
+    return filecmp.cmp(before, path, shallow=False)
 
 
 def _git(

@@ -46,7 +46,12 @@ class Check:
     The others check time and memory, which are only estimated on a virtual GPU.
     """
     has_fixes: bool = True
-    """For a numeric check, whether keeping a part of the code in FP32 may remove its faults."""
+    """Whether keeping a part of the code in FP32 may remove its faults."""
+
+
+def _cost_check(name: str, judge: Callable[[Experiment], Verdict]) -> Check:
+    verdicts = partial(cost_verdicts, judge)
+    return Check(name, verdicts, why_not=without_costs, is_numeric=False, has_fixes=False)
 
 
 REGISTRY = {
@@ -60,13 +65,8 @@ REGISTRY = {
         Check("full_size", full_size, needs="runs", why_not=without_full_size),
         Check("long_run", long_run, needs="runs", why_not=without_long_run),
         Check("equivalence", equivalence, why_not=without_equivalence, has_fixes=False),
-        Check("memory", partial(cost_verdicts, memory), why_not=without_costs, is_numeric=False),
-        Check("speed", partial(cost_verdicts, speed), why_not=without_costs, is_numeric=False),
-        Check(
-            "tensor_cores",
-            partial(cost_verdicts, tensor_cores),
-            why_not=without_costs,
-            is_numeric=False,
-        ),
+        _cost_check("memory", memory),
+        _cost_check("speed", speed),
+        _cost_check("tensor_cores", tensor_cores),
     )
 }

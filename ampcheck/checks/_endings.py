@@ -83,6 +83,13 @@ def without_training(experiment: Experiment) -> str | None:
     )
 
 
+def without_values(experiment: Experiment) -> str | None:
+    """Returns the reason to skip a check that compares values, if the model has none."""
+    if experiment.executor.is_on_meta():
+        return "The model is built on the meta device, so it has no values to compare."
+    return None
+
+
 def in_fp32(experiment: Experiment, run: Run) -> Run:
     """Returns an FP32 run of the same steps, up to the one at which `run` ended."""
     steps = run.steps + (run.crash is not None)

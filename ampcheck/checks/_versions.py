@@ -1,6 +1,7 @@
 """The two questions about new code beside old code, for two revisions or two functions."""
 
 from collections.abc import Iterator
+from functools import cache
 
 from ampcheck.judge.compare import Ruling, compare, judge
 from ampcheck.judge.equivalence import SameGradients, mask_rows, update_rows
@@ -25,6 +26,7 @@ def table_in_fp32(versions: Versions, plan: Plan) -> Table:
     )
     measures.append(SameGradients(old))
 
+    @cache  # The table is made again after each control.
     def measure(run: Run, reference: Run, mixed: Run) -> Table:
         rows = (row for each in measures for row in each(run, reference, mixed))
         return [row for row in rows if row.test is not Test.SPREAD]

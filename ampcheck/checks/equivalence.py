@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from ampcheck.cases.revision import find_revision
-from ampcheck.checks._endings import broken, broken_in_fp32
+from ampcheck.checks._endings import broken, broken_in_fp32, without_values
 from ampcheck.checks._excerpts import how_it_ended
 from ampcheck.checks._judging import Judgement, failure, verdict
 from ampcheck.checks._versions import questions_in_the_mode, ruling_on, table_in_fp32
@@ -33,9 +33,7 @@ def without_equivalence(experiment: Experiment) -> str | None:
     """Returns the reason to skip this check."""
     if experiment.settings.against is None:
         return "No revision is given to compare with. Pass --ampcheck-against."
-    if experiment.executor.is_on_meta():
-        return "The model is built on the meta device, so it has no values to compare."
-    return written_for_something_else(experiment)
+    return without_values(experiment) or written_for_something_else(experiment)
 
 
 def equivalence(experiment: Experiment) -> Iterator[Verdict]:
@@ -64,7 +62,7 @@ def equivalence(experiment: Experiment) -> Iterator[Verdict]:
 
 
 def _new_case(experiment: Experiment, reason: str) -> Verdict:
-    return verdict(experiment, "skipped", reason, series={"is_new": True})
+    return replace(verdict(experiment, "skipped", reason), is_new_case=True)
 
 
 def _without_two_runs(both: TwoRevisions) -> Verdict | None:

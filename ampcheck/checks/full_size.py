@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import prod
 
-from ampcheck.checks._endings import broken
+from ampcheck.checks._endings import broken, without_values
 from ampcheck.checks._excerpts import (
     excerpt_failures,
     failure_in_fp32,
@@ -27,9 +27,7 @@ def without_full_size(experiment: Experiment) -> str | None:
     """Returns the reason to skip this check."""
     if not experiment.settings.has_production_size:
         return "No production size is given. Set batch_shape, batch_size or full_size_args."
-    if experiment.executor.is_on_meta():
-        return "The model is built on the meta device, so it has no values to compare."
-    return None
+    return without_values(experiment)
 
 
 def full_size(experiment: Experiment) -> Iterator[Verdict]:

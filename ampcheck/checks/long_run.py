@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ampcheck.cases.source import ScriptSource
-from ampcheck.checks._endings import after_resuming, broken, in_fp32
+from ampcheck.checks._endings import after_resuming, broken, in_fp32, without_values
 from ampcheck.checks._excerpts import (
     excerpt_failures,
     failure_in_fp32,
@@ -36,8 +36,8 @@ def without_long_run(experiment: Experiment) -> str | None:
     if not isinstance(experiment.runner.source, ScriptSource):
         if settings.total_steps is None:
             return "The length of the real run is not given. Set total_steps."
-        if experiment.executor.is_on_meta():
-            return "The model is built on the meta device, so it has no values to compare."
+        if reason := without_values(experiment):
+            return reason
     elif not settings.whole_script:
         return "`whole_script` is off."
     elif settings.network:

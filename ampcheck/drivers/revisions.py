@@ -11,11 +11,12 @@ from importlib.metadata import distributions
 from pathlib import Path
 from tempfile import mkdtemp
 
-from ampcheck.cases.revision import Change, Revision, is_installed
+from ampcheck.cases.revision import Change, Revision
 from ampcheck.cases.source import ModuleSource
 from ampcheck.drivers.runner import Runner
 from ampcheck.drivers.sandbox.overlay import prepare_changes
 from ampcheck.errors import InputError
+from ampcheck.installed import inside_packages, is_installed
 from ampcheck.run.plan import GivenWeights, Recorded
 
 _NATIVE_SOURCES = {".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp", ".pyx", ".rs"}
@@ -63,10 +64,11 @@ class Revisions:
 
     def _installed_from(self, file: Path) -> Change | None:
         """Returns the changed file of which this is a copy in site-packages."""
-        if not (is_installed(file) and file.is_file()):
+        inside = inside_packages(file)
+        if not (inside and file.is_file()):
             return None
         for change in self.changes:
-            if change.path.parts[-(depth := _depth(file)) :] == file.parts[-depth:]:
+            if change.path.parts[-len(inside) :] == inside:
                 versions = [each.read_bytes() for each in change if each and each.is_file()]
                 if file.read_bytes() in filter(None, versions) or self._has_installed(file):
                     return change
@@ -88,8 +90,3 @@ def revisions_of(runner: Runner, revision: Revision) -> Revisions:
         runner.revisions = Revisions(runner, revision)
     revisions: Revisions = runner.revisions
     return revisions
-
-
-def _depth(file: Path) -> int:
-    """Returns how many parts of an installed file's path come after site-packages."""
-    return next(n for n, parent in enumerate(file.parents, 1) if parent.name.endswith("-packages"))

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ampcheck.hooks import private
+from ampcheck.installed import is_installed
 
 _OURS = (Path(__file__).parents[1], Path(torch.__file__).parent)
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
@@ -72,7 +73,7 @@ def _owner(filename: str) -> Literal["user", "library", "machinery", "runner"]:
         return "machinery"
     if any(map(path.is_relative_to, _users_packages)):
         return "user"
-    if "site-packages" in path.parts or "dist-packages" in path.parts:
+    if is_installed(path):
         return "runner" if _RUNNERS & set(path.parts) else "library"
     return "machinery" if path.is_relative_to(_STANDARD_LIBRARY) else "user"
 

@@ -65,8 +65,7 @@ class TwoRevisions:
     @cached_property
     def _old(self) -> Experiment:
         """The old code, with its own weights and random numbers."""
-        # What is kept in FP32 for an accepted fault is named by the new code's lines.
-        return replace(self._on(self._runners.old), in_fp32=())
+        return self._on(self._runners.old)
 
     @cached_property
     def plain_runs(self) -> tuple[Run, Run]:
@@ -101,11 +100,12 @@ class TwoRevisions:
     @cached_property
     def versions(self) -> Versions:
         """Both revisions, from the same start."""
-        if self._start_alike():
+        if self._start_alike:
             return self.unaligned
         old = self._old_given([pair for pair in self._other_starts if self._is_given(*pair)])
         return Versions(self.new, old, self._names, self.name)
 
+    @cached_property
     def _start_alike(self) -> bool:
         """Whether the plain runs agree already. A script's start-up is then run only once."""
         new, old = self.plain_runs
@@ -138,7 +138,7 @@ class TwoRevisions:
     @cached_property
     def _other_starts(self) -> list[tuple[str, str]]:
         """The old and the new name of each tensor that the same draws do not make the same."""
-        if self._start_alike():
+        if self._start_alike:
             return []
         pairs = ((own, name) for own, name in self._names.items() if own in self._drawn.start)
         return [(own, n) for own, n in pairs if not same_start(self._recorded, self._drawn, n, own)]

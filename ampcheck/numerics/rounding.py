@@ -11,7 +11,6 @@ from ampcheck.hooks.ops import (
     is_view,
     mapped,
     mutates,
-    op_name,
     outputs_of,
     overloads,
     pass_on,
@@ -23,16 +22,10 @@ from ampcheck.run.watch.choices import has_plain_values
 from ampcheck.run.watch.inspection import Inspector
 
 _LAST_BITS = 0b111
-_SUMS = {"sum", "mean", "var", "var_mean", "linalg_vector_norm", "cumsum", "dot", "vdot"} | {
-    "mv",
-    "addmv",
-    "mm",
-    "addmm",
-    "bmm",
-    "baddbmm",
-    "convolution",
-    "convolution_backward",
-}
+_SUMS = overloads(
+    "sum mean var var_mean linalg_vector_norm cumsum dot vdot mv addmv mm addmm bmm baddbmm "
+    "convolution convolution_backward"
+)
 _ACTIVATIONS = overloads("tanh.default sigmoid.default _softmax.default _log_softmax.default")
 _FROM_THEIR_RESULT = overloads(
     "tanh_backward.default sigmoid_backward.default _softmax_backward_data.default "
@@ -73,11 +66,7 @@ class ExactSums(Inspector):
 
     def inspect(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         dtypes = {tensor.dtype for tensor in tensors_in(args)}
-        if (
-            op_name(op) not in _SUMS
-            or dtypes != {torch.float32}
-            or any(map(_is_given, kwargs.values()))
-        ):
+        if op not in _SUMS or dtypes != {torch.float32} or any(map(_is_given, kwargs.values())):
             return pass_on(op, args, kwargs)
         return mapped(Tensor.float, op(*mapped(Tensor.double, args), **kwargs))
 

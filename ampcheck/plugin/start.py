@@ -6,9 +6,9 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from ampcheck.api.collect import require_revision
 from ampcheck.cases.ids import TestId
 from ampcheck.cases.requests import Request, module_requests, script_request
-from ampcheck.cases.revision import find_revision
 from ampcheck.drivers.sandbox.kernel import gaps
 from ampcheck.interrupts import interrupting_on_sigterm
 from ampcheck.plugin.collection import Collection
@@ -35,9 +35,7 @@ def start(config: pytest.Config) -> None:
     stack.enter_context(interrupting_on_sigterm())
     config.stash[PROGRESS] = _progress(config, is_worker)
     requests = _take_requests(config)
-    if against := layers.settings({}).against:
-        for request in requests:
-            find_revision(against, request.path)  # Refuses an unknown one.
+    require_revision(requests, layers)
     if not is_worker and any(request.script for request in requests) and (warning := gaps()):
         print(f"ampcheck: {warning}", file=sys.stderr, flush=True)
     plugins.register(Collection(requests, layers), "ampcheck-collection")

@@ -124,5 +124,5 @@ def unchecked_cases(results: list[Result]) -> list[str]:
         f"Nothing was checked in {case}: all its checks were skipped, so the run fails."
         for case, own in by_case(results).items()
         if all(result.verdict.outcome == "skipped" for result in own)
-        and not any(result.verdict.series.get("is_new") for result in own)
+        and not any(result.verdict.is_new_case for result in own)
     ]

@@ -23,7 +23,7 @@ class Recorded:
 
 
 class DrawsForAnotherRevision(Recorded):
-    """Random numbers that are known by their op and their count alone, since lines move."""
+    """Random numbers for code that has been edited, which cannot know them by their line numbers."""
 
 
 @dataclass(frozen=True, kw_only=True)

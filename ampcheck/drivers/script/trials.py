@@ -106,9 +106,8 @@ class Trials:
         if self._kind == "unknown" and self.settings.ranks == 1:
             self._try(profile, Plan(mode=FP32, steps=1))
         stage = self._stage(profile)
-        return (
-            replace(stage, is_made_repeatable=False) if profile.real else stage
-        )  # It may be timed.
+        # On a real device the script may be timed, so it runs as it was written.
+        return replace(stage, is_made_repeatable=False) if profile.real else stage
 
     def _stage(self, profile: Profile) -> Stage:
         return Stage(
