@@ -5,9 +5,10 @@ import linecache
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import Any, Literal
@@ -114,10 +115,12 @@ def call_case(function: Any, *args: Any) -> Any:
         raise error.with_traceback(stop.__traceback__) from None
 
 
-def _site(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> Site:
+def _site(
+    frames: Iterable[FrameType], names: Mapping[int, str], line_of: Callable[[FrameType], int]
+) -> Site:
     """Returns the innermost user line, library line and module. `frames` go from inner to outer."""
     found: dict[str, Any] = {}
-    for frame, line in frames:
+    for frame in frames:
         code = frame.f_code
         owner = _owner(code.co_filename)
         if code is call_user.__code__ or owner == "runner":
@@ -125,23 +128,29 @@ def _site(frames: Iterable[tuple[FrameType, int]], names: Mapping[int, str]) -> 
         if code is _MODULE_CALL and "module" not in found:
             if (name := names.get(id(frame.f_locals["self"]))) is not None:
                 found["module"] = name
+        elif owner == "machinery":
+            continue
         elif owner == "user" and "file" not in found:
-            found |= {"file": code.co_filename, "line": line}
+            found |= {"file": code.co_filename, "line": line_of(frame)}
         elif owner == "library" and not {"file", "library_file"} & found.keys():
-            found |= {"library_file": code.co_filename, "library_line": line}
+            found |= {"library_file": code.co_filename, "library_line": line_of(frame)}
         if "file" in found and ("module" in found or not names):
             break
     return Site(**found)
 
 
-def _stack() -> Iterator[tuple[FrameType, int]]:
-    return traceback.walk_stack(sys._getframe(1))
+def _stack() -> Iterator[FrameType]:
+    """Unlike `traceback.walk_stack`, it reads no line numbers, which Python has to decode."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def users_frames() -> list[FrameType]:
     """The running frames of a script or a case. They keep their variables after they return."""
     frames = []
-    for frame, _ in traceback.walk_stack(sys._getframe()):
+    for frame in _stack():
         if frame.f_code is call_user.__code__:
             break
         if is_users(frame.f_code.co_filename):
@@ -155,14 +164,14 @@ def stack_as_text(only_libraries: bool = False) -> tuple[str, ...]:
     A frame of the user's is the text of its line, and one of a library the name of its function.
     """
     found = []
-    for frame, line in _stack():
+    for frame in _stack():
         code = frame.f_code
         if code is call_user.__code__:
             break
         if _owner(code.co_filename) == "library":
             found.append(code.co_qualname)
         elif is_users(code.co_filename) and not only_libraries:
-            found.append(linecache.getline(code.co_filename, line).strip())
+            found.append(linecache.getline(code.co_filename, frame.f_lineno).strip())
     return tuple(found)
 
 
@@ -173,12 +182,14 @@ def module_names(model: nn.Module) -> dict[int, str]:
 
 def user_site(names: Mapping[int, str] | None = None) -> Site:
     """Returns the site of the code that is running now. `names` comes from `module_names`."""
-    return _site(_stack(), names or {})
+    return _site(_stack(), names or {}, attrgetter("f_lineno"))
 
 
 def site_of_error(error: BaseException, names: Mapping[int, str] | None = None) -> Site:
     """Returns the site at which the error was raised. `names` comes from `module_names`."""
-    return _site(reversed(list(traceback.walk_tb(error.__traceback__))), names or {})
+    entries = list(traceback.walk_tb(error.__traceback__))
+    frames = [frame for frame, _ in reversed(entries)]
+    return _site(frames, names or {}, dict(entries).__getitem__)
 
 
 def traceback_to(frame: FrameType) -> TracebackType | None:
