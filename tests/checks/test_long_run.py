@@ -79,9 +79,10 @@ def test_the_last_steps_of_a_schedule_may_move_nothing(tmp_path):
 def test_a_few_batches_are_not_trained_on_over_and_over_and_the_summary_says_so(tmp_path):
     path = write(tmp_path, "", 2000)
     report = ampcheck.check(path, profiles="a100", modes="fp16", steps=8, checks="long_run")
-    metrics = report.results[0].metrics
-    assert report.passed and (metrics["steps"], metrics["trained_steps"]) == (2000, 8)
-    assert 0 < metrics["gradient_error"] < 0.01
+    names = "loss_error", "gradient_error", "update_error"
+    errors = dict.fromkeys(names, pytest.approx(0, abs=0.01))
+    assert report.passed and report.results[0].metrics["gradient_error"] > 0
+    assert report.results[0].metrics == {"steps": 2000, "trained_steps": 8, **errors}
     assert "of all 2,000 steps, 8 were trained and 1,992 skipped" in " ".join(str(report).split())
 
 

@@ -249,7 +249,9 @@ def test_a_script_that_stops_on_its_loss_is_followed_to_its_real_end(project):
     """)
     verdict = project.verdict("long_run", mode="bf16", budget=10)
     assert verdict.outcome == "passed"
-    assert verdict.metrics["steps"] == verdict.metrics["trained_steps"] == 150
+    names = "loss_error", "gradient_error", "update_error"
+    errors = dict.fromkeys(names, pytest.approx(0, abs=0.05))
+    assert verdict.metrics == {"steps": 150, "trained_steps": 150, **errors}
 
 
 HEALTHY = {
