@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from ampcheck.hardware.support import unsupported
 from ampcheck.hardware.target import Target
 from ampcheck.hooks.isolation import isolated
 from ampcheck.hooks.sites import call_user
+from ampcheck.numerics.experiment import Experiment
 from ampcheck.report.text import finding_text, printable
 from ampcheck.run.precision import dtype_of
 from ampcheck.run.record import Run
@@ -118,13 +119,9 @@ def _first_failure(call: Call, targets: dict[Profile, list[Target]], notes: Note
     is_ever_in_16_bits = False
     for profile, own in targets.items():
         with OpenDevice(profile) as device:
-            runners: dict[torch.dtype, CallRunner] = {}
+            experiment_in = experiments_of(call, profile, device, notes)
             for target in own:
-                dtype = dtype_of_inputs(target)
-                if dtype not in runners:
-                    rounded = call.with_inputs_rounded_to(dtype)
-                    runners[dtype] = runner_for(rounded, profile, device, notes)
-                experiment = CallExperiment.of(runners[dtype], target)
+                experiment = experiment_in(target)
                 verdict = judge_call(experiment)
                 if verdict.outcome == "failed":
                     return message_of(target, tried_if_possible(experiment, judge_call, verdict))
@@ -132,18 +129,35 @@ def _first_failure(call: Call, targets: dict[Profile, list[Target]], notes: Note
                     raise InputError(message_of(target, verdict))
                 if any(finding.code == "inconclusive" for finding in verdict.findings):
                     notes[_inconclusive(target)] = None
-                has_16_bits = bool(experiment.mixed.dtypes or experiment.mixed.half_tensors)
-                is_ever_in_16_bits |= has_16_bits or not target.mode.is_16_bit
+                is_ever_in_16_bits |= uses_its_mode(experiment)
     if not is_ever_in_16_bits:
         notes[_NOTHING_IN_16_BITS] = None
     return None
 
 
-def dtype_of_inputs(target: Target) -> torch.dtype:
-    return dtype_of(target.mode) if target.mode.casts_model else torch.float32
+def uses_its_mode(experiment: Experiment) -> bool:
+    """False if the mode has 16 bits and no op or tensor of the call has."""
+    mixed = experiment.mixed
+    return bool(mixed.dtypes or mixed.half_tensors) or not experiment.target.mode.is_16_bit
 
 
-def runner_for(call: Call, profile: Profile, device: OpenDevice, notes: Notes) -> CallRunner:
+def experiments_of(
+    call: Call, profile: Profile, device: OpenDevice, notes: Notes
+) -> Callable[[Target], CallExperiment]:
+    """Returns a function that gives a target's experiment. Those with equal inputs share runs."""
+
+    @cache
+    def runner_with(inputs: torch.dtype) -> CallRunner:
+        return _runner_for(call.with_inputs_rounded_to(inputs), profile, device, notes)
+
+    def experiment_in(target: Target) -> CallExperiment:
+        inputs = dtype_of(target.mode) if target.mode.casts_model else torch.float32
+        return CallExperiment.of(runner_with(inputs), target)
+
+    return experiment_in
+
+
+def _runner_for(call: Call, profile: Profile, device: OpenDevice, notes: Notes) -> CallRunner:
     """Leaves out the gradients that do not exist in FP32 either, such as that of class weights.
 
     An input that the user has marked with `requires_grad` is never left out.

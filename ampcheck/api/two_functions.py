@@ -9,10 +9,10 @@ from ampcheck.api.function import (
     Notes,
     assert_no_failure,
     call_of,
-    dtype_of_inputs,
+    experiments_of,
     message_of,
-    runner_for,
     targets_of,
+    uses_its_mode,
 )
 from ampcheck.api.function_check import IN_FP32, CallExperiment
 from ampcheck.checks._endings import broken, broken_in_fp32
@@ -55,9 +55,10 @@ def assert_equivalent(
 
         ampcheck.assert_equivalent(chunked_loss, plain_loss, hidden, weight, labels)
 
-    Both are called with `*args` and `**kwargs`. In FP32, their outputs and gradients must agree to
-    within what another order of summation explains. In each mode, the function's error against FP32
-    may be up to three times the reference's. Two modules must hold the same weights.
+    Both are called with `*args` and `**kwargs`. In FP32, their outputs, gradients and running
+    statistics must agree to within what another order of summation explains. In each mode, the
+    function's error against FP32 may be up to three times the reference's. Two modules must hold
+    the same weights.
 
     The keywords, their defaults and the errors are those of `assert_matches_fp32`.
     """
@@ -75,30 +76,24 @@ def _first_failure(
     is_ever_in_16_bits = False
     for profile, own in targets.items():
         with OpenDevice(profile) as device:
+            new_in, old_in = (experiments_of(call, profile, device, notes) for call in (new, old))
             in_fp32 = replace(own[0], mode=FP32)
-            exact = _versions(new, old, in_fp32, device, notes)
+            exact = _versions(new_in(in_fp32), old_in(in_fp32))
             if verdict := _fault_in_fp32(exact, new, notes):
                 return _told(in_fp32, verdict, "differs from its reference")
             for target in own:
-                versions = _versions(new, old, target, device, notes)
+                versions = _versions(new_in(target), old_in(target))
                 for verdict in _faults_in_the_mode(versions, notes):
                     return _told(target, verdict, "is less accurate than its reference")
-                mixed = versions.new.mixed
-                has_16_bits = bool(mixed.dtypes or mixed.half_tensors)
-                is_ever_in_16_bits |= has_16_bits or not target.mode.is_16_bit
+                is_ever_in_16_bits |= uses_its_mode(versions.new)
     if not is_ever_in_16_bits:
         notes["Only FP32 was compared: no op of the function ran in 16 bits on the GPU."] = None
     return None
 
 
-def _versions(new: Call, old: Call, target: Target, device: OpenDevice, notes: Notes) -> Versions:
-    def experiment_of(call: Call) -> CallExperiment:
-        rounded = call.with_inputs_rounded_to(dtype_of_inputs(target))
-        return CallExperiment.of(runner_for(rounded, target.profile, device, notes), target)
-
-    own, other = experiment_of(new), experiment_of(old)
-    runs = own.run(IN_FP32, "FP32"), other.run(IN_FP32, "FP32")
-    return Versions(own, other, matched_names(*runs, by_values_first=True), _TITLE)
+def _versions(new: CallExperiment, old: CallExperiment) -> Versions:
+    runs = new.run(IN_FP32, "FP32"), old.run(IN_FP32, "FP32")
+    return Versions(new, old, matched_names(*runs, by_values_first=True), _TITLE)
 
 
 def _told(target: Target, verdict: Verdict, fault: str) -> str:

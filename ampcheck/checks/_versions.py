@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from ampcheck.judge.compare import Ruling, compare, judge
-from ampcheck.judge.equivalence import SameGradients, mask_rows, update_rows
+from ampcheck.judge.equivalence import SameGradients, buffer_rows, mask_rows, update_rows
 from ampcheck.judge.gradients import GradientRows
 from ampcheck.judge.losses import loss_rows
 from ampcheck.judge.outputs import output_rows
@@ -25,6 +25,8 @@ def table_in_fp32(versions: Versions, plan: Plan) -> Table:
         [output_rows, mask_rows] if old.plan.infers else [loss_rows, update_rows]
     )
     measures.append(SameGradients(old))
+    if old.is_call:
+        measures.append(buffer_rows)
 
     @cache  # The table is made again after each control.
     def measure(run: Run, reference: Run, mixed: Run) -> Table:

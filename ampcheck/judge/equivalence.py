@@ -91,6 +91,18 @@ def update_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
             )
 
 
+def buffer_rows(run: Run, reference: Run, mixed: Run) -> Iterator[Row]:
+    """Measures the change in each buffer that both of two functions write to.
+
+    A buffer that only one writes to may be a cache, which the other has no need of.
+    """
+    for row in update_rows(run, reference, mixed):
+        name = row.subject.name
+        if all(name in each.buffers and norm(each.movement[name]) > 0 for each in (run, reference)):
+            seen = f"The change in {name} differs from {reference.title}'s by {percent(row.error)}"
+            yield replace(row, seen=seen)
+
+
 @dataclass(frozen=True, eq=False)
 class NoLessAccurate:
     """A measure against FP32 whose floors are raised to a multiple of the old code's errors.

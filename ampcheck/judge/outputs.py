@@ -122,6 +122,7 @@ def _worst_example(subject: Subject, batches: Batches, mixed: Run, title: str) -
         seen = f"{subject} is missing, although {title} has it"
     elif own.shape != (wanted := batches[worst.step][1].shape):
         seen = f"{subject} has the shape {list(own.shape)}, and {title}'s has {list(wanted)}"
+        seen += f". That counts as an error of {percent(error)}"
     else:
         seen = f"In {place}, {subject} differs from {title}'s by {percent(error)}"
     is_infinite = error == inf

@@ -100,6 +100,28 @@ def test_modules_are_matched_by_their_weights():
         equivalent(nn.Linear(32, 8), layer, X, modes="bf16")
 
 
+def test_running_statistics_are_compared():
+    equivalent(nn.Sequential(nn.BatchNorm1d(32)), nn.BatchNorm1d(32), X, modes="bf16_true")
+    with pytest.raises(AssertionError, match="The change in running_"):
+        equivalent(nn.BatchNorm1d(32, momentum=0.11), nn.BatchNorm1d(32), X, modes="bf16_true")
+
+
+class Caching(nn.Linear):
+    def __init__(self):
+        super().__init__(32, 8)
+        self.register_buffer("cache", torch.zeros(64, 8))
+
+    def decode(self, x):
+        for position, row in enumerate(x):
+            self.cache[position] = self(row)
+        return self.cache.clone()
+
+
+def test_a_cache_that_only_one_side_fills_is_no_difference():
+    layer = Caching()
+    equivalent(layer.decode, layer.forward, X, modes="fp32", gradients=False)
+
+
 def test_a_reference_that_does_not_work_is_bad_input():
     with pytest.raises(ampcheck.InputError, match="The reference does not work"):
         equivalent(torch.sin, lambda x: x.view(7), X)
