@@ -22,6 +22,7 @@ from ampcheck.drivers.sandbox.outside import Openings
 from ampcheck.drivers.sandbox.redirection import stale_read
 from ampcheck.drivers.sandbox.stale_reads import stale_read_message
 from ampcheck.drivers.strategies import replicated, sharded
+from ampcheck.errors import InputError
 from ampcheck.hardware.profile import Profile
 from ampcheck.hooks.sites import Site
 from ampcheck.integrations.fsdp import is_sharded
@@ -30,6 +31,8 @@ from ampcheck.run.plan import Plan
 from ampcheck.run.record import Crash, Run
 from ampcheck.run.trainer import Trainer
 from ampcheck.run.watch.watcher import Watcher
+
+_STALE_READ = "StaleRead"
 
 
 class Ranks(Module):
@@ -73,6 +76,9 @@ class Ranks(Module):
         job = _Job(self.source, self.settings, self.folder, profile, plan, weights, stand_ins)
         outcomes = self._launcher.run(profile, job, size, timeout, on_step, group.settles)
         self._patience.learn(outcomes)
+        for crash in (each.result.crash for each in outcomes if each.is_done):
+            if crash and crash.kind == _STALE_READ:  # A run that merely broke could be left out.
+                raise InputError(crash.message)
         run = group.joined(plan, outcomes)
         run.coverage.refusals = outcomes[0].refusals
         run.profile_facts_read |= self._launcher.profile_facts_read
@@ -104,7 +110,7 @@ class _Job:
         run = loop.run(profile, self.plan, worker.progress, self.weights)
         if worker.sandbox is not None and (path := stale_read()):
             message = stale_read_message(path, self.settings.against)
-            run.crash = Crash(step=None, kind="", message=message, site=Site(), is_bad_input=True)
+            run.crash = Crash(step=None, kind=_STALE_READ, message=message, site=Site())
         return run
 
 

@@ -13,7 +13,7 @@ from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import LiveSource, ScriptSource, Source
 from ampcheck.drivers.base import Executor
 from ampcheck.drivers.module import Module
-from ampcheck.drivers.processes.gpu_lock import turn_on
+from ampcheck.drivers.processes.turns import turn_on
 from ampcheck.drivers.ranks import Ranks
 from ampcheck.drivers.sandbox.kernel import SCRATCH_PARENT
 from ampcheck.drivers.script.executor import Script

@@ -7,7 +7,7 @@ from functools import cache, cached_property, partial
 import torch
 
 from ampcheck.drivers.base import Executor
-from ampcheck.drivers.processes.gpu_lock import turn_on
+from ampcheck.drivers.processes.turns import turn_on
 from ampcheck.hardware.modes import BASELINE, Mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.performance.cost.memory import live_peak

@@ -43,9 +43,11 @@ def start(config: pytest.Config) -> None:
     if reporting:
         plugins.register(reporting, "ampcheck-reporting")
     if plugins.has_plugin("xdist"):
-        from ampcheck.plugin.workers import Scheduling
+        from ampcheck.plugin.workers import Scheduling, Turns
 
         plugins.register(Scheduling(), "ampcheck-scheduling")
+        if is_worker:
+            plugins.register(Turns(), "ampcheck-turns")
 
 
 def _take_requests(config: pytest.Config) -> list[Request]:

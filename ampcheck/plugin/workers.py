@@ -1,14 +1,18 @@
-"""Under pytest-xdist, keeps a case's checks on one worker: they share their runs."""
+"""Under pytest-xdist, decides which tests share a worker, and which may run at the same time."""
 
+from collections.abc import Generator
 from typing import Any
 
 import pytest
 from xdist.scheduler import LoadGroupScheduling
 
 from ampcheck.cases.ids import TestId
+from ampcheck.plugin.items import CheckItem
 
 
 class CaseScheduling(LoadGroupScheduling):
+    """Keeps a case's checks on one worker, since they share their runs."""
+
     def _split_scope(self, nodeid: str) -> str:
         if TestId.parse(nodeid).is_whole:
             return nodeid.rpartition("::")[0]
@@ -33,3 +37,25 @@ class Scheduling:
         # loadscope and loadfile already keep a case together.
         splits_cases = config.getoption("dist") in ("load", "loadgroup", "worksteal")
         return CaseScheduling(config, log) if splits_cases else None
+
+
+class Turns:
+    """A worker's plugin that keeps all other tests from running beside one of `equivalence`."""
+
+    _is_needed = False
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._is_needed = any(map(_runs_another_revision, session.items))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        if not self._is_needed:
+            return (yield)
+        from ampcheck.drivers.processes.turns import turn_in  # Imports torch.
+
+        with turn_in(item.config.rootpath, alone=_runs_another_revision(item)):
+            return (yield)
+
+
+def _runs_another_revision(item: pytest.Item) -> bool:
+    return isinstance(item, CheckItem) and item.check == "equivalence"

@@ -23,7 +23,7 @@ class Recorded:
 
 
 class DrawsForAnotherRevision(Recorded):
-    """Random numbers for code that has been edited, which cannot know them by their line numbers."""
+    """Random numbers for code that has been edited, so that its line numbers mean nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)

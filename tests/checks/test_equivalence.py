@@ -1,7 +1,9 @@
 """The `equivalence` check, on real repositories."""
 
+import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -274,6 +276,61 @@ def test_an_installed_copy_is_an_error(repository, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(copy.parent)
     result = repository.check()
     assert result.outcome == "error" and "pip install -e" in result.reason
+
+
+@slow
+def test_a_submodule_comes_from_the_revision(repository):
+    inner = Repository(repository.path / "src/blocks")
+    inner.commit({"__init__.py": "", "layers.py": LAYERS})
+    repository.git("rm", "-qr", "--cached", "src/blocks")
+    repository.git("add", "src/blocks")
+    repository.git("commit", "-qm", "A submodule")
+    inner.commit({"layers.py": LAYERS.replace(".triu(1)", ".triu(2)")})
+    cause = cause_of(repository.check())
+    assert (Path(cause.file).name, cause.line) == ("layers.py", 17)
+
+
+@slow
+def test_an_extension_whose_source_has_changed_is_an_error(repository):
+    built = Path(importlib.util.find_spec("regex._regex").origin)
+    shutil.copy(built, repository.path)
+    repository.commit({"model.py": f"import _regex\n{MODEL}", "kernel.c": "int size = 1;\n"})
+    repository.edit("kernel.c", "1", "2")
+    result = repository.check()
+    sys.modules.pop("_regex", None)
+    assert result.outcome == "error" and f"cannot build {built.name} as it was" in result.reason
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs inotify.")
+def test_native_code_that_reads_a_changed_file_in_any_run_is_an_error(repository):
+    opens = "ctypes.CDLL(None).open(b'table', 0)"
+    in_bf16 = f"    if logits.dtype == torch.bfloat16:\n        import ctypes\n        {opens}\n"
+    repository.edit("model.py", "    return F.cross", f"{in_bf16}    return F.cross")
+    repository.commit({"model.py": (repository.path / "model.py").read_text(), "table": "1234"})
+    repository.edit("table", "4", "5")
+    result = repository.check()
+    assert result.outcome == "error" and "table differs at main" in result.reason
+
+
+READING_TEST = """\
+import pathlib, time
+
+def test_that_reads_the_changed_file():
+    for _ in range(500):
+        pathlib.Path("model.py").read_text()
+        time.sleep(0.05)
+"""
+
+
+@slow
+def test_other_xdist_workers_may_read_the_changed_files(repository):
+    repository.edit("model.py", "return Model()", "return Model()  # A comment.")
+    (repository.path / "test_reading.py").write_text(READING_TEST)
+    options = ["--ampcheck-against=main", "--ampcheck-profile=a100", "--ampcheck-mode=bf16"]
+    options += ["--ampcheck-steps=3", "-k", "equivalence or reads", "-n", "2", "test_reading.py"]
+    done = repository.pytest("--ampcheck=model.py", *options, PYTHONPATH="src")
+    assert "2 passed" in done.stdout, done.stdout
 
 
 SCRIPT = f"""{LOOP}

@@ -11,7 +11,7 @@ from processes import wait_for
 
 from ampcheck import virtual_gpu
 from ampcheck.drivers.processes import server
-from ampcheck.drivers.processes.gpu_lock import turn_on
+from ampcheck.drivers.processes.turns import turn_on
 from ampcheck.hardware import visibility
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.detect import detect_gpu

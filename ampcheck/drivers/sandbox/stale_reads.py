@@ -46,7 +46,8 @@ def stale_read_message(path: str, against: str | None = None) -> str:
         return (
             f"{path} differs at {against}, and native code or another process opened the working "
             "tree's version while that revision ran. ampcheck can give a revision's files only to "
-            "Python and a few libraries. Read it with Python's open()."
+            "Python and a few libraries. Read it with Python's open(), or if another program such "
+            "as an editor opened it, run the check again."
         )
     return (
         f"The script changed {path}, and native code or a subprocess then opened that file. It "
