@@ -26,7 +26,7 @@ __all__ = [
     "record",
     "virtual_gpu",
 ]
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 
 # pytest imports this package in every session, so the public names are imported on first use. That
 # keeps torch from being imported when ampcheck is not used.
