@@ -9,7 +9,7 @@ from functools import cached_property, partial
 import torch
 
 from ampcheck.api.accepting import Judged, judge
-from ampcheck.api.not_checked import with_not_checked
+from ampcheck.api.not_checked import with_not_checked, with_required_coverage
 from ampcheck.cases.settings import Settings
 from ampcheck.cases.source import ModuleSource, ScriptSource, Source
 from ampcheck.checks import REGISTRY, Check
@@ -133,6 +133,8 @@ class Examination:
         if mode.layer_format == "fp8":
             require_torchao()
         verdict = self._verdict_with_prerequisite(check, experiment, selected)
+        if verdict.outcome == "skipped":
+            return with_required_coverage(experiment, verdict)
         tells_coverage = check.name == "runs" or (check.needs and "runs" not in selected)
         if tells_coverage and verdict.outcome == "passed":
             trained = self._judge(REGISTRY["runs"], experiment).experiment_for_dependents
@@ -140,7 +142,7 @@ class Examination:
                 verdict = with_not_checked(
                     trained, verdict, self._whole_file, "long_run" in selected
                 )
-        if emulation is None or verdict.outcome in ("skipped", "error"):
+        if emulation is None or verdict.outcome == "error":
             return verdict
         return replace(verdict, findings=(*verdict.findings, emulation))
 

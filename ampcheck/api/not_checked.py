@@ -36,17 +36,33 @@ def with_not_checked(
             notes = list(_not_checked(experiment, runs + late_coverage(experiment), whole_file))
     covered = verdict.series.get("covered", {}) | _covered(experiment)
     verdict = replace(verdict, series=verdict.series | {"covered": covered})
+    noted = replace(verdict, findings=(*verdict.findings, *notes))
+    return _failed_if_required(experiment, verdict, notes, "Part of the code") or noted
+
+
+def with_required_coverage(experiment: Experiment, skipped: Verdict) -> Verdict:
+    """With `require_coverage`, fails a check that applies to the case and could compare nothing."""
+    notes = [each for each in skipped.findings if each.code == "not-checked"]
+    failed = _failed_if_required(
+        experiment, replace(skipped, findings=()), notes, "Part of the run"
+    )
+    return failed or skipped
+
+
+def _failed_if_required(
+    experiment: Experiment, verdict: Verdict, notes: list[Finding], subject: str
+) -> Verdict | None:
     settings = experiment.settings
     is_required = settings.require_coverage
     errors = [
         note for note in notes if is_required and not settings.ignored(note, experiment.target)
     ]
     if not errors:
-        return replace(verdict, findings=(*verdict.findings, *notes))
+        return None
     return replace(
         verdict,
         outcome="failed",
-        reason="Part of the code was not checked, and `require_coverage` is set.",
+        reason=f"{subject} was not checked, and `require_coverage` is set.",
         findings=(*(replace(note, severity="error") for note in errors), *verdict.findings),
     )
 

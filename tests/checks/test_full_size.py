@@ -89,6 +89,13 @@ def test_a_size_that_fp32_refuses_is_not_checked(tmp_path):
     assert verdict.outcome == "skipped" and "FP32 fails too" in verdict.reason
 
 
+def test_require_coverage_fails_a_size_that_was_not_compared(tmp_path):
+    path, required = write_model(tmp_path), {"batch_shape": (64, 99), "require_coverage": True}
+    verdict = full_size(path, **required)
+    assert verdict.outcome == "failed" and "FP32 fails too" in verdict.findings[0].message
+    assert full_size(path, ignore={"not-checked": "known"}, **required).outcome == "skipped"
+
+
 def test_a_model_on_the_meta_device_is_left_out(tmp_path):
     changes = "def make_model(): return nn.Linear(16, 4, device='meta')"
     verdict = full_size(write_model(tmp_path, changes), batch_size=64)
