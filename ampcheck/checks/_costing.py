@@ -14,7 +14,7 @@ from ampcheck.errors import CannotCheck, RunByAnEngine
 from ampcheck.hardware.catalog import find_profile
 from ampcheck.hardware.modes import BASELINE, FP32, Mode
 from ampcheck.hardware.profile import Profile
-from ampcheck.hardware.support import why_no_estimates
+from ampcheck.hardware.support import why_no_estimates, why_no_estimates_in
 from ampcheck.hardware.target import Target
 from ampcheck.hooks.private import cpu_has_bf16
 from ampcheck.hooks.sites import site_of_error
@@ -74,10 +74,7 @@ def at_batch(experiment: Experiment) -> str:
 
 def without_costs(experiment: Experiment) -> str | None:
     """Returns the reason to skip the checks of time and memory."""
-    mode = experiment.target.mode
-    if mode.scales_blocks:
-        return f"No Blackwell card was recorded, so there is no estimate for {mode.name}."
-    return None
+    return why_no_estimates_in(experiment.target.mode)
 
 
 def cost_verdicts(

@@ -11,7 +11,7 @@ from ampcheck.errors import InputError
 from ampcheck.hardware.modes import BASELINE, find_mode
 from ampcheck.hardware.profile import Profile
 from ampcheck.hardware.selection import select_profiles
-from ampcheck.hardware.support import unsupported, why_no_estimates
+from ampcheck.hardware.support import unsupported, why_no_estimates, why_no_estimates_in
 from ampcheck.text import listed, significant
 
 if TYPE_CHECKING:
@@ -66,6 +66,8 @@ def _comparison(source: Source, executor: "Executor", gpus: list[Profile]) -> st
     estimate = Measurements(executor).estimator.estimate
     modes = [BASELINE, *map(find_mode, executor.settings.modes)]
     modes = [mode for mode in modes if executor.can_cast_model or not mode.casts_model]
+    left_out = list(filter(None, map(why_no_estimates_in, modes)))
+    modes = [mode for mode in modes if not why_no_estimates_in(mode)]
     pairs = [(gpu, mode) for gpu in gpus for mode in modes if not unsupported(gpu, mode)]
     try:
         rows = [_row(estimate(gpu, mode), estimate(gpu, BASELINE)) for gpu, mode in pairs]
@@ -80,7 +82,7 @@ def _comparison(source: Source, executor: "Executor", gpus: list[Profile]) -> st
     caveats = (finding.message for pair in pairs for finding in estimate(*pair).caveats())
     body = table(header, rows, left=(0, 1, len(header) - 1))
     fastest = _fastest([estimate(*pair) for pair in pairs])
-    return "\n\n".join([title, body, *fastest, _LEGEND, *dict.fromkeys(caveats)])
+    return "\n\n".join([title, body, *fastest, _LEGEND, *dict.fromkeys(caveats), *left_out])
 
 
 def _fastest(estimates: list["Estimate"]) -> list[str]:

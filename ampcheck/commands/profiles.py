@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _row(profile: Profile) -> list[str]:
-    main_modes = ("fp32", "tf32", "fp16", "bf16")
+    main_modes = ("fp32", "tf32", "fp16", "bf16", "fp8", "mxfp8", "nvfp4")
     modes = " ".join(name for name in main_modes if not unsupported(profile, MODES[name]))
     if profile.is_cpu:
         return [profile.name, profile.device_name, *["-"] * 7, modes, "-"]

@@ -32,6 +32,13 @@ def unsupported(profile: Profile, mode: Mode) -> str | None:
     return None
 
 
+def why_no_estimates_in(mode: Mode) -> str | None:
+    """Returns why time and memory cannot be estimated in this mode, or None if they can."""
+    if mode.scales_blocks:
+        return f"No Blackwell card was recorded, so there is no estimate for {mode.name}."
+    return None
+
+
 def why_no_estimates(profile: Profile) -> str | None:
     """Returns why step times cannot be estimated for this device, or None if they can."""
     if not profile.is_rocm:

@@ -30,6 +30,7 @@ def test_profiles_lists_what_each_gpu_supports(capsys):
     assert {profile.name for profile in all_profiles()} <= set(listed)
     assert "bf16" in listed["a100"] and "bf16" not in listed["t4"]
     assert "none" in listed["gtx1660"]
+    assert "nvfp4" in listed["b200"] and "fp8" in listed["h100"] and "nvfp4" not in listed["h100"]
 
 
 def test_a_name_that_the_locale_cannot_print_is_escaped(tmp_path, monkeypatch):
@@ -40,6 +41,14 @@ def test_a_name_that_the_locale_cannot_print_is_escaped(tmp_path, monkeypatch):
     assert main(["profiles", str(tmp_path / "ours.toml")]) == 0
     stdout.seek(0)
     assert r"Zo\xeb" in stdout.read()
+
+
+def test_compare_gives_no_figure_for_a_mode_that_it_cannot_estimate(tmp_path, capsys):
+    write_model(tmp_path)
+    assert main(["compare", "model", "--profile", "b200", "--mode", "bf16,mxfp8"]) == 0
+    *table, last = rows(capsys)
+    assert [row[1] for row in table if row[0] == "b200"] == ["baseline", "bf16"]
+    assert "no estimate for mxfp8" in " ".join(last)
 
 
 def test_compare_has_a_row_for_each_mode_that_a_gpu_has(tmp_path, capsys):
