@@ -77,7 +77,7 @@ CODES = {
     "differs-from-fp32": Code(_COMPARED, "A result differs from FP32, and no op explains it."),
     "not-explained": Code(_COMPARED, "A fault was found, and the search for its cause failed."),
     "not-compared": Code(_COMPARED, "A value could not be compared with FP32's.", "info"),
-    "near-ties": Code(_COMPARED, "Rounding decides between nearly equal values.", "info"),
+    "near-ties": Code(_COMPARED, "Rounding decides between nearly equal values.", "warning"),
     "inconclusive": Code(_COMPARED, "The model is too sensitive for a comparison.", "warning"),
     "attention-mask": Code(_COMPARED, "An attention mask gives other results in 16 bits."),
     "fp8-scale": Code(_COMPARED, "A value does not fit FP8 at its scale."),
@@ -116,18 +116,16 @@ CODES = {
     "no-speedup": Code(COST_CHECKS, "The mode is not as fast as expected."),
     "small-batch": Code(COST_CHECKS, "The step is bound by kernel-launch overhead.", "info"),
     "slow-data-loader": Code(COST_CHECKS, "Loading data takes longer than the step.", "warning"),
-    "channels-first": Code(
-        COST_CHECKS, "Convolutions would be faster in channels_last.", "warning"
-    ),
-    "fp16-is-faster": Code(COST_CHECKS, "This GPU runs float16 faster than bfloat16.", "warning"),
-    "attention-fallback": Code(COST_CHECKS, "Attention does not use a fused kernel.", "warning"),
+    "channels-first": Code(COST_CHECKS, "Convolutions would be faster in channels_last.", "info"),
+    "fp16-is-faster": Code(COST_CHECKS, "This GPU runs float16 faster than bfloat16.", "info"),
+    "attention-fallback": Code(COST_CHECKS, "Attention does not use a fused kernel.", "info"),
     "unaligned-dimension": Code(
         COST_CHECKS, "A dimension's size slows the Tensor Cores.", "warning"
     ),
     "full-precision-matmul": Code(COST_CHECKS, "A matmul or convolution runs in FP32.", "warning"),
-    "no-tensor-core-kernel": Code(COST_CHECKS, "An op has no Tensor Core kernel.", "warning"),
+    "no-tensor-core-kernel": Code(COST_CHECKS, "An op has no Tensor Core kernel.", "info"),
     "unpriced-op": Code(COST_CHECKS, "The cost model cannot estimate an op.", "warning"),
-    "data-dependent-step": Code(COST_CHECKS, "The step's ops depend on its data.", "warning"),
+    "data-dependent-step": Code(COST_CHECKS, "The step's ops depend on its data.", "info"),
     "speed-regression": Code(COST_CHECKS, "The step is slower than in the baseline."),
     "memory-regression": Code(COST_CHECKS, "The step needs more memory than in the baseline."),
 }

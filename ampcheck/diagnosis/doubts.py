@@ -58,7 +58,7 @@ def near_ties(runs: Runs) -> Iterator[Finding]:
             "and its choice differs from FP32's. With the same choices, the results agree."
         )
         fix = "If it matters which value is chosen, compute this op's input in float32."
-        yield finding(runs.mixed, "near-ties", site, message, fix, op, severity="warning")
+        yield finding(runs.mixed, "near-ties", site, message, fix, op)
 
 
 def nothing_in_16_bits(run: Run) -> Finding:
