@@ -96,6 +96,15 @@ def test_without_zero_the_engine_itself_forgets_to_scale(project):
     assert cause.code == "unscaled-loss" and "zero_optimization.stage" in cause.fix
 
 
+def test_the_scaler_inside_torch_autocast_is_an_error_that_names_it(project):
+    write(project, "fp16", 1)
+    autocast = '"torch_autocast": {"enabled": true, "dtype": "float16"}'
+    path = project.source.path
+    path.write_text(path.read_text().replace('"fp16": {"enabled": true}', autocast))
+    verdict = project.verdict("runs", world_size=2, steps=3)
+    assert verdict.outcome == "error" and "inside DeepSpeed's torch_autocast" in verdict.reason
+
+
 def test_lamb(project):
     write(project, "fp16", 0, optimizer="Lamb", rate=1e-2)
     verdicts = project.examine(["runs", "parity"], world_size=2, steps=4)
