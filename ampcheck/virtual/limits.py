@@ -31,7 +31,8 @@ _NEEDS_A_DRIVER = {
 _SPAWN = "torch/multiprocessing/spawn"
 # An error that passes through one of these paths in site-packages is a limit of the simulator.
 _PACKAGES = {
-    "triton": "a Triton kernel",
+    # The rest of Triton defines kernels and checks their arguments, and raises on a GPU too.
+    "triton/(backends|compiler|runtime/driver|runtime/interpreter)": "a Triton kernel",
     "cupy": "CuPy",
     "transformer_engine": "Transformer Engine",
     "flash_attn": "the flash-attn package",

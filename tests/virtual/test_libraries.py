@@ -141,3 +141,23 @@ def test_bfloat16_arithmetic_in_triton_is_refused_and_not_miscomputed(centre_row
     with virtual_gpu("a100"), pytest.raises(Exception, match="bfloat16") as caught:
         centre_rows(torch.ones(2, 4, device="cuda"), in_bfloat16=True)
     assert "Triton kernel" in unsimulated_feature(caught.value)
+
+
+def test_a_cpu_tensor_given_to_a_triton_kernel_is_the_callers_fault(centre_rows):
+    with virtual_gpu("a100"), pytest.raises(ValueError, match="cpu tensor") as caught:
+        centre_rows(torch.ones(2, 4))
+    assert unsimulated_feature(caught.value) is None
+
+
+def test_a_wrongly_defined_triton_kernel_is_its_authors_fault():
+    triton = pytest.importorskip("triton")
+    with virtual_gpu("a100"), pytest.raises((AssertionError, TypeError)) as caught:
+        triton.jit("not a function")
+    assert unsimulated_feature(caught.value) is None
+
+
+def test_timing_a_triton_kernel_is_beyond_the_simulator():
+    testing = pytest.importorskip("triton.testing")
+    with virtual_gpu("a100"), pytest.raises(Exception) as caught:
+        testing.do_bench(lambda: None)
+    assert unsimulated_feature(caught.value) == "a Triton kernel"

@@ -16,7 +16,8 @@ def raised_in(filename):
 @pytest.mark.parametrize(
     ("filename", "feature"),
     [
-        ("/env/lib/site-packages/triton/runtime/jit.py", "a Triton kernel"),
+        ("/env/lib/site-packages/triton/runtime/interpreter.py", "a Triton kernel"),
+        ("/env/lib/site-packages/triton/runtime/autotuner.py", None),
         ("/env/lib/site-packages/torch/utils/cpp_extension.py", "a CUDA extension"),
         ("/env/lib/site-packages/transformer_engine/common/__init__.py", "Transformer Engine"),
         ("/env/lib/site-packages/tritonclient/http.py", None),
