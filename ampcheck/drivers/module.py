@@ -1,5 +1,6 @@
 """The executor for a model module."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -24,6 +25,9 @@ from ampcheck.run.plan import Fp32Region, Plan
 from ampcheck.run.precision import precision
 from ampcheck.run.record import Run
 
+LARGE_MODEL = 10_000_000
+"""The number of weights from which a run takes seconds, and its garbage is worth collecting."""
+
 
 class Module(Executor):
     """Calls a module's functions in this process."""
@@ -43,9 +47,12 @@ class Module(Executor):
         self._device: torch.device | None = None
         self._steppers: dict[Mode, Stepper] = {}
         """The open device and each mode's model, inside `keeping_models`."""
+        self._model_size = 0
+        self._uncollected_weights = 0
 
     def run(self, profile: Profile, plan: Plan, on_step: OnStep, weights: Path | None) -> Run:
         run = self._loop.run(profile, plan, on_step, weights)
+        self._free_old_models(run)
         if profile.real or not isinstance(self.source, ModuleSource):
             return run
         provided = STAND_INS[self.source.path]
@@ -54,6 +61,19 @@ class Module(Executor):
             return run
         provided.append(library)
         return self.run(profile, plan, on_step, weights)
+
+    def _free_old_models(self, run: Run) -> None:
+        """Collects garbage once the finished runs' models add up to a large one.
+
+        Optimizers and hooks form cycles. Python counts objects and not bytes, so by itself it would
+        let dozens of models pile up.
+        """
+        # A run that skips steps, or that crashes early, records no sizes.
+        self._model_size = max(self._model_size, sum(run.sizes.values()))
+        self._uncollected_weights += self._model_size
+        if self._uncollected_weights > LARGE_MODEL:
+            gc.collect()
+            self._uncollected_weights = 0
 
     def trace(self, profile: Profile, mode: Mode, in_fp32: tuple[Fp32Region, ...] = ()) -> Traced:
         if in_fp32 not in self._tracers:

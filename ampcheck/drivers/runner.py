@@ -1,6 +1,5 @@
 """Makes each run of a case once, and shares it between checks and profiles."""
 
-import gc
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -25,9 +24,6 @@ from ampcheck.run.growing import Shape
 from ampcheck.run.plan import GivenWeights, LateSteps, Plan, Recorded
 from ampcheck.run.record import Crash, Run, SiteKind
 from ampcheck.virtual.state import behave_alike
-
-LARGE_MODEL = 10_000_000
-"""The number of weights from which a run takes seconds, and its garbage is worth collecting."""
 
 _OF_THE_SET_UP = (SiteKind.MODEL_MADE, SiteKind.OPTIMIZER_MADE, SiteKind.CAST_TO_16_BITS)
 
@@ -151,8 +147,6 @@ class Runner:
             run = self.executor.run(profile, plan, on_step, snapshot)
         if origin:
             run.profile_facts_read |= origin.profile_facts_read
-        if sum(run.sizes.values()) > LARGE_MODEL:
-            gc.collect()  # Optimizers and hooks form cycles, which would outlive the next build.
         return run
 
     def forget_runs(self) -> None:

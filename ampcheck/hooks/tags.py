@@ -1,6 +1,7 @@
 """Typed notes that ampcheck attaches to a tensor's storage, or to a parameter.
 
-A note on a storage is shared by all views of it, and is freed with the memory.
+A note on a storage is shared by all views of it, and is freed with the memory. It must not lead
+back to a tensor on that storage: the garbage collector cannot see such a cycle, and never frees it.
 
     PINNED = Tag[bool]("pinned")
     PINNED.set(storage_of(tensor), True)

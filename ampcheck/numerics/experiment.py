@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from ampcheck.cases.settings import Settings
 from ampcheck.drivers.base import Executor
-from ampcheck.drivers.runner import LARGE_MODEL, Runner
+from ampcheck.drivers.module import LARGE_MODEL
+from ampcheck.drivers.runner import Runner
 from ampcheck.hardware.target import Target
 from ampcheck.numerics.comparison import Comparison
 from ampcheck.numerics.measurements import Measurements

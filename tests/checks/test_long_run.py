@@ -1,7 +1,12 @@
 """The `long_run` check of a model module. tests/drivers/script/test_long_run.py has scripts."""
 
+import gc
+import weakref
+
 import pytest
+import torch
 from checking import complaints, examine, marked_lines, write_model
+from torch.nn.functional import cross_entropy
 
 import ampcheck
 
@@ -64,6 +69,38 @@ def test_a_fault_shows_only_late(tmp_path, changes, steps, mode, code, told):
     assert verdict.outcome == "failed" and told in verdict.reason
     assert verdict.findings[0].code == code and verdict.findings[0].line in marked_lines(path)
     assert long_run(write(tmp_path, changes, steps, fixed=True), mode).outcome == "passed"
+
+
+@pytest.mark.parametrize(("large_model", "most_left"), [(100, 0), (1_500, 2)])
+def test_the_models_of_finished_runs_do_not_pile_up(monkeypatch, large_model, most_left):
+    monkeypatch.setattr("ampcheck.drivers.module.LARGE_MODEL", large_model)
+    alive, left = weakref.WeakSet(), []
+
+    def make_optimizer(model):
+        left.append(len(alive))
+        optimizer = torch.optim.AdamW(model.parameters())
+        optimizer.itself = optimizer  # Only the garbage collector can free it.
+        alive.add(optimizer)
+        return optimizer
+
+    case = ampcheck.Case(
+        name="linear",
+        make_model=lambda: torch.nn.Sequential(torch.nn.Linear(32, 16), torch.nn.BatchNorm1d(16)),
+        make_optimizer=make_optimizer,
+        make_data=lambda: list(torch.randn(4, 64, 32)),
+        compute_loss=lambda model, batch: cross_entropy(model(batch), batch[:, :16].argmax(1)),
+    )
+    settings = {"steps": 4, "total_steps": 200, "checks": ["long_run"]}
+    gc.disable()
+    try:
+        result = ampcheck.check(case, profiles=["a100"], modes=["bf16"], **settings)
+    finally:
+        gc.enable()
+    assert result.passed and len(left) > 4
+    # The frames of torch's lazy imports can keep the very first model for a while.
+    assert max(left) <= most_left + 1
+    gc.collect()
+    assert not alive
 
 
 def test_an_accepted_fault_passes(tmp_path):

@@ -50,6 +50,8 @@ class Constants:
         self._state, self._on_observe = state, on_observe
         self._counts: Counter[tuple[str, Site]] = Counter()
         self._knows_origins = True
+        self._mark = object()
+        """Tells this run's tags from those of an earlier run."""
         self._earlier = Earlier(state) if state.plan.late else None
 
     def note(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -75,7 +77,7 @@ class Constants:
             self._earlier.pass_on(constants, targets or outputs_of(result))
         if is_mixed or is_unknown:
             for output in targets or outputs_of(result):
-                _FROM_WEIGHTS.set(storage_of(output), self)
+                _FROM_WEIGHTS.set(storage_of(output), self._mark)
         elif op in _LOOKUPS:
             self._observe_constant(op, args[0])
         elif name == "mul" and isinstance(result, Tensor):
@@ -92,7 +94,7 @@ class Constants:
     def note_gradients(self, result: Any) -> None:
         """Call it with the result of each op of the first step's backward passes."""
         for output in outputs_of(result):
-            _FROM_WEIGHTS.set(storage_of(output), self)
+            _FROM_WEIGHTS.set(storage_of(output), self._mark)
 
     def note_read(self, tensor: Tensor) -> None:
         """An action or a label that leaves torch may come back, as an environment's next state."""
@@ -109,7 +111,8 @@ class Constants:
         if tensor.requires_grad or isinstance(tensor, nn.Parameter):
             return True
         storage = storage_of(tensor)
-        return _FROM_WEIGHTS.get(storage) is self or id(storage) in self._state.weight_storages
+        is_marked = _FROM_WEIGHTS.get(storage) is self._mark
+        return is_marked or id(storage) in self._state.weight_storages
 
     def _observe_constant(self, op: Op, tensor: Tensor) -> None:
         if not (self._knows_origins and tensor.numel() > 1 and choices.has_plain_values(tensor)):

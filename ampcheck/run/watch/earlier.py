@@ -30,6 +30,8 @@ class Earlier:
 
     def __init__(self, state: RunState) -> None:
         self._state = state
+        self._mark = object()
+        """Tells this window's tags from those of an earlier one."""
 
     @cached_property
     def _loaded(self) -> set[int]:
@@ -42,7 +44,7 @@ class Earlier:
     def pass_on(self, inputs: list[Tensor], outputs: Iterable[Tensor]) -> None:
         sums = [each for each in map(self._labels_of, inputs) if each is not None]
         for output in outputs:
-            _LABELS.set(storage_of(output), (self, sum(sums) if sums else None))
+            _LABELS.set(storage_of(output), (self._mark, sum(sums) if sums else None))
 
     def note_use(self, inputs: list[Tensor]) -> None:
         """Call it with the tensors that an op combines with results of the weights."""
@@ -55,12 +57,12 @@ class Earlier:
 
     def _labels_of(self, tensor: Tensor) -> int | None:
         storage = storage_of(tensor)
-        owner, labels = _LABELS.get(storage) or (None, None)
-        if owner is not self:
+        mark, labels = _LABELS.get(storage) or (None, None)
+        if mark is not self._mark:
             labels = 0
             if id(storage) in self._loaded:
                 labels = None
             elif choices.has_plain_values(tensor) and not tensor.is_floating_point():
                 labels = checksum(tensor)
-            _LABELS.set(storage, (self, labels))
+            _LABELS.set(storage, (self._mark, labels))
         return labels
