@@ -46,6 +46,8 @@ class ModelCopier(Copier):
         self.leaves: list[Tensor] = []
         """The copies that take gradients."""
         self.classes = ClassAttributes()
+        self.mark = object()
+        """The `OWNER` of the storages that this copier has made."""
 
     def copy(self, value: Any) -> Any:
         if issubclass(type(value), nn.Module):
@@ -78,7 +80,7 @@ class ModelCopier(Copier):
             other = tensor.detach()
             if type(tensor) is Tensor and tensor.numel() <= _LARGEST_COPIED:
                 other = other.clone()
-                OWNER.set(storage_of(other), self)
+                OWNER.set(storage_of(other), self.mark)
             other = widened(other) if self._widens else other
         if type(tensor) is nn.Parameter:
             other = nn.Parameter(other, tensor.requires_grad)

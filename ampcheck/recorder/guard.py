@@ -69,6 +69,19 @@ class _Stop(BaseException):
     """It is no `Exception`, so that the user's `except Exception` lets it pass."""
 
 
+class _Allowance:
+    """The memory that a play may still take.
+
+    It is apart from the `Guard`, which a storage's finalizer would keep alive with the whole copy.
+    """
+
+    def __init__(self, bytes_left: float) -> None:
+        self.bytes_left = bytes_left
+
+    def release(self, size: int) -> None:
+        self.bytes_left += size
+
+
 class Guard(OpMode):
     """Holds one play of a step to what is safe.
 
@@ -79,7 +92,7 @@ class Guard(OpMode):
     def __init__(self, copier: ModelCopier, device: torch.device) -> None:
         super().__init__()
         self._copier = copier
-        self._bytes_left = _SHARE_OF_FREE_MEMORY * _free_bytes(device)
+        self._allowance = _Allowance(_SHARE_OF_FREE_MEMORY * _free_bytes(device))
         self._reason: str | None = None
         self._restoring = ExitStack()
         """Puts back the generators, which belong to no tensor and cannot be copied."""
@@ -125,7 +138,7 @@ class Guard(OpMode):
             self._restoring.callback(generator.set_state, generator.get_state())
         if mutates(op):
             owners = (OWNER.get(storage_of(tensor)) for tensor in written(op, args, kwargs))
-            if any(owner is not self._copier for owner in owners):
+            if any(owner is not self._copier.mark for owner in owners):
                 self._stop("it writes to one of the job's tensors")
             return op(*args, **kwargs)
         result = op(*args, **kwargs)
@@ -138,14 +151,11 @@ class Guard(OpMode):
 
     def _adopt(self, tensor: Tensor) -> None:
         storage, size = storage_of(tensor), tensor.numel() * tensor.element_size()
-        OWNER.set(storage, self._copier)
-        self._bytes_left -= size
-        weakref.finalize(storage, self._release, size).atexit = False
-        if self._bytes_left < 0:
+        OWNER.set(storage, self._copier.mark)
+        self._allowance.bytes_left -= size
+        weakref.finalize(storage, self._allowance.release, size).atexit = False
+        if self._allowance.bytes_left < 0:
             self._stop("there is too little free memory to repeat it")
-
-    def _release(self, size: int) -> None:
-        self._bytes_left += size
 
 
 def _package_of(function: Any) -> str:

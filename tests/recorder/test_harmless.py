@@ -128,6 +128,25 @@ def test_a_model_that_the_job_lets_go_of_is_freed(project):
     assert names["is_freed"]
 
 
+def test_the_copy_on_which_a_step_is_repeated_is_freed(project):
+    names = project.write("""
+        import gc
+
+        class Norm(nn.BatchNorm1d):
+            pass
+
+        model = nn.Sequential(model, Norm(8))
+        with recording():
+            optimizer = torch.optim.SGD(model.parameters())
+            for scale in 1.0, 1.0, float("inf"):
+                model(batch() * scale).sum().backward()
+                optimizer.step()
+        gc.collect()
+        norms = [each for each in gc.get_objects() if type(each) is Norm]
+    """).run()
+    assert names["norms"] == [names["model"][1]]
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "error", "reason", "status"),
     [
