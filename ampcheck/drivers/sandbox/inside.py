@@ -10,7 +10,6 @@ import json
 import multiprocessing.spawn
 import os
 import re
-import signal
 import sys
 import tempfile
 import time
@@ -20,7 +19,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from ampcheck.drivers.sandbox import log, resources
+from ampcheck.drivers.sandbox import log, resources, restarts
 from ampcheck.drivers.sandbox.audit import Audit
 from ampcheck.drivers.sandbox.caches import COMPILER_VARIABLES
 from ampcheck.drivers.sandbox.entry_points import redirect_entry_points
@@ -59,7 +58,7 @@ class ClosedSandbox:
             patches.wrap(multiprocessing.spawn, "get_command_line", self._command_line)
         else:
             patches.wrap(import_module("_posixsubprocess"), "fork_exec", self._fork_and_execute)
-            patches.wrap(signal, "signal", _restarting_after_sigchld)
+            restarts.install(patches)
 
     def begin_run(self, folder: Path) -> None:
         """Gives this process a fresh view of the user's files, with its changes in `folder`.
@@ -200,14 +199,3 @@ def join(state: str) -> None:
     """Closes the sandbox in a process that a script has spawned, with that script's files."""
     fields, files = json.loads(state)
     ClosedSandbox(Policy(**fields), Path(files))
-
-
-def _restarting_after_sigchld(original: Any, number: int, handler: Any) -> Any:
-    """Keeps the end of a loader's worker from interrupting a call that waits for the supervisor.
-
-    Python takes an interrupted `connect` for one that is under way, and does not repeat `mkdir`.
-    """
-    previous = original(number, handler)
-    if number == signal.SIGCHLD:
-        signal.siginterrupt(number, False)
-    return previous
