@@ -98,6 +98,10 @@ class Loop:
     def batch(self, step: int) -> Any:
         return self.batches.get(step)
 
+    def close(self) -> None:
+        self._for_real_gpu.close()
+        self._for_others.close()
+
     def _train(self, watcher: Watcher, on_step: OnStep) -> None:
         trainer = self._build(watcher)
         if not trainer.case.trains:

@@ -69,7 +69,7 @@ class Module(Executor):
         let dozens of models pile up.
         """
         # A run that skips steps, or that crashes early, records no sizes.
-        self._model_size = max(self._model_size, sum(run.sizes.values()))
+        self._model_size = max(self._model_size, run.model_size)
         self._uncollected_weights += self._model_size
         if self._uncollected_weights > LARGE_MODEL:
             gc.collect()
@@ -132,4 +132,5 @@ class Module(Executor):
         return Module(self.source, settings, self.folder, self.progress)
 
     def close(self) -> None:
-        """There is no process to end."""
+        self._loop.close()
+        self._workload.close()

@@ -86,6 +86,7 @@ class Ranks(Module):
 
     def close(self) -> None:
         self._launcher.close()
+        super().close()
 
 
 @dataclass(frozen=True)

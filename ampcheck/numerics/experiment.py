@@ -117,4 +117,4 @@ class Experiment:
     @property
     def is_large(self) -> bool:
         """Whether the model is so large that searches should be limited to a few runs."""
-        return sum(self.mixed.sizes.values()) > LARGE_MODEL
+        return self.mixed.model_size > LARGE_MODEL

@@ -120,6 +120,12 @@ class Workload:
             batch = resized(batch, self.data_size, size)
         return map_batch(copy, batch, other=copy_of_object)
 
+    def close(self) -> None:
+        """Frees the batches. A later `load` draws them again."""
+        if self._batches is not None:
+            self._batches.close()
+        self.batch = self._batches = None
+
     def _draw(self, case: Case) -> None:
         with TemporaryDirectory(prefix="ampcheck-") as folder:
             batches = Batches(self.settings.seed, Path(folder))

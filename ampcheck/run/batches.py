@@ -190,6 +190,14 @@ class Batches:
             self._draw()
         return self._count is not None and index >= self._count
 
+    def close(self) -> None:
+        """Frees the batches and their source now.
+
+        Both are in reference cycles, and the garbage collector may not run for many cases.
+        """
+        self._drawn.clear()
+        self._source = None
+
     def _note_end(self) -> None:
         self._count = self._count or len(self._drawn)
 

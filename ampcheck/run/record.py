@@ -434,6 +434,11 @@ class Run:
         """The number of elements in each weight and buffer."""
         return {name: each.size for name, each in self.state.items() if each.is_the_models}
 
+    @property
+    def model_size(self) -> int:
+        """The number of elements in all the weights and buffers."""
+        return sum(self.sizes.values())
+
     @cached_property
     def weights(self) -> list[str]:
         return [name for name, each in self.state.items() if each.role == "weight"]

@@ -1,6 +1,7 @@
 """`ampcheck.check`, on live models, cases and paths."""
 
 import copy
+import gc
 import threading
 
 import pytest
@@ -74,6 +75,28 @@ def test_a_case_takes_its_own_settings_and_the_calls(model, data):
         ("mine::runs[a100-fp16]", 3),
         ("mine::runs[a100-bf16]", 3),
     ]
+
+
+def test_a_finished_case_keeps_neither_its_data_nor_copies_of_it():
+    shape = 8, 3, 37  # No other tensor has it.
+
+    def make_data():
+        yield from [torch.randn(shape) for _ in range(6)]
+
+    case = ampcheck.Case(
+        name="linear",
+        make_model=lambda: nn.Linear(37, 4),
+        make_data=make_data,
+        compute_loss=lambda model, batch: model(batch.sum(1)).float().square().mean(),
+    )
+    gc.collect()
+    gc.disable()
+    try:
+        assert ampcheck.check(case, checks=["runs", "parity", "memory"], **QUICK).passed
+        left = [each for each in gc.get_objects() if type(each) is torch.Tensor]
+    finally:
+        gc.enable()
+    assert sum(each.shape == shape for each in left) == 0
 
 
 def test_a_path_is_whatever_the_option_takes(tmp_path, monkeypatch):
