@@ -2,8 +2,9 @@
 
     python benchmarks/inference.py
 
-Times are processor time on one thread, with the model's loading and without imports. Each figure
-comes from a process of its own. Exits 1 past a target.
+Times are processor time on one thread, with the model's loading. Each figure comes from a process
+of its own, whose imports are not timed. `ampcheck run` starts a worker, which is timed whole.
+Exits 1 past a target.
 """
 
 import os
@@ -43,10 +44,11 @@ for words in make_data():
     scaler.update()
 """
 TIMED = """
-import atexit, time, bert, torch, torch._dynamo, ampcheck.api.call, ampcheck.cli
+import atexit, os, bert, torch, torch._dynamo, ampcheck.api.call, ampcheck.cli
 bert.hf.BertForSequenceClassification
-start = time.process_time()
-atexit.register(lambda: print(time.process_time() - start))
+with_children = lambda: sum(os.times()[:4])
+start = with_children()
+atexit.register(lambda: print(with_children() - start))
 """
 ONE_PASS = """
 model = bert.make_model()
