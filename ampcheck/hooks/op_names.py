@@ -15,6 +15,7 @@ _USUAL_SOURCES = {
     "to_copy": CAST,
     "local_scalar_dense": "item",
     "truediv": "div",
+    "scaled_dot_product_flash_attention_for_cpu": "scaled_dot_product_attention",
     "allreduce": "all_reduce",
     **dict.fromkeys(["index", "getitem", "setitem", "index_put"], "indexing"),
 }

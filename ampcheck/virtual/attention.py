@@ -166,7 +166,9 @@ def _mask_as_read(gpu: VirtualGpu, given: dict[str, Any], mask: Tensor) -> Tenso
             # These releases give cuDNN -65,504 for False, not -inf, and softmax takes no notice of
             # a constant that is added to a whole row.
             gpu.notice(EMPTY_ROWS)
-            return mask | ~mask.any(-1, keepdim=True)
+            # This mask is the kernel's own. Nothing in uninitialised memory is taken for one of the
+            # user's constants, so it is not compared with FP32's mask.
+            return torch.empty_like(mask).copy_(mask | ~mask.any(-1, keepdim=True))
     elif mask.dtype == torch.float32:
         backend = _backend(gpu, given)
         if backend == "efficient":

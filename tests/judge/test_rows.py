@@ -242,6 +242,18 @@ ROWS = {
         return F.cross_entropy(logits + 1e-3 * mixed[0], batch[1])
     """,
     ),
+    ("constant", "ERROR", "`scaled_dot_product_attention` with shape"): (
+        "parity",
+        "bf16",
+        """
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        places = torch.arange(230, 262).to(logits.float() if FIXED else logits)  # fault
+        heads = logits[None, None]  # With four dimensions, the kernel is a fused one.
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, places[:, None] >= places)
+        return F.cross_entropy(logits + 1e-3 * mixed[0, 0], batch[1])
+    """,
+    ),
     ("read", "ERROR", "a count"): (
         "parity",
         "bf16",
@@ -440,3 +452,29 @@ def test_a_crash_from_later_weights_that_fp32_does_not_share_is_a_fault(tmp_path
     """
     verdict = examine(write_model(tmp_path, changes), "bf16", checks="gradients")["gradients"]
     assert verdict.outcome == "failed" and "With the weights that FP32 had" in verdict.reason
+
+
+@pytest.mark.parametrize("mode", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        "~is_later",
+        "zeros.masked_fill(is_later, lowest)",
+        "zeros.masked_fill(is_later, lowest / 2)",
+        "zeros.masked_fill(is_later, -1e4 if logits.dtype == torch.float16 else -1e9)",
+        "zeros.masked_fill(is_later, lowest) + 2 * distances",
+    ],
+)
+def test_a_mask_may_have_another_value_in_each_dtype(tmp_path, mask, mode):
+    changes = f"""
+    def compute_loss(model, batch):
+        logits = model(batch[0])
+        places = torch.arange(32, device=logits.device)
+        distances = places - places[:, None]
+        is_later, lowest = distances > 0, torch.finfo(logits.dtype).min
+        heads, zeros = logits[None, None], logits.new_zeros(32, 32)
+        mask = {mask}
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, mask)
+        return F.cross_entropy(logits + mixed[0, 0], batch[1])
+    """
+    assert_quiet(examine(write_model(tmp_path, changes), mode, checks="parity", steps=4))

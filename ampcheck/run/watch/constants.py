@@ -60,7 +60,8 @@ class Constants:
             return
         name = op_name(op)
         takes_only_a_shape = name.endswith("_like") or name.startswith("new_")
-        inputs = [] if takes_only_a_shape else tensors_in(args)
+        # A fused attention kernel takes its mask by keyword.
+        inputs = [] if takes_only_a_shape else tensors_in([*args, *kwargs.values()])
         constants = [tensor for tensor in inputs if not self._is_from_weights(tensor)]
         is_mixed = len(constants) < len(inputs)
         is_unknown = op in UNINITIALISED or (
@@ -156,4 +157,8 @@ def _masked(tensor: Tensor) -> int:
     if not tensor.is_floating_point() or tensor.amin() > SMALL_MASK:
         return 0
     values = tensor.float()
+    is_low = values <= SMALL_MASK
+    # Across a wide gap any low value masks, such as float16's lowest plus a bias, or half of it.
+    if (is_low | (values > SMALL_MASK / 10)).all():
+        return int(is_low.count_nonzero())
     return int((is_mask(values, tensor.dtype) | values.isneginf()).count_nonzero())
