@@ -128,7 +128,7 @@ class Guard(OpMode):
                 self._stop("its model may talk to other ranks")
         elif event == "c_call" and not module.startswith(_TRUSTED):
             is_computing = _package_of(function).lstrip("_") in _COMPUTING
-            if function in (print, input) or not (is_computing or function is os.fspath):
+            if function in (print, input) or not (is_computing or _only_parses_a_path(function)):
                 self._stop(f"it calls {function.__qualname__}, which may not be safe to repeat")
 
     def run(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -156,6 +156,12 @@ class Guard(OpMode):
         weakref.finalize(storage, self._allowance.release, size).atexit = False
         if self._allowance.bytes_left < 0:
             self._stop("there is too little free memory to repeat it")
+
+
+def _only_parses_a_path(function: Any) -> bool:
+    """Whether it is a native helper of `pathlib`, with which the inspectors find a line's file."""
+    is_of_os = function.__module__ == os.name
+    return is_of_os and function.__name__ in ("fspath", "_path_normpath", "_path_splitroot_ex")
 
 
 def _package_of(function: Any) -> str:

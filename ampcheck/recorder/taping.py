@@ -5,6 +5,7 @@ Inside a module nothing is watched. Between the modules and `backward`, where th
 lies, a function mode notes each call of torch's.
 """
 
+import inspect
 import math
 import sys
 import threading
@@ -319,10 +320,11 @@ class Taper(SwitchedMode):
             self._inner_mode.switch_off()
         if not self._is_inside and (self.tape or torch.is_grad_enabled()) and self._open_tape():
             names = frame.f_locals
-            function = getattr(names["fn"], "__self__", None)
-            if isinstance(function, nn.Module) and names["fn"].__name__.endswith("call_impl"):
+            method = inspect.unwrap(names["fn"], stop=inspect.ismethod)  # Dynamo may wrap it.
+            module = getattr(method, "__self__", None)
+            if isinstance(module, nn.Module) and method.__name__.endswith("call_impl"):
                 # `module.compile()` compiles the module's call, and with it our patch of that.
-                self._compiled_call = self._begin_module(function, names["args"], names["kwargs"])
+                self._compiled_call = self._begin_module(module, names["args"], names["kwargs"])
                 self._inner_mode = None
             else:
                 self._compiled_call = self._begin(names["fn"], names["args"], names["kwargs"])

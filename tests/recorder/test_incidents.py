@@ -7,9 +7,13 @@ import torch
 from recording import PARTS
 
 import ampcheck
+from ampcheck.hooks.private import torch_release
 from ampcheck.recorder import recorder
 from ampcheck.recorder.folder import read_folder
 
+SEES_COMPILED_RESULTS = pytest.mark.skipif(
+    torch_release() == (2, 9), reason="Dynamo's wrapper keeps no variable with the call's result"
+)
 BF16_LOOP = (
     PARTS
     + """
@@ -64,9 +68,12 @@ def test_an_overflow_inside_a_module_is_told_once_with_its_op_line_and_step(proj
         "",
         "model = torch.compile(model, backend='aot_eager', fullgraph=True)",
         pytest.param("model = torch.compile(model, fullgraph=True)", marks=pytest.mark.slow),
-        "model.compile(backend='eager')",
+        pytest.param("model.compile(backend='eager')", marks=SEES_COMPILED_RESULTS),
         "model[2] = torch.compile(model[2], backend='aot_eager')",
-        "compute_loss = torch.compile(compute_loss, backend='eager')",
+        pytest.param(
+            "compute_loss = torch.compile(compute_loss, backend='eager')",
+            marks=SEES_COMPILED_RESULTS,
+        ),
         "model[2].forward = partial(checkpoint, model[2].forward, use_reentrant=False)",
         "model[2].forward = partial(checkpoint, model[2].forward, use_reentrant=True)",
     ],
@@ -183,6 +190,7 @@ FROZEN = """
                 for _ in range(3):
                     model(encoder(batch(is_loud=True)))
             features = encoder(x)
+        torch.clear_autocast_cache()  # torch 2.9 would reuse the casts that have no gradient.
         return F.mse_loss(model(features).float(), x[..., :8])
 
     train(loud=[5])
