@@ -461,6 +461,13 @@ def default_device() -> torch.device | None:
     return getattr(*_DEFAULT_DEVICE)
 
 
+def set_default_device(device: torch.device | str | None) -> None:
+    """Calls `torch.set_default_device`, and leaves no trace of it if the device is None."""
+    torch.set_default_device(device)
+    if device is None:  # torch 2.9 stores the None, and `get_default_device` then raises.
+        vars(_DEFAULT_DEVICE_MODES).pop("device_context", None)
+
+
 _BUILT_WITH_CUDA = _find("_C._has_cuda")
 
 

@@ -22,7 +22,7 @@ def _switches() -> list[tuple[Callable[[], Any], Callable[[Any], Any]]]:
         (torch.is_grad_enabled, torch.set_grad_enabled),
         (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
-        (private.default_device, torch.set_default_device),
+        (private.default_device, private.set_default_device),
         (cuda.math_sdp_enabled, cuda.enable_math_sdp),
         (cuda.flash_sdp_enabled, cuda.enable_flash_sdp),
         (cuda.mem_efficient_sdp_enabled, cuda.enable_mem_efficient_sdp),

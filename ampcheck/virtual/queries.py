@@ -244,7 +244,7 @@ def _set_default_tensor_type(original: Any, t: Any) -> None:
     """The old way to choose both the default dtype and the default device."""
     name = t if isinstance(t, str) else f"{t.__module__}.{t.__name__}"
     original(name.replace(".cuda.", "."))
-    torch.set_default_device("cuda" if ".cuda." in name else None)
+    private.set_default_device("cuda" if ".cuda." in name else None)
 
 
 def _random() -> dict[str, Any]:

@@ -48,6 +48,7 @@ def test_the_default_tensor_type_may_be_a_cuda_one():
     made = torch.ones(1)
     torch.set_default_tensor_type("torch.FloatTensor")
     assert (made.is_cuda, made.dtype, torch.ones(1).is_cuda) == (True, torch.float64, False)
+    assert torch.get_default_device().type == "cpu"
 
 
 def test_a_formatted_tensor_shows_its_device():
