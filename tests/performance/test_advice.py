@@ -1,6 +1,7 @@
 """Advice from the estimates: following it helps, and it never names what is on already."""
 
 import time
+from dataclasses import replace
 
 import pytest
 from checking import examine, marked_lines, write_model
@@ -75,7 +76,9 @@ def test_fp16_is_advised_where_bf16_misses_cudnns_batch_norm(check):
     assert "fp16-is-faster" not in codes(fp16)
 
 
-def test_attention_that_falls_back_is_located_and_its_fix_works(check, tmp_path):
+def test_attention_that_falls_back_is_located_and_its_fix_works(check, tmp_path, monkeypatch):
+    older = replace(find_profile("t4"), torch_release=(2, 13))  # Later ones have a kernel for it.
+    monkeypatch.setattr("ampcheck.hardware.selection.find_profile", lambda name: older)
     unfused = check("speed", GROUPED, "t4", "fp16")
     finding = codes(unfused)["attention-fallback"]
     assert "grouped queries" in finding.message and "Repeat the keys" in finding.fix

@@ -1,5 +1,7 @@
 """Single ops against their time on an H200 (recordings/steps/ops.csv), and the kernels' choice."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -112,7 +114,9 @@ def test_grouped_queries_fall_back_where_only_the_efficient_kernel_is_left():
         query, key = make(2, 8, 1024, 64, dtype=FP16), make(2, 2, 1024, 64, dtype=FP16)
         return F.scaled_dot_product_attention(query, key, key, enable_gqa=True)
 
-    fused, unfused = (traced(grouped, find_profile(name)) for name in ("a100", "t4"))
+    # From torch 2.14, the efficient kernel takes grouped queries too.
+    cards = (replace(find_profile(name), torch_release=(2, 13)) for name in ("a100", "t4"))
+    fused, unfused = (traced(grouped, card) for card in cards)
     assert "attention" in {call.name for call in fused.calls}
     assert live_peak(unfused) > 10 * live_peak(fused)
     assert all(call.option("fallback") for call in unfused.calls if call.name == "bmm")

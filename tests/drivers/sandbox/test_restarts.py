@@ -19,7 +19,8 @@ def work():
 
 model = torch.nn.Linear(16, 8).cuda()
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
-list(torch.utils.data.DataLoader(range(1), num_workers=1))  # It installs a handler of SIGCHLD.
+# A loader with workers installs a handler of SIGCHLD.
+list(torch.utils.data.DataLoader(range(1), num_workers=1, multiprocessing_context="fork"))
 for step in range(2):
     with torch.autocast("cuda", torch.bfloat16):
         model(torch.randn(4, 16).cuda()).float().square().mean().backward()

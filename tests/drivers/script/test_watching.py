@@ -1,6 +1,7 @@
 """What ampcheck finds by watching a script, and the verdicts that follow."""
 
 import pytest
+import torch
 from checking import assert_quiet, examine, write_model
 from scripting import DATA, LOOP
 
@@ -319,6 +320,7 @@ def test_workers_that_race_are_reduced_to_one(project):
     assert project.verdict("parity").outcome == "passed"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 has no TorchScript")
 def test_a_model_that_is_traced_between_two_steps(project):
     project.write(
         """
